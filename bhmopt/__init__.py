@@ -1,0 +1,9 @@
+"""Optimise with a physics model that is wrong."""
+
+from bhmopt.control import *  # noqa: F403
+from bhmopt.decisions import *  # noqa: F403
+from bhmopt.errors import *  # noqa: F403
+from bhmopt.learning import *  # noqa: F403
+from bhmopt.predictors import *  # noqa: F403
+from bhmopt.scenarios import *  # noqa: F403
+from bhmopt.solver import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Scenario-tree model predictive control."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Stochastic programs on predictors."""
+
+__all__: list[str] = []

@@ -1,0 +1,21 @@
+"""The errors that bhmopt raises. Each message says what happened, to what, and what to try."""
+
+from bhmopt.solver.errors import BhmoptError, SolveError
+
+__all__ = ["BhmoptError", "DataError", "FitError", "LimitError", "ModelError", "SolveError"]
+
+
+class DataError(BhmoptError, ValueError):
+    """A table, a value or a file cannot be used as it is."""
+
+
+class ModelError(BhmoptError, ValueError):
+    """A function, a name or an option does not describe a usable model."""
+
+
+class LimitError(BhmoptError, ValueError):
+    """The problem is larger than a stated limit."""
+
+
+class FitError(BhmoptError, RuntimeError):
+    """Learning ended without a result that can be trusted."""

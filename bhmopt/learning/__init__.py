@@ -1,0 +1,3 @@
+"""From tables to predictors."""
+
+__all__: list[str] = []

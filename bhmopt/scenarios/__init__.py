@@ -1,0 +1,3 @@
+"""From distributions to a few weighted points."""
+
+__all__: list[str] = []
