@@ -1,3 +1,9 @@
 """Learned models, as numbers or as Pyomo expressions."""
 
-__all__: list[str] = []
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.prediction import Prediction
+
+__all__ = [
+    "Prediction",
+    "Predictor",
+]

@@ -1,0 +1,231 @@
+"""Two namespaces with NumPy's names: one computes numbers, the other builds Pyomo expressions.
+
+Code that takes one as `xp`, and otherwise uses arithmetic and broadcasting, serves both. Pyomo
+expressions travel in arrays of dtype object. Compare with `xp.less_equal`, not with `<=`.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.numeric_types import native_types
+from pyomo.core.expr import SumExpression
+from scipy.special import ndtr
+
+Algebra = Any
+
+# Φ(z) = ½(1 + tanh(p(w))) with w = tanh(z / 6) and p odd; these are the coefficients of w, w³, ...
+# The inner tanh keeps p bounded, and names z only once.
+_CDF_SCALE = 6.0
+_CDF_COEFFICIENTS = (
+    *(4.78730919294, 9.44387098724, 8.53938543635, -7.50659509294),
+    *(5.12674829745, 57.3432718888, -106.737761016, 75.1935037222),
+)
+
+
+def objects(items: Iterable[Any]) -> np.ndarray:
+    """A vector of Pyomo expressions or numbers. `np.array` would look inside Pyomo components."""
+    return np.fromiter(items, dtype=object)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a plain scalar, and not an array or a Pyomo object."""
+    return type(value) in native_types or isinstance(value, np.generic)
+
+
+def maximum(first: Any, *others: Any) -> Any:
+    """The largest argument. Unlike Python's `max`, it works on Pyomo expressions and on arrays."""
+    return reduce(lambda a, b: _algebra_of(a, b).maximum(a, b), others, first)
+
+
+def minimum(first: Any, *others: Any) -> Any:
+    """The smallest argument. Unlike Python's `min`, it works on Pyomo expressions and on arrays."""
+    return reduce(lambda a, b: _algebra_of(a, b).minimum(a, b), others, first)
+
+
+def _algebra_of(*values: Any) -> Algebra:
+    return BlockAlgebra if any(hasattr(value, "is_expression_type") for value in values) else np
+
+
+class _Numbers:
+    """NumPy, and the few functions that only matter when building a block."""
+
+    symbolic = False
+    normal_cdf = staticmethod(ndtr)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def __reduce__(self) -> str:
+        return "NUMBERS"
+
+    def named(self, label: str, values: Any) -> Any:
+        return values
+
+    def lifted(self, label: str, values: Any) -> Any:
+        return values
+
+
+NUMBERS: Algebra = _Numbers()
+
+
+def _elementwise(function: Callable[..., Any], arity: int = 1) -> Any:
+    on_arrays = np.frompyfunc(function, arity, 1)
+
+    def apply(*arguments: Any) -> Any:
+        if not any(isinstance(argument, np.ndarray) for argument in arguments):
+            return function(*arguments)
+        return on_arrays(*(_as_array(argument) for argument in arguments))
+
+    return staticmethod(apply)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(value) if isinstance(value, np.ndarray) else objects([value]).reshape(())
+
+
+def _where(condition: Any, then: Any, otherwise: Any) -> Any:
+    if is_number(condition):
+        return then if condition else otherwise
+    return pyo.Expr_if(IF=condition, THEN=then, ELSE=otherwise)
+
+
+def _indicator(condition: Any) -> Any:
+    return _where(condition, 1.0, 0.0)
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    constant, parts = 0.0, []
+    for term in terms:
+        if is_number(term):
+            constant += float(term)
+        else:
+            parts.append(term)
+    if constant or not parts:
+        parts.append(constant)
+    return parts[0] if len(parts) == 1 else SumExpression(parts)
+
+
+class BlockAlgebra:
+    """Builds Pyomo expressions, and declares on `block` the components that they need."""
+
+    symbolic = True
+
+    exp = _elementwise(pyo.exp)
+    log = _elementwise(pyo.log)
+    log10 = _elementwise(pyo.log10)
+    sqrt = _elementwise(pyo.sqrt)
+    sin = _elementwise(pyo.sin)
+    cos = _elementwise(pyo.cos)
+    tan = _elementwise(pyo.tan)
+    sinh = _elementwise(pyo.sinh)
+    cosh = _elementwise(pyo.cosh)
+    tanh = _elementwise(pyo.tanh)
+    arcsin = _elementwise(pyo.asin)
+    arccos = _elementwise(pyo.acos)
+    arctan = _elementwise(pyo.atan)
+    arcsinh = _elementwise(pyo.asinh)
+    arccosh = _elementwise(pyo.acosh)
+    arctanh = _elementwise(pyo.atanh)
+    ceil = _elementwise(pyo.ceil)
+    floor = _elementwise(pyo.floor)
+    abs = _elementwise(operator.abs)
+    less = _elementwise(operator.lt, 2)
+    less_equal = _elementwise(operator.le, 2)
+    equal = _elementwise(operator.eq, 2)
+    where = _elementwise(_where, 3)
+    maximum = _elementwise(lambda a, b: _where(b <= a, a, b), 2)
+    minimum = _elementwise(lambda a, b: _where(a <= b, a, b), 2)
+    # Solvers take no logical nodes, so these stay comparisons.
+    logical_and = _elementwise(lambda a, b: _where(a, _indicator(b), 0.0) >= 0.5, 2)
+    logical_or = _elementwise(lambda a, b: _where(a, 1.0, _indicator(b)) >= 0.5, 2)
+    logical_not = _elementwise(lambda a: _indicator(a) <= 0.5)
+
+    def __init__(self, block: Any) -> None:
+        self.block = block
+        #: Each sets the variables that it owns from the current inputs. They must pickle.
+        self.initializers: list[Callable[[], None]] = []
+
+    def initialize(self) -> None:
+        """Give every variable declared through this algebra the value that the current inputs imply."""
+        for initializer in self.initializers:
+            initializer()
+
+    def add(self, label: str, component: Any) -> Any:
+        """Declare `component` on the block, as `label` or, if that is taken, `label_2` and so on."""
+        name, count = label, 1
+        while hasattr(self.block, name):
+            count += 1
+            name = f"{label}_{count}"
+        self.block.add_component(name, component)
+        return component
+
+    def named(self, label: str, values: Any) -> Any:
+        """Wrap `values` in named Expressions, so that a solver computes each only once."""
+        return self._replace(values, lambda found: self._expressions(label, found))
+
+    def lifted(self, label: str, values: Any) -> Any:
+        """Replace `values` by initialised variables, each tied to its expression by an equality."""
+        return self._replace(values, lambda found: self._variables(label, found))
+
+    @staticmethod
+    def sum(values: np.ndarray, axis: int = -1) -> Any:
+        rows = np.moveaxis(values, axis, -1)
+        count = math.prod(rows.shape[:-1])
+        totals = objects(map(_total, rows.reshape(count, rows.shape[-1]).tolist()))
+        return totals.reshape(rows.shape[:-1])[()]
+
+    @classmethod
+    def matmul(cls, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """`left @ right` for arrays of two or more dimensions. Zero coefficients leave no term."""
+        return cls.sum(left[..., :, None, :] * np.swapaxes(right, -1, -2)[..., None, :, :])
+
+    def normal_cdf(self, z: Any) -> Any:
+        """Φ(z) from tanh, since Pyomo has no erf: monotone, and within 1e-7."""
+        squashed = self.named("squashed_score", self.tanh(z / _CDF_SCALE))
+        square = squashed**2
+        polynomial = _CDF_COEFFICIENTS[-1]
+        for coefficient in _CDF_COEFFICIENTS[-2::-1]:
+            polynomial = polynomial * square + coefficient
+        return self.named("normal_cdf", 0.5 + 0.5 * self.tanh(squashed * polynomial))
+
+    @staticmethod
+    def _replace(values: Any, declare: Callable[[list[Any]], Any]) -> Any:
+        array = _as_array(values)
+        flat = objects(array.ravel().tolist())
+        compound = [
+            position
+            for position, value in enumerate(flat)
+            if not is_number(value) and value.is_expression_type() and not value.is_named_expression_type()
+        ]
+        if compound:
+            flat[compound] = objects(declare(flat[compound].tolist()).values())
+        return flat.reshape(array.shape)[()]
+
+    def _expressions(self, label: str, bodies: list[Any]) -> Any:
+        return self.add(label, pyo.Expression(range(len(bodies)), initialize=dict(enumerate(bodies))))
+
+    def _variables(self, label: str, bodies: list[Any]) -> Any:
+        variables = self.add(label, pyo.Var(range(len(bodies)), initialize=0.0))
+        equations = {position: variables[position] == body for position, body in enumerate(bodies)}
+        self.add(f"{label}_definition", pyo.Constraint(range(len(bodies)), rule=equations))
+        definition = _Definition(list(variables.values()), bodies)
+        definition()
+        self.initializers.append(definition)
+        return variables
+
+
+class _Definition:
+    def __init__(self, variables: list[Any], bodies: list[Any]) -> None:
+        self.variables, self.bodies = variables, bodies
+
+    def __call__(self) -> None:
+        for variable, body in zip(self.variables, self.bodies, strict=True):
+            # An input with no value yet leaves the variable as it is.
+            value = body(exception=False)
+            if value is not None:
+                variable.set_value(value, skip_validation=True)

@@ -1,0 +1,283 @@
+"""A user's function, traced once through Pyomo into plain data."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.errors import PyomoException
+from pyomo.core import expr as nodes
+from pyomo.core.base.units_container import _PyomoUnit
+
+from bhmopt.errors import ModelError
+from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
+from bhmopt.tables import listing
+
+#: An operation, then the positions of the earlier steps that are its operands. The three SOURCES
+#: hold a name, a number, and a position in `Formula.leaves` instead.
+Step = tuple[Any, ...]
+SOURCES = ("argument", "constant", "leaf")
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": lambda *terms: reduce(operator.add, terms),
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "negative": operator.neg,
+}
+CONDITIONS = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
+#: Every other operation is the function of this name in the algebra.
+FUNCTIONS = (
+    *("exp", "log", "log10", "sqrt", "abs", "ceil", "floor", "where", *CONDITIONS),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
+)
+_OPERATIONS = (
+    (nodes.SumExpression, "add"),
+    (nodes.ProductExpression, "multiply"),
+    (nodes.DivisionExpression, "divide"),
+    (nodes.PowExpression, "power"),
+    (nodes.NegationExpression, "negative"),
+    (nodes.Expr_ifExpression, "where"),
+    (nodes.EqualityExpression, "equal"),
+    (nodes.NotExpression, "logical_not"),
+)
+_CHAINED = (
+    (nodes.AndExpression, "logical_and"),
+    (nodes.OrExpression, "logical_or"),
+)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A straight-line program with named arguments and named results.
+
+    A function that returns a single value has the one result `""`. `leaves` are the components of
+    the user's own model that the function mentions; without any, a formula is plain data.
+    """
+
+    steps: tuple[Step, ...]
+    results: dict[str, int]
+    leaves: tuple[Any, ...] = ()
+
+    @classmethod
+    def trace(
+        cls,
+        function: Callable[..., Any],
+        names: Iterable[str],
+        *,
+        role: str = "the function",
+        allow_leaves: bool = False,
+    ) -> "Formula":
+        """Call `function` on a symbol for each of `names` that it asks for, and record what it computes.
+
+        It may return an expression, a number, a comparison, or a dict of those. `role` is its name in errors.
+        """
+        symbols = {name: pyo.Var(name=name) for name in names}
+        for symbol in symbols.values():
+            symbol.construct()
+        result = call_by_name(function, symbols, role=role)
+        return cls.record(result, symbols, role=role, allow_leaves=allow_leaves)
+
+    @classmethod
+    def record(
+        cls, result: Any, symbols: Mapping[str, Any], *, role: str, allow_leaves: bool = False
+    ) -> "Formula":
+        """Record Pyomo expressions that are already built on `symbols`."""
+        recorder = _Recorder(symbols, role, allow_leaves)
+        named = result if isinstance(result, Mapping) else {"": result}
+        results = {str(name).strip(): recorder.record(value) for name, value in named.items()}
+        return cls(tuple(recorder.steps), results, tuple(recorder.leaves))
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names that the results depend on."""
+        return tuple(step[1] for step in self.steps if step[0] == "argument")
+
+    def is_condition(self, result: str = "") -> bool:
+        return self.steps[self.results[result]][0] in CONDITIONS
+
+    def evaluate(
+        self, values: Mapping[str, Any], xp: Algebra = NUMBERS, leaves: Sequence[Any] | None = None
+    ) -> dict[str, Any]:
+        """Compute every result by broadcasting. One that depends on no argument comes back as a scalar.
+
+        `xp` is an algebra, or any namespace with NumPy's names, such as `pytensor.tensor`.
+        """
+        computed = self.evaluate_steps(values, xp, leaves)
+        return {name: computed[position] for name, position in self.results.items()}
+
+    def evaluate_steps(
+        self, values: Mapping[str, Any], xp: Algebra = NUMBERS, leaves: Sequence[Any] | None = None
+    ) -> list[Any]:
+        leaves = self.leaves if leaves is None else leaves
+        computed: list[Any] = []
+        # The branch of a `where` that is not taken may overflow; callers check what they get.
+        with np.errstate(all="ignore"):
+            for operation, *operands in self.steps:
+                if operation == "argument":
+                    computed.append(values[operands[0]])
+                elif operation == "constant":
+                    computed.append(operands[0])
+                elif operation == "leaf":
+                    computed.append(leaves[operands[0]])
+                else:
+                    computed.append(apply(operation, [computed[operand] for operand in operands], xp))
+        return computed
+
+    def margin(self, *, role: str = "the condition") -> "Formula":
+        """Turn each result, a comparison, into a number that is at most zero where the comparison holds."""
+        steps = list(self.steps)
+
+        def add(*step: Any) -> int:
+            steps.append(step)
+            return len(steps) - 1
+
+        def convert(position: int) -> int:
+            operation, *operands = steps[position]
+            if operation in ("less", "less_equal"):
+                return add("add", operands[0], add("negative", operands[1]))
+            if operation == "logical_not":
+                return add("negative", convert(operands[0]))
+            if operation in ("logical_and", "logical_or"):
+                a, b = map(convert, operands)
+                larger_first = (a, b) if operation == "logical_and" else (b, a)
+                return add("where", add("less_equal", b, a), *larger_first)
+            raise ModelError(
+                f"{_sentence(role)} must return an inequality, such as y <= 9 or pyo.inequality(1, y, 9)."
+            )
+
+        results = {name: convert(position) for name, position in self.results.items()}
+        return Formula(tuple(steps), results, self.leaves).pruned()
+
+    def pruned(self) -> "Formula":
+        """The same formula without the steps that no result needs."""
+        needed = set(self.results.values())
+        for position in reversed(range(len(self.steps))):
+            if position in needed and self.steps[position][0] not in SOURCES:
+                needed.update(self.steps[position][1:])
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        steps = tuple(
+            step if step[0] in SOURCES else (step[0], *(moved[operand] for operand in step[1:]))
+            for step in (self.steps[old] for old in moved)
+        )
+        return Formula(steps, {name: moved[old] for name, old in self.results.items()}, self.leaves)
+
+
+def apply(operation: str, operands: Sequence[Any], xp: Algebra) -> Any:
+    """Carry out one step."""
+    return (ARITHMETIC.get(operation) or getattr(xp, operation))(*operands)
+
+
+def call_by_name(function: Callable[..., Any], values: Mapping[str, Any], *, role: str) -> Any:
+    """Call `function` with the entries of `values` that its signature asks for."""
+    if not callable(function):
+        raise ModelError(f"{_sentence(role)} must be a function, not {type(function).__name__}.")
+    parameters = inspect.signature(function).parameters.values()
+    explicit = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if unknown := [p.name for p in explicit if p.name not in values and p.default is p.empty]:
+        raise ModelError(
+            f"{_sentence(role)} has the argument {listing(unknown)}, which is none of {listing(values)}. "
+            "Arguments are matched by name; take **values for names that Python does not allow."
+        )
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    passed = values if takes_all else {p.name: values[p.name] for p in explicit if p.name in values}
+    try:
+        return function(**passed)
+    except KeyError as error:
+        raise ModelError(f"{_sentence(role)} looks up {error}. It was given {listing(passed)}.") from error
+    except PyomoException as error:
+        raise ModelError(
+            f"{_sentence(role)} branches on a value that is not known yet, as Python's max, min, if, and, or "
+            "and 90 <= y <= 110 do. Use bo.maximum, bo.minimum, pyo.Expr_if, pyo.land and pyo.inequality."
+        ) from error
+    except (TypeError, AttributeError) as error:
+        raise ModelError(
+            f"{_sentence(role)} cannot be traced ({str(error).splitlines()[0]}). Write it with Pyomo's "
+            "functions: pyo.sin and pyo.exp in place of math.sin or np.exp, and no float()."
+        ) from error
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+class _Recorder:
+    """Walks Pyomo expressions without recursion, and records equal subexpressions once."""
+
+    def __init__(self, symbols: Mapping[str, Any], role: str, allow_leaves: bool) -> None:
+        self.names = {id(symbol): name for name, symbol in symbols.items()}
+        self.role, self.allow_leaves = _sentence(role), allow_leaves
+        self.steps: dict[Step, int] = {}
+        self.leaves: list[Any] = []
+        self.seen: dict[int, tuple[int, Any]] = {}
+
+    def record(self, root: Any) -> int:
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            if id(node) not in self.seen:
+                children = self._children(node)
+                if waiting := [child for child in children if id(child) not in self.seen]:
+                    stack.extend(reversed(waiting))
+                    continue
+                operands = [self.seen[id(child)][0] for child in children]
+                # Holding the node keeps its id from being reused.
+                self.seen[id(node)] = (self._branch(node, operands) if children else self._source(node), node)
+            stack.pop()
+        return self.seen[id(root)][0]
+
+    def _add(self, *step: Any) -> int:
+        return self.steps.setdefault(step, len(self.steps))
+
+    def _children(self, node: Any) -> Sequence[Any]:
+        if not hasattr(node, "is_expression_type") or not node.is_expression_type():
+            return ()
+        return () if self.allow_leaves and node.is_named_expression_type() else node.args
+
+    def _source(self, node: Any) -> int:
+        if id(node) in self.names:
+            return self._add("argument", self.names[id(node)])
+        if isinstance(node, _PyomoUnit):
+            return self._add("constant", 1.0)
+        if is_number(node) and not isinstance(node, str | bytes | None):
+            return self._add("constant", float(node))
+        if not hasattr(node, "is_expression_type") or node.is_indexed():
+            raise ModelError(
+                f"{self.role} must return a number or a Pyomo expression (or a dict of them by name), "
+                f"not {type(node).__name__}."
+            )
+        if node.is_constant():
+            return self._add("constant", float(pyo.value(node)))
+        if not self.allow_leaves:
+            raise ModelError(
+                f"{self.role} uses the Pyomo component {node.name!r}, whose value can change. "
+                "Make it an argument, or use pyo.value of it."
+            )
+        self.leaves.append(node)
+        return self._add("leaf", len(self.leaves) - 1)
+
+    def _branch(self, node: Any, operands: list[int]) -> int:
+        if node.is_named_expression_type():
+            return operands[0]
+        for kind, operation in _OPERATIONS:
+            if isinstance(node, kind):
+                return self._add(operation, *operands)
+        for kind, operation in _CHAINED:
+            if isinstance(node, kind):
+                return reduce(lambda a, b: self._add(operation, a, b), operands)
+        if isinstance(node, nodes.InequalityExpression):
+            return self._compare(node.strict, *operands)
+        if isinstance(node, nodes.RangedExpression):
+            low, high = (self._compare(node.strict[i], *operands[i : i + 2]) for i in (0, 1))
+            return self._add("logical_and", low, high)
+        name = node.getname()
+        if isinstance(node, nodes.UnaryFunctionExpression):
+            return self._add(name if name in FUNCTIONS else f"arc{name[1:]}", *operands)
+        raise ModelError(f"{self.role} uses {name!r}, which is not one of Pyomo's algebraic functions.")
+
+    def _compare(self, strict: bool, left: int, right: int) -> int:
+        return self._add("less" if strict else "less_equal", left, right)

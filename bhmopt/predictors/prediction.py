@@ -1,0 +1,158 @@
+"""A predictor's distribution at the rows of a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from bhmopt.display import Report
+from bhmopt.errors import DataError, ModelError
+from bhmopt.predictors.base import Predictor
+from bhmopt.tables import paired_tables
+
+_PAIRINGS = 16
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Prediction(Report):
+    """The predictive distribution. Every table has a column for each output, and the rows of `X`."""
+
+    mean: pd.DataFrame
+    std: pd.DataFrame
+    #: The variance by source: `variance["parameters"]`, `["discrepancy"]` and `["noise"]` add up to `std**2`.
+    #: For a network, the first is the members' disagreement and the second their last layers' doubt.
+    variance: pd.DataFrame
+    X: pd.DataFrame
+    predictor: Predictor
+    noise: bool
+
+    @classmethod
+    def of(cls, predictor: Predictor, X: pd.DataFrame, noise: bool) -> "Prediction":
+        def table(values: np.ndarray) -> pd.DataFrame:
+            return pd.DataFrame(values, index=X.index, columns=list(predictor.outputs))
+
+        moments = predictor.moments(X.to_numpy(), noise=noise)
+        if not np.isfinite(moments.mean).all():
+            row, output = np.argwhere(~np.isfinite(moments.mean))[0]
+            raise DataError(
+                f"The model has no finite value of {predictor.outputs[output]!r} at row {X.index[row]} of X: "
+                f"{X.iloc[row].to_dict()}."
+            )
+        sources = ("parameters", "discrepancy", "noise")
+        covariances = (moments.between_members, moments.within_members, moments.noise)
+        parts = [np.diagonal(covariance, axis1=1, axis2=2) for covariance in covariances]
+        variance = pd.concat(map(table, parts), axis=1, keys=sources)
+        return cls(table(moments.mean), table(np.sqrt(sum(parts))), variance, X, predictor, noise)
+
+    def interval(self, level: float = 0.9) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The central interval that holds `level` of the probability, from the mixture's own quantiles."""
+        check_level(level)
+        lower, upper = self._quantiles((1 - level) / 2, (1 + level) / 2)
+        return lower, upper
+
+    def quantile(self, level: float) -> pd.DataFrame:
+        check_level(level)
+        return self._quantiles(level)[0]
+
+    def cdf(self, Y: Any) -> pd.DataFrame:
+        """The probability of a value at or below each of `Y`: uniform when the model is calibrated."""
+
+        def share_below(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
+            return self.predictor.weights @ ndtr(((_log(y) if log else y) - mean) / std)
+
+        return self._score(Y, share_below)
+
+    def crps(self, Y: Any) -> pd.DataFrame:
+        """The continuous ranked probability score of each of `Y`, E|ŷ − y| − ½E|ŷ − ŷ′|. Lower is better."""
+        weights = self.predictor.weights
+        # Each member meets every other, or a fixed sample of them when they are many.
+        shifts = np.unique(np.linspace(0, len(weights), _PAIRINGS, endpoint=False).astype(int))
+        order = np.random.default_rng(0).permutation(len(weights))
+        if len(weights) > _PAIRINGS:
+            shifts += 1
+
+        def score(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
+            distance = _lognormal_distance if log else _normal_distance
+            miss = weights @ distance(mean, std, _log(y) if log else y, 0.0)
+            partners = [np.roll(order, shift).take(np.argsort(order)) for shift in shifts]
+            spread = sum((weights * weights[p]) @ distance(mean, std, mean[p], std[p]) for p in partners)
+            spread = spread / sum(weights @ weights[p] for p in partners)
+            return miss - spread / 2 + (np.maximum(-y, 0) if log else 0)
+
+        return self._score(Y, score)
+
+    def _score(self, Y: Any, score: Callable[..., np.ndarray]) -> pd.DataFrame:
+        _, y = paired_tables(self.X, Y, outputs=self.predictor.outputs, allow_missing_outputs=True)
+        observed = (y if len(y) == len(self.X) else y.reindex(self.X.index)).to_numpy()
+        return self._tables(lambda mean, std, cells, log: [score(mean, std, observed[cells], log)], 1)[0]
+
+    def _quantiles(self, *levels: float) -> list[pd.DataFrame]:
+        def solve(mean: np.ndarray, std: np.ndarray, cells: Any, log: bool) -> list[np.ndarray]:
+            found = [mixture_quantile(self.predictor.weights, mean, std, level) for level in levels]
+            return [np.exp(values) for values in found] if log else found
+
+        return self._tables(solve, len(levels))
+
+    def _tables(self, compute: Callable[..., list[np.ndarray]], count: int) -> list[pd.DataFrame]:
+        x, values = self.X.to_numpy(), np.empty((count, *self.mean.shape))
+        for rows in self.predictor.chunks(len(x)):
+            gaussians = self.predictor.gaussians(x[rows])
+            covariance = gaussians.covariance(self.noise)
+            for output, log in enumerate(self.predictor.signature.logarithmic):
+                mean = gaussians.mean[..., output]
+                std = np.broadcast_to(np.sqrt(covariance[..., output, output] + 1e-200), mean.shape)
+                values[:, rows, output] = compute(mean, std, (rows, output), log)
+        return [pd.DataFrame(table, index=self.mean.index, columns=self.mean.columns) for table in values]
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        what = "the next observation" if self.noise else "the underlying response"
+        return [f"Prediction of {what}", pd.concat({"mean": self.mean, "std": self.std}, axis=1)]
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ModelError(f"level must lie strictly between 0 and 1 (0.9 for 90%), not {level}.")
+
+
+def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:
+    """Quantiles of Gaussian mixtures with (members, points) means, by Newton's method inside a bracket."""
+    own = mean + ndtri(level) * std
+    low, high, guess = own.min(axis=0), own.max(axis=0), weights @ own
+    resolution = 1e-12 * (high - low)
+    open_ = np.flatnonzero(high > low)
+    for _ in range(100):
+        if not len(open_):
+            break
+        at, scale = guess[open_], std[:, open_]
+        with np.errstate(all="ignore"):
+            z = (at - mean[:, open_]) / scale
+            excess = weights @ ndtr(z) - level
+            newton = at - excess * np.sqrt(2 * np.pi) / (weights @ (np.exp(-(z**2) / 2) / scale))
+        low[open_] = np.where(excess < 0, at, low[open_])
+        high[open_] = np.where(excess < 0, high[open_], at)
+        inside = (low[open_] <= newton) & (newton <= high[open_])
+        guess[open_] = np.where(inside, newton, (low[open_] + high[open_]) / 2)
+        close = inside & (np.abs(excess) < 1e-6 * min(level, 1 - level))
+        open_ = open_[~close & (high[open_] - low[open_] > resolution[open_])]
+    return guess
+
+
+def _log(y: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(y, 1e-300))
+
+
+def _normal_distance(mean: Any, std: Any, other_mean: Any, other_std: Any) -> np.ndarray:
+    """E|a − b| for independent normals."""
+    gap, scale = mean - other_mean, np.hypot(std, other_std)
+    z = np.clip(gap / scale, -40, 40)
+    return gap * (2 * ndtr(z) - 1) + scale * np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2)
+
+
+def _lognormal_distance(mean: Any, std: Any, other_mean: Any, other_std: Any) -> np.ndarray:
+    """E|exp a − exp b| for independent normals."""
+    gap, scale = mean - other_mean, np.hypot(std, other_std)
+    own = np.exp(mean + std**2 / 2) * (2 * ndtr((gap + std**2) / scale) - 1)
+    return own - np.exp(other_mean + other_std**2 / 2) * (2 * ndtr((gap - other_std**2) / scale) - 1)

@@ -1,0 +1,1 @@
+"""Case studies. They use only the public API, and are not installed."""

@@ -1,0 +1,61 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import bhmopt as bo
+from tests.mixtures import mixture
+
+AT = pd.DataFrame({"x": [0.4]}, index=["here"])
+
+
+@pytest.mark.parametrize("members", [1, 3, 500])
+@pytest.mark.parametrize("noise", [True, False])
+def test_summaries_match_sampling(members, noise):
+    predictor = mixture(("a", "b"), members=members, log_outputs=("b",), scale=0.4)
+    prediction, samples = predictor.predict(AT, noise=noise), predictor.sample(0.4, noise=noise)
+    lower, upper = prediction.interval(0.9)
+    observed = pd.DataFrame({"a": [0.3], "b": [1.1]}, index=AT.index)
+    for name, values in samples.items():
+        y = observed.loc["here", name]
+        crps = np.abs(values - y).mean() - np.abs(values - values[::-1]).mean() / 2
+        assert prediction.mean.loc["here", name] == pytest.approx(values.mean(), abs=0.005)
+        assert prediction.std.loc["here", name] == pytest.approx(values.std(), rel=0.01)
+        assert (values < lower.loc["here", name]).mean() == pytest.approx(0.05, abs=0.002)
+        assert (values > upper.loc["here", name]).mean() == pytest.approx(0.05, abs=0.002)
+        assert prediction.cdf(observed).loc["here", name] == pytest.approx((values <= y).mean(), abs=0.003)
+        assert prediction.crps(observed).loc["here", name] == pytest.approx(crps, rel=0.02)
+
+
+def test_variance_splits_into_its_sources():
+    predictor = mixture()
+    variance = predictor.predict(AT).variance
+    means = predictor.offsets[:, 0] + 0.4 * predictor.slopes[:, 0]
+    assert variance["parameters"]["y"].item() == pytest.approx(
+        np.cov(means, aweights=predictor.weights, ddof=0)
+    )
+    assert variance["discrepancy"]["y"].item() == pytest.approx(
+        predictor.weights @ predictor.covariances[:, 0, 0]
+    )
+    assert variance["noise"]["y"].item() == pytest.approx(0.1)
+
+
+def test_covariance_between_a_log_output_and_a_plain_one():
+    predictor = mixture(("a", "b"), log_outputs=("b",), scale=0.4)
+    moments = predictor.moments(np.array([[0.4]]))
+    sampled = np.cov(list(predictor.sample(0.4).values()))
+    np.testing.assert_allclose((moments.model_covariance + moments.noise)[0], sampled, rtol=0.02, atol=2e-3)
+
+
+def test_linearization_has_the_mean_slope():
+    predictor = mixture(("a", "b"))
+    jacobian = predictor.linearize(np.array([[0.0], [3.0]])).jacobian
+    np.testing.assert_allclose(jacobian[..., 0], [predictor.weights @ predictor.slopes] * 2, rtol=1e-8)
+
+
+def test_a_level_in_percent_is_refused():
+    with pytest.raises(bo.ModelError, match="between 0 and 1"):
+        mixture().predict(AT).interval(90)
+
+
+def test_names_stay_text_in_html():
+    assert "<script>" not in mixture(("<script>",)).predict(AT)._repr_html_()
