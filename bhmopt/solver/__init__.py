@@ -1,3 +1,12 @@
-"""Any Pyomo model, solved by Ipopt in process."""
+"""Any Pyomo model, solved by Ipopt in process. Importing this registers `bhmopt_ipopt` with Pyomo.
 
-__all__: list[str] = []
+Three layers, each built on the next:
+
+- `SolverFactory("bhmopt_ipopt")`, in `interface`: a Pyomo solver.
+- `problem.CompiledProblem`: a block compiled once and solved from arrays.
+- `expressions.compile_expressions`: any Pyomo expressions as a function of arrays.
+"""
+
+from bhmopt.solver.alias import use_as_ipopt
+
+__all__ = ["use_as_ipopt"]

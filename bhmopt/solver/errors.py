@@ -1,5 +1,7 @@
 """The root of bhmopt's errors, kept here because the solver imports nothing from the rest."""
 
+from pyomo.contrib.solver.common.util import IncompatibleModelError
+
 
 class BhmoptError(Exception):
     """Base of every error that bhmopt raises."""
@@ -7,3 +9,11 @@ class BhmoptError(Exception):
 
 class SolveError(BhmoptError, RuntimeError):
     """No acceptable solution was found."""
+
+
+class UnsupportedModelError(BhmoptError, IncompatibleModelError, ValueError):
+    """The model holds something that Ipopt cannot honour, such as an integer variable."""
+
+
+class SolverOptionError(BhmoptError, ValueError):
+    """An option of the solver is unknown, or its value is not allowed."""

@@ -1,0 +1,124 @@
+"""Order a tape's rows into levels, each of which reads only the leaves and the levels before it.
+
+Values are addressed by *position* in one long vector: [arguments, level 1, level 2, ..., outputs].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+
+from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.operators import steps
+from bhmopt.solver.tape import Tape, Terms
+
+
+@dataclass(frozen=True)
+class Group:
+    """Terms of one shape in one level: rows[i] += coefficients[i] · shape(positions[i], numbers[i])."""
+
+    steps: list[tuple[str, tuple[int, ...]]]
+    rows: np.ndarray
+    coefficients: np.ndarray
+    positions: np.ndarray
+    numbers: np.ndarray
+
+
+@dataclass(frozen=True)
+class Level:
+    """Rows that are computed together. Its groups count rows from `start`."""
+
+    start: int
+    constants: np.ndarray
+    linear: Group
+    groups: list[Group]
+
+    @property
+    def size(self) -> int:
+        return len(self.constants)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Levels in order of evaluation. The last `n_output_levels` of them hold the outputs."""
+
+    argument_sizes: tuple[int, ...]
+    levels: list[Level]
+    n_output_levels: int
+
+    def depends_on_first_argument(self) -> np.ndarray:
+        """Whether the value at each position depends on the first argument, by structure."""
+        depends = np.zeros(self.levels[-1].start + self.levels[-1].size, dtype=bool)
+        depends[: self.argument_sizes[0]] = True
+        for level in self.levels:
+            for group in (level.linear, *level.groups):
+                depends[level.start + group.rows[depends[group.positions].any(axis=1)]] = True
+        return depends
+
+
+def schedule(
+    tape: Tape, leaf_positions: Sequence[int], argument_sizes: Sequence[int], output_sizes: Sequence[int]
+) -> Program:
+    """Lay out `tape`, with leaf i at `leaf_positions[i]` of the joined arguments."""
+    depths = _depths(tape)
+    n_inner = max(depths.values(), default=-1) + 1
+    n_levels = n_inner + len(output_sizes)
+    level_of = np.full(len(tape.nodes), -1)
+    level_of[list(depths)] = list(depths.values())
+    level_of[: tape.n_outputs] = np.repeat(np.arange(n_inner, n_levels), output_sizes)
+
+    n_arguments = sum(argument_sizes)
+    rows = np.argsort(level_of, kind="stable")[len(tape.leaf_slots) :]
+    position = np.empty(len(tape.nodes), dtype=np.int64)
+    position[tape.leaf_slots] = leaf_positions
+    position[rows] = n_arguments + np.arange(len(rows))
+    starts = n_arguments + np.searchsorted(level_of[rows], np.arange(n_levels + 1))
+    constants = np.zeros(starts[-1])
+    constants[position[list(tape.constants)]] = list(tape.constants.values())
+
+    def split(shape: Sequence[str | int], terms: Terms) -> Iterator[tuple[int, Group]]:
+        count = len(terms.rows)
+        if not count:
+            return
+        shape_steps = steps(shape)
+        term_rows = np.array(terms.rows)
+        coefficients = np.array(terms.coefficients, dtype=float)
+        positions = position[np.array(terms.slots, dtype=np.int64)].reshape(count, -1)
+        numbers = np.array(terms.numbers, dtype=float).reshape(count, -1)
+        levels, term_rows = level_of[term_rows], position[term_rows]
+        order = np.argsort(term_rows, kind="stable")
+        for part in np.split(order, np.flatnonzero(np.diff(levels[order])) + 1):
+            level = levels[part[0]]
+            local_rows = term_rows[part] - starts[level]
+            yield level, Group(shape_steps, local_rows, coefficients[part], positions[part], numbers[part])
+
+    linear = dict(split(("slot",), tape.linear))
+    groups: list[list[Group]] = [[] for _ in range(n_levels)]
+    for shape, terms in tape.terms.items():
+        for level, group in split(shape, terms):
+            groups[level].append(group)
+    none = np.empty(0, dtype=np.int64)
+    no_terms = Group([], none, np.empty(0), none.reshape(0, 1), np.empty((0, 0)))
+    levels = [
+        Level(int(starts[i]), constants[starts[i] : starts[i + 1]], linear.get(i, no_terms), groups[i])
+        for i in range(n_levels)
+    ]
+    return Program(tuple(argument_sizes), levels, len(output_sizes))
+
+
+def _depths(tape: Tape) -> dict[int, int]:
+    """The level of each inner row: one more than the deepest row that it reads."""
+    depths: dict[int, int] = {}
+    sorter = TopologicalSorter({row: set(reads) for row, reads in tape.reads.items()})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        name = next(tape.nodes[row].name for row in error.args[1] if tape.nodes[row].is_component_type())
+        raise UnsupportedModelError(f"Expression '{name}' is defined in terms of itself.") from None
+    depth = 0
+    while ready := sorter.get_ready():
+        depths.update(dict.fromkeys(ready, depth))
+        sorter.done(*ready)
+        depth += 1
+    return depths
