@@ -1,9 +1,13 @@
 """Learned models, as numbers or as Pyomo expressions."""
 
 from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gp import GaussianProcess
+from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.prediction import Prediction
 
 __all__ = [
+    "GaussianProcess",
+    "HybridModel",
     "Prediction",
     "Predictor",
 ]

@@ -1,0 +1,65 @@
+"""Exact first derivatives of a formula on arrays, by forward accumulation."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from bhmopt.expressions.formula import SOURCES, Formula
+
+#: An operation's partial derivative in its operand number `i`, given its result `f` and its operands.
+#: Operations that are not here are piecewise constant.
+_PARTIALS: dict[str, Callable[..., Any]] = {
+    "add": lambda i, f, *terms: 1.0,
+    "negative": lambda i, f, a: -1.0,
+    "multiply": lambda i, f, a, b: a if i else b,
+    "divide": lambda i, f, a, b: np.divide(-f if i else 1.0, b),
+    "power": lambda i, f, a, b: np.where(f == 0, 0.0, f * np.log(a)) if i else b * np.power(a, b - 1.0),
+    "where": lambda i, f, test, a, b: np.where(test, float(i == 1), float(i == 2)),
+    "exp": lambda i, f, a: f,
+    "log": lambda i, f, a: 1 / a,
+    "log10": lambda i, f, a: 1 / (a * np.log(10)),
+    "sqrt": lambda i, f, a: 0.5 / f,
+    "abs": lambda i, f, a: np.sign(a),
+    "sin": lambda i, f, a: np.cos(a),
+    "cos": lambda i, f, a: -np.sin(a),
+    "tan": lambda i, f, a: 1 + f**2,
+    "sinh": lambda i, f, a: np.cosh(a),
+    "cosh": lambda i, f, a: np.sinh(a),
+    "tanh": lambda i, f, a: 1 - f**2,
+    "arcsin": lambda i, f, a: (1 - a**2) ** -0.5,
+    "arccos": lambda i, f, a: -((1 - a**2) ** -0.5),
+    "arctan": lambda i, f, a: 1 / (1 + a**2),
+    "arcsinh": lambda i, f, a: (a**2 + 1) ** -0.5,
+    "arccosh": lambda i, f, a: (a**2 - 1) ** -0.5,
+    "arctanh": lambda i, f, a: 1 / (1 - a**2),
+}
+
+
+def values_and_gradients(
+    formula: Formula, values: Mapping[str, Any], names: Collection[str]
+) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Each result, with its derivative in each of the arguments `names` that it depends on."""
+    computed = formula.evaluate_steps(values)
+    gradients: list[dict[str, Any]] = []
+    with np.errstate(all="ignore"):
+        for result, (operation, *operands) in zip(computed, formula.steps, strict=True):
+            gradient: dict[str, Any] = {}
+            if operation in SOURCES:
+                gradient = {operands[0]: 1.0} if operation == "argument" and operands[0] in names else {}
+            elif operation in _PARTIALS:
+                arguments = [computed[operand] for operand in operands]
+                for i, operand in enumerate(operands):
+                    partial = _PARTIALS[operation](i, result, *arguments) if gradients[operand] else None
+                    for name, slope in gradients[operand].items():
+                        term = _product(partial, slope, operation)
+                        gradient[name] = gradient[name] + term if name in gradient else term
+            gradients.append(gradient)
+    return {name: (computed[step], gradients[step]) for name, step in formula.results.items()}
+
+
+def _product(partial: Any, slope: Any, operation: str) -> Any:
+    """Zero times infinity is zero here: in a branch that is not taken, and in sqrt(k t) at t = 0."""
+    if operation in ("where", "sqrt", "power"):
+        return np.where((partial == 0) | (slope == 0), 0.0, partial * slope)
+    return partial * slope

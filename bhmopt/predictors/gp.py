@@ -1,0 +1,118 @@
+"""A Gaussian process with known hyperparameters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.errors import ModelError
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.kernels import check_kernel
+from bhmopt.predictors.process import Process, check_rows, stacked
+from bhmopt.tables import listing, paired_tables
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class GaussianProcess(Predictor):
+    """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
+
+    The kernel is `variance` · exp(−r²/2) (`"squared_exponential"`) or
+    `variance` · (1 + √5r + 5r²/3) exp(−√5r) (`"matern52"`), with r² = Σ((x − x′) / length scale)².
+
+    Args:
+        X: The inputs.
+        Y: The outputs or residuals, which may have gaps. A Series or vector with no name is called `"y"`.
+        mean, variance, noise_variance: A number, or a number for each output by name.
+        length_scales: A length for each input by name, in its units; or such a dict for each output.
+        units: Pyomo units of the columns, by name.
+    """
+
+    signature: Signature
+    #: One for each output.
+    processes: tuple[Process, ...]
+
+    def __init__(
+        self,
+        X: Any,
+        Y: Any,
+        *,
+        kernel: str = "matern52",
+        mean: float | Mapping[str, float] = 0.0,
+        variance: float | Mapping[str, float],
+        length_scales: Mapping[str, Any],
+        noise_variance: float | Mapping[str, float] = 0.0,
+        units: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_kernel(kernel)
+        x, y = paired_tables(X, _with_name(Y, X), allow_missing_outputs=True)
+        check_rows(int(y.count().max()))
+        outputs = list(y.columns)
+        means = numbers_by_name(mean, outputs, "mean")
+        variances = numbers_by_name(variance, outputs, "variance", above=0)
+        noises = numbers_by_name(noise_variance, outputs, "noise_variance", at_least=0)
+        nested = isinstance(length_scales, Mapping) and isinstance(length_scales.get(outputs[0]), Mapping)
+        processes = []
+        for j, name in enumerate(outputs):
+            given = length_scales.get(name, {}) if nested else length_scales
+            lengths = numbers_by_name(given, list(x.columns), "length_scales", above=0)
+            seen = y[name].notna().to_numpy()
+            data = x.to_numpy()[seen], np.ones(seen.sum()), y[name].to_numpy()[None, seen]
+            processes.append(
+                Process(kernel, *data, lengths[None], variances[[j]], noises[[j]], float(means[j]))
+            )
+        vars(self).update(signature=Signature.of(x, outputs, units=units), processes=tuple(processes))
+
+    @classmethod
+    def of(cls, signature: Signature, processes: Sequence[Process]) -> Self:
+        """The GP made of `processes`, which each have one member."""
+        gp = cls.__new__(cls)
+        vars(gp).update(signature=signature, processes=tuple(processes))
+        return gp
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.ones(1)
+
+    @property
+    def hyperparameters(self) -> pd.DataFrame:
+        """A row for each output: mean, variance, noise variance, and the length scale of each input."""
+        rows = [[p.prior_mean, *p.variance, *p.noise_variance, *p.length_scales[0]] for p in self.processes]
+        columns = ["mean", "variance", "noise_variance", *(f"length_scale[{name}]" for name in self.inputs)]
+        return pd.DataFrame(rows, index=list(self.outputs), columns=columns)
+
+    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
+        parts = zip(*(process.predict(x, None, xp) for process in self.processes), strict=True)
+        return Gaussians.independent(*(stacked(part, xp) for part in parts))
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        rows = max(int(process.counts.sum()) for process in self.processes)
+        return [*super()._report(), f"{self.processes[0].kernel} kernel on {rows} rows", self.hyperparameters]
+
+
+def numbers_by_name(
+    given: Any, names: Sequence[str], role: str, *, above: float = -math.inf, at_least: float = -math.inf
+) -> np.ndarray:
+    """A finite number for each of `names`, from one number or a mapping."""
+    by_name = dict(given) if isinstance(given, Mapping | pd.Series) else dict.fromkeys(names, given)
+    if unknown := [name for name in by_name if name not in names]:
+        raise ModelError(f"{role} names {listing(unknown)}, which is none of {listing(names)}.")
+    if absent := [name for name in names if name not in by_name]:
+        raise ModelError(f"{role} lacks {listing(absent)}.")
+    for name, value in by_name.items():
+        if not isinstance(value, int | float | np.integer | np.floating) or not math.isfinite(value):
+            raise ModelError(f"{role} for {name!r} must be a finite number, not {value!r}.")
+        if value <= above or value < at_least:
+            limit = f"above {above}" if value <= above else f"at least {at_least}"
+            raise ModelError(f"{role} for {name!r} must be {limit}, not {value}.")
+    return np.array([by_name[name] for name in names], dtype=float)
+
+
+def _with_name(Y: Any, X: Any) -> Any:
+    """Residuals often lose their name in the subtraction that makes them."""
+    if isinstance(Y, np.ndarray) and Y.ndim == 1:
+        Y = pd.Series(Y, index=X.index if isinstance(X, pd.DataFrame) and len(X) == len(Y) else None)
+    return Y.rename("y") if isinstance(Y, pd.Series) and Y.name is None else Y

@@ -1,0 +1,233 @@
+"""A glass box with uncertain parameters, plus a Gaussian process for what it gets wrong."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.errors import DataError, ModelError
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.glass_box import GlassBox, as_glass_box
+from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
+from bhmopt.predictors.process import Process, of_members, stacked
+from bhmopt.tables import listing, numeric_table
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """How a posterior was sampled, and the checks that it passed."""
+
+    #: "importance" or "nuts".
+    sampler: str
+    #: How many independent draws would estimate a mean as well.
+    effective_draws: float
+    modes: int
+    #: How often the glass box was evaluated on the data, and how often it gave no finite value.
+    evaluations: int
+    failed_evaluations: int
+    chains: int = 1
+    pareto_k: float | None = None
+    r_hat: float | None = None
+    divergences: int | None = None
+
+    def __str__(self) -> str:
+        check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
+        text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
+        if self.modes > 1:
+            text += f", {self.modes} modes"
+        if self.failed_evaluations:
+            text += (
+                f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "
+                "proposed parameter sets, which the posterior excludes"
+            )
+        return text
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class HybridModel(Predictor):
+    """y = η(x, θ) + δ(x) + ε, with one Gaussian for each posterior draw. `bo.calibrate` learns one.
+
+    Args:
+        glass_box: η, as a function of inputs and parameters by name, or a `bo.EquationModel`.
+        draws: Equally weighted draws of θ: a DataFrame, or a trace from PyMC or ArviZ.
+        discrepancy: δ and ε, as a `bo.GaussianProcess` on the residuals. Outputs that it lacks get no δ.
+        noise_variance: The variance of ε for outputs with no δ: a number, or a number for each by name.
+        inputs: The inputs' names, needed only for a function of `**values` whose inputs δ does not name.
+        units: Pyomo units of the inputs and outputs, by name.
+    """
+
+    signature: Signature
+    glass_box: GlassBox
+    #: The draws, as (draws, columns). The glass box's parameters come first, in its order.
+    samples: np.ndarray
+    sample_names: tuple[str, ...]
+    #: For each output its discrepancy or, if it has none, its noise variance by draw.
+    errors: tuple[Process | np.ndarray, ...]
+    #: None for draws that the user brought.
+    diagnostics: Diagnostics | None
+
+    def __init__(
+        self,
+        glass_box: GlassBox | Callable[..., Any],
+        *,
+        draws: Any,
+        discrepancy: GaussianProcess | None = None,
+        noise_variance: float | Mapping[str, float] = 0.0,
+        inputs: Sequence[str] | None = None,
+        units: Mapping[str, Any] | None = None,
+    ) -> None:
+        if discrepancy is not None and not isinstance(discrepancy, GaussianProcess):
+            raise ModelError(f"discrepancy must be a bo.GaussianProcess, not {type(discrepancy).__name__}.")
+        table = numeric_table(_draws_table(draws), "draws")
+        known = discrepancy.signature if discrepancy else Signature((), ())
+        processes = dict(zip(known.outputs, discrepancy.processes if discrepancy else (), strict=True))
+        own = _free_arguments(glass_box, list(table.columns)) if inputs is None else inputs
+        names = tuple(dict.fromkeys([*known.inputs, *own]))
+        box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
+        if not box.parameters:
+            raise ModelError(f"The glass box uses none of the columns of draws, {listing(table.columns)}.")
+        if unknown := [name for name in known.outputs if name not in box.outputs]:
+            raise ModelError(
+                f"The discrepancy has the output {listing(unknown)}, "
+                f"but the glass box has {listing(box.outputs)}."
+            )
+        plain = [name for name in box.outputs if name not in processes]
+        if noise_variance and not plain:
+            raise ModelError("The discrepancy has its own noise_variance, so leave this one out.")
+        noise = numbers_by_name(noise_variance, plain, "noise_variance", at_least=0)
+        table = table[list(dict.fromkeys([*box.parameters, *table.columns]))]
+        signature = replace(known, inputs=names, outputs=box.outputs)
+        vars(self).update(
+            signature=signature.with_units({**known.units, **(units or {})}),
+            glass_box=box,
+            samples=table.to_numpy(),
+            sample_names=tuple(table.columns),
+            errors=tuple(processes.get(name) or noise[[plain.index(name)]] for name in box.outputs),
+            diagnostics=None,
+        )
+
+    @classmethod
+    def of(
+        cls,
+        signature: Signature,
+        glass_box: GlassBox,
+        draws: pd.DataFrame,
+        errors: Sequence[Process | np.ndarray],
+        diagnostics: Diagnostics,
+    ) -> Self:
+        """The model made of these parts, which calibration has already checked."""
+        hybrid = cls.__new__(cls)
+        vars(hybrid).update(signature=signature, glass_box=glass_box, errors=tuple(errors))
+        vars(hybrid).update(samples=draws.to_numpy(), sample_names=tuple(draws), diagnostics=diagnostics)
+        return hybrid
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.full(len(self.samples), 1 / len(self.samples))
+
+    @property
+    def members_are_draws(self) -> bool:
+        return True
+
+    @property
+    def needs_solve(self) -> bool:
+        return self.glass_box.needs_solve
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """One equally weighted posterior draw a row: the parameters, then any sampled hyperparameters."""
+        return pd.DataFrame(self.samples, columns=list(self.sample_names), copy=True)
+
+    @property
+    def shared_discrepancy(self) -> GaussianProcess | None:
+        """The discrepancy, if each output has one that all draws share, as in the sequential scheme."""
+        shared = [error for error in self.errors if isinstance(error, Process) and len(error.residuals) == 1]
+        if len(shared) < len(self.errors):
+            return None
+        inputs = self.inputs[: shared[0].x.shape[1]]
+        # δ itself is a plain Gaussian, even where it adds to a logarithm.
+        return GaussianProcess.of(replace(self.signature, inputs=inputs, log_outputs=()), shared)
+
+    def to_arviz(self) -> Any:
+        """The draws as an ArviZ trace, with one variable for each column of `draws`."""
+        with warnings.catch_warnings():
+            # ArviZ 0.23 announces its successor, which bhmopt also supports.
+            warnings.simplefilter("ignore", FutureWarning)
+            import arviz
+
+        chains = self.diagnostics.chains if self.diagnostics else 1
+        posterior = {name: column.to_numpy().reshape(chains, -1) for name, column in self.draws.items()}
+        if int(arviz.__version__.split(".")[0]) < 1:
+            return arviz.from_dict(posterior=posterior)
+        return arviz.from_dict({"posterior": posterior})
+
+    def glass_box_values(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        """η(x, θ) for each of `members`, of shape (members, points, outputs), in physical units."""
+        box = self.glass_box
+        theta = self.samples[slice(None) if members is None else members, : len(box.parameters)]
+        values = box.values(x[:, [self.inputs.index(name) for name in box.inputs]], theta, xp)
+        return values[..., [box.outputs.index(name) for name in self.outputs]]
+
+    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
+        mean = self.glass_box_values(x, members, xp)
+        variances, noises = [], []
+        for output, (error, log) in enumerate(zip(self.errors, self.signature.logarithmic, strict=True)):
+            if log:
+                with np.errstate(all="ignore"):
+                    mean[..., output] = xp.log(mean[..., output])
+            if isinstance(error, Process):
+                # The discrepancy's inputs come first; the glass box may have more.
+                offset, variance, noise = error.predict(x[:, : error.x.shape[1]], members, xp)
+                mean[..., output] += offset
+            else:
+                variance, noise = np.zeros((1, 1)), of_members(error, members)[:, None]
+            variances.append(variance)
+            noises.append(noise)
+        return Gaussians.independent(
+            xp.named("hybrid_mean", mean), stacked(variances, xp), stacked(noises, xp)
+        )
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        summary = self.draws.quantile([0.05, 0.5, 0.95]).set_axis(["5%", "median", "95%"]).T
+        parts: list[str | pd.DataFrame] = [
+            *super()._report(),
+            f"{len(self.samples):,} posterior draws",
+            summary,
+        ]
+        if self.diagnostics:
+            parts.append(f"{self.diagnostics}.")
+        if any(isinstance(error, Process) for error in self.errors):
+            parts.append(
+                "The parameters tune an imperfect model, and are not estimates of physical constants."
+            )
+        return parts
+
+
+def _draws_table(draws: Any) -> Any:
+    """The scalar variables of a trace's posterior as a table; anything else as it is."""
+    if not type(draws).__module__.startswith(("arviz", "xarray")):
+        return draws
+    posterior = getattr(draws, "posterior", draws)
+    columns = {
+        name: variable.transpose("chain", "draw").values.ravel()
+        for name, variable in getattr(posterior, "data_vars", {}).items()
+        if set(variable.dims) == {"chain", "draw"}
+    }
+    if not columns:
+        raise DataError("draws is a trace with no scalar variable in its posterior group.")
+    return columns
+
+
+def _free_arguments(glass_box: Any, parameters: Sequence[str]) -> Sequence[str]:
+    if isinstance(glass_box, GlassBox):
+        return glass_box.inputs
+    arguments = inspect.signature(glass_box).parameters.values() if callable(glass_box) else ()
+    named = [a for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL) and a.default is a.empty]
+    return [argument.name for argument in named if argument.name not in parameters]

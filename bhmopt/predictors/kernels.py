@@ -1,0 +1,51 @@
+"""Stationary kernels, as correlations of r² = Σ((x − x′) / length scale)²."""
+
+from typing import Any
+
+import numpy as np
+
+from bhmopt.errors import ModelError
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.tables import listing
+
+KERNELS = ("matern52", "squared_exponential")
+# Keeps the derivatives of sqrt(r²) finite at a training point, and moves the kernel by under 1e-14.
+_SOFTENING = 1e-14
+
+
+def check_kernel(kernel: str) -> None:
+    if kernel not in KERNELS:
+        raise ModelError(f"kernel must be one of {listing(KERNELS)}, not {kernel!r}.")
+
+
+def correlation(kernel: str, r2: Any, xp: Algebra = NUMBERS) -> Any:
+    """exp(−r²/2), or Matérn's (1 + s + s²/3) exp(−s) with s = √5 r."""
+    if kernel == "squared_exponential":
+        return xp.exp(-0.5 * r2)
+    s = xp.named("distance", xp.sqrt(5 * r2 + _SOFTENING))
+    return (1 + s * (1 + s * (1 / 3))) * xp.exp(-s)
+
+
+def decay(kernel: str, r2: np.ndarray, correlations: np.ndarray) -> np.ndarray:
+    """−2 ∂correlation/∂r², given the correlations."""
+    if kernel == "squared_exponential":
+        return correlations
+    s = np.sqrt(5 * r2)
+    return correlations * (5 + 5 * s) / (3 + s * (3 + s))
+
+
+def squared_distances(x: np.ndarray, length_scales: np.ndarray) -> np.ndarray:
+    """r² between the rows of `x`, for each row of `length_scales`: shape (sets, rows, rows)."""
+    scaled = (x - x.mean(axis=0)) / length_scales[:, None, :]
+    norms = np.einsum("sni,sni->sn", scaled, scaled)[..., None]
+    ones = np.ones_like(norms)
+    left = np.concatenate([-2 * scaled, norms, ones], axis=2)
+    right = np.concatenate([scaled, ones, norms], axis=2)
+    r2 = left @ right.transpose(0, 2, 1)
+    diagonal(r2)[...] = 0
+    return np.abs(r2, out=r2)
+
+
+def diagonal(matrices: np.ndarray) -> np.ndarray:
+    """A writable view of the diagonals of a stack of matrices."""
+    return np.einsum("sii->si", matrices)

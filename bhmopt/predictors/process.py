@@ -1,0 +1,135 @@
+"""A Gaussian process for one output, conditioned on data: the formula behind GPs and hybrid models."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg.lapack import dtrtri
+
+from bhmopt.errors import LimitError
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
+
+MAX_ROWS = 4000
+# The least noise, as a share of the kernel's variance. It keeps the covariance positive definite.
+_JITTER = 1e-9
+# Work arrays of this many numbers stay in the processor's cache.
+_CACHE_ENTRIES = 40_000
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """For each member, with k = variance · correlation(x, data) and K the data's covariance:
+
+        mean(x) = prior_mean + kᵀ K⁻¹ (residuals − prior_mean),    variance(x) = variance − kᵀ K⁻¹ k.
+
+    Arrays whose first axis runs over members have length 1 there if all members share them.
+    """
+
+    kernel: str
+    #: (rows, inputs)
+    x: np.ndarray
+    #: (rows,): how many replicates each row is the average of.
+    counts: np.ndarray
+    #: (members, rows)
+    residuals: np.ndarray
+    #: (members, inputs)
+    length_scales: np.ndarray
+    #: (members,)
+    variance: np.ndarray
+    #: (members,)
+    noise_variance: np.ndarray
+    prior_mean: float = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The factors are far larger than the data they come from.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def predict(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Mean, variance and noise variance, each (members, points), with length 1 on a shared axis."""
+        noise = of_members(self.noise_variance, members)[:, None]
+        if xp.symbolic:
+            return *self._formula(x, members, xp), noise
+        count = len(of_members(self.residuals[:, 0], members))
+        mean, variance = np.empty((count, len(x))), np.empty((len(noise), len(x)))
+        if len(self.variance) == 1:
+            # The factor is read once for each batch, so large ones want many points at a time.
+            for points in batches(len(x), min(len(self.x), _CACHE_ENTRIES // 256)):
+                mean[:, points], variance[:, points] = self._formula(x[points], members, xp)
+            return mean, variance, noise
+        for points in batches(len(x), len(self.x)):
+            for part in batches(count, len(x[points]) * len(self.x)):
+                chosen = part if members is None else members[part]
+                mean[part, points], variance[part, points] = self._formula(x[points], chosen, xp)
+        return mean, variance, noise
+
+    def _formula(self, x: np.ndarray, members: Any, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
+        length_scales, variance, factor, alpha, ceiling = (
+            of_members(array, members)
+            for array in (self.length_scales, self.variance, *self._conditioning, self._ceiling)
+        )
+        gaps = (x.T[:, :, None] - self.x.T[:, None, :]).reshape(x.shape[1], -1) ** 2
+        if len(variance) > 1:
+            gaps = xp.named("squared_gap", gaps)
+        r2 = xp.matmul(length_scales**-2.0, gaps).reshape(len(variance), len(x), -1)
+        k = xp.named("correlation", correlation(self.kernel, r2, xp))
+        mean = xp.matmul(alpha, k[0].T) if len(k) == 1 else xp.matmul(k, alpha[:, :, None])[..., 0]
+        whitened = xp.matmul(k, factor)
+        explained = xp.matmul(whitened**2, np.ones((1, factor.shape[2], 1)))[..., 0]
+        return (
+            xp.named("gp_mean", mean + self.prior_mean),
+            xp.named("gp_variance", variance[:, None] * (ceiling[:, None] - explained)),
+        )
+
+    @cached_property
+    def _ceiling(self) -> np.ndarray:
+        # Without noise the variance at a training point is zero, and rounding could take it below.
+        return 1 + _JITTER * (self.noise_variance < 100 * _JITTER * self.variance)
+
+    @cached_property
+    def _conditioning(self) -> tuple[np.ndarray, np.ndarray]:
+        """With C = K / variance = L Lᵀ: the factor L⁻ᵀ, and α = C⁻¹ (residuals − prior mean)."""
+        rows = len(self.x)
+        nugget = np.maximum(self.noise_variance / self.variance, _JITTER)[:, None] / self.counts
+        factor = np.empty((len(nugget), rows, rows))
+        for part in batches(len(nugget), rows**2):
+            covariance = correlation(self.kernel, squared_distances(self.x, self.length_scales[part]))
+            diagonal(covariance)[...] += nugget[part]
+            factor[part] = invert_lower(np.linalg.cholesky(covariance)).transpose(0, 2, 1)
+        centred = self.residuals - self.prior_mean
+        if len(factor) == 1:
+            return factor, centred @ factor[0] @ factor[0].T
+        return factor, (centred[:, None, :] @ factor @ factor.transpose(0, 2, 1))[:, 0]
+
+
+def of_members(array: np.ndarray, members: Any) -> np.ndarray:
+    """The rows of `array` for `members`, or its one row if they share it."""
+    return array if members is None or len(array) == 1 else array[members]
+
+
+def batches(count: int, entries_each: int) -> Iterator[slice]:
+    """Slices of `count` items, each small enough to be worked on in the processor's cache."""
+    size = max(1, _CACHE_ENTRIES // max(1, entries_each))
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def invert_lower(factors: np.ndarray) -> np.ndarray:
+    """The inverses of a stack of lower triangular matrices."""
+    return np.array([dtrtri(factor.T, lower=False)[0].T for factor in factors])
+
+
+def check_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise LimitError(
+            f"A Gaussian process takes at most {MAX_ROWS:,} distinct rows, and these data have {rows:,}. "
+            "Thin or average the rows, or use bo.fit_bnn."
+        )
+
+
+def stacked(columns: Any, xp: Algebra = NUMBERS) -> np.ndarray:
+    """One (members, points, outputs) array from a (members, points) array for each output."""
+    return np.stack(np.broadcast_arrays(*columns), axis=-1, dtype=object if xp.symbolic else float)
