@@ -1,3 +1,8 @@
 """From tables to predictors."""
 
-__all__: list[str] = []
+from bhmopt.learning.network import fit_affine, fit_bnn
+
+__all__ = [
+    "fit_affine",
+    "fit_bnn",
+]

@@ -3,11 +3,13 @@
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.hybrid import HybridModel
+from bhmopt.predictors.network import Network
 from bhmopt.predictors.prediction import Prediction
 
 __all__ = [
     "GaussianProcess",
     "HybridModel",
+    "Network",
     "Prediction",
     "Predictor",
 ]

@@ -1,0 +1,93 @@
+"""Tables → a Bayesian neural network, or the affine fit that it has to beat."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bhmopt.errors import LimitError, ModelError
+from bhmopt.predictors.network import Network
+
+MAX_WEIGHTS = 2_000_000
+MAX_LAST_WIDTH = 256
+
+
+def fit_bnn(
+    X: Any,
+    Y: Any,
+    *,
+    method: str = "ensemble",
+    hidden: Sequence[int] | None = None,
+    members: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    variational_layers: Sequence[int] | None = None,
+    prior: tuple[float, float, float] | None = None,
+    noise_std: float | dict[str, float] | None = None,
+    seed: int = 0,
+) -> Network:
+    """Learn `Y` from `X`, whose rows are in time order, with a Bayesian neural network.
+
+    `method="ensemble"` trains `members` (5) tanh networks with `hidden` (32, 16) units, each with an exact
+    Bayesian last layer. A noise term, which may vary with the inputs, is calibrated on held-out blocks of
+    time. An output on which the networks do not clearly beat an affine fit there falls back to that fit, and
+    is listed in `affine_outputs`.
+
+    `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
+    its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian
+    weights, which maximises the ELBO. Their `prior` (π, σ₁, σ₂) = (0.5, 1.5, 0.1) is π N(0, σ₁²) + (1 − π)
+    N(0, σ₂²), on standardised data. The likelihood's `noise_std` is learned unless given. Variational hidden
+    layers are sampled `members` (20) times. It never falls back, and is over-confident away from the data.
+
+    `epochs` and `batch_size` are chosen from the number of rows unless given.
+    """
+    from bhmopt.learning.network_data import TrainingData
+
+    if method not in ("ensemble", "variational"):
+        raise ModelError(f"method must be 'ensemble' or 'variational', not {method!r}.")
+    ensemble = method == "ensemble"
+    if ensemble and not (variational_layers is None and prior is None and noise_std is None):
+        raise ModelError("variational_layers, prior and noise_std belong to method='variational'.")
+    if hidden is None:
+        hidden = (32, 16) if ensemble else (32, 32, 32)
+    if np.ndim(hidden) != 1 or (ensemble and len(hidden) == 0):
+        raise ModelError(f"hidden must list the units of each layer, such as (32, 16), not {hidden!r}.")
+    if members is None:
+        members = 5 if ensemble else 20
+    counts = [("members", members), ("epochs", epochs), ("batch_size", batch_size)]
+    for name, count in [*counts, *(("Each entry of hidden", units) for units in hidden)]:
+        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+            raise ModelError(f"{name} must be a positive whole number, not {count!r}.")
+
+    data = TrainingData.of(X, Y)
+    _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
+    options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}
+    options |= {"batch_size": batch_size, "rng": np.random.default_rng(seed)}
+    if ensemble:
+        from bhmopt.learning.ensemble import fit_ensemble
+
+        return fit_ensemble(data, **options)
+    from bhmopt.learning.variational import fit_variational
+
+    return fit_variational(data, layers=variational_layers, prior=prior, noise_std=noise_std, **options)
+
+
+def fit_affine(X: Any, Y: Any) -> Network:
+    """Least squares on the inputs and a constant, with the noise term and calibration of `fit_bnn`.
+
+    This is the baseline that a network has to beat. It does not need torch.
+    """
+    from bhmopt.learning.network_data import TrainingData
+
+    data = TrainingData.of(X, Y)
+    affine = data.affine_fit(data.folds())
+    return data.network(affine, method="affine", compared={"affine": affine})
+
+
+def _check_size(sizes: list[int], members: int) -> None:
+    weights = members * int(np.dot(sizes[:-1], sizes[1:]))
+    if weights > MAX_WEIGHTS or sizes[-2] > MAX_LAST_WIDTH:
+        raise LimitError(
+            f"These networks have {weights:,} weights, and {sizes[-2]} units before the last layer. The limits "
+            f"are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower hidden layers."
+        )

@@ -1,0 +1,107 @@
+"""What every way of fitting a network shares: standardised data, held-out errors, and the way back to units."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bhmopt.errors import DataError
+from bhmopt.learning.holdout import CROSS_FIT_ROWS, calibrated_noise, held_out_folds
+from bhmopt.learning.last_layer import fit_last_layer, mixture_at
+from bhmopt.predictors.base import Signature
+from bhmopt.predictors.layers import HiddenLayers, LastLayer
+from bhmopt.predictors.network import Network
+from bhmopt.tables import paired_tables
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Layers in standardised units, with the errors and model variances (rows, outputs) that judge them.
+
+    A row in one of the `folds` was predicted by layers that had not seen it.
+    """
+
+    hidden: HiddenLayers
+    last: LastLayer
+    folds: Sequence[np.ndarray]
+    errors: np.ndarray
+    variance: np.ndarray
+
+    @property
+    def held(self) -> np.ndarray:
+        return np.any(self.folds, axis=0)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Inputs `z` and outputs `y` with mean 0 and standard deviation 1."""
+
+    signature: Signature
+    z: np.ndarray
+    y: np.ndarray
+    x_centre: np.ndarray
+    x_scale: np.ndarray
+    y_centre: np.ndarray
+    y_scale: np.ndarray
+
+    @classmethod
+    def of(cls, X: Any, Y: Any) -> "TrainingData":
+        X, Y = paired_tables(X, Y)
+        least = max(6, (5 * (X.shape[1] + 2) + 3) // 4)
+        if len(X) < least:
+            raise DataError(
+                f"With {X.shape[1]} inputs it takes at least {least} rows to fit and check even an affine "
+                f"model, but there are {len(X)}. Gather more, or use a physics model with bo.calibrate."
+            )
+        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(Y.to_numpy())
+        return cls(Signature.of(X, list(Y.columns)), z, y, *x_units, *y_units)
+
+    def folds(self) -> list[np.ndarray]:
+        return held_out_folds(len(self.z), cross_fit=len(self.z) < CROSS_FIT_ROWS)
+
+    def judge(
+        self, models: Sequence[tuple[HiddenLayers, LastLayer]], folds: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Errors and model variances: of each fold by its own model, and of any other row by the first."""
+        mean, variance = mixture_at(*models[0], self.z)
+        for model, fold in zip(models[1:], folds[1:], strict=True):
+            mean[fold], variance[fold] = mixture_at(*model, self.z[fold])
+        return self.y - mean, variance
+
+    def last_layers(
+        self, hidden: Sequence[HiddenLayers], folds: Sequence[np.ndarray], stride: int = 1
+    ) -> list[tuple[HiddenLayers, LastLayer]]:
+        """Each fold's hidden layers, with a last layer that is fitted outside the fold."""
+        return [
+            (layers, fit_last_layer(layers, self.z[~fold][::stride], self.y[~fold][::stride]))
+            for layers, fold in zip(hidden, folds, strict=True)
+        ]
+
+    def affine_fit(self, folds: Sequence[np.ndarray]) -> Fit:
+        none = HiddenLayers()
+        judged = self.judge(self.last_layers([none] * len(folds), folds), folds)
+        return Fit(none, fit_last_layer(none, self.z, self.y), folds, *judged)
+
+    def network(self, fit: Fit, *, method: str, compared: Mapping[str, Fit]) -> Network:
+        """`fit` with its calibrated noise, in the data's own units."""
+        noise, scores = calibrated_noise(self.z, fit.errors, fit.variance, fit.folds)
+        mean = fit.last.mean * self.y_scale[:, None]
+        mean[..., -1] += self.y_centre
+        last = LastLayer(mean, fit.last.factor * self.y_scale[:, None, None])
+        rmse = {
+            name: np.sqrt((other.errors[other.held] ** 2).mean(axis=0)) * self.y_scale
+            for name, other in compared.items()
+        }
+        noise = replace(noise, level=noise.level * self.y_scale)
+        return Network(
+            self.signature, self.x_centre, self.x_scale, fit.hidden, last, noise, method, scores, rmse
+        )
+
+
+def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    centre, scale = values.mean(axis=0), values.std(axis=0)
+    # A column that never moved is measured against its own size, which follows its units.
+    constant = scale <= 1e-12 * abs(centre)
+    scale = np.where(constant, np.where(centre == 0, 1.0, abs(centre)), scale)
+    return np.where(constant, 0.0, (values - centre) / scale), centre, scale

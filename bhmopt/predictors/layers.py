@@ -1,0 +1,118 @@
+"""The parts of a network, as plain arrays. Every array of weights has the members on its first axis."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bhmopt.expressions import NUMBERS, Algebra
+
+NOISE_KNOTS = np.array([-1.0, 0.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class HiddenLayers:
+    """h₀ = z, and hₖ = activation(hₖ₋₁Wₖ + bₖ). The features are φ = (h_last, z, 1).
+
+    `weights` are (members, from, to) and `biases` (members, 1, to); a first axis of 1 is shared by all.
+    With no layers, φ = (z, 1) and the network is affine.
+    """
+
+    weights: tuple[np.ndarray, ...] = ()
+    biases: tuple[np.ndarray, ...] = ()
+    activation: str = "tanh"
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(weight.shape[-1] for weight in self.weights)
+
+    def of_members(self, members: np.ndarray) -> "HiddenLayers":
+        def pick(arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+            return tuple(array if len(array) == 1 else array[members] for array in arrays)
+
+        return replace(self, weights=pick(self.weights), biases=pick(self.biases))
+
+    def activations(self, z: np.ndarray, xp: Algebra = NUMBERS, lift: bool = False) -> list[np.ndarray]:
+        """Each layer's (members, points, units) values at the standardised inputs `z` (points, inputs)."""
+        declare = xp.lifted if lift else xp.named
+        layers = [z[None]]
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            total = xp.matmul(layers[-1], weight) + bias
+            if self.activation == "tanh":
+                layers.append(declare("unit", xp.tanh(total)))
+            else:
+                total = xp.named("unit_input", total)
+                elu = xp.where(xp.less(0.0, total), total, xp.exp(xp.minimum(total, 0.0)) - 1)
+                layers.append(declare("unit", elu))
+        return layers[1:]
+
+    def slope(self, h: np.ndarray) -> np.ndarray:
+        """The activation's derivative where its value is `h`."""
+        return 1 - h * h if self.activation == "tanh" else np.minimum(h + 1, 1)
+
+    def features(self, z: np.ndarray) -> np.ndarray:
+        return stack_features(z, self.activations(z))
+
+
+def stack_features(z: np.ndarray, activations: list[np.ndarray]) -> np.ndarray:
+    """φ = (h_last, z, 1), as (members, points, features)."""
+    last = activations[-1] if activations else np.empty((1, len(z), 0))
+    members, points, width = last.shape
+    features = np.ones((members, points, width + z.shape[1] + 1), dtype=np.result_type(z, last))
+    features[..., :width] = last
+    features[..., width:-1] = z
+    return features
+
+
+@dataclass(frozen=True, eq=False)
+class LastLayer:
+    """Gaussian weights w ~ N(m, LLᵀ) for each member and output, so that y ~ N(φ·m, ‖Lᵀφ‖²).
+
+    `mean` is (members, outputs, features) and `factor` (members, outputs, features, features).
+    """
+
+    mean: np.ndarray
+    factor: np.ndarray
+
+    def of_members(self, members: np.ndarray) -> "LastLayer":
+        return LastLayer(self.mean[members], self.factor[members])
+
+    def moments(self, features: np.ndarray, xp: Algebra = NUMBERS) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's mean and variance, both (members, points, outputs)."""
+        whitened = xp.matmul(features[:, None], self.factor)
+        if xp.symbolic:
+            variance = xp.sum(whitened**2, axis=-1)
+        else:
+            variance = np.einsum("mopf,mopf->mop", whitened, whitened)
+        return xp.matmul(features, self.mean.mT), variance.mT
+
+    def mixture(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of the members together, both (points, outputs)."""
+        mean, variance = self.moments(features)
+        return mean.mean(axis=0), mean.var(axis=0) + variance.mean(axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """Observation noise with σ(z) = level · exp(Σᵢₖ vᵢₖ tanh(zᵢ − k)), for knots k = −1, 0, 1.
+
+    The features are bounded, so far from the data σ neither vanishes nor overflows. `slopes` holds v as
+    (3 · inputs, outputs), and is zero for constant noise.
+    """
+
+    level: np.ndarray
+    slopes: np.ndarray
+    correlation: np.ndarray
+
+    @staticmethod
+    def features(z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        return xp.tanh(z[:, :, None] - NOISE_KNOTS).reshape(len(z), -1)
+
+    def std(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """σ as (points, outputs)."""
+        if not self.slopes.any():
+            return self.level[None].repeat(len(z), axis=0)
+        return xp.named("noise_std", self.level * xp.exp(xp.matmul(self.features(z, xp), self.slopes)))
+
+    def covariance(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        std = self.std(z, xp)
+        return self.correlation * std[:, :, None] * std[:, None, :]
