@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.holdout import time_blocks
-from bhmopt.learning.last_layer import fit_last_layer, mixture_at
+from bhmopt.learning.holdout import block_means
+from bhmopt.learning.last_layer import fit_last_layer, mixture_at, triangular
 from bhmopt.learning.network_data import Fit, TrainingData
 from bhmopt.learning.network_training import Schedule, hidden_layers, train_members
 from bhmopt.predictors.layers import HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 
+_SHARES = np.linspace(0, 1, 21)
 _CHECKPOINTS = 8
 _CHECKPOINT_ROWS = 5000
 
@@ -60,32 +61,42 @@ def fit_ensemble(
     hidden = best.of_members(np.arange(members) % len(folds) * members + np.arange(members))
     curved = Fit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
 
-    wins = _clearly_beats(curved, affine)
-    chosen = _by_output(wins, curved, affine) if wins.any() else affine
-    network = data.network(chosen, method="ensemble", compared={"network": curved, "affine": affine})
-    losers = tuple(name for name, won in zip(network.outputs, wins, strict=True) if not won)
+    shares = _network_shares(curved, affine)
+    chosen = _blend(shares, curved, affine) if shares.any() else affine
+    network = data.network("ensemble", chosen, affine=affine, curved=curved)
+    losers = tuple(name for name, share in zip(network.outputs, shares, strict=True) if share == 0)
     return replace(network, affine_outputs=losers)
 
 
-def _clearly_beats(curved: Fit, affine: Fit) -> np.ndarray:
-    """Whether each output's squared error is lower, by more than its standard error over blocks of time."""
-    blocks = time_blocks(len(curved.errors))
-    gain = affine.errors**2 - curved.errors**2
-    gains = np.array([gain[blocks == block].mean(axis=0) for block in np.unique(blocks[curved.held])])
-    return gains.mean(axis=0) > gains.std(axis=0, ddof=1) / np.sqrt(len(gains)) + 1e-10
+def _network_shares(curved: Fit, affine: Fit) -> np.ndarray:
+    """For each output, the least share λ of the networks in affine + λ (networks − affine) that is as good
+    as the best: within a standard error over blocks of time, and within a fifth of its squared error.
+
+    A gain that comes and goes from block to block is a drift of the plant, and will not last.
+    """
+    errors = (affine.errors + share * (curved.errors - affine.errors) for share in _SHARES)
+    losses = np.array([block_means(each**2, curved.held) for each in errors])
+    best = np.take_along_axis(losses, losses.mean(axis=1, keepdims=True).argmin(axis=0)[None], axis=0)[0]
+    excess = losses - best
+    allowed = np.minimum(excess.std(axis=1, ddof=1) / np.sqrt(len(best)), best.mean(axis=0) / 5)
+    return _SHARES[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
 
 
-def _by_output(wins: np.ndarray, curved: Fit, affine: Fit) -> Fit:
-    """`curved` for the outputs that it `wins`; the others get `affine`, with no weight on hidden units."""
+def _blend(shares: np.ndarray, curved: Fit, affine: Fit) -> Fit:
+    """(1 − λ) affine + λ curved for each output's share λ, in doubt by its distance from the nearer one."""
     width, same = curved.hidden.widths[-1], (0, 0)
-    mean = np.pad(affine.last.mean, (same, same, (width, 0)))
-    factor = np.pad(affine.last.factor, (same, same, (width, 0), (width, 0)))
+    line = np.pad(affine.last.mean, (same, same, (width, 0)))
+    line_factor = np.pad(affine.last.factor, (same, same, (width, 0), (0, 0))).repeat(
+        len(curved.last.mean), 0
+    )
+    bend, gap = curved.last.mean - line, curved.errors - affine.errors
+    parts = (shares, 1 - shares, np.minimum(shares, 1 - shares))
+    factors = zip(parts, (curved.last.factor, line_factor, bend[..., None]), strict=True)
+    variances = zip(parts, (curved.variance, affine.variance, gap**2), strict=True)
+    factor = np.concatenate([part[:, None, None] * each for part, each in factors], axis=-1)
     return replace(
         curved,
-        last=LastLayer(
-            np.where(wins[:, None], curved.last.mean, mean),
-            np.where(wins[:, None, None], curved.last.factor, factor),
-        ),
-        errors=np.where(wins, curved.errors, affine.errors),
-        variance=np.where(wins, curved.variance, affine.variance),
+        last=LastLayer(line + shares[:, None] * bend, triangular(factor)),
+        errors=affine.errors + shares * gap,
+        variance=np.sum([part**2 * each for part, each in variances], axis=0),
     )

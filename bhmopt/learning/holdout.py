@@ -29,6 +29,12 @@ def held_out_folds(rows: int, *, cross_fit: bool) -> list[np.ndarray]:
     return [fold == each for each in range(min(FOLDS, rows) if cross_fit else 1)]
 
 
+def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The mean of `values` (rows, outputs) in each block of time that is `held` out."""
+    blocks = time_blocks(len(values))
+    return np.array([values[blocks == block].mean(axis=0) for block in np.unique(blocks[held])])
+
+
 def calibrated_noise(
     z: np.ndarray, errors: np.ndarray, model_variance: np.ndarray, folds: Sequence[np.ndarray]
 ) -> tuple[Noise, np.ndarray]:
@@ -39,8 +45,9 @@ def calibrated_noise(
     features, held = Noise.features(z), np.any(folds, axis=0)
     fits = [_fit_output(features, e**2, v, folds) for e, v in zip(errors.T, model_variance.T, strict=True)]
     levels, slopes, shapes = (np.array(part).T for part in zip(*fits, strict=True))
-    # A level estimated from n rows makes the next error a Student t, whose variance is larger.
-    levels = levels * np.sqrt(held.sum() / max(held.sum() - 2, 1))
+    # The level is itself uncertain, with few rows or a plant that drifts: add its standard error.
+    blocks = block_means(errors**2 / (model_variance + (levels * shapes) ** 2), held)
+    levels = levels * np.sqrt(1 + blocks.std(axis=0, ddof=1) / np.sqrt(len(blocks)))
     scores = (errors / np.sqrt(model_variance + (levels * shapes) ** 2))[held]
     return Noise(levels, slopes, score_correlation(scores)), scores
 

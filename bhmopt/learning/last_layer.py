@@ -59,6 +59,11 @@ def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLa
     return LastLayer(mean, factor * np.sqrt(variance[member, best, output])[..., None, None])
 
 
+def triangular(factor: np.ndarray) -> np.ndarray:
+    """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
+    return np.linalg.qr(factor.mT, mode="r").mT
+
+
 def mixture_at(hidden: HiddenLayers, last: LastLayer, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the model variance at `z`, both (rows, outputs)."""
     means, variances = zip(*(last.mixture(hidden.features(z[r])) for r in row_chunks(len(z))), strict=True)

@@ -81,13 +81,13 @@ def fit_affine(X: Any, Y: Any) -> Network:
 
     data = TrainingData.of(X, Y)
     affine = data.affine_fit(data.folds())
-    return data.network(affine, method="affine", compared={"affine": affine})
+    return data.network("affine", affine, affine=affine)
 
 
 def _check_size(sizes: list[int], members: int) -> None:
     weights = members * int(np.dot(sizes[:-1], sizes[1:]))
     if weights > MAX_WEIGHTS or sizes[-2] > MAX_LAST_WIDTH:
         raise LimitError(
-            f"These networks have {weights:,} weights, and {sizes[-2]} units before the last layer. The limits "
-            f"are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower hidden layers."
+            f"These networks have {weights:,} weights, and {sizes[-2]} units before the last layer. "
+            f"The limits are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower hidden layers."
         )

@@ -1,6 +1,6 @@
-"""What every way of fitting a network shares: standardised data, held-out errors, and the way back to units."""
+"""What all ways of fitting a network share: standardised data, held-out errors, and the way back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +10,11 @@ from bhmopt.errors import DataError
 from bhmopt.learning.holdout import CROSS_FIT_ROWS, calibrated_noise, held_out_folds
 from bhmopt.learning.last_layer import fit_last_layer, mixture_at
 from bhmopt.predictors.base import Signature
-from bhmopt.predictors.layers import HiddenLayers, LastLayer
+from bhmopt.predictors.layers import Extrapolation, HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 from bhmopt.tables import paired_tables
+
+_UNSEEN_CURVATURE = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Fit:
     @property
     def held(self) -> np.ndarray:
         return np.any(self.folds, axis=0)
+
+    @property
+    def rmse(self) -> np.ndarray:
+        return np.sqrt((self.errors[self.held] ** 2).mean(axis=0))
 
 
 @dataclass(frozen=True)
@@ -83,19 +89,33 @@ class TrainingData:
         judged = self.judge(self.last_layers([none] * len(folds), folds), folds)
         return Fit(none, fit_last_layer(none, self.z, self.y), folds, *judged)
 
-    def network(self, fit: Fit, *, method: str, compared: Mapping[str, Fit]) -> Network:
-        """`fit` with its calibrated noise, in the data's own units."""
-        noise, scores = calibrated_noise(self.z, fit.errors, fit.variance, fit.folds)
+    def network(self, method: str, fit: Fit, *, affine: Fit, curved: Fit | None = None) -> Network:
+        """`fit` with its calibrated noise, in the data's own units, and the errors of the fits compared."""
+        # Beyond the data, the response may bend by a good part of what a straight line misses within them.
+        curvature = _UNSEEN_CURVATURE * affine.rmse * (method != "variational")
+
+        def beyond(z: np.ndarray, unit: np.ndarray | float = 1.0) -> Extrapolation:
+            return Extrapolation(z.min(axis=0), z.max(axis=0), curvature * unit)
+
+        variance = fit.variance.copy()
+        for fold in fit.folds:
+            variance[fold] += beyond(self.z[~fold]).variance(self.z[fold])
+        noise, scores = calibrated_noise(self.z, fit.errors, variance, fit.folds)
+
         mean = fit.last.mean * self.y_scale[:, None]
         mean[..., -1] += self.y_centre
-        last = LastLayer(mean, fit.last.factor * self.y_scale[:, None, None])
-        rmse = {
-            name: np.sqrt((other.errors[other.held] ** 2).mean(axis=0)) * self.y_scale
-            for name, other in compared.items()
-        }
-        noise = replace(noise, level=noise.level * self.y_scale)
+        compared = {"affine": affine} if curved is None else {"network": curved, "affine": affine}
         return Network(
-            self.signature, self.x_centre, self.x_scale, fit.hidden, last, noise, method, scores, rmse
+            signature=self.signature,
+            centre=self.x_centre,
+            scale=self.x_scale,
+            hidden=fit.hidden,
+            last=LastLayer(mean, fit.last.factor * self.y_scale[:, None, None]),
+            extrapolation=beyond(self.z, self.y_scale),
+            noise=replace(noise, level=noise.level * self.y_scale),
+            method=method,
+            held_out_scores=scores,
+            held_out_rmse={name: other.rmse * self.y_scale for name, other in compared.items()},
         )
 
 

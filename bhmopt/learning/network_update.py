@@ -7,7 +7,7 @@ import numpy as np
 
 from bhmopt.errors import ModelError
 from bhmopt.learning.holdout import held_out_folds, score_correlation
-from bhmopt.learning.last_layer import mixture_at, row_chunks
+from bhmopt.learning.last_layer import mixture_at, row_chunks, triangular
 from bhmopt.predictors.layers import LastLayer
 from bhmopt.predictors.network import Network
 from bhmopt.tables import paired_tables
@@ -44,6 +44,7 @@ def updated(network: Network, X: Any, Y: Any) -> Network:
         return _conjugate(network.last.mean, prior, sums / k[:, None, None] ** 2)
 
     mean, variance = mixture_at(network.hidden, network.last, z)
+    variance += network.extrapolation.variance(z)
     scores, correlation = (y - mean) / np.sqrt(variance + std**2), network.noise.correlation
     if drift.any() or (k != 1).any():
         # The old scores describe another plant, so the new rows are scored afresh, each fold held out.
@@ -65,6 +66,7 @@ def updated(network: Network, X: Any, Y: Any) -> Network:
         network,
         signature=replace(network.signature, data_bounds=bounds),
         last=posterior(sums),
+        extrapolation=network.extrapolation.covering(z),
         noise=replace(network.noise, level=network.noise.level * k, correlation=correlation),
         held_out_scores=scores,
     )
@@ -89,12 +91,7 @@ def _widened(network: Network, drift: np.ndarray) -> np.ndarray:
     last = network.last
     used = last.factor.any(axis=-1) | (last.mean != 0)
     steps = (used * drift[:, None])[..., None] * np.eye(used.shape[-1])
-    return _triangular(np.concatenate([last.factor, steps], axis=-1))
-
-
-def _triangular(factor: np.ndarray) -> np.ndarray:
-    """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
-    return np.linalg.qr(factor.mT, mode="r").mT
+    return triangular(np.concatenate([last.factor, steps], axis=-1))
 
 
 def _whitened(prior: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -123,4 +120,4 @@ def _change_penalties() -> np.ndarray:
 def _conjugate(mean: np.ndarray, prior: np.ndarray, sums: np.ndarray) -> LastLayer:
     directions, values, cross = _whitened(prior, sums)
     shift = directions @ (cross / (1 + values))[..., None]
-    return LastLayer(mean + shift[..., 0], _triangular(directions / np.sqrt(1 + values)[..., None, :]))
+    return LastLayer(mean + shift[..., 0], triangular(directions / np.sqrt(1 + values)[..., None, :]))

@@ -60,9 +60,7 @@ def fit_variational(
     last = LastLayer(mean, std[..., None] * np.eye(std.shape[-1]))
 
     fit = Fit(hidden, last, folds, *data.judge([(hidden, last)], folds))
-    network = data.network(
-        fit, method="variational", compared={"network": fit, "affine": data.affine_fit(folds)}
-    )
+    network = data.network("variational", fit, affine=data.affine_fit(folds), curved=fit)
     if given is None:
         return network
     scores = (fit.errors / np.sqrt(fit.variance + (given / data.y_scale) ** 2))[fit.held]

@@ -92,6 +92,31 @@ class LastLayer:
 
 
 @dataclass(frozen=True, eq=False)
+class Extrapolation:
+    """Doubt beyond the data, where members can agree and all be wrong: a variance of curvature² Σᵢ dᵢ⁴.
+
+    dᵢ is how far zᵢ lies outside the range from `low` to `high`. Inside, the term is zero.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    curvature: np.ndarray
+
+    def variance(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """The extra variance as (points, outputs)."""
+        if not self.curvature.any():
+            return np.zeros((len(z), len(self.curvature)))
+        beyond = xp.abs(z - (self.low + self.high) / 2) - (self.high - self.low) / 2
+        doubled = beyond + xp.abs(beyond)
+        return xp.named("distance", xp.sum(doubled**4, axis=-1))[:, None] * (self.curvature**2 / 16)
+
+    def covering(self, z: np.ndarray) -> "Extrapolation":
+        return replace(
+            self, low=np.minimum(self.low, z.min(axis=0)), high=np.maximum(self.high, z.max(axis=0))
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Noise:
     """Observation noise with σ(z) = level · exp(Σᵢₖ vᵢₖ tanh(zᵢ − k)), for knots k = −1, 0, 1.
 

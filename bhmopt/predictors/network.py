@@ -9,7 +9,7 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Gaussians, Linearization, Predictor, Signature
-from bhmopt.predictors.layers import HiddenLayers, LastLayer, Noise, stack_features
+from bhmopt.predictors.layers import Extrapolation, HiddenLayers, LastLayer, Noise, stack_features
 from bhmopt.tables import listing
 
 FORMULATIONS = ("reduced", "full")
@@ -19,7 +19,8 @@ FORMULATIONS = ("reduced", "full")
 class Network(Predictor):
     """Equally likely networks, each with a Gaussian last layer, and a noise term that they share.
 
-    With z = (x − centre) / scale, member m says y ~ N(φₘ(z)·wₘ, ‖Lₘᵀφₘ(z)‖² + σ(z)²).
+    With z = (x − centre) / scale, member m says y ~ N(φₘ(z)·wₘ, ‖Lₘᵀφₘ(z)‖² + σ(z)²), and adds
+    to that variance outside the range of the data.
     `fit_bnn` and `fit_affine` make one.
     """
 
@@ -28,6 +29,7 @@ class Network(Predictor):
     scale: np.ndarray
     hidden: HiddenLayers
     last: LastLayer
+    extrapolation: Extrapolation
     noise: Noise
     #: "ensemble", "variational" or "affine": what was asked for.
     method: str
@@ -51,7 +53,8 @@ class Network(Predictor):
         z = xp.named("scaled_input", (x - self.centre) / self.scale)
         features = stack_features(z, hidden.activations(z, xp, lift=self.formulation == "full"))
         mean, variance = last.moments(features, xp)
-        mean, variance = xp.named("network_mean", mean), xp.named("network_variance", variance)
+        mean = xp.named("network_mean", mean)
+        variance = xp.named("network_variance", variance + self.extrapolation.variance(z, xp))
         model = variance[..., None] * np.eye(len(self.outputs))
         return Gaussians(mean, model, self.noise.covariance(z, xp)[None])
 
@@ -83,8 +86,9 @@ class Network(Predictor):
 
         mean = means.sum(axis=0) / members
         deviations = (means - mean).swapaxes(0, 1)
-        model = deviations.mT @ deviations + variances.sum(axis=0)[..., None] * np.eye(outputs)
-        return Linearization(mean, jacobian, model / members, self.noise.covariance(z))
+        within = variances.sum(axis=0) / members + self.extrapolation.variance(z)
+        model = deviations.mT @ deviations / members + within[..., None] * np.eye(outputs)
+        return Linearization(mean, jacobian, model, self.noise.covariance(z))
 
     def update(self, X: Any, Y: Any) -> "Network":
         """A network that has also learned from `X` and `Y`, with this one's posterior as its prior.
