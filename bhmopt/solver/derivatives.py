@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.graph import Graph
-from bhmopt.solver.operators import MX
+from bhmopt.solver.chain import Chain
+from bhmopt.solver.graph import Graph, accumulate, take
+from bhmopt.solver.operators import MX, mul
+from bhmopt.solver.program import Program
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,38 @@ class NlpFunctions:
     hessian: ca.Function  # (x, p, σ, λ) → upper triangle of ∇²(σ f + λᵀg)
 
 
+def _is_deep_and_narrow(program: Program) -> bool:
+    """Whether this is a long recurrence, where vectors gain nothing and scalar derivatives build faster."""
+    terms = sum(len(group.rows) for level in program.levels for group in (level.linear, *level.groups))
+    return len(program.levels) > 16 and terms < 20 * len(program.levels)
+
+
 def nlp_functions(graph: Graph, rows: np.ndarray, sense: int, *, expand: bool) -> NlpFunctions:
     """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
     x, p = graph.arguments
-    f, g = sense * graph.outputs[0], graph.outputs[1].nz[rows.tolist()] if len(rows) else MX(0, 1)
-    nlp = ca.Function("nlp", [x, p], [f, g], ["x", "p"], ["f", "g"]).expand()
-    x, p = nlp.sx_in()
-    f, g = nlp(x, p)
-    sigma, lam = ca.SX.sym("sigma"), ca.SX.sym("lam", len(rows))
-    hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
-    return NlpFunctions(
+    objective, constraints = graph.program.levels[-2:]
+    f, g = mul(MX(sense), graph.outputs[0]), take(graph.outputs[1], rows)
+    nlp = ca.Function("nlp", [x, p], [f, g], ["x", "p"], ["f", "g"])
+    if _is_deep_and_narrow(graph.program):
+        nlp = nlp.expand()
+        x, p = nlp.sx_in()
+        f, g = nlp(x, p)
+        sigma, lam = ca.SX.sym("sigma"), ca.SX.sym("lam", len(rows))
+        gradient, jacobian = ca.gradient(f, x), ca.jacobian(g, x)
+        hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
+    else:
+        chain = Chain(graph)
+        sigma, lam = MX.sym("sigma"), MX.sym("lam", len(rows))
+        gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
+        jacobian = chain.derivative(constraints, rows)
+        parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
+        hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
+    functions = [
         nlp,
         ca.Function("nlp_f", [x, p], [f]),
         ca.Function("nlp_g", [x, p], [g]),
-        ca.Function("nlp_grad_f", [x, p], [f, ca.densify(ca.gradient(f, x))]),
-        ca.Function("nlp_jac_g", [x, p], [g, ca.jacobian(g, x)]),
+        ca.Function("nlp_grad_f", [x, p], [f, ca.densify(gradient)]),
+        ca.Function("nlp_jac_g", [x, p], [g, jacobian]),
         ca.Function("nlp_hess_l", [x, p, sigma, lam], [hessian]),
-    )
+    ]
+    return NlpFunctions(*(function.expand() if expand else function for function in functions))

@@ -32,8 +32,18 @@ def spread(column: MX, count: int) -> MX:
     return column if column.size1() == count else ca.repmat(column, count, 1)
 
 
+def take(column: MX, indices: np.ndarray) -> MX:
+    """Some entries of a dense column, as a column."""
+    if not len(indices):
+        return MX(0, 1)
+    return column.nz[indices.tolist()] if column.size1() > 1 else spread(column, len(indices))
+
+
 def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndarray) -> MX:
-    """The column `base`, with out[rows[i]] += weights[i] · values[i] for each (values, rows, weights)."""
+    """The column `base`, with out[rows[i]] += weights[i] · values[i] for each (values, rows, weights).
+
+    A row of −1 drops that value.
+    """
     size = len(base)
     if not parts:
         return MX(ca.DM(base.tolist())) if size else MX(0, 1)
@@ -44,8 +54,9 @@ def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndar
     if len(rows) == size and (rows == np.arange(size)).all():
         total = mul(constant(weights), total)
     else:
-        sparsity = ca.Sparsity(size, len(rows), list(range(len(rows) + 1)), rows.tolist())
-        total = ca.mac(MX(ca.DM(sparsity, ca.DM(weights.tolist()))), total, MX.zeros(size, 1))
+        kept = rows >= 0
+        sparsity = ca.Sparsity(size, len(rows), [0, *np.cumsum(kept).tolist()], rows[kept].tolist())
+        total = ca.mac(MX(ca.DM(sparsity, ca.DM(weights[kept].tolist()))), total, MX.zeros(size, 1))
     return spread(add(total, constant(base)) if base.any() else total, size)
 
 
@@ -81,10 +92,10 @@ class Graph:
     def _gather(self, positions: np.ndarray) -> MX:
         first, last = self.segment_of(np.array([positions.min(), positions.max()]))
         if first == last:
-            return self.segments[first].nz[(positions - self.starts[first]).tolist()]
+            return take(self.segments[first], positions - self.starts[first])
         segments = self.segment_of(positions)
         pieces = [self._gather(positions[segments == segment]) for segment in np.unique(segments)]
-        return ca.vcat(pieces).nz[np.argsort(np.argsort(segments, kind="stable")).tolist()]
+        return take(ca.vcat(pieces), np.argsort(np.argsort(segments, kind="stable")))
 
     def _evaluate_level(self, level: Level) -> MX:
         parts = [(self._evaluate_group(group), group.rows, group.coefficients) for group in level.groups]

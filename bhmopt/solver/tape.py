@@ -140,11 +140,7 @@ class Tape:
             key = id(node)
             if key in seen:
                 return emit(seen[key])
-            if (
-                kind == "named"
-                or depth > _DEEPEST_TERM
-                or (kind == "add" and node.nargs() > _LONGEST_INNER_SUM)
-            ):
+            if kind == "named" or depth > _DEEPEST_TERM or (kind == "add" and _is_long(node)):
                 slots.append(row_slot(node))
                 return emit("slot")
             args = node.args
@@ -195,7 +191,7 @@ class Tape:
                     continue
                 if kind == "leaf":
                     slot = slot_of.get(id(node)) or new_slot(node, self.leaf_slots)
-                elif kind == "named" or (kind == "add" and depth > _DEEPEST_SUM):
+                elif kind == "named" or (kind == "add" and depth > (1 if _is_long(node) else _DEEPEST_SUM)):
                     slot = row_slot(node)
                 elif kind == "add":
                     add_terms(row, node.args, coefficient, depth + 1)
@@ -233,6 +229,10 @@ class Tape:
             except UnsupportedModelError as error:
                 owner = f"'{owners[output].name}'" if owners else f"expression {output}"
                 raise UnsupportedModelError(f"Cannot translate {owner}: {error}.") from None
+
+
+def _is_long(total: Any) -> bool:
+    return total.nargs() > _LONGEST_INNER_SUM
 
 
 def _operator(node: Any, kind: str) -> str:
