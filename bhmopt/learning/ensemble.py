@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.holdout import block_means
+from bhmopt.learning.holdout import block_means, standard_error
 from bhmopt.learning.last_layer import fit_last_layer, mixture_at, triangular
 from bhmopt.learning.network_data import Fit, TrainingData
 from bhmopt.learning.network_training import Schedule, hidden_layers, train_members
 from bhmopt.predictors.layers import HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 
-_SHARES = np.linspace(0, 1, 21)
+_SHARES = np.r_[0.0, np.arange(2, 9) / 10, 1.0]
 _CHECKPOINTS = 8
 _CHECKPOINT_ROWS = 5000
 
@@ -78,7 +78,7 @@ def _network_shares(curved: Fit, affine: Fit) -> np.ndarray:
     losses = np.array([block_means(each**2, curved.held) for each in errors])
     best = np.take_along_axis(losses, losses.mean(axis=1, keepdims=True).argmin(axis=0)[None], axis=0)[0]
     excess = losses - best
-    allowed = np.minimum(excess.std(axis=1, ddof=1) / np.sqrt(len(best)), best.mean(axis=0) / 5)
+    allowed = np.minimum(standard_error(excess, axis=1), best.mean(axis=0) / 5)
     return _SHARES[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
 
 

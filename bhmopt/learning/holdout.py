@@ -13,20 +13,27 @@ BLOCKS = 20
 CROSS_FIT_ROWS = 1000
 _NOISE_ROWS = 20_000
 _SLOPE_PENALTIES = (300.0, 30.0, 3.0)
-# Varying noise must gain this much held-out log likelihood over constant noise.
-_CLEAR_GAIN = 3.0
+# Varying noise must gain this much held-out log likelihood, and a standard error, over constant noise.
+_CLEAR_GAIN = 2.0
 _LEAST_NOISE = 1e-6
 
 
 def time_blocks(rows: int) -> np.ndarray:
     """The block of each row, counted back from the newest."""
-    return (np.arange(rows) * min(BLOCKS, rows) // rows)[::-1]
+    # Short blocks would leave each row's neighbours in training.
+    blocks = BLOCKS if rows >= 10 * BLOCKS else min(BLOCKS // 2, rows)
+    return (np.arange(rows) * blocks // rows)[::-1]
 
 
 def held_out_folds(rows: int, *, cross_fit: bool) -> list[np.ndarray]:
-    """Masks of every fifth block of time. The first holds the newest rows."""
-    fold = time_blocks(rows) % FOLDS
-    return [fold == each for each in range(min(FOLDS, rows) if cross_fit else 1)]
+    """Masks that each hold out a fifth of the rows, in blocks of time.
+
+    A single fold is the newest tenth, which shows drift, and two earlier blocks, in case the table is sorted.
+    """
+    blocks = time_blocks(rows)
+    if cross_fit:
+        return [blocks % FOLDS == fold for fold in range(min(FOLDS, rows))]
+    return [np.isin(blocks, (0, 1, 8, 14) if blocks.max() >= 14 else (0, 5))]
 
 
 def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
@@ -35,19 +42,31 @@ def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
     return np.array([values[blocks == block].mean(axis=0) for block in np.unique(blocks[held])])
 
 
+def standard_error(blocks: np.ndarray, axis: int = 0) -> np.ndarray:
+    return blocks.std(axis=axis, ddof=1) / np.sqrt(blocks.shape[axis])
+
+
 def calibrated_noise(
-    z: np.ndarray, errors: np.ndarray, model_variance: np.ndarray, folds: Sequence[np.ndarray]
+    z: np.ndarray,
+    errors: np.ndarray,
+    model_variance: np.ndarray,
+    folds: Sequence[np.ndarray],
+    residuals: np.ndarray,
 ) -> tuple[Noise, np.ndarray]:
     """The noise under which `errors` ~ N(0, model_variance + σ(z)²), and the held-out rows' scores.
 
     Outside `folds` the errors are those of training rows: they help to shape σ, but do not set its level.
+    The final model's own `residuals` are the least that the noise can be.
     """
     features, held = Noise.features(z), np.any(folds, axis=0)
     fits = [_fit_output(features, e**2, v, folds) for e, v in zip(errors.T, model_variance.T, strict=True)]
     levels, slopes, shapes = (np.array(part).T for part in zip(*fits, strict=True))
     # The level is itself uncertain, with few rows or a plant that drifts: add its standard error.
     blocks = block_means(errors**2 / (model_variance + (levels * shapes) ** 2), held)
-    levels = levels * np.sqrt(1 + blocks.std(axis=0, ddof=1) / np.sqrt(len(blocks)))
+    levels = levels * np.sqrt(1 + standard_error(blocks))
+    # A fold that extrapolates has a model variance that can hide the noise.
+    least = np.sqrt(((residuals / np.exp(features @ slopes)) ** 2).mean(axis=0))
+    levels = np.maximum(levels, least)
     scores = (errors / np.sqrt(model_variance + (levels * shapes) ** 2))[held]
     return Noise(levels, slopes, score_correlation(scores)), scores
 
@@ -73,17 +92,23 @@ def _fit_output(
         found = _most_likely(terms, shift, squares[chosen], variance[chosen], penalty or 0.0)
         return np.pad(found, (0, design.shape[1] - len(found)))
 
-    def trial(penalty: float | None) -> tuple[float, float | None, float, np.ndarray]:
+    def trial(penalty: float | None) -> tuple[np.ndarray, float, np.ndarray]:
         log_shape = np.zeros(len(design))
         if penalty is not None:
             for fold in folds:
                 log_shape[fold] = (features[fold] - features.mean(axis=0)) @ fit(~fold, penalty)[1:]
         level = fit(held, None, log_shape)[0]
-        total = (variance + np.exp(2 * (level + log_shape)))[held]
-        loss = (np.log(total) + squares[held] / total).sum() / 2
-        return loss - (_CLEAR_GAIN if penalty is None else 0), penalty, level, log_shape
+        total = variance + np.exp(2 * (level + log_shape))
+        return block_means((np.log(total) + squares / total) / 2, held), level, log_shape
 
-    _, penalty, level, log_shape = min(map(trial, (None, *_SLOPE_PENALTIES)), key=lambda found: found[0])
+    trials = {penalty: trial(penalty) for penalty in (None, *_SLOPE_PENALTIES)}
+
+    def sure_gain(penalty: float | None) -> float:
+        gains = trials[None][0] - trials[penalty][0]
+        return _CLEAR_GAIN if penalty is None else held.sum() * (gains.mean() - standard_error(gains))
+
+    penalty = max(trials, key=sure_gain)
+    _, level, log_shape = trials[penalty]
     slopes = fit(np.ones(len(design), dtype=bool), penalty)[1:]
     centring = features.mean(axis=0) @ slopes
     return np.exp(level - centring), slopes, np.exp(log_shape + centring)
@@ -103,9 +128,6 @@ def _most_likely(
         return value / len(design), gradient / len(design)
 
     start = np.log(max(np.sqrt(np.mean(squares * np.exp(-2 * offset))), _LEAST_NOISE))
-    # Whatever the model's own doubt explains, a tenth of the typical error stays as noise.
-    typical = np.sqrt(np.median(squares))
-    bounds = [(min(np.log(max(typical / 10, _LEAST_NOISE)), start), start + 5)]
-    bounds += [(-5.0, 5.0)] * (design.shape[1] - 1)
+    bounds = [(max(start - 5, np.log(_LEAST_NOISE)), start + 5), *[(-5.0, 5.0)] * (design.shape[1] - 1)]
     guess = np.r_[start, np.zeros(design.shape[1] - 1)]
     return minimize(loss, guess, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 200}).x

@@ -89,5 +89,5 @@ def _check_size(sizes: list[int], members: int) -> None:
     if weights > MAX_WEIGHTS or sizes[-2] > MAX_LAST_WIDTH:
         raise LimitError(
             f"These networks have {weights:,} weights, and {sizes[-2]} units before the last layer. "
-            f"The limits are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower hidden layers."
+            f"The limits are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower layers."
         )

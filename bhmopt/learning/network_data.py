@@ -100,7 +100,8 @@ class TrainingData:
         variance = fit.variance.copy()
         for fold in fit.folds:
             variance[fold] += beyond(self.z[~fold]).variance(self.z[fold])
-        noise, scores = calibrated_noise(self.z, fit.errors, variance, fit.folds)
+        residuals = self.y - mixture_at(fit.hidden, fit.last, self.z)[0]
+        noise, scores = calibrated_noise(self.z, fit.errors, variance, fit.folds, residuals)
 
         mean = fit.last.mean * self.y_scale[:, None]
         mean[..., -1] += self.y_centre

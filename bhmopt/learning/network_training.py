@@ -32,7 +32,7 @@ class Schedule:
         """Unless `epochs` is given, the effort grows with the square root of the rows, within bounds."""
         batch_size = batch_size or int(np.clip(1.5 * math.sqrt(rows), 32, 512))
         if epochs is None:
-            return cls(int(np.clip(40 * math.sqrt(rows), 800, 6000)), batch_size)
+            return cls(int(np.clip(40 * math.sqrt(rows), 1200, 6000)), batch_size)
         return cls(math.ceil(epochs * 0.8 * rows / batch_size), batch_size)
 
 
@@ -80,6 +80,9 @@ def train_members(
         for a, b in pairwise(sizes)
     ]
     starts[-1] *= 0.1
+    if widths:
+        # Some first units start sharp, or fine detail would take far longer to learn.
+        starts[0] *= np.geomspace(0.5, max(6 / sizes[0], 1), widths[0])
     layers = [_tensor(start).requires_grad_() for start in starts]
     table = _tensor(np.concatenate([np.c_[z[r], t[r]] for r, t in zip(rows, targets, strict=True)]))
     lengths = np.repeat([len(r) for r in rows], members)[:, None]
@@ -173,8 +176,14 @@ def _descend(
         with torch.no_grad():
             adam(
                 *(parameters, gradients, first, second, [], counts),
-                lr=rate, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0,
-                fused=True, amsgrad=False, maximize=False,
+                lr=rate,
+                beta1=0.9,
+                beta2=0.99,
+                eps=1e-8,
+                weight_decay=0.0,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
             )
         yield step
 
