@@ -1,0 +1,224 @@
+"""The solution z(x, θ) of a square system, and ∂z/∂θ, for many x and θ at once.
+
+The root that is meant is the one connected to the *anchor*, the root at the nominal x and θ. Newton's
+method follows it by continuation. A solve counts only if its steps shrink, its residuals vanish, its
+bounds hold and no block's determinant has changed sign, as it does between neighbouring roots.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import casadi as ca
+import numpy as np
+from scipy import sparse
+
+from bhmopt.solver.batched import BatchedFunction
+from bhmopt.solver.elimination import unrolled_sweep
+from bhmopt.solver.roots import FLOOR, Root, SquareSystem
+
+_TOLERANCE = 1e-10
+_MOST_SWEEPS = 12
+# Fractions of a continuation path. A root out of bounds is believed only after a careful step.
+_CAREFUL_STEP, _SHORTEST_STEP = 1 / 16, 1e-3
+_MOST_CONTINUATION_STEPS = 200
+_ANCHOR_ATTEMPTS = 8
+_CHUNK_POINTS, _CHUNK_ENTRIES = 4096, 4_000_000
+
+
+class ImplicitFunction:
+    """z(x, θ), where the system's parameters are x followed by θ, of which there are `n_theta`.
+
+    The anchor is sought from `start`, at `nominal`. If there is none, the first point asked for that has a
+    root takes its place. Derivatives are of the unknowns `outputs`.
+    """
+
+    def __init__(
+        self,
+        system: SquareSystem,
+        start: np.ndarray,
+        nominal: np.ndarray,
+        n_theta: int,
+        outputs: Sequence[int],
+    ) -> None:
+        self.system, self._start, self._n_theta, self._outputs = system, start, n_theta, list(outputs)
+        self._branch: _Branch | None = None
+        self._anchor_at(nominal[None])
+
+    def _anchor_at(self, points: np.ndarray) -> None:
+        for p in points:
+            if np.isfinite(p).all() and (root := self.system.find(self._start, p)):
+                self._branch = _Branch(self.system, root, self._n_theta, self._outputs)
+                return
+
+    def solve(
+        self, x: np.ndarray, theta: np.ndarray, *, everything: bool = False, slopes: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, or all of z, as (draws, points, entries), and their `slopes` in θ if asked for.
+
+        A point with no root in bounds gives NaN.
+        """
+        kept = np.arange(len(self._start)) if everything else self._outputs
+        values = np.full((len(theta), len(x), len(kept)), np.nan)
+        jacobian = np.full((*values.shape, self._n_theta if slopes else 0), np.nan)
+        if not values.size:
+            return values, jacobian
+        if self._branch is None:
+            spread = (np.linspace(0, len(a) - 1, _ANCHOR_ATTEMPTS).astype(int) for a in (x, theta))
+            rows, draws = np.unique(list(spread), axis=1)
+            self._anchor_at(np.hstack([x[rows], theta[draws]]))
+        if self._branch is None:
+            return values, jacobian
+        size = max(1, min(_CHUNK_POINTS, _CHUNK_ENTRIES // len(self._start)))
+        for first_row in range(0, len(x), size):
+            rows = slice(first_row, first_row + size)
+            count = max(1, size // len(x[rows]))
+            for first in range(0, len(theta), count):
+                draws = slice(first, first + count)
+                z, p = self._branch.solve(x[rows], theta[draws])
+                shape = values[draws, rows].shape
+                chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
+                values[draws, rows] = chosen.reshape(shape)
+                if slopes:
+                    jacobian[draws, rows] = self._branch.output_slopes(z, p).reshape(*shape, self._n_theta)
+        return values, jacobian
+
+    def unbounded(self, p: np.ndarray) -> Root | None:
+        """The root at `p` if the bounds are set aside, to tell which of them is in the way."""
+        start = self._start if self._branch is None else self._branch.follow_anchor(p[:, None])[0][:, 0]
+        return self.system.newton(start, p, steps=30)
+
+
+class _Branch:
+    """The roots connected to `anchor`. Arrays have a column for each point."""
+
+    def __init__(self, system: SquareSystem, anchor: Root, n_theta: int, outputs: list[int]) -> None:
+        self.system, self.anchor, self.outputs = system, anchor, outputs
+        self.theta = slice(len(anchor.p) - n_theta, len(anchor.p))
+        z, p = system.z, system.p
+        terms = abs(anchor.jacobian) @ anchor.scale
+        scaled = sparse.diags_array(1 / terms) @ anchor.jacobian @ sparse.diags_array(anchor.scale)
+        self.sweep = sweep = unrolled_sweep(system.residuals, system.jacobian, z, sparse.csr_array(scaled))
+        sizes = ca.mtimes(ca.fabs(system.jacobian), ca.fabs(z)) + FLOOR * terms
+        # Sums of squares, since a maximum would drop NaN.
+        error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
+        step = ca.SX(0) if sweep.exact else ca.sumsqr((sweep.unknowns - z) / anchor.scale)
+        self._sweep = BatchedFunction([z, p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips)])
+        self._bounded = np.flatnonzero(np.isfinite(system.lower) | np.isfinite(system.upper))
+        self._limits = [limit[self._bounded, None] for limit in system.limits(anchor.scale)]
+        self._hubs = lru_cache(maxsize=16)(self._find_hubs)
+
+    def solve(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """z and p for each draw and, within it, each row. z is NaN where there is no root in bounds."""
+        p = np.vstack([np.tile(x.T, len(theta)), np.repeat(theta.T, len(x), axis=1)])
+        if self.sweep.exact or len(theta) == 1:
+            z, followed = self.follow_anchor(p)
+        else:
+            # Each row is solved once at a central θ, and the draws start from the tangent there.
+            hub_z, hub_p, tangent = self._hubs(x.tobytes(), len(x), self._centre(theta).tobytes())
+            origin_z, origin_p = np.tile(hub_z, len(theta)), np.tile(hub_p, len(theta))
+            change = (p - origin_p)[self.theta].reshape(-1, len(theta), len(x))
+            guess = origin_z + np.einsum("knr,kdr->ndr", tangent, change).reshape(origin_z.shape)
+            z, followed = self._follow(origin_z, origin_p, p, guess)
+        usable = followed & self._inside(z)
+        for point in np.flatnonzero(~followed & np.isfinite(p).all(axis=0)):
+            # The branch has ended, as at an ignition point, or the fixed pivots do not suit this point.
+            root = self.system.find(self.anchor.z if self.sweep.exact else z[:, point], p[:, point])
+            if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0]:
+                z[:, point], usable[point] = root.z, True
+        z[:, ~usable] = np.nan
+        return z, p
+
+    def output_slopes(self, z: np.ndarray, p: np.ndarray) -> np.ndarray:
+        """∂(outputs)/∂θ at roots, as (points, outputs, θ)."""
+        flat, checks = self._output_slopes(z, p)
+        slopes = flat.reshape(-1, len(self.outputs), z.shape[1]).T
+        doubtful = ~(np.isfinite(flat).all(axis=0) & (checks[0] <= _TOLERANCE))
+        for point in np.flatnonzero(doubtful | np.isnan(z[0])):
+            root = self.system.newton(z[:, point], p[:, point])
+            slopes[point] = root.slopes[self.outputs, self.theta] if root else np.nan
+        return slopes
+
+    # At a root, the derivative of Newton's step in θ is the root's own: −(∂r/∂z)⁻¹ ∂r/∂θ.
+    @cached_property
+    def _output_slopes(self) -> BatchedFunction:
+        z, p, new = self.system.z, self.system.p, self.sweep.unknowns[self.outputs]
+        drift = ca.sumsqr((new - z[self.outputs]) / (ca.fabs(new) + self.anchor.scale[self.outputs]))
+        return BatchedFunction([z, p], [ca.jacobian(new, p[self.theta]), drift])
+
+    @cached_property
+    def _tangent(self) -> BatchedFunction:
+        z, p = self.system.z, self.system.p
+        return BatchedFunction([z, p], [ca.jacobian(self.sweep.unknowns, p[self.theta])])
+
+    def _centre(self, theta: np.ndarray) -> np.ndarray:
+        """The median draw, rounded so that similar calls share it."""
+        fraction, exponent = np.frexp(np.median(theta, axis=0))
+        return np.ldexp(np.round(fraction * 64) / 64, exponent)
+
+    def _find_hubs(self, x: bytes, rows: int, centre: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        theta = np.tile(np.frombuffer(centre)[:, None], rows)
+        p = np.vstack([np.frombuffer(x).reshape(rows, self.theta.start).T, theta])
+        z, followed = self.follow_anchor(p)
+        z[:, ~followed], p[:, ~followed] = self.anchor.z[:, None], self.anchor.p[:, None]
+        tangent = np.nan_to_num(self._tangent(z, p)[0], posinf=0.0, neginf=0.0)
+        return z, p, tangent.reshape(len(theta), len(z), rows)
+
+    def follow_anchor(self, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The branch at `p`, whatever its bounds, and whether it reaches that far."""
+        origin_z, origin_p = (
+            np.broadcast_to(a[:, None], (len(a), p.shape[1])) for a in (self.anchor.z, self.anchor.p)
+        )
+        if self.sweep.exact:
+            z, checks = self._sweep(origin_z, p)
+            return z, checks[0] <= _TOLERANCE**2
+        return self._follow(origin_z, origin_p, p, origin_z)
+
+    def _follow(
+        self, origin_z: np.ndarray, origin_p: np.ndarray, p: np.ndarray, guess: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Go from known roots to `p`, in steps if need be. A point that fails keeps its last root."""
+        z, followed = self._newton(guess, p)
+        followed &= self._inside(z)
+        active = np.flatnonzero(~followed)
+        z[:, active] = origin_z[:, active]
+        reached, step = np.zeros(len(active)), np.full(len(active), 0.5)
+        for _ in range(_MOST_CONTINUATION_STEPS):
+            if not len(active):
+                break
+            target = np.minimum(reached + step, 1.0)
+            trial, good = self._newton(z[:, active], _between(origin_p[:, active], p[:, active], target))
+            inside = self._inside(trial)
+            good &= inside | (step <= _CAREFUL_STEP)
+            z[:, active[good]] = trial[:, good]
+            reached = np.where(good, target, reached)
+            step = np.where(good, np.where(inside, 2 * step, np.minimum(2 * step, _CAREFUL_STEP)), step / 4)
+            followed[active[reached == 1]] = True
+            going = (reached < 1) & (step >= _SHORTEST_STEP)
+            active, reached, step = active[going], reached[going], step[going]
+        return z, followed
+
+    def _newton(self, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        result, converged = np.empty(z.shape), np.zeros(z.shape[1], dtype=bool)
+        active, previous = np.arange(z.shape[1]), np.inf
+        for _ in range(_MOST_SWEEPS):
+            z, (error, step, flips) = self._sweep(z, p)
+            done = (error <= _TOLERANCE**2) & (flips == 0)
+            going = ~done & (step < previous)
+            if not going.all():
+                result[:, active[done]], converged[active[done]] = z[:, done], True
+                if not going.any():
+                    break
+                active, z, p, step = active[going], z[:, going], p[:, going], step[going]
+            previous = step
+        return result, converged
+
+    def _inside(self, z: np.ndarray) -> np.ndarray:
+        bounded = z[self._bounded]
+        return ((bounded >= self._limits[0]) & (bounded <= self._limits[1])).all(axis=0)
+
+
+def _between(start: np.ndarray, end: np.ndarray, fraction: np.ndarray) -> np.ndarray:
+    """Points along the path, which is geometric where it can be, as rate constants span decades."""
+    with np.errstate(all="ignore"):
+        path = np.where(start * end > 0, start * (end / start) ** fraction, start + fraction * (end - start))
+    return np.where(fraction == 1, end, path)
