@@ -7,6 +7,7 @@ bounds hold and no block's determinant has changed sign, as it does between neig
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 
 import casadi as ca
 import numpy as np
@@ -45,8 +46,12 @@ class ImplicitFunction:
         self._anchor_at(nominal[None])
 
     def _anchor_at(self, points: np.ndarray) -> None:
-        for p in points:
-            if np.isfinite(p).all() and (root := self.system.find(self._start, p)):
+        lower, upper = self.system.lower, self.system.upper
+        # Ipopt can stall on a bound, where many models start their variables.
+        margin = np.minimum((upper - lower) / 2, np.maximum(np.abs(self._start), 1.0))
+        starts = self._start, np.clip(self._start, lower + margin, upper - margin)
+        for p, start in product(points, starts):
+            if np.isfinite(p).all() and (root := self.system.find(start, p)):
                 self._branch = _Branch(self.system, root, self._n_theta, self._outputs)
                 return
 
@@ -120,13 +125,24 @@ class _Branch:
             guess = origin_z + np.einsum("knr,kdr->ndr", tangent, change).reshape(origin_z.shape)
             z, followed = self._follow(origin_z, origin_p, p, guess)
         usable = followed & self._inside(z)
-        for point in np.flatnonzero(~followed & np.isfinite(p).all(axis=0)):
-            # The branch has ended, as at an ignition point, or the fixed pivots do not suit this point.
-            root = self.system.find(self.anchor.z if self.sweep.exact else z[:, point], p[:, point])
-            if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0]:
-                z[:, point], usable[point] = root.z, True
+        if len(lost := np.flatnonzero(~followed)):
+            z[:, lost], usable[lost] = self._search(z[:, lost], p[:, lost])
         z[:, ~usable] = np.nan
         return z, p
+
+    def _search(self, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Look for a root where the branch has ended, as at ignition, or where the fixed pivots fail."""
+        system, found = self.system, np.zeros(p.shape[1], dtype=bool)
+        for bound in () if self.sweep.exact else (system.upper, system.lower):
+            start = np.where(np.isfinite(bound), 0.99 * bound + 0.01 * self.anchor.z, self.anchor.z)
+            trial, good = self._newton(np.tile(start[:, None], len(found)), p)
+            good &= self._inside(trial) & ~found
+            z[:, good], found[good] = trial[:, good], True
+        for point in np.flatnonzero(~found):
+            root = system.find(self.anchor.z if self.sweep.exact else z[:, point], p[:, point])
+            if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0] > 0:
+                z[:, point], found[point] = root.z, True
+        return z, found
 
     def output_slopes(self, z: np.ndarray, p: np.ndarray) -> np.ndarray:
         """∂(outputs)/∂θ at roots, as (points, outputs, θ)."""
