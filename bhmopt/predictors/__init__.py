@@ -6,6 +6,7 @@ from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.network import Network
 from bhmopt.predictors.prediction import Prediction
+from bhmopt.predictors.storage import load
 
 __all__ = [
     "EquationModel",
@@ -14,4 +15,5 @@ __all__ = [
     "Network",
     "Prediction",
     "Predictor",
+    "load",
 ]
