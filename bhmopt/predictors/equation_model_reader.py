@@ -56,7 +56,7 @@ def find_components(model: Any, paths: Mapping[str, Any], kind: str) -> dict[str
             raise ModelError(f"The {kind} {name!r} needs a path as text, such as 'fs.unit.volume[0]'.")
         try:
             component = model.find_component(path)
-        except (OSError, TypeError, ValueError, PyomoException):  # Pyomo's parser raises OSError
+        except (AssertionError, OSError, TypeError, ValueError, PyomoException):  # from Pyomo's parser
             component = None
         if component is None:
             raise ModelError(f"{where}, which is not in the model.")
@@ -195,7 +195,8 @@ class _Reader(_Recorder):
         steps = tuple((s[0], str(moved[int(s[1])])) if s[0] == "argument" else s for s in formula.steps)
         formula = Formula(steps, formula.results)
         names = tuple(self.labels[old] for old in kept)
-        _check_square(formula, names, self.given, len(self.definitions))
+        free = {moved[old]: self.labels[old] for old in kept if old >= self.given and old in self.variables}
+        _check_square(formula, [name for name in formula.results if name not in self.definitions], free)
         start, (lower, upper) = np.array(self.start, dtype=float)[kept], np.array(self.bounds)[kept].T
         return Equations(
             formula, names, start, lower, upper, tuple(moved[old] - self.given for old in outputs)
@@ -252,14 +253,14 @@ def _is_cube_root(node: Any) -> bool:
     return getattr(node._fcn, "_function", None) == "cbrt" and node.nargs() == 1
 
 
-def _check_square(formula: Formula, names: Sequence[str], given: int, added: int) -> None:
-    """Every equation must be matched with an unknown of its own, and every unknown with an equation."""
-    equations, unknowns = list(formula.results), names[given:]
+def _check_square(formula: Formula, equations: list[str], free: dict[int, str]) -> None:
+    """Each equation must be matched with a free Var of its own, and each of these with an equation."""
+    unknowns, column = list(free.values()), {position: i for i, position in enumerate(free)}
     entries = [
-        (row, position - given)
-        for row, step in enumerate(formula.results.values())
-        for position in _arguments(formula, step)
-        if position >= given
+        (row, column[position])
+        for row, name in enumerate(equations)
+        for position in _arguments(formula, formula.results[name])
+        if position in column
     ]
     rows, columns = np.array(entries, dtype=np.int32).reshape(-1, 2).T
     incidence = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=(len(equations), len(unknowns)))
@@ -269,8 +270,8 @@ def _check_square(formula: Formula, names: Sequence[str], given: int, added: int
     if not loose and not spare:
         return
     message = (
-        f"The model is not square: with the inputs and parameters fixed, it has {len(unknowns) - added} free "
-        f"variables and {len(equations) - added} equations."
+        f"The model is not square: with the inputs and parameters fixed, it has {len(unknowns)} free "
+        f"variables and {len(equations)} equations."
     )
     if loose:
         message += f" Nothing is left to determine {listing(loose[:5])}: fix a variable, or add an equation."
