@@ -1,8 +1,12 @@
 """From tables to predictors."""
 
+from bhmopt.learning.calibration import calibrate
+from bhmopt.learning.gp_fit import fit_gp
 from bhmopt.learning.network import fit_affine, fit_bnn
 
 __all__ = [
+    "calibrate",
     "fit_affine",
     "fit_bnn",
+    "fit_gp",
 ]

@@ -14,7 +14,7 @@ from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
 
 MAX_ROWS = 4000
 # The least noise, as a share of the kernel's variance. It keeps the covariance positive definite.
-_JITTER = 1e-9
+JITTER = 1e-9
 # Work arrays of this many numbers stay in the processor's cache.
 _CACHE_ENTRIES = 40_000
 
@@ -70,7 +70,7 @@ class Process:
     def _formula(self, x: np.ndarray, members: Any, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
         length_scales, variance, factor, alpha, ceiling = (
             of_members(array, members)
-            for array in (self.length_scales, self.variance, *self._conditioning, self._ceiling)
+            for array in (self.length_scales, self.variance, self.inverse_factors, self._alpha, self._ceiling)
         )
         gaps = (x.T[:, :, None] - self.x.T[:, None, :]).reshape(x.shape[1], -1) ** 2
         if len(variance) > 1:
@@ -88,22 +88,27 @@ class Process:
     @cached_property
     def _ceiling(self) -> np.ndarray:
         # Without noise the variance at a training point is zero, and rounding could take it below.
-        return 1 + _JITTER * (self.noise_variance < 100 * _JITTER * self.variance)
+        return 1 + JITTER * (self.noise_variance < 100 * JITTER * self.variance)
 
     @cached_property
-    def _conditioning(self) -> tuple[np.ndarray, np.ndarray]:
-        """With C = K / variance = L Lᵀ: the factor L⁻ᵀ, and α = C⁻¹ (residuals − prior mean)."""
+    def inverse_factors(self) -> np.ndarray:
+        """L⁻ᵀ, where L Lᵀ = K / variance."""
         rows = len(self.x)
-        nugget = np.maximum(self.noise_variance / self.variance, _JITTER)[:, None] / self.counts
+        nugget = np.maximum(self.noise_variance / self.variance, JITTER)[:, None] / self.counts
         factor = np.empty((len(nugget), rows, rows))
         for part in batches(len(nugget), rows**2):
             covariance = correlation(self.kernel, squared_distances(self.x, self.length_scales[part]))
             diagonal(covariance)[...] += nugget[part]
             factor[part] = invert_lower(np.linalg.cholesky(covariance)).transpose(0, 2, 1)
-        centred = self.residuals - self.prior_mean
+        return factor
+
+    @cached_property
+    def _alpha(self) -> np.ndarray:
+        """variance · K⁻¹ (residuals − prior mean)."""
+        factor, centred = self.inverse_factors, self.residuals - self.prior_mean
         if len(factor) == 1:
-            return factor, centred @ factor[0] @ factor[0].T
-        return factor, (centred[:, None, :] @ factor @ factor.transpose(0, 2, 1))[:, 0]
+            return centred @ factor[0] @ factor[0].T
+        return (centred[:, None, :] @ factor @ factor.transpose(0, 2, 1))[:, 0]
 
 
 def of_members(array: np.ndarray, members: Any) -> np.ndarray:
