@@ -6,6 +6,10 @@ import pytest
 _IPOPT = shutil.which("ipopt")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "solver: set by the tests that are imported from Pyomo")
+
+
 @pytest.fixture(scope="session")
 def ipopt_executable():
     """The path of the stock Ipopt, for `SolverFactory("ipopt", executable=...)`."""

@@ -2,7 +2,7 @@
 
 Three layers, each built on the next:
 
-- `SolverFactory("bhmopt_ipopt")`, in `interface`: a Pyomo solver.
+- `SolverFactory("bhmopt_ipopt")`, in `interface` and `legacy`: a Pyomo solver.
 - `problem.CompiledProblem`: a block compiled once and solved from arrays.
 - `expressions.compile_expressions`: any Pyomo expressions as a function of arrays.
 """

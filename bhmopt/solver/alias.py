@@ -1,25 +1,47 @@
-"""Let the solver answer to Ipopt's usual names."""
+"""Register the solver with Pyomo: under its own name, and on request under Ipopt's usual names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from typing import Any
 
-from pyomo.opt import SolverFactory
+from pyomo.common.factory import Factory
+from pyomo.contrib.solver.common.factory import SolverFactory
+from pyomo.opt import SolverFactory as LegacySolverFactory
 
-from bhmopt.solver.interface import LegacyIpopt
+from bhmopt.solver.interface import Ipopt, IpoptConfig
+from bhmopt.solver.legacy import LegacyIpopt
+
+_DESCRIPTION = "Ipopt in process, with no executable"
+
+SolverFactory.register("bhmopt_ipopt", doc=_DESCRIPTION)(Ipopt, LegacyIpopt)
 
 
-@contextmanager
-def use_as_ipopt() -> Iterator[None]:
-    """Make `SolverFactory("ipopt")` and `"ipopt_v2"` give bhmopt's solver, inside a `with` block."""
-    import pyomo.environ  # noqa: F401  (registers the solvers that are replaced)
+class _ClassicIpopt(LegacyIpopt):
+    def _scales_by_default(self, config: IpoptConfig) -> bool:
+        # The executable reads scaling_factor only under nlp_scaling_method=user-scaling.
+        return False
 
-    before = {
-        name: (SolverFactory.get_class(name), SolverFactory.doc(name)) for name in ("ipopt", "ipopt_v2")
-    }
-    try:
-        for name in before:
-            SolverFactory.register(name, "Ipopt in process")(LegacyIpopt)
-        yield
-    finally:
-        for name, (solver, doc) in before.items():
-            SolverFactory.register(name, doc)(solver)
+
+def use_as_ipopt(*, backend: str = "bundled") -> ExitStack:
+    """Make bhmopt's solver answer to the names "ipopt" and "ipopt_v2".
+
+    IDAES's `initialize()`, its Initializers and parmest then need no executable. It takes effect at
+    once, for solver objects made afterwards. To undo it, use it in a `with` statement or call
+    `close()` on the result. `backend="cyipopt"` runs your own Ipopt build.
+    """
+    import pyomo.environ  # noqa: F401  (Pyomo must register its own solvers first)
+
+    config = Ipopt.CONFIG({"backend": backend})
+    undo = ExitStack()
+    for factory, name, base in (
+        (LegacySolverFactory, "ipopt", _ClassicIpopt),
+        (LegacySolverFactory, "ipopt_v2", LegacyIpopt),
+        (SolverFactory, "ipopt", Ipopt),
+    ):
+        undo.callback(_register, factory, name, factory.get_class(name), factory.doc(name))
+        _register(factory, name, type(base.__name__, (base,), {"CONFIG": config, "name": name}), _DESCRIPTION)
+    return undo
+
+
+def _register(factory: Any, name: str, solver: Any, description: str) -> None:
+    # The newer factory's own `register` would also overwrite the legacy entry.
+    Factory.register(factory, name, description)(solver)

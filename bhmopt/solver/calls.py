@@ -22,9 +22,16 @@ class BufferedFunction:
         for i, array in enumerate(self.outputs):
             self.buffer.set_res(i, memoryview(array))
 
+    def __reduce__(self) -> tuple[type, tuple[ca.Function]]:
+        return BufferedFunction, (self.function,)
+
     def __call__(self, *arguments: Any) -> list[np.ndarray]:
         """The nonzeros of each output, column by column, as new arrays."""
         for array, argument in zip(self.inputs, arguments, strict=True):
             array[:] = argument
-        self._evaluate()
+        try:
+            self._evaluate()
+        except SystemError as error:
+            # This is how Ctrl-C, or any exception from a signal handler, comes out of CasADi.
+            raise (error.__cause__ or error) from None
         return [array.copy() for array in self.outputs]

@@ -1,6 +1,7 @@
 """The functions that Ipopt needs: objective, constraints, and their first and second derivatives."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import casadi as ca
 import numpy as np
@@ -25,6 +26,27 @@ class NlpFunctions:
     jacobian: ca.Function  # (x, p) → (g, sparse ∂g/∂x)
     hessian: ca.Function  # (x, p, σ, λ) → upper triangle of ∇²(σ f + λᵀg)
 
+    @classmethod
+    def from_symbols(
+        cls,
+        symbols: list[Any],
+        f: Any,
+        g: Any,
+        gradient: tuple[Any, Any],
+        jacobian: tuple[Any, Any],
+        hessian: Any,
+    ) -> "NlpFunctions":
+        """Make the functions from the `symbols` (x, p, σ, λ) and the outputs of each."""
+        at = symbols[:2]
+        return cls(
+            ca.Function("nlp", at, [ca.densify(f), ca.densify(g)], ["x", "p"], ["f", "g"]),
+            ca.Function("nlp_f", at, [ca.densify(f)]),
+            ca.Function("nlp_g", at, [ca.densify(g)]),
+            ca.Function("nlp_grad_f", at, [gradient[0], ca.densify(gradient[1])]),
+            ca.Function("nlp_jac_g", at, list(jacobian)),
+            ca.Function("nlp_hess_l", symbols, [hessian]),
+        )
+
 
 def _is_deep_and_narrow(program: Program) -> bool:
     """Whether this is a long recurrence, where vectors gain nothing and scalar derivatives build faster."""
@@ -37,9 +59,8 @@ def nlp_functions(graph: Graph, rows: np.ndarray, sense: int, *, expand: bool) -
     x, p = graph.arguments
     objective, constraints = graph.program.levels[-2:]
     f, g = mul(MX(sense), graph.outputs[0]), take(graph.outputs[1], rows)
-    nlp = ca.Function("nlp", [x, p], [f, g], ["x", "p"], ["f", "g"])
     if _is_deep_and_narrow(graph.program):
-        nlp = nlp.expand()
+        nlp = ca.Function("nlp", [x, p], [f, g]).expand()
         x, p = nlp.sx_in()
         f, g = nlp(x, p)
         sigma, lam = ca.SX.sym("sigma"), ca.SX.sym("lam", len(rows))
@@ -52,12 +73,7 @@ def nlp_functions(graph: Graph, rows: np.ndarray, sense: int, *, expand: bool) -
         jacobian = chain.derivative(constraints, rows)
         parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
         hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
-    functions = [
-        nlp,
-        ca.Function("nlp_f", [x, p], [f]),
-        ca.Function("nlp_g", [x, p], [g]),
-        ca.Function("nlp_grad_f", [x, p], [f, ca.densify(gradient)]),
-        ca.Function("nlp_jac_g", [x, p], [g, jacobian]),
-        ca.Function("nlp_hess_l", [x, p, sigma, lam], [hessian]),
-    ]
-    return NlpFunctions(*(function.expand() if expand else function for function in functions))
+    functions = NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)
+    return (
+        NlpFunctions(*(function.expand() for function in vars(functions).values())) if expand else functions
+    )

@@ -1,6 +1,6 @@
 """The root of bhmopt's errors, kept here because the solver imports nothing from the rest."""
 
-from pyomo.contrib.solver.common.util import IncompatibleModelError
+from pyomo.contrib.solver.common.util import IncompatibleModelError, NoOptimalSolutionError, NoSolutionError
 
 
 class BhmoptError(Exception):
@@ -9,6 +9,14 @@ class BhmoptError(Exception):
 
 class SolveError(BhmoptError, RuntimeError):
     """No acceptable solution was found."""
+
+
+class NotOptimalError(SolveError, NoOptimalSolutionError):
+    """The solver was asked to raise unless it found an optimum, and it found none."""
+
+
+class NoPointError(SolveError, NoSolutionError):
+    """The solver was asked to load its point, and it has none."""
 
 
 class UnsupportedModelError(BhmoptError, IncompatibleModelError, ValueError):

@@ -8,26 +8,10 @@ import numpy as np
 from scipy import sparse
 
 from bhmopt.solver.calls import BufferedFunction
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.components import leaf_values
 from bhmopt.solver.graph import Graph
 from bhmopt.solver.program import schedule
 from bhmopt.solver.tape import Tape
-
-
-def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
-    """The present values of Params and fixed Vars, which must all have one."""
-    values = [leaf(exception=False) for leaf in leaves]
-    try:
-        if None not in values:
-            return np.array(values, dtype=float)
-    except (TypeError, ValueError):
-        pass
-    name, value = next(
-        (v.name, x) for v, x in zip(leaves, values, strict=True) if not isinstance(x, int | float)
-    )
-    raise UnsupportedModelError(
-        f"'{name}' is a parameter or is fixed, but its value is {value!r}. Give it a number."
-    )
 
 
 class CompiledExpressions:

@@ -1,47 +1,36 @@
 """A Pyomo block compiled once, then solved from arrays as often as needed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import casadi as ca
 import numpy as np
+from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.staleflag import StaleFlagManager
 
-from bhmopt.solver.bundled import BundledIpopt
+from bhmopt.solver.backends import BACKENDS
+from bhmopt.solver.bundled import Run
 from bhmopt.solver.calls import BufferedFunction
+from bhmopt.solver.components import leaf_values, require_continuous, variable_bounds
 from bhmopt.solver.derivatives import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.expressions import compile_tape, leaf_values
+from bhmopt.solver.expressions import compile_tape
 from bhmopt.solver.graph import Graph
-from bhmopt.solver.options import QUIET, clean_options
+from bhmopt.solver.options import FILES, ipopt_options
 from bhmopt.solver.program import schedule
+from bhmopt.solver.scaling import Scaling, scaled_functions
+from bhmopt.solver.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
 from bhmopt.solver.structure import Structure, active_parts
 from bhmopt.solver.tape import Tape
 
+__all__ = ["ArraySolution", "CompiledProblem"]
+
 Bounds = tuple[np.ndarray, np.ndarray]
 
-
-@dataclass(frozen=True)
-class ArraySolution:
-    """Where a solve of a `CompiledProblem` ended.
-
-    The multipliers belong to the Lagrangian sense · objective + λgᵀg + λxᵀx, so each is positive at
-    an upper bound and negative at a lower one. Pyomo's dual is −sense · λg.
-    """
-
-    optimal: bool  # Ipopt converged, and the unscaled constraints hold
-    feasible: bool  # the unscaled constraints hold
-    status: str  # Ipopt's own word, such as "Solve_Succeeded"
-    objective: float  # with the sign of the Pyomo objective
-    x: np.ndarray
-    g: np.ndarray
-    x_multipliers: np.ndarray
-    g_multipliers: np.ndarray
-    violation: float  # the largest, in the constraint's own units
-    iterations: int
+_MOST_KEPT_SOLVERS = 8
+_RELATIVE_TOLERANCE = 2e-8  # of the size of a constraint's terms: twice Ipopt's relaxation of bounds
 
 
 class CompiledProblem:
@@ -68,6 +57,8 @@ class CompiledProblem:
         The constraints that hold a free variable, in the order of g. g is the constraint's body, or
         body − right side for an equality whose right side is not a plain number. The others are
         checked in every solve.
+    rows : array
+        The place of each of those among all active constraints, `structure.constraints`.
     objective, sense
         The Pyomo objective or None, and +1 to minimise or −1 to maximise.
     """
@@ -78,8 +69,12 @@ class CompiledProblem:
         self._expand = expand
         leaves = structure.tape.leaves
         self.variables = [leaf for leaf in leaves if not leaf.is_fixed()]
+        require_continuous(self.variables)
         varying = self._varying_bounds()
         bounds_tape = Tape(list(varying.values()))
+        for leaf in bounds_tape.leaves:
+            if not leaf.is_fixed():
+                raise UnsupportedModelError(f"'{leaf.name}' bounds a ranged constraint, so it must be fixed.")
         self.parameters = list({id(v): v for v in leaves + bounds_tape.leaves if v.is_fixed()}.values())
         self._position = {id(leaf): i for i, leaf in enumerate(self.variables + self.parameters)}
         sizes = len(self.variables), len(self.parameters)
@@ -87,8 +82,10 @@ class CompiledProblem:
         program = schedule(structure.tape, positions, sizes, (1, len(structure.constraints)))
         self._graph = Graph(program)
         self._values = BufferedFunction(ca.Function("values", self._graph.arguments, self._graph.outputs))
-        self._rows = np.flatnonzero(program.depends_on_first_argument()[program.levels[-1].start :])
-        self.constraints = [structure.constraints[i] for i in self._rows]
+        varies = program.depends_on_first_argument()[program.levels[-2].start :]
+        self.has_objective = bool(varies[0])
+        self.rows, self._constant_rows = np.flatnonzero(varies[1:]), np.flatnonzero(~varies[1:])
+        self.constraints = [structure.constraints[i] for i in self.rows]
         self._varying_places = np.array(list(varying), dtype=int)
         self._varying = compile_tape(bounds_tape, self.parameters) if varying else None
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
@@ -99,11 +96,6 @@ class CompiledProblem:
         varying = dict(self.structure.varying_bounds)
         offset, count = self.structure.bounds.size, len(self.variables)
         for i, variable in enumerate(self.variables):
-            if not variable.is_continuous():
-                raise UnsupportedModelError(
-                    f"Variable '{variable.name}' is discrete, which Ipopt cannot honour. Fix it, apply "
-                    "core.relax_integer_vars, or use a mixed-integer solver."
-                )
             if variable._lb is not None and variable._lb.__class__ not in native_numeric_types:
                 varying[offset + i] = variable.lower
             if variable._ub is not None and variable._ub.__class__ not in native_numeric_types:
@@ -113,7 +105,27 @@ class CompiledProblem:
     @cached_property
     def functions(self) -> NlpFunctions:
         """The CasADi functions and derivatives. For use inside `bhmopt.solver` only."""
-        return nlp_functions(self._graph, self._rows, self.sense, expand=self._expand)
+        with PauseGC():
+            return nlp_functions(self._graph, self.rows, self.sense, expand=self._expand)
+
+    @cached_property
+    def _scaled_functions(self) -> NlpFunctions:
+        return scaled_functions(self.functions)
+
+    @cached_property
+    def _first_derivatives(self) -> tuple[BufferedFunction, BufferedFunction, np.ndarray, np.ndarray]:
+        sparsity = self.functions.jacobian.sparsity_out(1)
+        gradient, jacobian = map(BufferedFunction, (self.functions.gradient, self.functions.jacobian))
+        return (
+            gradient,
+            jacobian,
+            np.array(sparsity.row(), dtype=int),
+            np.array(sparsity.get_col(), dtype=int),
+        )
+
+    def fixes_the_same_variables(self) -> bool:
+        """Whether the variables that are fixed are still those that were when this was compiled."""
+        return not any(v.fixed for v in self.variables) and all(leaf.is_fixed() for leaf in self.parameters)
 
     def variable_positions(self, variables: Any) -> np.ndarray:
         """The place in x of each of `variables`, or −1 for one that is fixed or unused."""
@@ -135,13 +147,12 @@ class CompiledProblem:
 
     def variable_bounds(self) -> Bounds:
         """The variables' present (lower, upper) bounds, read from Pyomo."""
-        lower, upper = np.array([v.bounds for v in self.variables], dtype=float).reshape(-1, 2).T
-        return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
+        return variable_bounds(self.variables)
 
     def bounds(self, p: np.ndarray) -> tuple[Bounds, Bounds]:
         """The (lower, upper) bounds of x and of g as compiled, with Params in them taken from `p`."""
         x_bounds, g_bounds = self._all_bounds(p)
-        return (x_bounds[0], x_bounds[1]), (g_bounds[0, self._rows], g_bounds[1, self._rows])
+        return (x_bounds[0], x_bounds[1]), (g_bounds[0, self.rows], g_bounds[1, self.rows])
 
     def _all_bounds(self, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         bounds, split = self._bounds.copy(), self.structure.bounds.size
@@ -152,7 +163,30 @@ class CompiledProblem:
     def evaluate(self, x: np.ndarray, p: np.ndarray) -> tuple[float, np.ndarray]:
         """The objective, with its Pyomo sign, and g."""
         objective, g = self._values(x, p)
-        return float(objective[0]), g[self._rows]
+        return float(objective[0]), g[self.rows]
+
+    def not_finite(self, x: np.ndarray, p: np.ndarray) -> list[Any]:
+        """The objective and constraints whose value or first derivative is NaN or infinite."""
+        gradient, jacobian, rows, _ = self._first_derivatives
+        g, entries = jacobian(x, p)
+        broken = sorted({*np.flatnonzero(~np.isfinite(g)), *rows[~np.isfinite(entries)]})
+        objective = [] if np.isfinite(np.concatenate(gradient(x, p))).all() else [self.objective]
+        return objective + [self.constraints[i] for i in broken]
+
+    def constraint_sizes(self, x: np.ndarray, p: np.ndarray) -> np.ndarray:
+        """The scale of each constraint's terms, Σ |∂g/∂x| · max(|x|, 1), or 0 if that is not finite."""
+        _, jacobian, rows, columns = self._first_derivatives
+        with np.errstate(all="ignore"):
+            terms = np.abs(jacobian(x, p)[1]) * np.maximum(np.abs(x), 1.0)[columns]
+        sizes = np.bincount(rows, terms, len(self.rows))
+        return np.where(np.isfinite(sizes), sizes, 0.0)
+
+    def idle_variables(self, x: np.ndarray, p: np.ndarray) -> np.ndarray:
+        """Which variables have no first-order effect on the objective or on any constraint."""
+        gradient, jacobian, _, columns = self._first_derivatives
+        idle = gradient(x, p)[1] == 0
+        idle[columns[jacobian(x, p)[1] != 0]] = False
+        return idle
 
     def load(self, x: np.ndarray) -> None:
         """Write `x` into the Pyomo variables."""
@@ -171,6 +205,8 @@ class CompiledProblem:
         x_multipliers: np.ndarray | None = None,
         g_multipliers: np.ndarray | None = None,
         options: Mapping[str, Any] | None = None,
+        scaling: Scaling | None = None,
+        backend: str = "bundled",
     ) -> ArraySolution:
         """Run Ipopt from `x`. A failure to converge is returned, not raised.
 
@@ -178,33 +214,85 @@ class CompiledProblem:
         `mu_init` and `warm_start_*_push` options to make the most of them. Each distinct set of
         `options` is set up once and kept.
         """
-        default_x_bounds, all_g_bounds = self._all_bounds(p)
-        x_lower, x_upper = default_x_bounds if x_bounds is None else x_bounds
+        own_x_bounds, all_g_bounds = self._all_bounds(p)
+        if x_bounds is not None:
+            own_x_bounds[0], own_x_bounds[1] = x_bounds
         if g_bounds is not None:
-            all_g_bounds[:, self._rows] = g_bounds
-        warm = x_multipliers is not None or g_multipliers is not None
-        key = (warm, *(options or {}).items())
-        if key not in self._solvers:
-            settings = (
-                QUIET | ({"warm_start_init_point": "yes"} if warm else {}) | clean_options(options or {})
-            )
-            self._solvers[key] = BundledIpopt(self.functions, settings)
-        multipliers = (0.0 if given is None else given for given in (x_multipliers, g_multipliers))
-        status, iterations, x, x_multipliers, g_multipliers = self._solvers[key](
-            x, p, x_lower, x_upper, *all_g_bounds[:, self._rows], *multipliers
+            all_g_bounds[:, self.rows] = g_bounds
+        (x_lower, x_upper), (g_lower, g_upper) = own_x_bounds, all_g_bounds[:, self.rows]
+        if (
+            _crossed(x_lower, x_upper)
+            or _crossed(g_lower, g_upper)
+            or self._constants_miss(x, p, all_g_bounds)
+        ):
+            return self.unsolved(x, p, CONTRADICTION)
+        if not self.variables:
+            return self.unsolved(x, p, NO_VARIABLES)
+
+        warm = {} if x_multipliers is None and g_multipliers is None else {"warm_start_init_point": "yes"}
+        solver, settings = self._solver(backend, scaling is not None, {**warm, **(options or {})})
+        arrays = (
+            *(np.asarray(x, dtype=float), p, x_lower, x_upper, g_lower, g_upper),
+            np.zeros(len(x_lower)) if x_multipliers is None else x_multipliers,
+            np.zeros(len(g_lower)) if g_multipliers is None else g_multipliers,
         )
-        objective, g = self._values(x, p)
-        violation = float(np.maximum(all_g_bounds[0] - g, g - all_g_bounds[1]).max(initial=0.0))
-        feasible = violation <= 1.01e-4
+        run = (
+            solver(*arrays)
+            if scaling is None
+            else scaling.undo(solver(*scaling.apply(*arrays)), x_lower, x_upper)
+        )
+        return self._checked(run, p, all_g_bounds, settings)
+
+    def unsolved(self, x: np.ndarray, p: np.ndarray, status: str) -> ArraySolution:
+        """The result of a solve that ends at `x` without running Ipopt."""
+        run = Run(status, 0, np.array(x, dtype=float), np.zeros(len(x)), np.zeros(len(self.rows)))
+        return self._checked(run, p, self._all_bounds(p)[1], {"linear_solver": "none"})
+
+    def _constants_miss(self, x: np.ndarray, p: np.ndarray, bounds: np.ndarray) -> bool:
+        rows = self._constant_rows
+        return bool(len(rows) and fixed_values_miss(self._values(x, p)[1][rows], *bounds[:, rows]).any())
+
+    def _solver(self, backend: str, scaled: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        key = (backend, scaled, *options.items())
+        if key in self._solvers:
+            return self._solvers[key]
+        settings = ipopt_options(options, backend)
+        solver = BACKENDS[backend](self._scaled_functions if scaled else self.functions, settings)
+        # Ipopt opens its files when it is set up, so a solver that has any serves once.
+        if not any(settings.get(name) for name in FILES):
+            if len(self._solvers) == _MOST_KEPT_SOLVERS:
+                del self._solvers[next(iter(self._solvers))]
+            self._solvers[key] = solver, settings
+        return solver, settings
+
+    def _checked(
+        self, run: Run, p: np.ndarray, bounds: np.ndarray, settings: dict[str, Any]
+    ) -> ArraySolution:
+        """Judge a point by the model's own functions, whatever Ipopt says of it."""
+        (objective,), g = self._values(run.x, p)
+        violations = excess(g, *bounds)
+        # Ipopt may miss by its tolerance a bound that it has relaxed by as much.
+        tolerance = 2 * settings.get("constr_viol_tol", 1e-4)
+        own = violations[self.rows]
+        feasible = own.max(initial=0.0) <= tolerance
+        if not feasible and run.status == "Solve_Succeeded":
+            feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.constraint_sizes(run.x, p)).all()
+        feasible = bool(feasible and run.status != CONTRADICTION and np.isfinite(objective + run.x.sum()))
         return ArraySolution(
-            feasible and status == "Solve_Succeeded",
-            feasible,
-            status,
-            float(objective[0]),
-            x,
-            g[self._rows],
-            x_multipliers,
-            g_multipliers,
-            violation,
-            iterations,
+            optimal=feasible and run.status in ("Solve_Succeeded", NO_VARIABLES),
+            feasible=feasible,
+            status=run.status,
+            objective=float(objective),
+            x=run.x,
+            g=g[self.rows],
+            x_multipliers=run.x_multipliers,
+            g_multipliers=run.g_multipliers,
+            violation=float(violations.max(initial=0.0)),
+            iterations=run.iterations,
+            linear_solver=settings["linear_solver"],
+            violations=violations,
         )
+
+
+def _crossed(lower: np.ndarray, upper: np.ndarray) -> bool:
+    return not ((lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all()

@@ -1,5 +1,6 @@
 """Find a block's objective and constraints, record them, and notice when they change."""
 
+from copy import copy
 from operator import is_
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core import Block, Constraint, Objective, Suffix
+from pyomo.core.base.block import BlockData
 from pyomo.core.base.component import ActiveComponent
 
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.folding import fold
 from bhmopt.solver.tape import Tape
 
 _REMEDIES = {
@@ -24,6 +27,10 @@ _REMEDIES = {
 
 def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
     """The active objectives, constraints and suffixes of `block` and the blocks inside it."""
+    if not isinstance(block, Block | BlockData) or not block.parent_component().is_constructed():
+        raise UnsupportedModelError(
+            f"The solver needs a ConcreteModel, an instance or a Block, not this {type(block).__name__}."
+        )
     found: dict[type, list[Any]] = {Objective: [], Constraint: [], Suffix: []}
     blocks = list(block.values()) if block.is_indexed() else [block]
     for current in blocks:
@@ -83,7 +90,18 @@ class Structure:
                     elif bound is not None:
                         self.varying_bounds[place] = bound
         self.bounds = np.array(bounds, dtype=float).reshape(2, count)
+        for i in np.flatnonzero(np.isnan(self.bounds).any(axis=0)).tolist():
+            raise UnsupportedModelError(f"Constraint '{constraints[i].name}' has a bound that is NaN.")
         self.tape = Tape(bodies, [self.objective, *constraints])
+
+    def folded(self) -> "Structure | None":
+        """A copy with the present values of parameters put in, if any variable term then drops out."""
+        bodies = fold(self.tape.nodes[: self.tape.n_outputs])
+        if bodies is None:
+            return None
+        structure = copy(self)
+        structure.tape = Tape(bodies, [self.objective, *self.constraints])
+        return structure
 
     def describes(self, objectives: list[Any], constraints: list[Any]) -> bool:
         """Whether these are the components that were recorded, with the same expressions."""

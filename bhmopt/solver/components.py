@@ -1,0 +1,60 @@
+"""Read the present values and bounds of Pyomo's Vars and Params into arrays."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from pyomo.common.numeric_types import native_numeric_types, value
+
+from bhmopt.solver.errors import UnsupportedModelError
+
+
+def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
+    """The values of Params and fixed Vars, each of which must have one."""
+    values = [leaf(exception=False) for leaf in leaves]
+    for leaf, number in zip(leaves, values, strict=True):
+        if (
+            number.__class__ not in native_numeric_types and not isinstance(number, Real)
+        ) or number != number:
+            raise UnsupportedModelError(
+                f"'{leaf.name}' is a parameter or is fixed, but its value is {number!r}. Give it a number."
+            )
+    return np.array(values, dtype=float)
+
+
+def variable_bounds(variables: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The (lower, upper) bounds. This is `Var.bounds`, at a fifth of its cost."""
+    lower = _numbers([variable._lb for variable in variables], -np.inf)
+    upper = _numbers([variable._ub for variable in variables], np.inf)
+    for example, members in _by_domain(variables):
+        low, high = example.domain.bounds()
+        lower[members] = np.maximum(lower[members], -np.inf if low is None else low)
+        upper[members] = np.minimum(upper[members], np.inf if high is None else high)
+    for i in np.flatnonzero(np.isnan(lower) | np.isnan(upper)):
+        raise UnsupportedModelError(f"Variable '{variables[i].name}' has a bound that is NaN.")
+    return lower, upper
+
+
+def require_continuous(variables: Sequence[Any]) -> None:
+    """Refuse integer and other discrete variables, which Ipopt would silently relax."""
+    for example, _ in _by_domain(variables):
+        if not example.is_continuous():
+            raise UnsupportedModelError(
+                f"Variable '{example.name}' is an integer or otherwise discrete ({example.domain}), which "
+                "Ipopt cannot honour. Fix it, apply core.relax_integer_vars, or use a mixed-integer solver."
+            )
+
+
+def _numbers(bounds: list[Any], missing: float) -> np.ndarray:
+    numbers = [
+        missing if b is None else b if b.__class__ in native_numeric_types else value(b) for b in bounds
+    ]
+    return np.array([missing if number is None else number for number in numbers], dtype=float)
+
+
+def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, list[int]]]:
+    members: dict[int, list[int]] = {}
+    for i, variable in enumerate(variables):
+        members.setdefault(id(variable._domain), []).append(i)
+    return [(variables[places[0]], places) for places in members.values()]
