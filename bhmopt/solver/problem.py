@@ -277,7 +277,9 @@ class CompiledProblem:
         feasible = own.max(initial=0.0) <= tolerance
         if not feasible and run.status == "Solve_Succeeded":
             feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.constraint_sizes(run.x, p)).all()
-        feasible = bool(feasible and run.status != CONTRADICTION and np.isfinite(objective + run.x.sum()))
+        # Once the iterates have diverged, rounding hides any violation.
+        meaningful = run.status not in (CONTRADICTION, "Diverging_Iterates")
+        feasible = bool(feasible and meaningful and np.isfinite(objective + run.x.sum()))
         return ArraySolution(
             optimal=feasible and run.status in ("Solve_Succeeded", NO_VARIABLES),
             feasible=feasible,
