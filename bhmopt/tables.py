@@ -53,8 +53,6 @@ def paired_tables(
     """Return inputs and outputs as float tables with the same rows."""
     x = numeric_table(X, "X", columns=inputs, keep_empty_rows=True)
     y = numeric_table(Y, "Y", columns=outputs, allow_missing=True, keep_empty_rows=True)
-    if both := [name for name in x.columns if name in y.columns]:
-        raise DataError(f"X and Y both have the column {listing(both)}. Give the output a name of its own.")
     if not x.index.equals(y.index):
         x, y = x.dropna(how="all"), y.dropna(how="all")
         _refuse_different_rows(x, y)
