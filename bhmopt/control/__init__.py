@@ -1,3 +1,9 @@
-"""Scenario-tree model predictive control."""
+"""Scenario-tree model predictive control, closed-loop simulation and safety studies."""
 
-__all__: list[str] = []
+from bhmopt.control.mpc import ScenarioTreeMPC
+from bhmopt.control.risk import calibrate_risk
+from bhmopt.control.simulation import simulate
+from bhmopt.control.system import System
+from bhmopt.control.treatments import FixedScenarios
+
+__all__ = ["FixedScenarios", "ScenarioTreeMPC", "System", "calibrate_risk", "simulate"]

@@ -1,0 +1,241 @@
+"""How the mismatch enters the tree: as fixed numbers, frozen at the present, linearised, or embedded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.control.block import TreeBlock
+from bhmopt.control.features import Features
+from bhmopt.control.margins import missing_margins
+from bhmopt.control.optimizer import COST_RANGE, Optimizer
+from bhmopt.control.survey import Survey
+from bhmopt.control.system import System
+from bhmopt.control.tracking import Tracker
+from bhmopt.display import Report
+from bhmopt.errors import DataError, SolveError
+from bhmopt.predictors.base import Linearization, mixture_moments
+from bhmopt.scenarios.branches import Branches
+from bhmopt.tables import numeric_table
+
+#: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
+ROOT_TOLERANCE = 0.1
+_LATER_TOLERANCE = 0.5
+_MARGIN_TOLERANCE = 0.03
+_PASSES, _UNDAMPED_PASSES = 12, 2
+
+
+class FixedScenarios(Report):
+    """Branches that never change: a row of `table` a branch, a column a state (or a column of B_d).
+
+    `probabilities` has one entry a row, and is uniform by default.
+    """
+
+    def __init__(self, table: Any, *, probabilities: Sequence[float] | None = None) -> None:
+        self.table = numeric_table(table, "the table of scenarios")
+        count = len(self.table)
+        given = np.full(count, 1 / count) if probabilities is None else probabilities
+        column = numeric_table({"probability": np.ravel(given)}, "probabilities")
+        self.probabilities = column.to_numpy().ravel()
+        if len(self.probabilities) != count:
+            raise DataError(f"There are {count} scenarios but {len(self.probabilities)} probabilities.")
+        if self.probabilities.min() < 0 or abs(self.probabilities.sum() - 1) > 1e-6:
+            raise DataError(
+                f"The probabilities must be at least 0 and add up to 1, unlike {self.probabilities}."
+            )
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        return ["FixedScenarios", self.table.assign(probability=self.probabilities)]
+
+
+class Fixed:
+    """Every node branches by the same numbers."""
+
+    tracker: Tracker | None = None
+
+    def __init__(self, system: System, scenarios: FixedScenarios) -> None:
+        self.outputs = list(scenarios.table.columns)
+        self.matrix = system.mismatch_matrix(self.outputs)
+        self.points, self.probabilities = scenarios.table.to_numpy(), scenarios.probabilities
+        self.features = Features.of(system, [])
+
+    def build(self, block: TreeBlock) -> None:
+        self._declare(block)
+        self._set_branches(self.points, self.probabilities)
+        self._finish(self.offsets.symbols, adaptive=False)
+
+    def expected(self, record: np.ndarray) -> np.ndarray:
+        return self.matrix @ (self.probabilities @ self.points)
+
+    def spread(self, record: np.ndarray) -> np.ndarray:
+        return np.ptp(self.points @ self.matrix.T, axis=0)
+
+    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        """Plan from `guess` (nodes, names), and return whether the plan's prediction holds."""
+        optimizer.solve()
+        return True
+
+    def _declare(self, block: TreeBlock) -> None:
+        self.block = block
+        self.offsets = block.parameter("mismatch", block.nodes[1:], self.outputs)
+
+    def _finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
+        self.block.finish(self.block.algebra.matmul(mismatch, self.matrix.T), adaptive=adaptive)
+
+    def _set_branches(self, points: np.ndarray, probabilities: np.ndarray) -> None:
+        tree = self.block.tree
+        self.offsets.write(points[tree.branch[1:]] if tree.robust_horizon else probabilities @ points)
+        self.block.probabilities.write(tree.probabilities(probabilities))
+
+
+class Learned(Fixed):
+    """Branches at the predictor's mean plus `branches.offsets` times its half-widths."""
+
+    tracker: Tracker
+
+    def __init__(self, tracker: Tracker, branches: Branches) -> None:
+        self.tracker, self.features, self.matrix = tracker, tracker.features, tracker.matrix
+        self.outputs = list(tracker.predictor.outputs)
+        self.directions, self.probabilities = branches.offsets, branches.probabilities
+
+    def expected(self, record: np.ndarray) -> np.ndarray:
+        mean = self.tracker.predictor.moments(self.features.latest(record)).mean
+        return (mean + self.tracker.bias) @ self.matrix.T
+
+    def spread(self, record: np.ndarray) -> np.ndarray:
+        model = self.tracker.predictor.linearize(self.features.latest(record)[None])
+        return np.abs(self.matrix) @ np.nan_to_num(
+            2 * self.tracker.half_widths(self.tracker.variances(model))[0]
+        )
+
+    def _linearize(self, values: np.ndarray, past: np.ndarray) -> tuple[np.ndarray, Linearization]:
+        x = self.block.features(self.features, values, past)
+        model = self.tracker.predictor.linearize(x)
+        if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
+            raise SolveError("The predictor has no finite value along the plan.")
+        return x, model
+
+    def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
+        """∂x⁺/∂(x, u) at the root, with the learned part. The filter is told too."""
+        steps = 1e-4 * np.concatenate([scales.states, scales.inputs])
+        present = (self.features.lags == 0)[:, None] & (
+            self.features.columns[:, None] == np.arange(len(steps))
+        )
+        slopes = self.block.system.jacobian(root, steps) + self.matrix @ model.jacobian[0] @ present
+        self.tracker.set_slopes(slopes[:, : len(scales.states)])
+        return slopes
+
+
+class Frozen(Learned):
+    """The paper's scheme: the mismatch at the present state and the planned input, held over the horizon.
+
+    It ignores how the mismatch changes with the input. Scenarios beyond `bounds` are clipped, and are then
+    equally likely.
+    """
+
+    def __init__(self, tracker: Tracker, branches: Branches, bounds: np.ndarray) -> None:
+        super().__init__(tracker, branches)
+        self.bounds = bounds
+
+    def build(self, block: TreeBlock) -> None:
+        self._declare(block)
+        block.probabilities.write(block.tree.probabilities(self.probabilities))
+        self._finish(self.offsets.symbols, adaptive=False)
+
+    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        points, probabilities = self._scenarios(self.features.latest(np.vstack([past, guess[0]])))
+        clipped = points.clip(*self.bounds)
+        uniform = np.full(len(points), 1 / len(points))
+        self._set_branches(clipped, probabilities if np.array_equal(clipped, points) else uniform)
+        return super().solve(optimizer, guess, past, scales)
+
+    def _scenarios(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        tracker = self.tracker
+        if hasattr(tracker.predictor, "lookup"):
+            return tracker.predictor.lookup(features)
+        model = tracker.predictor.linearize(features[None])
+        return model.mean + self.directions * tracker.half_widths(
+            tracker.variances(model)
+        ), self.probabilities
+
+
+class Linearized(Learned):
+    """mismatch[n] = μ(z̄) + J(z̄)(z − z̄) + bias + direction · h(z̄), with z̄ from the parent in the last plan.
+
+    The plan is solved again until the predictor agrees with that line along it.
+    """
+
+    def build(self, block: TreeBlock) -> None:
+        self._declare(block)
+        block.probabilities.write(block.tree.probabilities(self.probabilities))
+        self.past = block.parameter("past", range(-self.features.depth, 0), block.system.names)
+        mean = self._build_mean(block.features(self.features, block.symbols, self.past.symbols))
+        self._finish(mean[block.tree.parent[1:]] + self.offsets.symbols, adaptive=True)
+
+    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        block, tracker, tree = self.block, self.tracker, self.block.tree
+        self.past.write(past)
+        directions = self.directions if tree.robust_horizon else self.directions[:1]
+        inputs = slice(len(scales.states), len(scales.states) + len(scales.inputs))
+        least_std = 1e-4 * np.abs(np.linalg.pinv(self.matrix)) @ scales.states
+        tolerance = np.where(tree.stage[block.decisions, None] == 0, ROOT_TOLERANCE, _LATER_TOLERANCE)
+
+        x, model = self._linearize(guess, past)
+        slopes = self._slopes(guess[0], model, scales)
+        widths = tracker.half_widths(tracker.variances(model))
+        margins, _ = missing_margins(block, guess, scales, slopes, self.matrix, widths, directions)
+        for attempt in range(_PASSES):
+            centres = self._set_mean(x, model) + tracker.bias
+            parents = tree.parent[1:]
+            self.offsets.write(centres[parents] + directions[tree.branch[1:]] * widths[parents])
+            block.margins.write(margins)
+            # The line has no curvature, so the plan can leap to and fro. A growing pull to the last plan stops that.
+            block.anchors.write(guess[block.decisions, inputs])
+            pull = (attempt >= _UNDAMPED_PASSES) * 10.0 ** (attempt - _UNDAMPED_PASSES - 1) / COST_RANGE
+            block.damping.write(pull * scales.cost / scales.inputs**2)
+            optimizer.solve()
+
+            guess, used = block.read(), (x, model, widths, margins)
+            x, model = self._linearize(guess, past)
+            variances = tracker.variances(model)
+            widths = tracker.half_widths(variances)
+            margins, needed = missing_margins(block, guess, scales, slopes, self.matrix, widths, directions)
+            error = self._mean_error(x, model, *used[:2]) + np.abs(widths - used[2])
+            holds = error <= tolerance * np.maximum(np.sqrt(variances) * tracker.widening, least_std)
+            wide_enough = margins - used[3] <= _MARGIN_TOLERANCE * needed
+            if holds.all() and wide_enough.all():
+                return True
+        return bool(holds[0].all() and wide_enough.all())
+
+    def _build_mean(self, x: np.ndarray) -> np.ndarray:
+        block = self.block
+        self.slopes = block.parameter("slope", block.decisions, self.outputs, self.tracker.predictor.inputs)
+        return block.algebra.sum(self.slopes.symbols * x[:, None, :])
+
+    def _set_mean(self, x: np.ndarray, model: Linearization) -> np.ndarray:
+        """Set the mean's parameters, and return the part that goes into the offsets."""
+        self.slopes.write(model.jacobian)
+        return model.mean - np.einsum("nof,nf->no", model.jacobian, x)
+
+    def _mean_error(
+        self, x: np.ndarray, model: Linearization, old_x: np.ndarray, old: Linearization
+    ) -> np.ndarray:
+        return np.abs(model.mean - old.mean - np.einsum("nof,nf->no", old.jacobian, x - old_x))
+
+
+class Embedded(Linearized):
+    """The predictor's mean, as algebra in every node. The branches' widths follow the plan as before."""
+
+    def _build_mean(self, x: np.ndarray) -> np.ndarray:
+        predictor, xp = self.tracker.predictor, self.block.algebra
+        gaussians = predictor.gaussians(x, None, xp)
+        return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
+
+    def _set_mean(self, x: np.ndarray, model: Linearization) -> np.ndarray:
+        return np.zeros(model.mean.shape)
+
+    def _mean_error(
+        self, x: np.ndarray, model: Linearization, old_x: np.ndarray, old: Linearization
+    ) -> np.ndarray:
+        return np.zeros(model.mean.shape)

@@ -1,0 +1,78 @@
+"""The shape of a scenario tree."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bhmopt.errors import LimitError
+
+MAX_NODES = 5_000
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Nodes in order of stage, so that the root is 0 and the leaves come last.
+
+    Each node has a `parent`, a `stage`, and the `branch` that led to it (−1, 0 and −1 for the root).
+    After the robust horizon a node has one child, on the same branch.
+    """
+
+    parent: np.ndarray
+    stage: np.ndarray
+    branch: np.ndarray
+    robust_horizon: int
+
+    @classmethod
+    def grow(cls, branches: int, horizon: int, robust_horizon: int) -> "Tree":
+        nodes, width = 1, 1
+        for stage in range(horizon):
+            width *= branches if stage < robust_horizon else 1
+            nodes += width
+            if nodes > MAX_NODES:
+                raise LimitError(
+                    f"A tree of {branches} branches, horizon {horizon} and robust horizon {robust_horizon} has "
+                    f"{nodes:,} nodes by stage {stage + 1}, over the limit of {MAX_NODES:,}. Lower "
+                    "robust_horizon (1 or 2 is usual), the number of branches or the horizon."
+                )
+        rows = [(-1, 0, -1)]
+        for node in range(nodes - width):
+            _, stage, branch = rows[node]
+            followed = range(branches) if stage < robust_horizon else [max(branch, 0)]
+            rows += [(node, stage + 1, child) for child in followed]
+        parents, stages, arrivals = np.array(rows).T
+        return cls(parents, stages, arrivals, robust_horizon)
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    @property
+    def horizon(self) -> int:
+        return int(self.stage[-1])
+
+    @cached_property
+    def decisions(self) -> int:
+        """How many nodes have an input: all but the leaves."""
+        return int(np.sum(self.stage < self.horizon))
+
+    def probabilities(self, branches: np.ndarray) -> np.ndarray:
+        """The probability of reaching each node, from those of the `branches`."""
+        result = np.where((self.stage > 0) & (self.stage <= self.robust_horizon), branches[self.branch], 1.0)
+        for stage in range(2, self.horizon + 1):
+            nodes = self.stage == stage
+            result[nodes] *= result[self.parent[nodes]]
+        return result
+
+    def likeliest_path(self, probabilities: np.ndarray) -> list[int]:
+        """The nodes with an input on the way to the most probable leaf."""
+        path = [self.decisions + int(probabilities[self.decisions :].argmax())]
+        while path[-1]:
+            path.append(int(self.parent[path[-1]]))
+        return path[:0:-1]
+
+    def ancestors(self, lags: np.ndarray) -> np.ndarray:
+        """For each node with an input, the node `lags` steps earlier; −1, −2, … stand for times before now."""
+        levels = [np.arange(self.decisions)]
+        for _ in range(lags.max(initial=0)):
+            levels.append(np.where(levels[-1] > 0, self.parent[levels[-1].clip(0)], levels[-1] - 1))
+        return np.array(levels)[lags].T
