@@ -3,9 +3,12 @@
 from bhmopt.learning.calibration import calibrate
 from bhmopt.learning.gp_fit import fit_gp
 from bhmopt.learning.network import fit_affine, fit_bnn
+from bhmopt.learning.validation import Validation, cross_validate
 
 __all__ = [
+    "Validation",
     "calibrate",
+    "cross_validate",
     "fit_affine",
     "fit_bnn",
     "fit_gp",

@@ -68,10 +68,10 @@ def calibrated_noise(
     least = np.sqrt(((residuals / np.exp(features @ slopes)) ** 2).mean(axis=0))
     levels = np.maximum(levels, least)
     scores = (errors / np.sqrt(model_variance + (levels * shapes) ** 2))[held]
-    return Noise(levels, slopes, score_correlation(scores)), scores
+    return Noise(levels, slopes, _correlation(scores)), scores
 
 
-def score_correlation(scores: np.ndarray) -> np.ndarray:
+def _correlation(scores: np.ndarray) -> np.ndarray:
     """The outputs' correlation, shrunk by one row's worth of independence to keep it positive definite."""
     products = scores.T @ scores + np.eye(scores.shape[1])
     lengths = np.sqrt(products.diagonal())
@@ -101,7 +101,7 @@ def _fit_output(
         total = variance + np.exp(2 * (level + log_shape))
         return block_means((np.log(total) + squares / total) / 2, held), level, log_shape
 
-    trials = {penalty: trial(penalty) for penalty in (None, *_SLOPE_PENALTIES)}
+    trials = {penalty: trial(penalty) for penalty in (None, *(_SLOPE_PENALTIES if features.size else ()))}
 
     def sure_gain(penalty: float | None) -> float:
         gains = trials[None][0] - trials[penalty][0]

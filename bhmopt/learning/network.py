@@ -1,11 +1,12 @@
 """Tables → a Bayesian neural network, or the affine fit that it has to beat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bhmopt.errors import LimitError, ModelError
+from bhmopt.learning.network_data import TrainingData
 from bhmopt.predictors.network import Network
 
 MAX_WEIGHTS = 2_000_000
@@ -23,8 +24,10 @@ def fit_bnn(
     batch_size: int | None = None,
     variational_layers: Sequence[int] | None = None,
     prior: tuple[float, float, float] | None = None,
-    noise_std: float | dict[str, float] | None = None,
-    seed: int = 0,
+    noise_sd: float | Mapping[str, float] | None = None,
+    positive: bool | str | Sequence[str] = False,
+    units: Mapping[str, Any] | None = None,
+    seed: int | None = 0,
 ) -> Network:
     """Learn `Y` from `X`, whose rows are in time order, with a Bayesian neural network.
 
@@ -36,18 +39,17 @@ def fit_bnn(
     `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
     its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian
     weights, which maximises the ELBO. Their `prior` (π, σ₁, σ₂) = (0.5, 1.5, 0.1) is π N(0, σ₁²) + (1 − π)
-    N(0, σ₂²), on standardised data. The likelihood's `noise_std` is learned unless given. Variational hidden
+    N(0, σ₂²), on standardised data. The likelihood's `noise_sd` is learned unless given. Variational hidden
     layers are sampled `members` (20) times. It never falls back, and is over-confident away from the data.
 
-    `epochs` and `batch_size` are chosen from the number of rows unless given.
+    `epochs` and `batch_size` are chosen from the number of rows unless given. `positive` outputs are learned
+    as logarithms, and `units` gives columns their Pyomo units, as in `bo.calibrate`.
     """
-    from bhmopt.learning.network_data import TrainingData
-
     if method not in ("ensemble", "variational"):
         raise ModelError(f"method must be 'ensemble' or 'variational', not {method!r}.")
     ensemble = method == "ensemble"
-    if ensemble and not (variational_layers is None and prior is None and noise_std is None):
-        raise ModelError("variational_layers, prior and noise_std belong to method='variational'.")
+    if ensemble and not (variational_layers is None and prior is None and noise_sd is None):
+        raise ModelError("variational_layers, prior and noise_sd belong to method='variational'.")
     if hidden is None:
         hidden = (32, 16) if ensemble else (32, 32, 32)
     if np.ndim(hidden) != 1 or (ensemble and len(hidden) == 0):
@@ -59,7 +61,7 @@ def fit_bnn(
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise ModelError(f"{name} must be a positive whole number, not {count!r}.")
 
-    data = TrainingData.of(X, Y)
+    data = TrainingData.of(X, Y, positive, units)
     _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
     options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}
     options |= {"batch_size": batch_size, "rng": np.random.default_rng(seed)}
@@ -69,17 +71,17 @@ def fit_bnn(
         return fit_ensemble(data, **options)
     from bhmopt.learning.variational import fit_variational
 
-    return fit_variational(data, layers=variational_layers, prior=prior, noise_std=noise_std, **options)
+    return fit_variational(data, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
 
 
-def fit_affine(X: Any, Y: Any) -> Network:
+def fit_affine(
+    X: Any, Y: Any, *, positive: bool | str | Sequence[str] = False, units: Mapping[str, Any] | None = None
+) -> Network:
     """Least squares on the inputs and a constant, with the noise term and calibration of `fit_bnn`.
 
     This is the baseline that a network has to beat. It does not need torch.
     """
-    from bhmopt.learning.network_data import TrainingData
-
-    data = TrainingData.of(X, Y)
+    data = TrainingData.of(X, Y, positive, units)
     affine = data.affine_fit(data.folds())
     return data.network("affine", affine, affine=affine)
 

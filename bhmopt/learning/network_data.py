@@ -1,20 +1,20 @@
 """What all ways of fitting a network share: standardised data, held-out errors, and the way back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.errors import DataError
 from bhmopt.learning.holdout import CROSS_FIT_ROWS, calibrated_noise, held_out_folds
 from bhmopt.learning.last_layer import fit_last_layer, mixture_at
+from bhmopt.learning.problem import positive_outputs
 from bhmopt.predictors.base import Signature
 from bhmopt.predictors.layers import Extrapolation, HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 from bhmopt.tables import paired_tables
-
-_UNSEEN_CURVATURE = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class TrainingData:
     y_scale: np.ndarray
 
     @classmethod
-    def of(cls, X: Any, Y: Any) -> "TrainingData":
+    def of(
+        cls, X: Any, Y: Any, positive: bool | str | Sequence[str], units: Mapping[str, Any] | None
+    ) -> "TrainingData":
         X, Y = paired_tables(X, Y)
         least = max(6, (5 * (X.shape[1] + 2) + 3) // 4)
         if len(X) < least:
@@ -60,8 +62,9 @@ class TrainingData:
                 f"With {X.shape[1]} inputs it takes at least {least} rows to fit and check even an affine "
                 f"model, but there are {len(X)}. Gather more, or use a physics model with bo.calibrate."
             )
-        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(Y.to_numpy())
-        return cls(Signature.of(X, list(Y.columns)), z, y, *x_units, *y_units)
+        signature = Signature.of(X, list(Y.columns), log_outputs=positive_outputs(positive, Y), units=units)
+        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(linked(Y, signature))
+        return cls(signature, z, y, *x_units, *y_units)
 
     def folds(self) -> list[np.ndarray]:
         return held_out_folds(len(self.z), cross_fit=len(self.z) < CROSS_FIT_ROWS)
@@ -91,11 +94,11 @@ class TrainingData:
 
     def network(self, method: str, fit: Fit, *, affine: Fit, curved: Fit | None = None) -> Network:
         """`fit` with its calibrated noise, in the data's own units, and the errors of the fits compared."""
-        # Beyond the data, the response may bend by a good part of what a straight line misses within them.
-        curvature = _UNSEEN_CURVATURE * affine.rmse * (method != "variational")
+        # Beyond the data, each standard deviation further may add as much error as a straight line has.
+        growth = affine.rmse * (method != "variational")
 
         def beyond(z: np.ndarray, unit: np.ndarray | float = 1.0) -> Extrapolation:
-            return Extrapolation(z.min(axis=0), z.max(axis=0), curvature * unit)
+            return Extrapolation(z.min(axis=0), z.max(axis=0), growth * unit)
 
         variance = fit.variance.copy()
         for fold in fit.folds:
@@ -118,6 +121,13 @@ class TrainingData:
             held_out_scores=scores,
             held_out_rmse={name: other.rmse * self.y_scale for name, other in compared.items()},
         )
+
+
+def linked(Y: pd.DataFrame, signature: Signature) -> np.ndarray:
+    """The outputs on the scale that the Gaussians describe."""
+    y = Y.to_numpy(copy=True)
+    y[:, signature.logarithmic] = np.log(Y[list(positive_outputs(signature.log_outputs, Y))])
+    return y
 
 
 def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from torch.optim.adam import adam
 from tqdm.auto import trange
 
 from bhmopt.errors import FitError
+from bhmopt.learning.last_layer import unseen_directions
 from bhmopt.predictors.layers import HiddenLayers
 
 ACTIVATIONS = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
@@ -95,9 +96,13 @@ def train_members(
         return (errors.square().mean(dim=1) + 1e-10).log().sum()
 
     stops = {max(schedule.steps >> halvings, 1) for halvings in range(checkpoints)}
+    # Where the inputs never move, the first weights keep their random starts, which would add only noise.
+    unseen = unseen_directions(z)
     for step in _descend(loss, layers, schedule.steps, _PEAK_RATE):
         if step in stops:
-            yield _arrays(layers)
+            arrays = _arrays(layers)
+            arrays[0][:, :-1] -= unseen @ unseen.T @ arrays[0][:, :-1]
+            yield arrays
 
 
 def train_variational(

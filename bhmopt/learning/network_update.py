@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from bhmopt.errors import ModelError
-from bhmopt.learning.holdout import held_out_folds, score_correlation
+from bhmopt.learning.holdout import calibrated_noise, held_out_folds
 from bhmopt.learning.last_layer import mixture_at, row_chunks, triangular
+from bhmopt.learning.network_data import linked
 from bhmopt.predictors.layers import LastLayer
 from bhmopt.predictors.network import Network
 from bhmopt.tables import paired_tables
 
 # How far each weight may have moved, in noise standard deviations, and what the noise may have become.
 _DRIFTS = np.r_[0.0, 10.0 ** np.arange(-1.5, 7.1, 0.5)]
-_NOISE_FACTORS = 1.05 ** np.arange(-60, 301)
+_NOISE_FACTORS = 1.1 ** np.arange(-30, 151)
 # Either kind of change must gain this much log evidence to be believed.
 _CLEAR_GAIN = 4.0
 _ROWS_TO_RECALIBRATE = 20
@@ -28,10 +29,10 @@ def updated(network: Network, X: Any, Y: Any) -> Network:
     if network.last.factor.shape[-1] == 0:
         raise ModelError("These are draws of a network's weights. Update the network, then draw again.")
     X, Y = paired_tables(X, Y, inputs=network.inputs, outputs=network.outputs)
-    z, y = (X.to_numpy() - network.centre) / network.scale, Y.to_numpy()
-    std = network.noise.std(z)
+    z, y = (X.to_numpy() - network.centre) / network.scale, linked(Y, network.signature)
+    std, (mean, variance) = network.noise.std(z), mixture_at(network.hidden, network.last, z)
     folds = held_out_folds(len(z), cross_fit=True)
-    by_fold = [_weighted_sums(network, z[fold], y[fold], std[fold]) for fold in folds]
+    by_fold = [_weighted_sums(network, z[fold], y[fold], mean[fold], std[fold]) for fold in folds]
     sums = sum(by_fold[1:], by_fold[0])
 
     priors = [_widened(network, drift * std.mean(axis=0)) for drift in _DRIFTS]
@@ -43,20 +44,22 @@ def updated(network: Network, X: Any, Y: Any) -> Network:
     def posterior(sums: np.ndarray) -> LastLayer:
         return _conjugate(network.last.mean, prior, sums / k[:, None, None] ** 2)
 
-    mean, variance = mixture_at(network.hidden, network.last, z)
-    variance += network.extrapolation.variance(z)
-    scores, correlation = (y - mean) / np.sqrt(variance + std**2), network.noise.correlation
+    last, noise = posterior(sums), replace(network.noise, level=network.noise.level * k)
     if drift.any() or (k != 1).any():
         # The old scores describe another plant, so the new rows are scored afresh, each fold held out.
         for fold, own in zip(folds, by_fold, strict=True):
             mean[fold], variance[fold] = mixture_at(network.hidden, posterior(sums - own), z[fold])
         scores = (y - mean) / np.sqrt(variance + (k * std) ** 2)
         if len(z) >= _ROWS_TO_RECALIBRATE:
-            k = k * np.sqrt((scores**2).mean(axis=0)).clip(1)
-            scores = (y - mean) / np.sqrt(variance + (k * std) ** 2)
-            correlation = score_correlation(scores)
+            residuals = y - mixture_at(network.hidden, last, z)[0]
+            # In units of the old noise, and with no inputs, only the level is fitted: the shape stays.
+            found, scores = calibrated_noise(
+                z[:, :0], (y - mean) / std, variance / std**2, folds, residuals / std
+            )
+            noise = replace(noise, level=network.noise.level * found.level, correlation=found.correlation)
     else:
-        scores = np.concatenate([network.held_out_scores, scores])
+        variance += network.extrapolation.variance(z)
+        scores = np.concatenate([network.held_out_scores, (y - mean) / np.sqrt(variance + std**2)])
 
     bounds = {
         name: (min(low, float(X[name].min())), max(high, float(X[name].max())))
@@ -65,22 +68,28 @@ def updated(network: Network, X: Any, Y: Any) -> Network:
     return replace(
         network,
         signature=replace(network.signature, data_bounds=bounds),
-        last=posterior(sums),
+        last=last,
         extrapolation=network.extrapolation.covering(z),
-        noise=replace(network.noise, level=network.noise.level * k, correlation=correlation),
+        noise=noise,
         held_out_scores=scores,
     )
 
 
-def _weighted_sums(network: Network, z: np.ndarray, y: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """AᵀA for each member and output, where a row of A is (φ, y − φ·m) / σ."""
+def _weighted_sums(
+    network: Network, z: np.ndarray, y: np.ndarray, mean: np.ndarray, std: np.ndarray
+) -> np.ndarray:
+    """AᵀA for each member and output, where a row of A is (φ, y − φ·m, y − `mean`) / σ.
+
+    A member learns from its own error, but only the error of all together is evidence of a change.
+    """
     members, outputs, size = network.last.mean.shape
-    sums = np.zeros((members, outputs, size + 1, size + 1))
+    sums = np.zeros((members, outputs, size + 2, size + 2))
     for rows in row_chunks(len(z)):
         features = network.hidden.features(z[rows])
-        table = np.empty((members, outputs, features.shape[1], size + 1))
-        table[..., :-1] = features[:, None]
-        table[..., -1] = y[rows].T - network.last.mean @ features.mT
+        table = np.empty((members, outputs, features.shape[1], size + 2))
+        table[..., :-2] = features[:, None]
+        table[..., -2] = y[rows].T - network.last.mean @ features.mT
+        table[..., -1] = (y[rows] - mean[rows]).T
         table /= std[rows].T[..., None]
         sums += table.mT @ table
     return sums
@@ -96,9 +105,9 @@ def _widened(network: Network, drift: np.ndarray) -> np.ndarray:
 
 def _whitened(prior: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Directions of w in which the prior is N(0, 1) and the data are independent, with their ΦᵀΦ and Φᵀr."""
-    values, vectors = np.linalg.eigh(prior.mT @ sums[..., :-1, :-1] @ prior)
+    values, vectors = np.linalg.eigh(prior.mT @ sums[..., :-2, :-2] @ prior)
     directions = prior @ vectors
-    return directions, values.clip(0), (directions.mT @ sums[..., :-1, -1:])[..., 0]
+    return directions, values.clip(0), directions.mT @ sums[..., :-2, -2:]
 
 
 def _evidence_losses(prior: np.ndarray, sums: np.ndarray, rows: int) -> np.ndarray:
@@ -106,7 +115,9 @@ def _evidence_losses(prior: np.ndarray, sums: np.ndarray, rows: int) -> np.ndarr
     _, values, cross = _whitened(prior, sums)
     k2 = _NOISE_FACTORS[:, None, None] ** 2
     total = values + k2[..., None]
-    misfit = (sums[..., -1, -1] - (cross**2 / total).sum(axis=-1)).clip(1e-12 * sums[..., -1, -1]) / k2
+    misfit = (sums[..., -1, -1] - (cross[..., 1] ** 2 / total).sum(axis=-1)).clip(
+        1e-12 * sums[..., -1, -1]
+    ) / k2
     return (misfit + np.log(total).sum(axis=-1) + (rows - values.shape[-1]) * np.log(k2)).mean(axis=1) / 2
 
 
@@ -119,5 +130,5 @@ def _change_penalties() -> np.ndarray:
 
 def _conjugate(mean: np.ndarray, prior: np.ndarray, sums: np.ndarray) -> LastLayer:
     directions, values, cross = _whitened(prior, sums)
-    shift = directions @ (cross / (1 + values))[..., None]
+    shift = directions @ (cross[..., 0] / (1 + values))[..., None]
     return LastLayer(mean + shift[..., 0], triangular(directions / np.sqrt(1 + values)[..., None, :]))

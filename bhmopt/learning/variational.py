@@ -29,13 +29,13 @@ def fit_variational(
     batch_size: int | None,
     layers: Sequence[int] | None,
     prior: tuple[float, float, float] | None,
-    noise_std: float | Mapping[str, float] | None,
+    noise_sd: float | Mapping[str, float] | None,
     rng: np.random.Generator,
 ) -> Network:
     """Variational hidden layers are sampled `members` times. The last layer's moments stay exact."""
     variational = _positions((-1,) if layers is None else layers, len(widths) + 1)
     mixture = _prior((0.5, 1.5, 0.1) if prior is None else prior)
-    given = None if noise_std is None else _noise_levels(noise_std, data.signature.outputs)
+    given = None if noise_sd is None else _noise_levels(noise_sd, data.signature.outputs)
     folds = held_out_folds(len(data.z), cross_fit=False)
     rows = np.flatnonzero(~folds[0])
     shared = {"activation": "elu", "schedule": Schedule.of(len(data.z), epochs, batch_size), "rng": rng}
@@ -82,11 +82,11 @@ def _prior(prior: tuple[float, float, float]) -> ScaleMixture:
     return ScaleMixture(*prior)
 
 
-def _noise_levels(noise_std: float | Mapping[str, float], outputs: Sequence[str]) -> np.ndarray:
-    named = noise_std if isinstance(noise_std, Mapping) else dict.fromkeys(outputs, noise_std)
+def _noise_levels(noise_sd: float | Mapping[str, float], outputs: Sequence[str]) -> np.ndarray:
+    named = noise_sd if isinstance(noise_sd, Mapping) else dict.fromkeys(outputs, noise_sd)
     if set(named) != set(outputs) or not all(np.isreal(s) and 0 < s < np.inf for s in named.values()):
         raise ModelError(
-            f"noise_std must be a positive number, or a dict with one for each of {listing(outputs)}, "
-            f"not {noise_std!r}."
+            f"noise_sd must be a positive number, or a dict with one for each of {listing(outputs)}, "
+            f"not {noise_sd!r}."
         )
     return np.array([named[name] for name in outputs], dtype=float)

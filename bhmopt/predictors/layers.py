@@ -93,22 +93,22 @@ class LastLayer:
 
 @dataclass(frozen=True, eq=False)
 class Extrapolation:
-    """Doubt beyond the data, where members can agree and all be wrong: a variance of curvature² Σᵢ dᵢ⁴.
+    """Doubt beyond the data, where members can agree and all be wrong: a variance of growth² Σᵢ dᵢ².
 
     dᵢ is how far zᵢ lies outside the range from `low` to `high`. Inside, the term is zero.
     """
 
     low: np.ndarray
     high: np.ndarray
-    curvature: np.ndarray
+    growth: np.ndarray
 
     def variance(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """The extra variance as (points, outputs)."""
-        if not self.curvature.any():
-            return np.zeros((len(z), len(self.curvature)))
+        if not self.growth.any():
+            return np.zeros((len(z), len(self.growth)))
         beyond = xp.abs(z - (self.low + self.high) / 2) - (self.high - self.low) / 2
         doubled = beyond + xp.abs(beyond)
-        return xp.named("distance", xp.sum(doubled**4, axis=-1))[:, None] * (self.curvature**2 / 16)
+        return xp.named("distance", xp.sum(doubled**2, axis=-1))[:, None] * (self.growth**2 / 4)
 
     def covering(self, z: np.ndarray) -> "Extrapolation":
         return replace(

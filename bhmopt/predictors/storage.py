@@ -18,6 +18,7 @@ from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import ARITHMETIC, FUNCTIONS
 from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.equation_model import EquationModel
 from bhmopt.predictors.glass_box import ExplicitModel, GlassBox
 from bhmopt.tables import listing
 
@@ -28,7 +29,7 @@ _DESCRIPTION = "predictor.json"
 
 @dataclass(frozen=True)
 class ExternalModel:
-    """Stands in the file for a glass box that is not a formula."""
+    """Stands in the file for a glass box that is not made of formulas."""
 
     inputs: tuple[str, ...]
     parameters: tuple[str, ...]
@@ -67,7 +68,8 @@ def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], *, glass_box: GlassBox | None = None) -> Predictor:
     """Read what a predictor's `save` wrote. This runs no code from the file, and needs no torch or PyMC.
 
-    A hybrid model that was built on a `bo.EquationModel` needs that model again, as `glass_box`.
+    A glass box that is a function or a `bo.EquationModel` is in the file. One of your own class is not:
+    pass it again as `glass_box`.
     """
     name = repr(os.fspath(path))
     try:
@@ -101,7 +103,7 @@ def _predictor_classes(base: type = Predictor) -> list[type]:
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    if isinstance(value, GlassBox) and not isinstance(value, ExplicitModel):
+    if isinstance(value, GlassBox) and type(value) not in (ExplicitModel, EquationModel):
         value = ExternalModel(value.inputs, value.parameters, value.outputs)
     if is_dataclass(value):
         parts = {field.name: _encode(getattr(value, field.name), arrays) for field in fields(value)}
@@ -163,9 +165,9 @@ class _Reader:
         box, names = self.glass_box, ("inputs", "parameters", "outputs")
         if not isinstance(box, GlassBox) or any(getattr(box, name) != getattr(saved, name) for name in names):
             raise ModelError(
-                "This hybrid model's glass box is a system of equations, which a file cannot hold. Pass it as "
-                f"bo.load(path, glass_box=bo.EquationModel(...)), with the inputs {listing(saved.inputs)}, the "
-                f"parameters {listing(saved.parameters)} and the outputs {listing(saved.outputs)}, in that order."
+                "This hybrid model's glass box is an object of your own, which a file cannot hold. Pass it "
+                f"as bo.load(path, glass_box=...), with the inputs {listing(saved.inputs)}, the parameters "
+                f"{listing(saved.parameters)} and the outputs {listing(saved.outputs)}, in that order."
             )
         return box
 
@@ -176,7 +178,7 @@ def _options(annotation: Any) -> list[Any]:
     if annotation is Predictor:
         return _predictor_classes()
     if annotation is GlassBox:
-        return [ExplicitModel, ExternalModel]
+        return [ExplicitModel, EquationModel, ExternalModel]
     return [Any, str, bool, int, float, NoneType] if annotation is Any else [annotation]
 
 

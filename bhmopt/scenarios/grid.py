@@ -90,7 +90,7 @@ class ScenarioGrid(Predictor):
         return np.ones(1)
 
     def lookup(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The scenarios (branches, outputs) and their probabilities at the grid point nearest `x` (inputs,)."""
+        """The scenarios (branches, outputs) and probabilities of the grid point nearest `x` (inputs,)."""
         row = self._nearest(np.asarray(x, dtype=float))
         std = np.sqrt((self.model_covariance[row] + self.noise_covariance[row]).diagonal(axis1=-2, axis2=-1))
         return self.branches.at(self.mean[row], std), self.probabilities[row].copy()

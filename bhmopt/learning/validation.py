@@ -1,0 +1,209 @@
+"""Whether a learned model beats the plain one, on whole runs or blocks of time that neither has seen."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import bdtr
+from tqdm.auto import tqdm
+
+from bhmopt.display import Report
+from bhmopt.errors import BhmoptError, DataError, ModelError
+from bhmopt.learning.calibration import calibrate
+from bhmopt.learning.gp_fit import fit_gp
+from bhmopt.learning.network import fit_affine, fit_bnn
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.prediction import check_level
+from bhmopt.tables import listing, named_table, paired_tables
+
+Fitter = Callable[[pd.DataFrame, pd.DataFrame], Predictor]
+#: A change in RMSE or CRPS counts if it is this large, and larger than its standard error over the folds.
+LEAST_CHANGE = 0.05
+_RUN = "(run)"
+_GP_OPTIONS = ("input_bounds", "kernel", "noise_sd", "positive", "units")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Validation(Report):
+    """How each model predicted the rows that it had not seen."""
+
+    #: `rmse`, `crps` and the intervals' `coverage`, indexed by output and model.
+    scores: pd.DataFrame
+    #: For each output, whether the last model is clearly better than the first.
+    helps: dict[str, bool]
+    #: The conclusions in words, a line each.
+    verdict: str
+    #: A row for each model, output and held-out row: `fold`, `observed`, `mean`, `std`, `cdf` and `crps`.
+    predictions: pd.DataFrame
+    level: float
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        title = f"{self.predictions['fold'].nunique()} held-out folds; coverage of {self.level:.0%} intervals"
+        return [title, self.scores, *self.verdict.splitlines()]
+
+
+def cross_validate(
+    X: Any,
+    Y: Any,
+    *,
+    glass_box: Any = None,
+    models: Mapping[str, Fitter] | None = None,
+    runs: Any = None,
+    folds: int = 5,
+    forward: bool = False,
+    level: float = 0.9,
+    seed: int = 0,
+    **options: Any,
+) -> Validation:
+    """Fit each model without one fold of the rows, score it on that fold, and say what the learning adds.
+
+    With a `glass_box` the models are the calibrated glass box, a GP and the hybrid model. Without one they
+    are the affine fit and the network.
+
+    Args:
+        glass_box: As for `bo.calibrate`.
+        models: Your own to compare: a function `fit(X, Y)` by name, the baseline first, the candidate last.
+        runs: Each row's run, as a column of `X` (which is then no input) or a list. Runs are left out whole.
+            Without it the folds are consecutive blocks of rows.
+        folds: How many folds. With fewer runs or rows than this, each is left out in turn.
+        forward: Train only on earlier folds, as a forecast must. The first fold is then never scored.
+        level: The probability of the central intervals whose coverage is counted.
+        options: Passed to `bo.calibrate` (`priors=` is needed) or to `bo.fit_bnn`.
+    """
+    check_level(level)
+    if not isinstance(folds, int | np.integer) or folds < 2:
+        raise ModelError(f"folds must be a whole number of at least 2, not {folds!r}.")
+    fitters = _fitters(glass_box, models, seed, options)
+    X, Y, groups = _tables(X, Y, runs, allow_missing=glass_box is not None or models is not None)
+    if groups.max() == 0:
+        raise DataError(
+            "There is only one run or row, so nothing can be left out. Leave out runs=, or add data."
+        )
+    fold_of = groups * min(folds, groups.max() + 1) // (groups.max() + 1)
+
+    parts = []
+    jobs = [(fold, name) for fold in range(int(forward), fold_of.max() + 1) for name in fitters]
+    for fold, name in tqdm(jobs, desc="Validating", disable=None, leave=False):
+        train, test = (fold_of < fold if forward else fold_of != fold), fold_of == fold
+        try:
+            scored = _scored(fitters[name](X[train], Y[train]), X[test], Y[test])
+        except BhmoptError as error:
+            raise type(error)(f"In fold {fold + 1}, with the model {name!r}: {error}") from error
+        parts.append(scored.assign(model=name, fold=fold + 1))
+    return _summary(pd.concat(parts, ignore_index=True), list(fitters), list(Y.columns), level)
+
+
+def _fitters(
+    glass_box: Any, models: Mapping[str, Fitter] | None, seed: int, options: dict[str, Any]
+) -> Mapping[str, Fitter]:
+    if models is not None:
+        if glass_box is not None or options:
+            raise ModelError("With models=, give the glass box and options to your own functions.")
+        if not isinstance(models, Mapping) or not models or not all(map(callable, models.values())):
+            raise ModelError("models must be a dict of functions fit(X, Y) by name, the baseline first.")
+        return models
+    if (glass_box is None) == ("priors" in options):
+        raise ModelError("glass_box= and priors= go together. Give both, or neither to compare networks.")
+    if glass_box is None:
+        shared = {name: options[name] for name in ("positive", "units") if name in options}
+        return {"affine": partial(fit_affine, **shared), "network": partial(fit_bnn, seed=seed, **options)}
+    hybrid = partial(calibrate, glass_box, seed=seed, **options)
+    gp = partial(fit_gp, seed=seed, **{name: options[name] for name in _GP_OPTIONS if name in options})
+    return {"glass box": partial(hybrid, discrepancy=False), "GP": gp, "hybrid": hybrid}
+
+
+def _tables(X: Any, Y: Any, runs: Any, allow_missing: bool) -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
+    """Clean tables, and each row's run or position, numbered from 0 in order of appearance."""
+    if runs is None:
+        X, Y = paired_tables(X, Y, allow_missing_outputs=allow_missing)
+        return X, Y, np.arange(len(X))
+    X = named_table(X, "X")
+    if isinstance(runs, str):
+        if runs.strip() not in X.columns:
+            raise DataError(f"runs names the column {runs!r}, but X has {listing(X.columns)}.")
+        runs = X.pop(runs.strip())
+    if np.shape(runs) != (len(X),) or (isinstance(runs, pd.Series) and not runs.index.equals(X.index)):
+        raise DataError(
+            f"runs must be a column of X, or hold a label for each of its {len(X)} rows, in order."
+        )
+    codes = pd.factorize(
+        pd.Series(runs).map(lambda run: (run.strip() or None) if isinstance(run, str) else run)
+    )[0]
+    # As a column, the labels lose the same empty rows as the inputs.
+    X[_RUN] = np.where(codes < 0, np.nan, codes)
+    X, Y = paired_tables(X, Y, allow_missing_outputs=allow_missing)
+    return X.drop(columns=_RUN), Y, pd.factorize(X[_RUN])[0]
+
+
+def _scored(predictor: Predictor, X: pd.DataFrame, Y: pd.DataFrame) -> pd.DataFrame:
+    if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(Y.columns):
+        raise ModelError(f"fit(X, Y) must return a predictor of {listing(Y.columns)}.")
+    prediction = predictor.predict(X)
+    tables = {"observed": Y, "mean": prediction.mean, "std": prediction.std}
+    tables |= {"cdf": prediction.cdf(Y), "crps": prediction.crps(Y)}
+    columns = {name: table[Y.columns].to_numpy().ravel() for name, table in tables.items()}
+    labels = {"row": X.index.repeat(Y.shape[1]).to_flat_index(), "output": np.tile(Y.columns, len(Y))}
+    return pd.DataFrame(labels | columns).dropna(subset="observed")
+
+
+def _summary(predictions: pd.DataFrame, models: list[str], outputs: list[str], level: float) -> Validation:
+    losses = predictions.assign(
+        rmse=(predictions["mean"] - predictions["observed"]) ** 2,
+        coverage=(predictions["cdf"] - 0.5).abs() <= level / 2,
+    )
+    if unscored := [output for output in outputs if output not in set(losses["output"])]:
+        raise DataError(f"No held-out row has a value of {listing(unscored)}.")
+
+    def scores_by(*keys: str) -> pd.DataFrame:
+        means = losses.groupby(list(keys))[["rmse", "crps", "coverage"]].mean()
+        return means.assign(rmse=np.sqrt(means["rmse"]))
+
+    order = pd.MultiIndex.from_product([outputs, models], names=["output", "model"])
+    scores, by_fold = scores_by("output", "model").reindex(order), scores_by("output", "model", "fold")
+    helps, lines = {}, []
+    for output in outputs:
+        own = scores.loc[output]
+        helps[output], comparison = _comparison(own, by_fold.loc[output], models[0], models[-1])
+        rows = int((losses["output"] == output).sum()) // len(models)
+        for model, coverage in own["coverage"].items():
+            if coverage < level - 0.05 and bdtr(round(coverage * rows), rows, level) < 0.05:
+                comparison.append(
+                    f"{model!r} is over-confident: its {level:.0%} intervals cover {coverage:.0%}."
+                )
+        lines += [f"{output}: {line}" for line in comparison]
+    table = predictions.set_index(["model", "output", "row"])[
+        ["fold", "observed", "mean", "std", "cdf", "crps"]
+    ]
+    return Validation(
+        scores, helps, "\n".join(lines), table.sort_index(level=[0, 1], sort_remaining=False), level
+    )
+
+
+def _comparison(scores: pd.DataFrame, by_fold: pd.DataFrame, first: str, last: str) -> tuple[bool, list[str]]:
+    """Whether the `last` model helps, and that in words."""
+    measures = ["rmse", "crps"]
+
+    def change(model: str, reference: str) -> tuple[pd.Series, bool]:
+        """The relative change in both measures, and whether `model` is clearly the better."""
+        relative = (scores.loc[model, measures] / scores.loc[reference, measures] - 1).fillna(0.0)
+        steps = by_fold.loc[model, measures] - by_fold.loc[reference, measures]
+        clear = (relative <= -LEAST_CHANGE) & (-steps.mean() > steps.sem().fillna(0.0))
+        return relative, bool(clear.any() and (relative < LEAST_CHANGE).all())
+
+    if first == last:
+        return False, []
+    relative, helps = change(last, first)
+    figures = f"RMSE {relative['rmse']:+.0%}, CRPS {relative['crps']:+.0%}"
+    if helps:
+        lines = [f"The learned part helps: {last!r} beats {first!r} ({figures})."]
+    elif (relative <= -LEAST_CHANGE).all():
+        lines = [
+            f"The learned part adds nothing sure: {last!r} beats {first!r} in only some folds ({figures})."
+        ]
+    else:
+        lines = [f"The learned part adds nothing: {last!r} is no better than {first!r} ({figures})."]
+    rivals = [model for model in scores.index[1:-1] if change(model, last)[1] and change(model, first)[1]]
+    return helps, lines + [f"{model!r} does better than both." for model in rivals]
