@@ -1,8 +1,11 @@
 """The backends by name, and the second of them: the user's own Ipopt, through cyipopt."""
 
 import logging
+import signal
 import sys
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -43,16 +46,32 @@ _STATUSES = {
 
 @cache
 def _cyipopt() -> Any:
-    if not Cyipopt.available():
-        raise SolverOptionError('backend="cyipopt" needs the cyipopt package, built against your Ipopt.')
     if BundledIpopt.loaded and "cyipopt" not in sys.modules and sys.platform == "linux":
         logger.warning(
             "The bundled Ipopt is already loaded, and cyipopt will share it if the two libraries have the "
             "same name. To be sure of your own build, import cyipopt before the first solve."
         )
-    import cyipopt
-
+    try:
+        import cyipopt
+    except ImportError as error:
+        raise SolverOptionError(f'backend="cyipopt" cannot load cyipopt or its Ipopt: {error}') from error
     return cyipopt
+
+
+@contextmanager
+def _deferred_interrupts() -> Iterator[list[Any]]:
+    """Collect Ctrl-C and deliver it afterwards: cyipopt loses some exceptions raised while it runs."""
+    pressed: list[Any] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+    previous = signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
 
 
 class Cyipopt:
@@ -77,6 +96,10 @@ class Cyipopt:
                 raise cyipopt.CyIpoptEvaluationError
             return values
 
+        def go_on(mode: int, iteration: int, *_: Any) -> bool:
+            iterations.append(iteration)
+            return not interrupts
+
         callbacks = SimpleNamespace(
             objective=lambda x: finite(f(x, p)[0])[0],
             constraints=lambda x: finite(g(x, p)[0]),
@@ -85,14 +108,18 @@ class Cyipopt:
             hessian=lambda x, multipliers, weight: finite(hessian(x, p, weight, multipliers)[0]),
             jacobianstructure=lambda: self._jacobian_entries,
             hessianstructure=lambda: self._hessian_entries,
-            intermediate=lambda mode, iteration, *_: iterations.append(iteration),
+            intermediate=go_on,
         )
         problem = cyipopt.Problem(len(start), len(g_multipliers), callbacks, *bounds)
         for name, value in self._options.items():
             problem.add_option(name, value)
-        x, info = problem.solve(
-            start, lagrange=g_multipliers, zl=np.maximum(-x_multipliers, 0), zu=np.maximum(x_multipliers, 0)
-        )
+        with _deferred_interrupts() as interrupts:
+            x, info = problem.solve(
+                start,
+                lagrange=g_multipliers,
+                zl=np.maximum(-x_multipliers, 0),
+                zu=np.maximum(x_multipliers, 0),
+            )
         problem.close()
         status = _STATUSES.get(info["status"], "Internal_Error")
         return Run(status, iterations[-1], x, info["mult_x_U"] - info["mult_x_L"], info["mult_g"])

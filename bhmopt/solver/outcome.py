@@ -23,7 +23,7 @@ _TERMINATIONS = {
 _EXPLANATIONS = {
     CONTRADICTION: "The model cannot be met with its fixed values and bounds.",
     NO_VARIABLES: "No variable is free.",
-    "Solve_Succeeded": "Ipopt converged, but the unscaled constraints do not hold. Check the scaling.",
+    "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling.",
     "Solved_To_Acceptable_Level": "Ipopt met only its looser tolerances, so the point may not be optimal.",
     "Feasible_Point_Found": "Ipopt met only its looser tolerances, so the point may not be the solution.",
     "Invalid_Number_Detected": "A value or a derivative is NaN or infinite. Change the start or the bounds.",
@@ -99,7 +99,9 @@ def _faults(problem: CompiledProblem, solution: ArraySolution) -> list[str]:
             problem.variables[i] for i in np.flatnonzero(lower > upper)
         ]
     elif solution.status == "Invalid_Number_Detected":
-        faults["Not finite"] = problem.not_finite(solution.x, problem.parameter_values())
+        slopes = problem.slopes(solution.x, problem.parameter_values())
+        objective = [] if np.isfinite(slopes.f + slopes.gradient.sum()) else [problem.objective]
+        faults["Not finite"] = objective + [problem.constraints[i] for i in slopes.broken_rows()]
     return [_listing(title, [c.name for c in found[:_MOST_NAMED]]) for title, found in faults.items()]
 
 

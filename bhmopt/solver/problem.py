@@ -15,6 +15,7 @@ from bhmopt.solver.bundled import Run
 from bhmopt.solver.calls import BufferedFunction
 from bhmopt.solver.components import leaf_values, require_continuous, variable_bounds
 from bhmopt.solver.derivatives import NlpFunctions, nlp_functions
+from bhmopt.solver.diagnostics import Diagnostics, Slopes
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.expressions import compile_tape
 from bhmopt.solver.graph import Graph
@@ -113,15 +114,8 @@ class CompiledProblem:
         return scaled_functions(self.functions)
 
     @cached_property
-    def _first_derivatives(self) -> tuple[BufferedFunction, BufferedFunction, np.ndarray, np.ndarray]:
-        sparsity = self.functions.jacobian.sparsity_out(1)
-        gradient, jacobian = map(BufferedFunction, (self.functions.gradient, self.functions.jacobian))
-        return (
-            gradient,
-            jacobian,
-            np.array(sparsity.row(), dtype=int),
-            np.array(sparsity.get_col(), dtype=int),
-        )
+    def _diagnostics(self) -> Diagnostics:
+        return Diagnostics(self.functions)
 
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""
@@ -165,28 +159,9 @@ class CompiledProblem:
         objective, g = self._values(x, p)
         return float(objective[0]), g[self.rows]
 
-    def not_finite(self, x: np.ndarray, p: np.ndarray) -> list[Any]:
-        """The objective and constraints whose value or first derivative is NaN or infinite."""
-        gradient, jacobian, rows, _ = self._first_derivatives
-        g, entries = jacobian(x, p)
-        broken = sorted({*np.flatnonzero(~np.isfinite(g)), *rows[~np.isfinite(entries)]})
-        objective = [] if np.isfinite(np.concatenate(gradient(x, p))).all() else [self.objective]
-        return objective + [self.constraints[i] for i in broken]
-
-    def constraint_sizes(self, x: np.ndarray, p: np.ndarray) -> np.ndarray:
-        """The scale of each constraint's terms, Σ |∂g/∂x| · max(|x|, 1), or 0 if that is not finite."""
-        _, jacobian, rows, columns = self._first_derivatives
-        with np.errstate(all="ignore"):
-            terms = np.abs(jacobian(x, p)[1]) * np.maximum(np.abs(x), 1.0)[columns]
-        sizes = np.bincount(rows, terms, len(self.rows))
-        return np.where(np.isfinite(sizes), sizes, 0.0)
-
-    def idle_variables(self, x: np.ndarray, p: np.ndarray) -> np.ndarray:
-        """Which variables have no first-order effect on the objective or on any constraint."""
-        gradient, jacobian, _, columns = self._first_derivatives
-        idle = gradient(x, p)[1] == 0
-        idle[columns[jacobian(x, p)[1] != 0]] = False
-        return idle
+    def slopes(self, x: np.ndarray, p: np.ndarray) -> Slopes:
+        """The first derivatives at a point, with the measures that are built on them."""
+        return Slopes(self._diagnostics, x, p)
 
     def load(self, x: np.ndarray) -> None:
         """Write `x` into the Pyomo variables."""
@@ -236,11 +211,7 @@ class CompiledProblem:
             np.zeros(len(x_lower)) if x_multipliers is None else x_multipliers,
             np.zeros(len(g_lower)) if g_multipliers is None else g_multipliers,
         )
-        run = (
-            solver(*arrays)
-            if scaling is None
-            else scaling.undo(solver(*scaling.apply(*arrays)), x_lower, x_upper)
-        )
+        run = solver(*arrays) if scaling is None else scaling.undo(solver(*scaling.apply(*arrays)))
         return self._checked(run, p, all_g_bounds, settings)
 
     def unsolved(self, x: np.ndarray, p: np.ndarray, status: str) -> ArraySolution:
@@ -276,7 +247,7 @@ class CompiledProblem:
         own = violations[self.rows]
         feasible = own.max(initial=0.0) <= tolerance
         if not feasible and run.status == "Solve_Succeeded":
-            feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.constraint_sizes(run.x, p)).all()
+            feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.slopes(run.x, p).constraint_sizes).all()
         # Once the iterates have diverged, rounding hides any violation.
         meaningful = run.status not in (CONTRADICTION, "Diverging_Iterates")
         feasible = bool(feasible and meaningful and np.isfinite(objective + run.x.sum()))

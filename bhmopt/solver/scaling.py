@@ -30,12 +30,10 @@ class Scaling(NamedTuple):
             g_multipliers * self.objective / self.g,
         )
 
-    def undo(self, run: Run, lower: np.ndarray, upper: np.ndarray) -> Run:
+    def undo(self, run: Run) -> Run:
         """A backend's result, in the model's own units."""
-        # Ipopt relaxes the scaled bounds, which can be a long way in those units.
-        slack = 1e-8 * np.maximum(np.abs(run.x / self.x), 1.0)
         return run._replace(
-            x=np.clip(run.x / self.x, lower - slack, upper + slack),
+            x=run.x / self.x,
             x_multipliers=run.x_multipliers * self.x / self.objective,
             g_multipliers=run.g_multipliers * self.g / self.objective,
         )

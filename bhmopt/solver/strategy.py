@@ -3,17 +3,22 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bhmopt.solver.components import leaf_values, require_continuous, variable_bounds
+from bhmopt.solver.diagnostics import Slopes
 from bhmopt.solver.options import TIME_LIMITS
 from bhmopt.solver.problem import CompiledProblem
 from bhmopt.solver.scaling import Scaling
 from bhmopt.solver.solution import CONTRADICTION, ArraySolution, fixed_values_miss
 
 NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
+_STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
+# Relative errors at which a point is solved again, and at which it is rejected.
+_DOUBTFUL, _WRONG = 1e-5, 1e-2
+_TINY = 1e-4  # an objective's size
 _FINAL = (CONTRADICTION, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
 _STAY_CLOSE = {
     "warm_start_init_point": "yes",
@@ -57,6 +62,12 @@ def misfixed_variables(problem: CompiledProblem) -> list[Any]:
     return [fixed[i] for i in np.flatnonzero(fixed_values_miss(leaf_values(fixed), *variable_bounds(fixed)))]
 
 
+class _Attempt(NamedTuple):
+    solution: ArraySolution
+    slopes: Slopes
+    error: float  # relative, in the model's own units
+
+
 class _Attempts:
     def __init__(self, problem: CompiledProblem, request: Request, began: float) -> None:
         require_continuous(problem.variables)
@@ -68,25 +79,38 @@ class _Attempts:
         problem, options = self.problem, self.request.options
         if misfixed_variables(problem):
             return problem.unsolved(self.start, self.p, CONTRADICTION)
-        scaling = self.request.scaling(problem)
-        solution = self._run(self.start, scaling, options, self.request.multipliers(problem))
         if not problem.variables:
-            return solution
+            return problem.solve(self.start, self.p)
+        scaling = self.request.scaling(problem)
+        attempt = self._run(self.start, scaling, options, self.request.multipliers(problem))
+        solution = attempt.solution
         asked_to_stop_early = any(name.startswith("acceptable_") for name in options)
-        if solution.status == "Solve_Succeeded" and not solution.optimal:
-            # The scaling hid a violation. Give each constraint a weight at which Ipopt can see it.
-            sizes = problem.constraint_sizes(solution.x, self.p)
-            factors = 1 / np.clip(np.where(sizes > 0, sizes, 1.0), 1e-30, 1.0)
-            rescaled = Scaling(1.0, np.ones(len(self.start)), factors)
-            solution = self._continue(solution, rescaled, {"nlp_scaling_method": "gradient-based"})
-        elif solution.status in NEARLY_CONVERGED and not solution.optimal and not asked_to_stop_early:
-            solution = self._continue(solution, scaling, {"acceptable_iter": 0})
-        return self._without_drift(solution) if solution.optimal else solution
+        if solution.status in NEARLY_CONVERGED and not solution.optimal and not asked_to_stop_early:
+            attempt = self._continue(attempt, scaling, {"acceptable_iter": 0})
+        if attempt.solution.status == "Solve_Succeeded" and (rescaling := self._rescaling(attempt)):
+            attempt = self._continue(attempt, rescaling, {"nlp_scaling_method": "gradient-based"})
+        return self._without_drift(attempt) if attempt.solution.optimal else attempt.solution
+
+    def _rescaling(self, attempt: _Attempt) -> Scaling | None:
+        """Factors at which Ipopt would see what its absolute tolerances let through, if there is any."""
+        objective = 1.0
+        if self.problem.has_objective and attempt.slopes.objective_size(enough=_TINY) < _TINY:
+            # An objective that is flat only at its optimum is not in tiny units.
+            at_start = self.problem.slopes(np.clip(self.start, *self.bounds), self.p)
+            size = np.max([slopes.objective_size(enough=_TINY) for slopes in (attempt.slopes, at_start)])
+            objective = 1 / size if 1e-30 < size < _TINY else 1.0
+        if attempt.solution.optimal and attempt.error <= _DOUBTFUL and objective == 1:
+            return None
+        sizes = attempt.slopes.constraint_sizes
+        return Scaling(
+            objective, np.ones(len(self.start)), 1 / np.where(sizes > 1e-30, np.minimum(sizes, 1), 1)
+        )
 
     def _run(
         self, x: np.ndarray, scaling: Scaling | None, options: dict[str, Any], multipliers: Multipliers
-    ) -> ArraySolution:
-        solution = self.problem.solve(
+    ) -> _Attempt:
+        problem = self.problem
+        solution = problem.solve(
             x,
             self.p,
             x_bounds=self.bounds,
@@ -96,36 +120,47 @@ class _Attempts:
             scaling=scaling,
             backend=self.request.backend,
         )
-        if not solution.feasible or not self.problem.variables:
-            return solution
-        violations = solution.violations[self.problem.rows]
-        sizes = self.problem.constraint_sizes(solution.x, self.p)
-        # A residual below Ipopt's tolerance is still large for a constraint whose terms are all tiny.
-        if ((violations > 0.01 * sizes) & (sizes > 0)).any():
-            return replace(solution, optimal=False, feasible=False)
-        # With nothing to optimise, a point that meets the equations to rounding is the answer.
-        stalled = solution.status in (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
-        if stalled and not self.problem.has_objective:
-            exact = violations <= np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
-            return replace(solution, optimal=bool(exact.all()))
-        return solution
+        slopes = problem.slopes(solution.x, self.p)
+        if not solution.feasible:
+            return _Attempt(solution, slopes, np.inf)
+        violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
+        error = slopes.primal_error(violations, self.bounds)
+        if error > _WRONG:
+            return _Attempt(replace(solution, optimal=False, feasible=False), slopes, error)
+        if solution.optimal and scaling is not None and problem.has_objective:
+            g_bounds = np.array(problem.bounds(self.p)[1])
+            error = max(error, slopes.dual_error(solution, np.array(self.bounds), g_bounds))
+            solution = replace(solution, optimal=error <= _WRONG)
+        elif solution.status in _STALLED and not problem.has_objective:
+            # With nothing to optimise, a point that meets the equations to rounding is the answer.
+            allowed = np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
+            solution = replace(solution, optimal=bool((violations <= allowed).all()))
+        return _Attempt(solution, slopes, error)
 
-    def _continue(self, last: ArraySolution, scaling: Scaling | None, extra: dict[str, Any]) -> ArraySolution:
+    def _continue(self, last: _Attempt, scaling: Scaling | None, extra: dict[str, Any]) -> _Attempt:
+        """Go on from `last`, and keep it if that does no better."""
         options, spent = self.request.options | extra, time.perf_counter() - self.began
         options |= {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
-        solution = self._run(last.x, scaling, options | _STAY_CLOSE, (last.x_multipliers, last.g_multipliers))
-        best = solution if solution.optimal or not last.feasible else last
-        return replace(best, iterations=last.iterations + solution.iterations)
+        point = last.solution
+        if last.error <= _WRONG and (scaling is None or scaling.objective <= 1 / _TINY):
+            new = self._run(
+                point.x, scaling, options | _STAY_CLOSE, (point.x_multipliers, point.g_multipliers)
+            )
+        else:
+            new = self._run(point.x, scaling, options | {"warm_start_init_point": "no"}, (None, None))
+        best = new if new.solution.optimal or not point.feasible else last
+        iterations = point.iterations + new.solution.iterations
+        return best._replace(solution=replace(best.solution, iterations=iterations))
 
-    def _without_drift(self, solution: ArraySolution) -> ArraySolution:
+    def _without_drift(self, attempt: _Attempt) -> ArraySolution:
         """Put back variables that have no effect, such as those multiplied by a parameter that is zero."""
-        problem, (lower, upper) = self.problem, self.bounds
-        idle = problem.idle_variables(solution.x, self.p) & (lower <= self.start) & (self.start <= upper)
+        solution, (lower, upper) = attempt.solution, self.bounds
+        idle = attempt.slopes.idle_variables() & (lower <= self.start) & (self.start <= upper)
         if not idle.any():
             return solution
-        idle &= problem.idle_variables(self.start, self.p)
+        idle &= self.problem.slopes(self.start, self.p).idle_variables()
         x = np.where(idle, self.start, solution.x)
-        objective, g = problem.evaluate(x, self.p)
+        objective, g = self.problem.evaluate(x, self.p)
         if objective != solution.objective or (g != solution.g).any():
             return solution
         return replace(solution, x=x, x_multipliers=np.where(idle, 0.0, solution.x_multipliers))

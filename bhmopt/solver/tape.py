@@ -27,7 +27,7 @@ Shape = tuple[str | int, ...]
 
 # Beyond these a subexpression becomes a row, which bounds recursion and the number of shapes.
 _LONGEST_INNER_SUM = 4
-_DEEPEST_TERM = 60
+_DEEPEST_TERM = 30
 _DEEPEST_SUM = 4
 
 _KIND_OF_BASE = (
@@ -140,7 +140,12 @@ class Tape:
             key = id(node)
             if key in seen:
                 return emit(seen[key])
-            if kind == "named" or depth > _DEEPEST_TERM or (kind == "add" and _is_long(node)):
+            # A deep recurrence is cut at its sums where it has any, so that the cuts do not multiply.
+            if (
+                kind == "named"
+                or depth > 2 * _DEEPEST_TERM
+                or (kind == "add" and (depth > _DEEPEST_TERM or _is_long(node) or key in slot_of))
+            ):
                 slots.append(row_slot(node))
                 return emit("slot")
             args = node.args
