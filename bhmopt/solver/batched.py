@@ -72,7 +72,8 @@ class BatchedFunction:
     def _with_numpy(self, arguments: tuple[np.ndarray, ...], points: int) -> list[np.ndarray]:
         constants, instructions = self._program
         outputs = [np.empty((size, points)) for size in self._sizes]
-        arrays = (*map(np.ascontiguousarray, arguments), *outputs, np.empty((self.function.sz_w(), points)))
+        inputs = (a if a.strides[1] in (0, a.itemsize) else np.ascontiguousarray(a) for a in arguments)
+        arrays = (*inputs, *outputs, np.empty((self.function.sz_w(), points)))
         rows = [row for array in arrays for row in array] + constants
         with np.errstate(all="ignore"):
             for ufunc, first, second, result in instructions:
@@ -103,7 +104,11 @@ class BatchedFunction:
             elif code == ca.OP_INPUT:
                 row_of[writes[0]] = starts[reads[0]] + reads[1]
             elif code == ca.OP_OUTPUT:
-                instructions.append((_copy, row_of[reads[0]], None, starts[inputs + writes[0]] + writes[1]))
+                source, output = row_of[reads[0]], starts[inputs + writes[0]] + writes[1]
+                if instructions and instructions[-1][-1] == source >= starts[-2]:
+                    instructions[-1], row_of[reads[0]] = (*instructions[-1][:-1], output), output
+                else:
+                    instructions.append((_copy, source, None, output))
             else:
                 first, second, *_ = (*(row_of[read] for read in reads), None)
                 row_of[writes[0]] = starts[-2] + writes[0]

@@ -8,6 +8,7 @@ bounds hold and no block's determinant has changed sign, as it does between neig
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import product
+from threading import Lock
 
 import casadi as ca
 import numpy as np
@@ -43,6 +44,7 @@ class ImplicitFunction:
     ) -> None:
         self.system, self._start, self._n_theta, self._outputs = system, start, n_theta, list(outputs)
         self._branch: _Branch | None = None
+        self._lock = Lock()  # the CasADi functions have one set of buffers
         self._anchor_at(nominal[None])
 
     def _anchor_at(self, points: np.ndarray) -> None:
@@ -62,7 +64,10 @@ class ImplicitFunction:
 
         A point with no root in bounds gives NaN.
         """
-        kept = np.arange(len(self._start)) if everything else self._outputs
+        with self._lock:
+            return self._solve(x, theta, list(range(len(self._start))) if everything else self._outputs, slopes)
+
+    def _solve(self, x: np.ndarray, theta: np.ndarray, kept: list[int], slopes: bool) -> tuple[np.ndarray, np.ndarray]:
         values = np.full((len(theta), len(x), len(kept)), np.nan)
         jacobian = np.full((*values.shape, self._n_theta if slopes else 0), np.nan)
         if not values.size:
@@ -89,8 +94,9 @@ class ImplicitFunction:
 
     def unbounded(self, p: np.ndarray) -> Root | None:
         """The root at `p` if the bounds are set aside, to tell which of them is in the way."""
-        start = self._start if self._branch is None else self._branch.follow_anchor(p[:, None])[0][:, 0]
-        return self.system.newton(start, p, steps=30)
+        with self._lock:
+            start = self._start if self._branch is None else self._branch.follow_anchor(p[:, None])[0][:, 0]
+            return self.system.newton(start, p, steps=30)
 
 
 class _Branch:
@@ -108,6 +114,7 @@ class _Branch:
         error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
         step = ca.SX(0) if sweep.exact else ca.sumsqr((sweep.unknowns - z) / anchor.scale)
         self._sweep = BatchedFunction([z, p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips)])
+        self._least_sizes = FLOOR * terms
         self._bounded = np.flatnonzero(np.isfinite(system.lower) | np.isfinite(system.upper))
         self._limits = [limit[self._bounded, None] for limit in system.limits(anchor.scale)]
         self._hubs = lru_cache(maxsize=16)(self._find_hubs)
@@ -162,6 +169,13 @@ class _Branch:
         return BatchedFunction([z, p], [ca.jacobian(new, p[self.theta]), drift])
 
     @cached_property
+    def _direct(self) -> BatchedFunction:
+        """The sweep of a linear system, with an upper bound on its error that is cheaper than the error."""
+        z, new = self.system.z, self.sweep.unknowns
+        error = ca.substitute(ca.sumsqr(self.system.residuals * (1 / self._least_sizes)), z, new)
+        return BatchedFunction([self.system.p], [new, error])
+
+    @cached_property
     def _tangent(self) -> BatchedFunction:
         z, p = self.system.z, self.system.p
         return BatchedFunction([z, p], [ca.jacobian(self.sweep.unknowns, p[self.theta])])
@@ -185,8 +199,10 @@ class _Branch:
             np.broadcast_to(a[:, None], (len(a), p.shape[1])) for a in (self.anchor.z, self.anchor.p)
         )
         if self.sweep.exact:
-            z, checks = self._sweep(origin_z, p)
-            return z, checks[0] <= _TOLERANCE**2
+            z, (error,) = self._direct(p)
+            if len(unsure := np.flatnonzero(error > _TOLERANCE**2)):
+                error[unsure] = self._sweep(z[:, unsure], p[:, unsure])[1][0]
+            return z, error <= _TOLERANCE**2
         return self._follow(origin_z, origin_p, p, origin_z)
 
     def _follow(
