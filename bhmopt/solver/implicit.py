@@ -24,6 +24,8 @@ _MOST_SWEEPS = 12
 _CAREFUL_STEP, _SHORTEST_STEP = 1 / 16, 1e-3
 _MOST_CONTINUATION_STEPS = 200
 _ANCHOR_ATTEMPTS = 8
+# Ipopt is slow to give up. After this many failures in a row, a chunk's other lost points have no root.
+_MOST_MISSES = 16
 _CHUNK_POINTS, _CHUNK_ENTRIES = 4096, 4_000_000
 
 
@@ -65,9 +67,13 @@ class ImplicitFunction:
         A point with no root in bounds gives NaN.
         """
         with self._lock:
-            return self._solve(x, theta, list(range(len(self._start))) if everything else self._outputs, slopes)
+            return self._solve(
+                x, theta, list(range(len(self._start))) if everything else self._outputs, slopes
+            )
 
-    def _solve(self, x: np.ndarray, theta: np.ndarray, kept: list[int], slopes: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _solve(
+        self, x: np.ndarray, theta: np.ndarray, kept: list[int], slopes: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         values = np.full((len(theta), len(x), len(kept)), np.nan)
         jacobian = np.full((*values.shape, self._n_theta if slopes else 0), np.nan)
         if not values.size:
@@ -145,10 +151,14 @@ class _Branch:
             trial, good = self._newton(np.tile(start[:, None], len(found)), p)
             good &= self._inside(trial) & ~found
             z[:, good], found[good] = trial[:, good], True
+        misses = 0
         for point in np.flatnonzero(~found):
-            root = system.find(self.anchor.z if self.sweep.exact else z[:, point], p[:, point])
+            root = None if self.sweep.exact else system.find(z[:, point], p[:, point])
+            root = root or system.find(self.anchor.z, p[:, point])
             if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0] > 0:
-                z[:, point], found[point] = root.z, True
+                z[:, point], found[point], misses = root.z, True, 0
+            elif (misses := misses + 1) == _MOST_MISSES:
+                break
         return z, found
 
     def output_slopes(self, z: np.ndarray, p: np.ndarray) -> np.ndarray:

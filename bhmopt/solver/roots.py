@@ -17,6 +17,7 @@ from bhmopt.solver.options import QUIET
 FLOOR = 1e-3
 _TOLERANCE = 1e-8
 _BOUND_SLACK = 1e-7
+_WORST_CONDITION = 1e12
 _NEWTON_STEPS = 4
 
 #: (unknowns, parameters, a namespace with NumPy's names) → residuals
@@ -50,7 +51,7 @@ class Root:
     jacobian: sparse.csc_array
     #: ∂z/∂p.
     slopes: np.ndarray
-    #: How far each unknown moves if every term changes by its own size. Unlike |z|, it is never zero.
+    #: The natural size of each unknown: |z| or, where that is small, the size of the terms that set it.
     scale: np.ndarray
 
 
@@ -99,13 +100,23 @@ class SquareSystem:
             by_parameter, sizes = by_parameter.reshape(len(p), len(z)).T, abs(jacobian)
             with np.errstate(all="ignore"):
                 terms = sizes @ np.abs(z) + np.nan_to_num(np.abs(by_parameter * p), posinf=0.0).sum(axis=1)
-                scale = np.maximum(np.abs(factors.solve(self._signs * terms[:, None])).max(axis=1), np.abs(z))
-                scale[scale == 0] = 1.0
+                scale, condition = self._scale(z, terms, sizes, factors)
                 solved = (np.abs(residuals) <= _TOLERANCE * (sizes @ (np.abs(z) + FLOOR * scale))).all()
                 z = z - factors.solve(residuals)
-            if solved and np.isfinite(scale).all():
+            # Far out along an asymptote the residuals are small too, but the Jacobian is all but singular.
+            if solved and condition < _WORST_CONDITION:
                 return Root(z, p, jacobian, -factors.solve(by_parameter), scale)
         return None
+
+    def _scale(self, z: np.ndarray, terms: np.ndarray, sizes: Any, factors: Any) -> tuple[np.ndarray, float]:
+        """`Root.scale`, and a condition number that no choice of units changes: two steps of |J⁻¹||J|."""
+
+        def response(change: np.ndarray) -> np.ndarray:
+            return np.abs(factors.solve(self._signs * change[:, None])).max(axis=1)
+
+        reach = np.maximum(response(terms), np.abs(z))
+        growth = np.maximum(response(sizes @ reach) / np.where(reach > 0, reach, np.inf), 1.0)
+        return np.where(reach > 0, np.maximum(reach / growth, np.abs(z)), 1.0), growth.max()
 
     @cached_property
     def _ipopt(self) -> BufferedFunction:
