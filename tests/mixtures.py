@@ -1,11 +1,19 @@
 """A predictor whose distribution is known by construction."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+from scipy.special import ndtri
+from scipy.stats import qmc
 
 from bhmopt.expressions import NUMBERS
 from bhmopt.predictors.base import Gaussians, Predictor, Signature
+
+
+@cache
+def _sobol(dimension):
+    return qmc.Sobol(dimension, bits=52, rng=0).random_base2(19)
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,10 +37,10 @@ class LinearMixture(Predictor):
         return Gaussians(mean, self.covariances[chosen, None], self.noise[None, None])
 
     def sample(self, x, count=400_000, noise=True):
-        rng = np.random.default_rng(0)
-        member = rng.choice(len(self.weights), count, p=self.weights)
+        points = _sobol(len(self.outputs) + 1)[:count]
+        member = np.searchsorted(np.cumsum(self.weights), points[:, 0])
         factor = np.linalg.cholesky(self.covariances + noise * self.noise)[member]
-        normal = rng.standard_normal((count, len(self.outputs)))
+        normal = ndtri(points[:, 1:])
         values = self.offsets[member] + self.slopes[member] * x + np.einsum("sij,sj->si", factor, normal)
         values = np.where(self.signature.logarithmic, np.exp(np.minimum(values, 50)), values)
         return dict(zip(self.outputs, values.T, strict=True))

@@ -1,3 +1,7 @@
 """Stochastic programs on predictors."""
 
-__all__: list[str] = []
+from bhmopt.decisions.block import UncertainBlock
+from bhmopt.decisions.solution import Solution
+from bhmopt.decisions.solve import solve
+
+__all__ = ["Solution", "UncertainBlock", "solve"]

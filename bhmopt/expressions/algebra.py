@@ -12,18 +12,23 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.common.numeric_types import native_types
 from pyomo.core.expr import SumExpression
 from scipy.special import ndtr
 
 Algebra = Any
+_SCALARS = (float, int, np.number, np.bool_)
 
-# Φ(z) = ½(1 + tanh(p(w))) with w = tanh(z / 6) and p odd; these are the coefficients of w, w³, ...
-# The inner tanh keeps p bounded, and names z only once.
-_CDF_SCALE = 6.0
-_CDF_COEFFICIENTS = (
-    *(4.78730919294, 9.44387098724, 8.53938543635, -7.50659509294),
-    *(5.12674829745, 57.3432718888, -106.737761016, 75.1935037222),
+# 2Φ(z) − 1 as a chain x → f(c·x), with the factors c fitted. Every link is odd and increasing, the
+# arctan keeps the chain bounded, and z appears once, which matters to Pyomo's expression walkers.
+_CDF_CHAIN = (
+    ("arcsinh", 0.1244998486539),
+    ("sinh", 4.08372010469),
+    ("arcsinh", 0.414289834064),
+    ("sinh", 0.6629694228076),
+    ("arctan", 0.141121209418),
+    ("sinh", 27.55497435915),
+    ("arcsinh", 0.9002302788197),
+    ("tanh", 1.632192648929),
 )
 
 
@@ -34,7 +39,26 @@ def objects(items: Iterable[Any]) -> np.ndarray:
 
 def is_number(value: Any) -> bool:
     """Whether `value` is a plain scalar, and not an array or a Pyomo object."""
-    return type(value) in native_types or isinstance(value, np.generic)
+    return isinstance(value, _SCALARS)
+
+
+def is_zero(value: Any) -> bool:
+    return is_number(value) and value == 0
+
+
+def times(a: Any, b: Any) -> Any:
+    """A product that does no work, and leaves no term, for a constant 0 or 1."""
+    if is_number(a) and a in (0, 1):
+        return b if a else 0.0
+    if is_number(b) and b in (0, 1):
+        return a if b else 0.0
+    return a * b
+
+
+def plus(*terms: Any) -> Any:
+    """A sum that does no work for a constant 0."""
+    first, *others = [term for term in terms if not is_zero(term)] or [0.0]
+    return sum(others, first)
 
 
 def maximum(first: Any, *others: Any) -> Any:
@@ -140,6 +164,7 @@ class BlockAlgebra:
     where = _elementwise(_where, 3)
     maximum = _elementwise(lambda a, b: _where(b <= a, a, b), 2)
     minimum = _elementwise(lambda a, b: _where(a <= b, a, b), 2)
+    _product = _elementwise(times, 2)
     # Solvers take no logical nodes, so these stay comparisons.
     logical_and = _elementwise(lambda a, b: _where(a, _indicator(b), 0.0) >= 0.5, 2)
     logical_or = _elementwise(lambda a, b: _where(a, 1.0, _indicator(b)) >= 0.5, 2)
@@ -182,16 +207,13 @@ class BlockAlgebra:
     @classmethod
     def matmul(cls, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """`left @ right` for arrays of two or more dimensions. Zero coefficients leave no term."""
-        return cls.sum(left[..., :, None, :] * np.swapaxes(right, -1, -2)[..., None, :, :])
+        return cls.sum(cls._product(left[..., :, None, :], np.swapaxes(right, -1, -2)[..., None, :, :]))
 
     def normal_cdf(self, z: Any) -> Any:
-        """Φ(z) from tanh, since Pyomo has no erf: monotone, and within 1e-7."""
-        squashed = self.named("squashed_score", self.tanh(z / _CDF_SCALE))
-        square = squashed**2
-        polynomial = _CDF_COEFFICIENTS[-1]
-        for coefficient in _CDF_COEFFICIENTS[-2::-1]:
-            polynomial = polynomial * square + coefficient
-        return self.named("normal_cdf", 0.5 + 0.5 * self.tanh(squashed * polynomial))
+        """Φ(z) from Pyomo's functions, which lack erf: monotone, and within 1e-7."""
+        for function, factor in _CDF_CHAIN:
+            z = getattr(self, function)(factor * z)
+        return self.named("normal_cdf", 0.5 + 0.5 * z)
 
     @staticmethod
     def _replace(values: Any, declare: Callable[[list[Any]], Any]) -> Any:

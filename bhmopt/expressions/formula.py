@@ -153,6 +153,32 @@ class Formula:
         results = {name: convert(position) for name, position in self.results.items()}
         return Formula(tuple(steps), results, self.leaves).pruned()
 
+    def scaled(self, factor: float) -> "Formula":
+        """The single result, times `factor`."""
+        end = len(self.steps)
+        return Formula(
+            (*self.steps, ("constant", factor), ("multiply", end, self.results[""])),
+            {"": end + 1},
+            self.leaves,
+        )
+
+    def terms(self) -> list["Formula"]:
+        """Formulas that add up to the single result, split through sums and constant factors."""
+        terms, stack = [], [(1.0, self.results[""])]
+        while stack:
+            factor, position = stack.pop()
+            operation, *operands = self.steps[position]
+            if operation == "add":
+                stack += [(factor, operand) for operand in operands]
+            elif operation == "negative":
+                stack.append((-factor, operands[0]))
+            elif operation == "multiply" and self.steps[operands[0]][0] == "constant":
+                stack.append((factor * self.steps[operands[0]][1], operands[1]))
+            else:
+                term = Formula(self.steps, {"": position}, self.leaves).pruned()
+                terms.append(term if factor == 1 else term.scaled(factor))
+        return terms
+
     def pruned(self) -> "Formula":
         """The same formula without the steps that no result needs."""
         needed = set(self.results.values())
@@ -241,16 +267,16 @@ class _Recorder:
     def _source(self, node: Any) -> int:
         if id(node) in self.names:
             return self._add("argument", self.names[id(node)])
-        if isinstance(node, _PyomoUnit):
+        if isinstance(node, _PyomoUnit) and not self.allow_leaves:
             return self._add("constant", 1.0)
-        if is_number(node) and not isinstance(node, str | bytes | None):
+        if is_number(node):
             return self._add("constant", float(node))
         if not hasattr(node, "is_expression_type") or node.is_indexed():
             raise ModelError(
                 f"{self.role} must return a number or a Pyomo expression (or a dict of them by name), "
                 f"not {type(node).__name__}."
             )
-        if node.is_constant():
+        if node.is_constant() and not isinstance(node, _PyomoUnit):
             return self._add("constant", float(pyo.value(node)))
         if not self.allow_leaves:
             raise ModelError(

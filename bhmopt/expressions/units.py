@@ -27,7 +27,8 @@ def pyomo_unit(text: str) -> Any:
 
 def units_of(expression: Any) -> Any | None:
     """The units of `expression`, or None if it has none."""
-    if is_number(expression):
+    # Asking a component itself spares a model with no units the half second that loading them takes.
+    if is_number(expression) or (hasattr(expression, "get_units") and expression.get_units() is None):
         return None
     units = pyo.units.get_units(expression)
     return None if units is None or units._get_pint_unit() == pyo.units.pint_registry.dimensionless else units

@@ -156,6 +156,10 @@ class Predictor(Report, ABC):
         object.__setattr__(twin, "signature", self.signature.with_units(units))
         return twin
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Predictors never change, so clones of a Pyomo model can share them.
+        return self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this predictor to one file, which `bo.load` reads."""
         from bhmopt.predictors.storage import save
@@ -212,9 +216,13 @@ def mixture_moments(
             return values[0]
         return xp.matmul(weights[None, :], values.reshape(len(values), -1)).reshape(values.shape[1:])
 
+    def outer(values: np.ndarray) -> np.ndarray:
+        return values[..., :, None] * values[..., None, :]
+
     centre = xp.named("mixture_mean", average(mean))
-    deviation = mean - centre if len(mean) > 1 else np.zeros(mean.shape)
-    between = average(deviation[..., :, None] * deviation[..., None, :])
+    # Measured from the first member: with the mean in every term, Pyomo's walkers would take members² steps.
+    deviation = mean - mean[0] if len(mean) > 1 else np.zeros(mean.shape)
+    between = average(outer(deviation)) - outer(average(deviation))
     return centre, between, *(np.broadcast_to(average(part), between.shape) for part in (within, extra))  # type: ignore[return-value]
 
 

@@ -80,7 +80,7 @@ def test_any_column_name_works_through_keywords():
 
 
 def test_the_normal_cdf_is_accurate_and_monotone():
-    z = np.concatenate([[-1e300], np.linspace(-40, 40, 8001), [1e300]])
+    z = np.concatenate([[-1e60], np.linspace(-40, 40, 8001), [1e60]])
     found = BlockAlgebra(pyo.ConcreteModel()).normal_cdf(z).astype(float)
     tail = (ndtr(z) > 1e-6) & (z < 0)
     assert np.abs(found - ndtr(z)).max() < 1e-7

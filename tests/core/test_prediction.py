@@ -17,7 +17,10 @@ def test_summaries_match_sampling(members, noise):
     observed = pd.DataFrame({"a": [0.3], "b": [1.1]}, index=AT.index)
     for name, values in samples.items():
         y = observed.loc["here", name]
-        crps = np.abs(values - y).mean() - np.abs(values - values[::-1]).mean() / 2
+        crps = (
+            np.abs(values - y).mean()
+            - np.abs(values - np.random.default_rng(0).permutation(values)).mean() / 2
+        )
         assert prediction.mean.loc["here", name] == pytest.approx(values.mean(), abs=0.005)
         assert prediction.std.loc["here", name] == pytest.approx(values.std(), rel=0.01)
         assert (values < lower.loc["here", name]).mean() == pytest.approx(0.05, abs=0.002)

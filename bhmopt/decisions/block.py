@@ -1,0 +1,261 @@
+"""A predictor's uncertain outputs as a Pyomo block, with risk measures of them."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+from pyomo.core.base.block import BlockData, ScalarBlock
+from pyomo.core.base.set import Set
+
+from bhmopt.decisions import measures
+from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
+from bhmopt.decisions.normals import Normals
+from bhmopt.decisions.risk import CompactRisk, Risk
+from bhmopt.decisions.selection import Assessment
+from bhmopt.decisions.source import Source
+from bhmopt.decisions.tracing import trace_outputs
+from bhmopt.errors import ModelError
+from bhmopt.expressions import BlockAlgebra, Formula
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.prediction import check_level
+
+Function = Callable[..., Any] | str
+
+
+class UncertainBlockData(BlockData):
+    """One set of inputs, and the risk measures declared on its outputs.
+
+    A measure takes an output's name, or a function whose arguments are named after outputs and
+    which may use the model's own Vars and Params. It returns a named Expression.
+    """
+
+    def expectation(self, function: Function) -> Any:
+        """E f(y)."""
+        formula, units = self._trace(function, "expectation")
+        return self._declare(measures.Expectation(formula), units)
+
+    def mean(self, output: Function) -> Any:
+        """The mean of an output."""
+        formula, units = self._trace(output, "mean")
+        return self._declare(measures.Mean(formula), units)
+
+    def std(self, output: Function) -> Any:
+        """The standard deviation of an output, from parameters, discrepancy and noise together."""
+        formula, units = self._trace(output, "std")
+        return self._declare(measures.Std(formula), units)
+
+    def quantile(self, function: Function, *, level: float) -> Any:
+        """The value that f(y) stays at or below with probability `level`. Bound it for a chance constraint."""
+        check_level(level)
+        formula, units = self._trace(function, "quantile")
+        return self._declare(measures.Quantile(formula, level), units)
+
+    def cvar(self, function: Function, *, level: float, tail: str = "upper") -> Any:
+        """The mean of the highest 1 − `level` of f(y) or, with `tail="lower"`, of the lowest."""
+        check_level(level)
+        if tail not in ("upper", "lower"):
+            raise ModelError(f'tail must be "upper", for costs, or "lower", for profits, not {tail!r}.')
+        formula, units = self._trace(function, "cvar")
+        if tail == "lower":
+            formula, units = formula.scaled(-1.0), -units
+        return self._declare(measures.CVaR(formula, level), units)
+
+    def probability(self, condition: Callable[..., Any]) -> Any:
+        """The probability of an inequality, or of several joined by `pyo.land` and `pyo.lor`."""
+        role = "the function given to probability"
+        formula, _ = trace_outputs(condition, self.source.predictor.signature, role)
+        formula.margin(role=role)
+        return self._declare(measures.Probability(formula), 1)
+
+    def check(self) -> pd.DataFrame:
+        """Compare each measure with the whole posterior at the current point.
+
+        `error` is relative to the value or, for a probability, to the risk. `ok` says that it is
+        within 0.1% (1% of the risk), and that the slopes agree too.
+        """
+        return assessment_table({risk: risk.assess() for risk in self.risks.values()})
+
+    def refine(self) -> None:
+        """Choose the scenarios again, in place, so that they are exact at the current point."""
+        for risk in self.risks.values():
+            risk.anchor()
+            risk.rebuild()
+
+    def initialize(self, *_: Any, **__: Any) -> None:
+        """Set the block's own variables from the current inputs. IDAES's arguments are accepted and unused."""
+        for part in (self.extensive, self._shared and self._shared.xp, *self.risks.values()):
+            if part:
+                part.initialize()
+
+    def every_member(self) -> Normals:
+        """The expressions of a predictor with few members, which all measures share."""
+        if self._shared is None:
+            self.members = pyo.Block()
+            rows = np.arange(len(self.source.members))
+            self._shared = self.source.expressions(rows, self.source.weights, BlockAlgebra(self.members))
+        return self._shared
+
+    def _connect(self, source: Source, extensive: tuple[int, Callable[..., Any] | None] | None) -> None:
+        self.source = source
+        self.risks: dict[str, Risk] = {}
+        self._shared: Normals | None = None
+        self.extensive = ExtensiveForm(self, *extensive) if extensive else None
+
+    def _trace(self, function: Function, method: str) -> tuple[Formula, Any]:
+        formula, units = trace_outputs(
+            function, self.source.predictor.signature, f"the function given to {method}"
+        )
+        if formula.is_condition():
+            raise ModelError(
+                f"The function given to {method} returns a comparison. Use probability for that."
+            )
+        return formula, units
+
+    def _declare(self, measure: measures.Measure, factor: Any) -> Any:
+        key = _identity(measure, factor)
+        for risk in self.risks.values():
+            if _identity(risk.measure, risk.factor) == key:
+                risk.initialize()
+                return risk.expression
+        name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"
+        if self.extensive and isinstance(measure, measures.Expectation):
+            self.risks[name] = ExtensiveExpectation(self, name, factor, measure)
+        elif self.extensive and not self.extensive.is_additive:
+            raise ModelError(
+                f"With combine=, the extensive form offers expectation and mean, not {measure.name}."
+            )
+        else:
+            self.risks[name] = CompactRisk(self, name, factor, measure)
+        return self.risks[name].expression
+
+
+def _identity(measure: measures.Measure, factor: Any) -> Hashable:
+    formula = measure.formula
+    level = getattr(measure, "level", None)
+    return measure.name, level, str(factor), formula.steps, tuple(map(id, formula.leaves))
+
+
+def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
+    rows = {
+        risk.expression.name: (
+            pyo.value(risk.factor) * found.whole_posterior,
+            pyo.value(risk.factor) * found.in_model,
+            found.error,
+            float(np.linalg.norm(found.noise)),
+            risk.scenarios,
+            found.settled,
+        )
+        for risk, found in assessments.items()
+    }
+    columns = ["whole_posterior", "in_model", "error", "monte_carlo_error", "scenarios", "ok"]
+    return pd.DataFrame(list(rows.values()), index=list(rows), columns=columns)
+
+
+class _Rule:
+    """Connects each entry of a block. It outlives construction only to serve new points of a ContinuousSet."""
+
+    def __init__(self, predictor: Predictor, inputs: Any, noise: bool, extensive: Any) -> None:
+        self.predictor, self.inputs, self.noise, self.extensive = predictor, inputs, noise, extensive
+
+    def __call__(self, block: UncertainBlockData, *index: Any) -> None:
+        indexed = block.parent_component().is_indexed()
+        inputs = self.inputs(*index) if indexed and callable(self.inputs) else self.inputs
+        block._connect(Source(self.predictor, inputs, self.noise), self.extensive)
+
+
+class UncertainBlock(pyo.Block):
+    """The outputs of `predictor` at `inputs`, for use in objectives and constraints.
+
+    ```
+    m.shot = bo.UncertainBlock(hybrid, inputs={"v0": m.v0, "psi": m.psi})
+    m.miss = pyo.Objective(expr=m.shot.expectation(lambda y: abs(y - 100)))
+    ```
+
+    Args:
+        predictor: Any learned model.
+        inputs: A Var, expression or number for each input, by name. With `index`, a function of the index.
+        index: A Pyomo Set, for one block at each of its members. The blocks are uncorrelated.
+        noise: Whether the outputs are the next observation, or the underlying response.
+        formulation: "compact" uses closed forms on a few weighted scenarios. "extensive" is the paper's:
+            every posterior sample with every Gauss–Hermite node, and slack variables for absolute values,
+            which are right only where the solver pushes them down.
+        nodes: The number of nodes of the extensive form.
+        combine: The extensive form's y = f(eta, delta); their sum by default.
+    """
+
+    _ComponentDataClass = UncertainBlockData
+
+    def __new__(cls, *_: Any, index: Any = None, **__: Any) -> Any:
+        if cls is not UncertainBlock:
+            return object.__new__(cls)
+        return object.__new__(ScalarUncertainBlock if index is None else IndexedUncertainBlock)
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        inputs: Mapping[str, Any] | Callable[..., Mapping[str, Any]],
+        *,
+        index: Any = None,
+        noise: bool = True,
+        formulation: str = "compact",
+        nodes: int = 10,
+        combine: Callable[..., Any] | None = None,
+    ) -> None:
+        if not isinstance(predictor, Predictor):
+            raise ModelError(
+                "UncertainBlock needs a predictor, as from bo.calibrate, bo.fit_gp or bo.fit_bnn, "
+                f"not {type(predictor).__name__}."
+            )
+        if formulation not in ("compact", "extensive"):
+            raise ModelError(f'formulation must be "compact" or "extensive", not {formulation!r}.')
+        if formulation == "compact" and (combine is not None or nodes != 10):
+            raise ModelError('nodes and combine belong to formulation="extensive".')
+        if not (isinstance(nodes, int) and 1 <= nodes <= 200):
+            raise ModelError(f"nodes must be a whole number from 1 to 200, not {nodes!r}.")
+        if index is None:
+            # Checked now, so that a mistake leaves nothing half built on the user's model.
+            Source(predictor, inputs, noise)  # type: ignore[arg-type]
+        rule = _Rule(predictor, inputs, noise, (nodes, combine) if formulation == "extensive" else None)
+        pyo.Block.__init__(self, *(() if index is None else (index,)), rule=rule)
+
+    def construct(self, data: Any = None) -> None:
+        try:
+            super().construct(data)
+        except ModelError:
+            if self.parent_block() is not None:
+                self.parent_block().del_component(self)
+            raise
+        if not any(subset.ctype.__name__ == "ContinuousSet" for subset in self._index_subsets()):
+            self._rule = None
+
+    def _index_subsets(self) -> list[Set]:
+        return list(self.index_set().subsets()) if self.is_indexed() else []
+
+
+class ScalarUncertainBlock(UncertainBlockData, UncertainBlock):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._suppress_ctypes: set[type] = set()
+        UncertainBlockData.__init__(self, component=self)
+        UncertainBlock.__init__(self, *arguments, **options)
+        self._data[None] = self
+        self._index = None
+
+    display = ScalarBlock.display
+
+
+class IndexedUncertainBlock(UncertainBlock):
+    def check(self) -> pd.DataFrame:
+        """`check` of every entry."""
+        return pd.concat([block.check() for block in self.values()])
+
+    def refine(self) -> None:
+        """`refine` every entry."""
+        for block in self.values():
+            block.refine()
+
+    def initialize(self, *_: Any, **__: Any) -> None:
+        """`initialize` every entry."""
+        for block in self.values():
+            block.initialize()

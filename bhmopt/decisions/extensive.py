@@ -1,0 +1,188 @@
+"""The stochastic program of Wang, Eugene and Dowling as they print it: every sample with every node."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+
+from bhmopt.decisions.measures import Measure
+from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.selection import Assessment
+from bhmopt.decisions.source import current_values
+from bhmopt.decisions.unknowns import assign
+from bhmopt.errors import LimitError, ModelError
+from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
+from bhmopt.scenarios.quadrature import gauss_hermite
+
+MAX_SCENARIOS = 500_000
+
+
+class ExtensiveForm:
+    """Declares on `block`, for samples s and Gauss–Hermite nodes j:
+
+    delta[j] = μ(x) + √2 z[j] σ(x),   eta[s] = η(x, θ[s]),   y[s, j] = f(eta[s], delta[j]).
+    """
+
+    def __init__(self, block: Any, nodes: int, combine: Callable[..., Any] | None) -> None:
+        self.block, self.source = block, block.source
+        hybrid = self.source.predictor
+        self.discrepancy = getattr(hybrid, "shared_discrepancy", None)
+        if self.discrepancy is None or len(hybrid.outputs) > 1:
+            raise ModelError(
+                'formulation="extensive" needs a hybrid model with one output, and one discrepancy that all '
+                'draws share, as method="sequential" gives. The default formulation takes any predictor.'
+            )
+        if len(self.source.members) * nodes > MAX_SCENARIOS:
+            raise LimitError(
+                f"{len(self.source.members):,} samples × {nodes} nodes is over the extensive form's limit of "
+                f"{MAX_SCENARIOS:,} scenarios. Use fewer draws, or the default formulation."
+            )
+        self.is_additive = combine is None
+        default = (lambda a, b: a * pyo.exp(b)) if hybrid.signature.log_outputs else (lambda a, b: a + b)
+        self.combine = Formula.trace(
+            lambda eta, delta: (combine or default)(eta, delta), ["eta", "delta"], role="combine"
+        )
+        self.scores, self.node_weights = gauss_hermite(nodes)
+        self._declare()
+        self.initialize()
+
+    def _declare(self) -> None:
+        b, source = self.block, self.source
+        self.xp = xp = BlockAlgebra(b)
+        b.samples, b.nodes = pyo.RangeSet(0, len(source.members) - 1), pyo.RangeSet(0, len(self.scores) - 1)
+        b.sample_weight = pyo.Param(b.samples, initialize=dict(enumerate(source.weights.tolist())))
+        b.node = pyo.Param(b.nodes, initialize=dict(enumerate((self.scores / math.sqrt(2)).tolist())))
+        b.node_weight = pyo.Param(
+            b.nodes, initialize=dict(enumerate((self.node_weights * math.sqrt(math.pi)).tolist()))
+        )
+        b.gp_mean, b.gp_std = pyo.Var(), pyo.Var()
+        b.delta, b.eta, b.y = pyo.Var(b.nodes), pyo.Var(b.samples), pyo.Var(b.samples, b.nodes)
+        mean, std, eta = self._parts(objects(source.inputs)[None], xp)
+        b.gp_mean_equation = pyo.Constraint(expr=b.gp_mean == mean)
+        b.gp_std_equation = pyo.Constraint(expr=b.gp_std == std)
+        b.delta_equation = pyo.Constraint(
+            b.nodes, rule={j: b.delta[j] == b.gp_mean + math.sqrt(2) * b.node[j] * b.gp_std for j in b.nodes}
+        )
+        b.eta_equation = pyo.Constraint(b.samples, rule={s: b.eta[s] == eta[s] for s in b.samples})
+        combined = self._combined(objects(b.eta.values()), objects(b.delta.values()), xp)
+        b.y_equation = self.equations(objects(b.y.values()), combined)
+
+    def equations(self, left: np.ndarray, right: np.ndarray) -> Any:
+        sides = zip(self.block.y, left.flat, right.flat, strict=True)
+        return pyo.Constraint(self.block.samples, self.block.nodes, rule={key: a == b for key, a, b in sides})
+
+    def _parts(self, x: np.ndarray, xp: Any) -> tuple[Any, Any, np.ndarray]:
+        hybrid = self.source.predictor
+        gp = self.discrepancy.gaussians(x[:, : len(self.discrepancy.inputs)], None, xp)
+        eta = hybrid.glass_box_values(x, self.source.members, xp)[:, 0, 0]
+        return gp.mean.item(), xp.sqrt(gp.covariance(self.source.noise).item() + 1e-60), eta
+
+    def _combined(self, eta: np.ndarray, delta: np.ndarray, xp: Any) -> np.ndarray:
+        values = self.combine.evaluate({"eta": eta[:, None], "delta": delta[None, :]}, xp)[""]
+        return np.broadcast_to(values, (len(eta), len(delta))).ravel()
+
+    def numbers(self) -> dict[str, np.ndarray]:
+        """The variables' values at the current inputs, by name."""
+        x = current_values(self.source.inputs)
+        mean, std, eta = self._parts(
+            np.where(np.isnan(x), self.source.ranges().mean(axis=0), x)[None], NUMBERS
+        )
+        delta = mean + std * self.scores
+        return {
+            "gp_mean": mean,
+            "gp_std": std,
+            "delta": delta,
+            "eta": eta,
+            "y": self._combined(eta, delta, NUMBERS),
+        }
+
+    def initialize(self) -> None:
+        self.xp.initialize()
+        for name, values in self.numbers().items():
+            assign(self.block.component(name), values)
+
+
+class ExtensiveExpectation(Risk):
+    """E u(y) = Σ w[s] w[j] u[s, j] / √π, where each |g| that u adds becomes u⁺ + u⁻ with g = u⁺ − u⁻."""
+
+    def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
+        super().__init__(owner, name, factor, measure)
+        formula = measure.formula
+        self.form, self.formula, self.xp = owner.extensive, formula, self.fresh_algebra()
+        self.slacks: list[tuple[Formula, Any, Any]] = []
+        y, leaves = objects(owner.y.values()), [objects([leaf]) for leaf in formula.leaves]
+
+        def on_scenarios(part: Formula) -> Any:
+            return part.evaluate(dict.fromkeys(part.arguments, y), self.xp, leaves)[""]
+
+        utility = 0.0
+        for term in formula.terms():
+            weight, inside = _absolute_value(term)
+            if inside is None:
+                utility = utility + on_scenarios(term)
+                continue
+            plus, minus = (
+                self.xp.add(label, pyo.Var(owner.samples, owner.nodes, within=pyo.NonNegativeReals))
+                for label in ("u_plus", "u_minus")
+            )
+            above, below = objects(plus.values()), objects(minus.values())
+            self.xp.add("slack_equation", self.form.equations(on_scenarios(inside), above - below))
+            self.slacks.append((inside, plus, minus))
+            utility = utility + weight * (above + below)
+        self.u = self.xp.add("u", pyo.Var(owner.samples, owner.nodes))
+        self.xp.add("u_equation", self.form.equations(objects(self.u.values()), utility))
+        total = pyo.quicksum(
+            owner.sample_weight[s] * owner.node_weight[j] * u for (s, j), u in self.u.items()
+        )
+        self.expression.set_value(factor * (total / math.sqrt(math.pi)))
+        self.initialize()
+
+    @property
+    def scenarios(self) -> int:
+        return len(self.u)
+
+    def initialize(self) -> None:
+        for inside, plus, minus in self.slacks:
+            values = self._numbers(inside)
+            assign(plus, np.maximum(values, 0))
+            assign(minus, np.maximum(-values, 0))
+        assign(self.u, self._numbers(self.formula))
+
+    def value(self) -> float:
+        return float(self.form.source.weights @ self._by_sample(self._numbers(self.formula)))
+
+    def assess(self) -> Assessment:
+        weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.formula))
+        value, in_model = (
+            weights @ by_sample,
+            weights @ self._by_sample(current_values(list(self.u.values()))),
+        )
+        error = abs(in_model - value) / (weights @ np.abs(by_sample) + 1e-300)
+        return Assessment(
+            float(value), float(in_model), float(error), error < 1e-3, weights * (by_sample - value)
+        )
+
+    def anchor(self) -> None:
+        """Every sample is a scenario already."""
+
+    def rebuild(self) -> None:
+        self.initialize()
+
+    def _numbers(self, formula: Formula) -> np.ndarray:
+        leaves = np.nan_to_num(current_values(formula.leaves))
+        return formula.evaluate(dict.fromkeys(formula.arguments, self.form.numbers()["y"]), leaves=leaves)[""]
+
+    def _by_sample(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, len(self.form.scores)) @ self.form.node_weights
+
+
+def _absolute_value(term: Formula) -> tuple[float, Formula | None]:
+    """The weight w and the g of a term w·|g(y)|, or no g for any other term."""
+    weight, step = 1.0, term.steps[term.results[""]]
+    if step[0] == "multiply" and term.steps[step[1]][0] == "constant":
+        weight, step = term.steps[step[1]][1], term.steps[step[2]]
+    if step[0] != "abs" or not term.arguments:
+        return weight, None
+    return weight, Formula(term.steps, {"": step[1]}, term.leaves).pruned()

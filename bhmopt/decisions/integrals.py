@@ -1,0 +1,150 @@
+"""Integrals of a function of the outputs under each Gaussian: in closed form if it has one, else by rule."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from bhmopt.decisions.closed_form import closed_form_mean, normal_density
+from bhmopt.decisions.normals import Normals
+from bhmopt.decisions.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
+from bhmopt.expressions.algebra import NUMBERS, Algebra, plus
+from bhmopt.scenarios.quadrature import MAX_NODES, sparse_grid, sparse_grid_size
+
+Function = Callable[[Mapping[str, Any], Algebra], Any]
+
+# At each resolution: Gauss–Hermite nodes for one output, the sparse grid's order for several,
+# and for a probability, segments along the line and the order across it.
+_NODES = (4, 7, 12, 20, 32, 50, 80, 128, 200, 320, 500)
+_ORDERS = (2, 3, 4, 6, 8, 11, 14, 18, 22, 22, 22)
+_SEGMENTS = (2, 4, 8, 12, 20, 32, 64, 128, 256, 512, 1024)
+_ORDERS_ACROSS = (2, 3, 4, 5, 7, 10, 14, 22, 32, 50, 80)
+#: The last two resolutions only serve to judge the others.
+FINEST_RESOLUTION = len(_NODES) - 3
+_CHUNK_ENTRIES = 500_000
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """How a function with no closed form is integrated."""
+
+    resolution: int = 0
+    #: An orthogonal matrix on the standard scores whose first column is the line to slice along.
+    rotation: np.ndarray | None = None
+
+
+class Integrals:
+    """Each method returns one value for each member and point."""
+
+    def __init__(self, normals: Normals, rule: Rule) -> None:
+        self.normals, self.rule, self.xp = normals, rule, normals.xp
+        #: The most nodes that an integral has taken so far; none if all had closed forms.
+        self.nodes = 0
+
+    def pieces(self, function: Function) -> Piecewise:
+        names = self.normals.outputs
+        outputs = {name: Piecewise.output(position, len(names)) for position, name in enumerate(names)}
+        return Piecewise.of(function(outputs, PiecewiseAlgebra(self.xp)))
+
+    def mean(self, *terms: Function) -> Any:
+        """E Σ terms. Those with no closed form share one Gauss–Hermite rule."""
+        exact, remaining = [], []
+        for term in terms:
+            try:
+                exact.append(closed_form_mean(self.pieces(term), self.normals))
+            except NoClosedForm:
+                remaining.append(term)
+        return plus(*exact, self._quadrature(remaining) if remaining else 0.0)
+
+    def probability(self, condition: Function, margin: Function, *, strict: bool = False) -> Any:
+        """P(condition), which holds where `margin` is negative or, unless `strict`, zero."""
+        with suppress(NoClosedForm):
+            return closed_form_mean(
+                self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0)), self.normals
+            )
+        return self._along_lines(margin, lambda line: line.probability_below(strict))
+
+    def excess(self, function: Function) -> Any:
+        """E max(f, 0)."""
+        with suppress(NoClosedForm):
+            return closed_form_mean(self.pieces(lambda y, xp: xp.maximum(function(y, xp), 0.0)), self.normals)
+        return self._along_lines(function, _Line.excess)
+
+    def _quadrature(self, terms: list[Function]) -> Any:
+        dimension = len(self.normals.outputs)
+        nodes, weights = _grid(dimension, (_NODES if dimension == 1 else _ORDERS)[self.rule.resolution])
+        self.nodes = max(self.nodes, len(nodes))
+        size, parts = max(1, _CHUNK_ENTRIES // self.normals.mean.size), []
+        for start in range(0, len(nodes), size):
+            outputs = self.normals.at(nodes[start : start + size])
+            values = plus(*(term(outputs, self.xp) for term in terms))
+            parts.append(self.xp.sum(weights[start : start + size, None, None] * values, axis=0))
+        return plus(*parts)
+
+    def _along_lines(self, function: Function, integral: Callable[["_Line"], Any]) -> Any:
+        """Exact along one direction, for a broken-line fit of `function`, and Gauss–Hermite across it.
+
+        A quadrature of the indicator itself would be a staircase, with errors of several percent.
+        """
+        dimension = len(self.normals.outputs)
+        rotation = np.eye(dimension) if self.rule.rotation is None else self.rule.rotation
+        segments = _SEGMENTS[self.rule.resolution]
+        reach = min(2 + segments / 4, 5.5)
+        knots = np.linspace(-reach, reach, segments + 1)
+        lines, weights = _grid(dimension - 1, _ORDERS_ACROSS[self.rule.resolution])
+        self.nodes = max(self.nodes, len(lines) * len(knots))
+        parts = []
+        for across, weight in zip(lines, weights, strict=True):
+            scores = np.column_stack([knots, np.tile(across, (len(knots), 1))]) @ rotation.T
+            values = self.xp.named("knot", function(self.normals.at(scores), self.xp))
+            parts.append(float(weight) * integral(_Line(knots, values, self.xp)))
+        return plus(*parts)
+
+
+def _grid(dimension: int, order: int) -> tuple[np.ndarray, np.ndarray]:
+    while dimension and order > 3 and sparse_grid_size(dimension, order) > MAX_NODES:
+        order -= 1
+    return sparse_grid(dimension, order)
+
+
+def steepest_rotation(function: Function, normals: Normals) -> np.ndarray:
+    """A rotation whose first axis is where `function` changes fastest at the first point of `normals`."""
+    axes = np.eye(len(normals.outputs))
+    rise = function(normals.at(axes), NUMBERS) - function(normals.at(-axes), NUMBERS)
+    slope = np.nan_to_num(rise[..., 0] @ normals.weights)
+    return np.linalg.qr(np.column_stack([slope if slope.any() else axes.sum(axis=0), axes]))[0]
+
+
+class _Line:
+    """The broken line through `values` at the standard scores `knots`, continued straight at both ends."""
+
+    def __init__(self, knots: np.ndarray, values: np.ndarray, xp: Algebra) -> None:
+        self.xp, self.start = xp, values[:-1]
+        self.knots = knots[:-1, None, None]
+        edges = np.concatenate([[-40.0], knots[1:-1], [40.0]])[:, None, None]
+        self.low, self.high = edges[:-1], edges[1:]
+        self.slope = xp.named("slope", (values[1:] - self.start) / float(knots[1] - knots[0]))
+        self.rises = xp.less_equal(0.0, self.slope)
+        self.flat = xp.equal(self.slope, 0.0)
+        root = xp.named("root", self.knots - self.start / xp.where(self.flat, 1e-100, self.slope))
+        self.root = xp.named("crossing", xp.minimum(xp.maximum(root, self.low), self.high))
+        self.root_cdf = xp.normal_cdf(self.root)
+
+    def probability_below(self, strict: bool) -> Any:
+        xp, low, high = self.xp, ndtr(self.low), ndtr(self.high)
+        level = xp.where((xp.less if strict else xp.less_equal)(self.start, 0.0), high - low, 0.0)
+        crossing = xp.where(self.rises, self.root_cdf - low, high - self.root_cdf)
+        return xp.sum(xp.where(self.flat, level, crossing), axis=0)
+
+    def excess(self) -> Any:
+        xp, intercept = self.xp, self.start - self.slope * self.knots
+
+        def antiderivative(cdf: Any, z: Any, algebra: Algebra) -> Any:
+            return intercept * cdf - self.slope * normal_density(z, algebra)
+
+        at_root = xp.named("partial_mean", antiderivative(self.root_cdf, self.root, xp))
+        at_low, at_high = (antiderivative(ndtr(z), z, NUMBERS) for z in (self.low, self.high))
+        return xp.sum(xp.where(self.rises, at_high - at_root, at_root - at_low), axis=0)

@@ -1,0 +1,131 @@
+"""A predictor tied to the Pyomo expressions that feed it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.collections import ComponentSet
+from pyomo.core.expr import identify_variables
+
+from bhmopt.decisions.normals import Normals
+from bhmopt.errors import ModelError
+from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.units import magnitude
+from bhmopt.predictors.base import Predictor
+from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.solver.expressions import compile_expressions
+from bhmopt.tables import listing
+
+#: Where each draw needs a solve, this many stand for the whole posterior.
+SOLVED_DRAWS = 500
+
+
+class Source:
+    """`inputs` are pure numbers in the predictor's units and order. `members` are the whole posterior."""
+
+    def __init__(self, predictor: Predictor, inputs: Mapping[str, Any], noise: bool) -> None:
+        self.predictor, self.noise = predictor, noise
+        self.inputs = _input_expressions(predictor, inputs)
+        count = len(predictor.weights)
+        self.members = np.arange(count)
+        if predictor.needs_solve and count > SOLVED_DRAWS:
+            self.members = np.linspace(0, count - 1, SOLVED_DRAWS).astype(int)
+        weights = predictor.weights[self.members]
+        self.weights = weights / weights.sum()
+
+    def variables(self) -> list[Any]:
+        """The free variables that feed the predictor."""
+        return free_variables(self.inputs)
+
+    def ranges(self) -> np.ndarray:
+        """Low and high of each input, (2, inputs): its bounds, but no further than the data can speak for."""
+        found = []
+        for name, expression in zip(self.predictor.inputs, self.inputs, strict=True):
+            low, high = bounds_of(expression)
+            if name in self.predictor.signature.data_bounds:
+                least, most = self.predictor.signature.data_bounds[name]
+                reach = (most - least) * (1.0 if np.isfinite(high - low) else 0.25)
+                if max(low, least - reach) < min(high, most + reach):
+                    low, high = max(low, least - reach), min(high, most + reach)
+            found.append(finite_range(expression, low, high))
+        return np.transpose(found)
+
+    def normals(self, x: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
+        """The Gaussians at `x` of some `rows` of `members`, or of all."""
+        members = self.members if rows is None else self.members[rows]
+        everyone = len(members) == len(self.predictor.weights)
+        gaussians = self.predictor.gaussians(x, None if everyone else members)
+        return Normals.of(gaussians, weights, self.predictor.signature, self.noise)
+
+    def expressions(self, rows: np.ndarray, weights: np.ndarray, xp: BlockAlgebra) -> Normals:
+        """The same as Pyomo expressions of the inputs."""
+        x = xp.named("input", objects(self.inputs)[None])
+        gaussians = self.predictor.gaussians(x, self.members[rows], xp)
+        return Normals.of(gaussians, weights, self.predictor.signature, self.noise, xp)
+
+
+def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[Any]:
+    if not isinstance(inputs, Mapping):
+        raise ModelError(
+            f"inputs must be a dict with the keys {listing(predictor.inputs)} or, with index=, a function "
+            "that returns one."
+        )
+    given = {str(name).strip(): value for name, value in inputs.items()}
+    if missing := [name for name in predictor.inputs if name not in given]:
+        raise ModelError(f"inputs lacks {listing(missing)}. The predictor needs {listing(predictor.inputs)}.")
+    if extra := [name for name in given if name not in predictor.inputs]:
+        raise ModelError(f"inputs has {listing(extra)}, but the predictor takes {listing(predictor.inputs)}.")
+    expressions = []
+    for name in predictor.inputs:
+        value = given[name]
+        if is_number(value) and np.isfinite(value):
+            expressions.append(float(value))
+        elif hasattr(value, "is_expression_type") and not value.is_indexed() and value.is_numeric_type():
+            expressions.append(
+                magnitude(value, predictor.signature.units.get(name), role=f"the input {name!r}")
+            )
+        else:
+            shown = repr(value) if np.isscalar(value) else f"a {type(value).__name__}"
+            raise ModelError(f"The input {name!r} must be one Var, expression or finite number, not {shown}.")
+    return expressions
+
+
+def free_variables(expressions: Sequence[Any]) -> list[Any]:
+    return list(ComponentSet(v for e in expressions for v in identify_variables(e, include_fixed=False)))
+
+
+def variable_bounds(variable: Any) -> tuple[float, float]:
+    low, high = variable.bounds
+    return -np.inf if low is None else low, np.inf if high is None else high
+
+
+def bounds_of(expression: Any) -> tuple[float, float]:
+    """The range of `expression` over its variables' bounds. Fixed ones count, as they are often freed later."""
+    variables = list(identify_variables(expression))
+    if not variables:
+        return (pyo.value(expression),) * 2
+    if expression is variables[0]:
+        return variable_bounds(expression)
+    low, high = np.transpose([variable_bounds(variable) for variable in variables])
+    if np.isfinite(high - low).all():
+        points = low + (high - low) * np.clip(1.4 * spread_points(64, len(variables)) - 0.2, 0, 1)
+        values = compile_expressions([expression], variables)(points)
+        if np.isfinite(values).all():
+            return values.min(), values.max()
+    return -np.inf, np.inf
+
+
+def finite_range(expression: Any, low: float, high: float) -> tuple[float, float]:
+    """The range itself or, where it is open, a neighbourhood of the current value."""
+    if np.isfinite(high - low):
+        return low, high
+    centre = np.clip(np.nan_to_num(current_values([expression])[0]), low, high)
+    reach = 0.2 * abs(centre) or 1.0
+    return max(low, centre - reach), min(high, centre + reach)
+
+
+def current_values(expressions: Sequence[Any]) -> np.ndarray:
+    """NaN stands for a value that is not set."""
+    return np.array([pyo.value(expression, exception=False) for expression in expressions], dtype=float)

@@ -1,0 +1,87 @@
+"""The quantities that a risk measure leaves to the solver: variables in a block, numbers elsewhere.
+
+A measure asks both for the same things in the same order, so the numbers initialise the variables.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyomo.environ as pyo
+
+from bhmopt.expressions import BlockAlgebra, objects
+
+
+class Unknowns(Protocol):
+    def define(self, label: str, values: np.ndarray) -> np.ndarray:
+        """Stand-ins for `values`."""
+
+    def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
+        """The standard score, at each point, where the increasing function `gap` is zero."""
+
+
+class Variables:
+    def __init__(self, xp: BlockAlgebra) -> None:
+        self.xp = xp
+        self.variables: list[Any] = []
+
+    def define(self, label: str, values: np.ndarray) -> np.ndarray:
+        variables = self._declare(label, values.size)
+        self._require(f"{label}_definition", variables - values.ravel())
+        return variables.reshape(values.shape)
+
+    def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
+        score = self._declare("threshold_score", 1)
+        self._require("quantile_equation", gap(score))
+        return score
+
+    def assign(self, values: Sequence[np.ndarray]) -> None:
+        for variable, numbers in zip(self.variables, values, strict=True):
+            assign(variable, np.nan_to_num(numbers))
+
+    def _declare(self, label: str, count: int) -> np.ndarray:
+        self.variables.append(self.xp.add(label, pyo.Var(range(count))))
+        return objects(self.variables[-1].values())
+
+    def _require(self, label: str, residuals: np.ndarray) -> None:
+        equations = {position: residual == 0 for position, residual in enumerate(residuals)}
+        self.xp.add(label, pyo.Constraint(range(len(residuals)), rule=equations))
+
+
+def assign(variable: Any, values: Any) -> None:
+    """Set every entry of a Var, in order."""
+    for entry, value in zip(variable.values(), np.ravel(values).tolist(), strict=True):
+        entry.set_value(value, skip_validation=True)
+
+
+class Numbers:
+    def __init__(self) -> None:
+        self.values: list[np.ndarray] = []
+
+    def define(self, label: str, values: np.ndarray) -> np.ndarray:
+        self.values.append(values)
+        return values
+
+    def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
+        """Secant steps at every point at once, kept inside a bracket."""
+        previous_gap = gap(guess)
+        previous = np.full(len(previous_gap), guess)
+        low, high = np.full_like(previous, -np.inf), np.full_like(previous, np.inf)
+        score = previous - np.clip(previous_gap / 2, -1, 1)
+        for iteration in range(120):
+            current_gap = gap(score)
+            for at, found in ((previous, previous_gap), (score, current_gap)):
+                low = np.where(found < 0, np.maximum(low, at), low)
+                high = np.where(found > 0, np.minimum(high, at), high)
+            unsettled = (np.abs(current_gap) > 1e-8) & (high - low > 1e-11 * (1 + np.abs(score)))
+            if not unsettled.any():
+                break
+            secant = score - current_gap * (score - previous) / (current_gap - previous_gap)
+            stride = 1 + np.abs(score)
+            cautious = np.where(
+                np.isfinite(high - low), (low + high) / 2, score - np.sign(current_gap) * stride
+            )
+            trusted = (low < secant) & (secant < high) & (np.abs(secant - score) < stride)
+            step = np.where(trusted & (iteration < 8 or iteration % 2 == 1), secant, cautious)
+            previous, previous_gap, score = score, current_gap, np.where(unsettled, step, score)
+        return self.define("score", np.where(np.isfinite(current_gap), score, np.nan))

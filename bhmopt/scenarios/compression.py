@@ -1,0 +1,66 @@
+"""A few weighted members that have the same averages as many."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import nnls
+
+_EXACT_WEIGHT = 300.0
+
+
+def compress(
+    loose: np.ndarray, exact: np.ndarray, *, enough: Callable[[int, float], bool], limit: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Choose members and positive weights under which every feature averages to zero.
+
+    Both arrays are (members, features), centred on their targets and scaled to relative errors.
+    Members are added greedily, with non-negative least squares for the weights, until the `exact`
+    features hold and `enough(members, worst loose error)`, or there are `limit` members.
+    """
+    count = len(loose)
+    features = np.column_stack([loose, _EXACT_WEIGHT * exact, np.full(count, _EXACT_WEIGHT)])
+    target = np.zeros(features.shape[1])
+    target[-1] = _EXACT_WEIGHT
+    # A member's reach is judged on the loose features: the few exact ones are met by any mixture.
+    sizes = np.linalg.norm(loose, axis=1) + np.linalg.norm(exact, axis=1)
+    sizes += np.median(sizes) * 0.1 + 1e-300
+    chosen, weights, residual = np.zeros(0, dtype=int), np.zeros(0), target
+    for _ in range(4 * limit):
+        gain = features @ residual / sizes
+        gain[chosen] = -np.inf
+        batch = min(1 + len(chosen) // 12, limit - len(chosen))
+        chosen = np.concatenate([chosen, np.argpartition(-gain, min(batch, count - 1))[:batch]])
+        weights, distance = nnls(features[chosen].T, target, maxiter=50 * len(chosen))
+        chosen, weights = chosen[weights > 0], weights[weights > 0]
+        stalled = distance > np.linalg.norm(residual) * (1 - 1e-9)
+        residual = target - weights @ features[chosen]
+        # An exact feature that is off by a millionth leaves this residual.
+        holds = np.abs(residual[loose.shape[1] :]).max() < _EXACT_WEIGHT * 1e-5
+        error = np.abs(residual[: loose.shape[1]]).max(initial=0)
+        if stalled or len(chosen) >= limit or (holds and enough(len(chosen), error)):
+            break
+    order = np.argsort(chosen)
+    return chosen[order], weights[order] / weights.sum()
+
+
+def thin(responses: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A weighted subsample of about `count` members, stratified on (members, probes) `responses`.
+
+    Outlying members are kept more often, at lower weight, because they decide the tails.
+    """
+    centred = np.nan_to_num(responses - np.nanmean(responses, axis=0))
+    scores = centred / (np.sqrt(weights @ centred**2) + 1e-300)
+    order = np.argsort(scores @ np.linalg.eigh(scores.T @ scores)[1][:, -1])
+    appeal = weights * (1 + np.mean(scores**2, axis=1))
+    chance = np.minimum(appeal * count / appeal.sum(), 1)
+    kept = np.sort(order[np.diff(np.floor(np.cumsum(chance[order]) + 0.5), prepend=0) > 0])
+    kept_weights = weights[kept] / chance[kept]
+    return kept, kept_weights / kept_weights.sum()
+
+
+def reweight(weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """The nearest weights under which the (members, features) `features` average to zero."""
+    mean = weights @ features
+    centred = features - mean
+    tilt = np.linalg.lstsq(centred.T * weights @ centred, -mean, rcond=1e-10)[0]
+    return weights * (1 + centred @ tilt)

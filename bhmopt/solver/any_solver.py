@@ -1,0 +1,53 @@
+"""One way to call whichever Pyomo solver a user brings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyomo.environ as pyo
+from pyomo.common.errors import ApplicationError, PyomoException
+from pyomo.common.log import LoggingIntercept
+from pyomo.contrib.solver.common.base import LegacySolverWrapper, SolverBase
+from pyomo.contrib.solver.common.results import SolutionStatus
+
+from bhmopt.solver.errors import BhmoptError, SolveError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    optimal: bool
+    #: Why the solver stopped, in its own words.
+    reason: str
+
+
+def available_solver(solver: Any) -> Any:
+    """`solver` itself, or the Pyomo solver of that name."""
+    with LoggingIntercept(module="pyomo"):
+        found = pyo.SolverFactory(solver) if isinstance(solver, str) else solver
+        if not hasattr(found, "available"):
+            raise SolveError(f"solver must be a Pyomo solver or its name, not {type(solver).__name__}.")
+        if not (found.available() if _is_modern(found) else found.available(exception_flag=False)):
+            name = solver if isinstance(solver, str) else getattr(solver, "name", solver)
+            raise SolveError(f"The solver {name!r} is not available. Leave solver out to use bhmopt_ipopt.")
+    return found
+
+
+def run_solver(solver: Any, model: Any) -> Outcome:
+    """Solve, and load the point where the solver stopped, if it gives one, whether optimal or not."""
+    if _is_modern(solver):
+        results = solver.solve(model, load_solutions=False, raise_exception_on_nonoptimal_result=False)
+        if results.solution_status != SolutionStatus.noSolution:
+            results.solution_loader.load_solution()
+        return Outcome(results.solution_status == SolutionStatus.optimal, results.termination_condition.name)
+    try:
+        # The legacy interface logs a warning, or raises, for what is only a failed start.
+        with LoggingIntercept(module="pyomo"):
+            results = solver.solve(model)
+    except BhmoptError:
+        raise
+    except (ApplicationError, PyomoException, ValueError) as error:
+        return Outcome(False, str(error))
+    return Outcome(pyo.check_optimal_termination(results), str(results.solver.termination_condition))
+
+
+def _is_modern(solver: Any) -> bool:
+    return isinstance(solver, SolverBase) and not isinstance(solver, LegacySolverWrapper)
