@@ -2,8 +2,8 @@
 
     python models/measured_data.py FOLDER
 
-FOLDER holds the files that docs/validation.md lists, with their sources. Each model is judged only on times or
-runs that it has not seen.
+FOLDER holds the files that docs/validation.md lists, with their sources. Each model is judged only on times
+or runs that it has not seen.
 """
 
 import argparse
@@ -109,7 +109,8 @@ def main():
             scores = validation.scores.loc[output]
             model, baseline = scores.iloc[-1], scores.iloc[0]
             print(
-                f"| {name} | {output} | {model.name}, {baseline.name} | {model.rmse:.3g}, {baseline.rmse:.3g} "
+                f"| {name} | {output} | {model.name}, {baseline.name} "
+                f"| {model.rmse:.3g}, {baseline.rmse:.3g} "
                 f"| {model.rmse / baseline.rmse:.2f} | {model.crps / baseline.crps:.2f} "
                 f"| {model.coverage:.0%}, {baseline.coverage:.0%} | {'yes' if helps else 'no'} |",
                 flush=True,

@@ -1,5 +1,6 @@
 """A Bayesian neural network that needs only NumPy."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,10 +56,10 @@ class Network(Predictor):
         mean, variance = last.moments(features, xp)
         mean = xp.named("network_mean", mean)
         variance = xp.named("network_variance", variance + self.extrapolation.variance(z, xp))
-        model = variance[..., None] * np.eye(len(self.outputs))
-        return Gaussians(mean, model, self.noise.covariance(z, xp)[None])
+        independent = Gaussians.independent(mean, variance, variance[:1, :1])
+        return replace(independent, noise_covariance=self.noise.covariance(z, xp)[None])
 
-    def chunks(self, points: int) -> Any:
+    def chunks(self, points: int) -> Iterator[slice]:
         # The widest array holds every member's units, not just its outputs.
         widest = max(self.last.mean[0].size, len(self.outputs) ** 2, *self.hidden.widths)
         size = max(1, 250_000 // (len(self.last.mean) * widest))

@@ -1,0 +1,174 @@
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bhmopt as bo
+from tests.mixtures import mixture
+from tests.storage.saved_models import decision, predictors, summary
+
+KINDS = ("gp", "hybrid", "equations", "network", "variational", "affine", "grid")
+VERSION_1 = Path(__file__).parent / "version_1"
+
+WITHOUT_LEARNING_LIBRARIES = """
+import json, sys
+class Absent:
+    def find_spec(name, *_):
+        if name.split(".")[0] in ("torch", "pymc", "pytensor", "arviz", "idaes"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent)
+import bhmopt as bo
+from tests.storage.saved_models import decision, summary
+loaded = {name: bo.load(f"{sys.argv[1]}/{name}") for name in sys.argv[2:]}
+print(json.dumps({name: summary(p) + (decision(p) if name != "grid" else []) for name, p in loaded.items()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def made():
+    return predictors()
+
+
+def rewritten(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+    return target
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_predictor_is_identical_and_saves_to_the_same_bytes(kind, made, tmp_path):
+    made[kind].save(tmp_path / "first")
+    loaded = bo.load(tmp_path / "first")
+    loaded.save(str(tmp_path / "second"))
+    assert type(loaded) is type(made[kind])
+    assert (summary(loaded), repr(loaded)) == (summary(made[kind]), repr(made[kind]))
+    assert loaded.signature == made[kind].signature
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["first", "second"]
+
+
+def test_predictions_and_decisions_are_identical_without_torch_or_pymc(made, tmp_path):
+    for name, predictor in made.items():
+        predictor.save(tmp_path / name)
+    command = [sys.executable, "-c", WITHOUT_LEARNING_LIBRARIES, tmp_path, *made]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
+    assert run.returncode == 0, run.stderr
+    here = {name: summary(p) + (decision(p) if name != "grid" else []) for name, p in made.items()}
+    assert json.loads(run.stdout) == here
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_version_1_files_still_load(kind):
+    expected = pd.read_csv(VERSION_1 / "expected.csv")[kind].tolist()
+    assert summary(bo.load(VERSION_1 / f"{kind}.bhm")) == pytest.approx(expected, rel=1e-7)
+
+
+def test_every_predictor_class_is_covered(made):
+    own = {kind for kind in bo.Predictor.__subclasses__() if kind.__module__.startswith("bhmopt.")}
+    assert {type(predictor) for predictor in made.values()} == own
+
+
+def test_damage_anywhere_is_an_error_or_harmless(made, tmp_path):
+    path, rng = tmp_path / "model", np.random.default_rng(0)
+    made["network"].save(path)
+    whole, refused = path.read_bytes(), 0
+    for position in rng.integers(len(whole), size=150):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 0x10]) + whole[position + 1 :])
+        try:
+            assert summary(bo.load(path)) == summary(made["network"])
+        except bo.DataError:
+            refused += 1
+    assert refused > 100
+    for content in (b"", b"x,y\n1,2\n", whole[:-30], whole[: len(whole) // 2]):
+        path.write_bytes(content)
+        with pytest.raises(bo.DataError, match="damaged"):
+            bo.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (b'"version": 1', b'"version": 2', "version 2.*Upgrade"),
+        (b'"HybridModel"', b'"Path"', "damaged"),
+        (b'"sample_names"', b'"predict"', "damaged"),
+        (b'"sin"', b'"loadtxt"', "not arithmetic"),
+        (b'"kernel": "matern52"', b'"kernel": 5', "damaged"),
+    ],
+)
+def test_a_description_that_is_newer_or_foreign_is_refused(old, new, words, made, tmp_path):
+    made["hybrid"].save(tmp_path / "model")
+    edited = rewritten(tmp_path / "model", tmp_path / "edited", lambda _, content: content.replace(old, new))
+    with pytest.raises(bo.DataError, match=words):
+        bo.load(edited)
+
+
+def test_pickled_arrays_are_refused(made, tmp_path):
+    made["gp"].save(tmp_path / "model")
+    np.save(pickled := io.BytesIO(), np.array([{}], dtype=object))
+    edited = rewritten(
+        tmp_path / "model",
+        tmp_path / "edited",
+        lambda name, old: pickled.getvalue() if name == "0.npy" else old,
+    )
+    with pytest.raises(bo.DataError, match="allow_pickle"):
+        bo.load(edited)
+
+
+def test_a_failed_save_leaves_the_old_file(made, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    made["gp"].save(tmp_path / "model")
+    monkeypatch.setattr(np, "save", full_disk)
+    with pytest.raises(bo.DataError, match="No space"):
+        made["network"].save(tmp_path / "model")
+    assert os.listdir(tmp_path) == ["model"]
+    assert summary(bo.load(tmp_path / "model")) == summary(made["gp"])
+
+
+def test_bad_paths_and_foreign_predictors_are_named(made, tmp_path):
+    for call, path in [
+        (bo.load, "absent"),
+        (bo.load, ""),
+        (made["gp"].save, "no/folder"),
+        (made["gp"].save, ""),
+    ]:
+        with pytest.raises(bo.DataError, match="Cannot"):
+            call(tmp_path / path)
+    with pytest.raises(bo.ModelError, match="LinearMixture"):
+        mixture().save(tmp_path / "model")
+
+
+@dataclass
+class OwnGlassBox:
+    inputs: tuple = ("x",)
+    parameters: tuple = ("k",)
+    outputs: tuple = ("y",)
+    needs_solve: bool = False
+
+    def values(self, x, theta, xp=None):
+        return theta[:, None] * x
+
+    def sensitivities(self, x, theta):
+        return self.values(x, theta), (x + 0 * theta[:, None])[..., None]
+
+
+def test_a_glass_box_that_is_not_formulas_is_asked_for(made, tmp_path):
+    hybrid = bo.HybridModel(OwnGlassBox(), draws={"k": [1.0, 2.0]})
+    hybrid.save(tmp_path / "model")
+    for wrong in (None, OwnGlassBox(parameters=("c",))):
+        with pytest.raises(bo.ModelError, match=r"glass_box=.*'k'"):
+            bo.load(tmp_path / "model", glass_box=wrong)
+    assert summary(bo.load(tmp_path / "model", glass_box=OwnGlassBox())) == summary(hybrid)
+    made["gp"].save(tmp_path / "model")
+    with pytest.raises(bo.ModelError, match="leave out"):
+        bo.load(tmp_path / "model", glass_box=OwnGlassBox())
