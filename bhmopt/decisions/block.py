@@ -14,7 +14,7 @@ from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
 from bhmopt.decisions.normals import Normals
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.selection import Assessment
-from bhmopt.decisions.source import Source
+from bhmopt.decisions.source import Source, Surveys
 from bhmopt.decisions.tracing import trace_outputs
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, Formula
@@ -47,7 +47,7 @@ class UncertainBlockData(BlockData):
         return self._declare(measures.Std(formula), units)
 
     def quantile(self, function: Function, *, level: float) -> Any:
-        """The value that f(y) stays at or below with probability `level`. Bound it for a chance constraint."""
+        """The value that f(y) stays at or below with probability `level`. Use it in chance constraints."""
         check_level(level)
         formula, units = self._trace(function, "quantile")
         return self._declare(measures.Quantile(formula, level), units)
@@ -84,7 +84,7 @@ class UncertainBlockData(BlockData):
             risk.rebuild()
 
     def initialize(self, *_: Any, **__: Any) -> None:
-        """Set the block's own variables from the current inputs. IDAES's arguments are accepted and unused."""
+        """Set the block's own variables from the current inputs. IDAES's arguments are ignored."""
         for part in (self.extensive, self._shared and self._shared.xp, *self.risks.values()):
             if part:
                 part.initialize()
@@ -132,9 +132,7 @@ class UncertainBlockData(BlockData):
 
 
 def _identity(measure: measures.Measure, factor: Any) -> Hashable:
-    formula = measure.formula
-    level = getattr(measure, "level", None)
-    return measure.name, level, str(factor), formula.steps, tuple(map(id, formula.leaves))
+    return measure.identity, str(factor), tuple(map(id, measure.formula.leaves))
 
 
 def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
@@ -154,15 +152,16 @@ def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
 
 
 class _Rule:
-    """Connects each entry of a block. It outlives construction only to serve new points of a ContinuousSet."""
+    """Connects each entry of a block. It is kept only to serve new points of a ContinuousSet."""
 
     def __init__(self, predictor: Predictor, inputs: Any, noise: bool, extensive: Any) -> None:
         self.predictor, self.inputs, self.noise, self.extensive = predictor, inputs, noise, extensive
+        self.surveys = Surveys()
 
     def __call__(self, block: UncertainBlockData, *index: Any) -> None:
         indexed = block.parent_component().is_indexed()
         inputs = self.inputs(*index) if indexed and callable(self.inputs) else self.inputs
-        block._connect(Source(self.predictor, inputs, self.noise), self.extensive)
+        block._connect(Source(self.predictor, inputs, self.noise, self.surveys), self.extensive)
 
 
 class UncertainBlock(pyo.Block):
@@ -216,7 +215,7 @@ class UncertainBlock(pyo.Block):
             raise ModelError(f"nodes must be a whole number from 1 to 200, not {nodes!r}.")
         if index is None:
             # Checked now, so that a mistake leaves nothing half built on the user's model.
-            Source(predictor, inputs, noise)  # type: ignore[arg-type]
+            Source(predictor, inputs, noise, Surveys())  # type: ignore[arg-type]
         rule = _Rule(predictor, inputs, noise, (nodes, combine) if formulation == "extensive" else None)
         pyo.Block.__init__(self, *(() if index is None else (index,)), rule=rule)
 

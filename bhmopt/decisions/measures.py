@@ -1,7 +1,7 @@
 """The risk measures, each written once for numbers and for Pyomo expressions."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -36,6 +36,11 @@ class Measure:
     name: ClassVar[str]
     #: The error against the whole posterior that a solution may have, relative to `error_scale`.
     tolerance: ClassVar[float] = 1e-3
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for measures that are the same function of their outputs and leaves."""
+        return self.name, getattr(self, "level", None), self.formula.steps
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         raise NotImplementedError

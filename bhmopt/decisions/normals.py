@@ -19,7 +19,7 @@ VARIANCE_FLOOR = 1e-60
 
 @dataclass(frozen=True, eq=False)
 class Normals:
-    """A weighted set of Gaussians at each of some points. Values per member have the shape (members, points)."""
+    """Weighted Gaussians at each of some points. Values per member have the shape (members, points)."""
 
     outputs: tuple[str, ...]
     logarithmic: np.ndarray

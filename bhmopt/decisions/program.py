@@ -70,7 +70,7 @@ class Program:
             variable.set_value(value, skip_validation=True)
 
     def ranges(self) -> np.ndarray:
-        """Where to start each decision, (2, decisions): in its bounds, and near the data if it is an input."""
+        """Where to start each decision, (2, decisions): in its bounds and, for an input, near the data."""
         found = ComponentMap((v, finite_range(v, *variable_bounds(v))) for v in self.decisions)
         for block in self.blocks:
             for expression, (low, high) in zip(block.source.inputs, block.source.ranges().T, strict=True):

@@ -232,7 +232,7 @@ class Selection:
         return np.maximum(scale, self.measure.least_scale(finite)) if survey and len(finite) else scale
 
     def _near_point(self) -> tuple[Estimate, np.ndarray, float]:
-        """On the whole posterior: the estimate and influences, here and a step along each range; the scale."""
+        """On the whole posterior, here and a step along each range: estimate, influences and scale."""
         point, weights = self.point(), self.source.weights
         inward = np.where(point > (self.low + self.high) / 2, -1, 1)
         steps = np.diag(inward * _STEP * (self.high - self.low))[self.low < self.high]
@@ -241,21 +241,26 @@ class Selection:
         return estimate, influence, self._scale(estimate.value, influence, weights, survey=False)[0]
 
     def _survey_features(self, start: int, stop: int, weights: np.ndarray) -> np.ndarray:
-        estimates = [
-            self._estimate(
-                self._survey(first, min(first + 32, stop)), self.candidates, self.candidate_weights, self.rule
-            )
-            for first in range(start, stop, 32)
-        ]
-        value = np.concatenate([estimate.value for estimate in estimates])
-        influence = np.column_stack([estimate.influence() for estimate in estimates])
+        parts = [self._surveyed(first, min(first + 32, stop)) for first in range(start, stop, 32)]
+        value, influence, *companions = (
+            np.concatenate(pieces, axis=-1) for pieces in zip(*parts, strict=True)
+        )
         scale = self._scale(value, influence, self.candidate_weights, survey=True)
-        companions = zip(*(estimate.companions for estimate in estimates), strict=True)
-        weak = [0.05 * np.column_stack([part() for part in parts]) / scale for parts in companions]
-        features = np.column_stack([influence / scale, *weak])
+        features = np.column_stack([influence / scale, *(0.05 * weak / scale for weak in companions)])
         # The model need not have a value everywhere in the box.
         features = features[:, np.isfinite(features).all(axis=0)]
         return features - weights @ features
+
+    def _surveyed(self, start: int, stop: int) -> list[np.ndarray]:
+        points, rule = self._survey(start, stop), self.rule
+
+        def compute() -> list[np.ndarray]:
+            estimate = self._estimate(points, self.candidates, self.candidate_weights, rule)
+            return [estimate.value, estimate.influence(), *(weak() for weak in estimate.companions)]
+
+        arrays = (points, self.candidates, np.zeros(0) if rule.rotation is None else rule.rotation)
+        key = (self.measure.identity, self.bandwidth, rule.resolution, *(array.tobytes() for array in arrays))
+        return self.source.surveys.remembered(key, compute)
 
 
 def _finer(rule: Rule) -> Rule:

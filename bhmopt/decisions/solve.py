@@ -116,11 +116,12 @@ def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.n
         if not remaining or all(optimum.settled for optimum in leaders):
             apart = [o for o in others if all(_differ(o.attempt, one.attempt, spans) for one in leaders)]
             return leaders + apart
+        loose = [r for r in program.risks if not all(one.assessments[r].settled for one in leaders)]
         for optimum in reversed(leaders):
             optimum.attempt.state.restore()
-            for risk in program.risks:
+            for risk in loose or program.risks:
                 risk.anchor()
-        for risk in program.risks:
+        for risk in loose or program.risks:
             risk.rebuild()
         again = solve_each(program, solver, [Start(optimum.attempt.state) for optimum in leaders])
         attempts = [replace(new, starts=old.attempt.starts) for new, old in zip(again, leaders, strict=True)]
@@ -186,7 +187,7 @@ def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
     violations, decision = min(nearest, key=lambda entry: entry[0][0][0])
     at = ", ".join(f"{v.name} = {value:.6g}" for v, value in zip(program.decisions, decision, strict=True))
     return SolveError(
-        f"{message} The constraints appear infeasible. At the nearest point found{f' ({at})' if at else ''}, "
+        f"{message} The constraints appear infeasible. At the nearest point{f' ({at})' if at else ''}, "
         f"{'; '.join(text for _, text in violations[:3])}. Relax the limit or its level, widen the bounds, or "
         "add data there."
     )

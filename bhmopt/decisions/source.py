@@ -1,6 +1,6 @@
 """A predictor tied to the Pyomo expressions that feed it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,32 @@ from bhmopt.tables import listing
 
 #: Where each draw needs a solve, this many stand for the whole posterior.
 SOLVED_DRAWS = 500
+_REMEMBERED = 64
+
+
+class Surveys:
+    """Recent evaluations over the inputs' ranges, for refinement and other entries of an indexed block."""
+
+    def __init__(self) -> None:
+        self.found: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # Copies of a model start afresh, and so stay small.
+        return Surveys, ()
+
+    def remembered(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self.found:
+            self.found = dict(list(self.found.items())[-_REMEMBERED:]) | {key: compute()}
+        return self.found[key]
 
 
 class Source:
     """`inputs` are pure numbers in the predictor's units and order. `members` are the whole posterior."""
 
-    def __init__(self, predictor: Predictor, inputs: Mapping[str, Any], noise: bool) -> None:
-        self.predictor, self.noise = predictor, noise
+    def __init__(
+        self, predictor: Predictor, inputs: Mapping[str, Any], noise: bool, surveys: Surveys
+    ) -> None:
+        self.predictor, self.noise, self.surveys = predictor, noise, surveys
         self.inputs = _input_expressions(predictor, inputs)
         count = len(predictor.weights)
         self.members = np.arange(count)
@@ -34,10 +53,6 @@ class Source:
             self.members = np.linspace(0, count - 1, SOLVED_DRAWS).astype(int)
         weights = predictor.weights[self.members]
         self.weights = weights / weights.sum()
-
-    def variables(self) -> list[Any]:
-        """The free variables that feed the predictor."""
-        return free_variables(self.inputs)
 
     def ranges(self) -> np.ndarray:
         """Low and high of each input, (2, inputs): its bounds, but no further than the data can speak for."""
@@ -102,7 +117,7 @@ def variable_bounds(variable: Any) -> tuple[float, float]:
 
 
 def bounds_of(expression: Any) -> tuple[float, float]:
-    """The range of `expression` over its variables' bounds. Fixed ones count, as they are often freed later."""
+    """The range of `expression` over its variables' bounds. Fixed ones count: they may be freed later."""
     variables = list(identify_variables(expression))
     if not variables:
         return (pyo.value(expression),) * 2

@@ -62,7 +62,7 @@ def test_the_extensive_form_needs_a_shared_discrepancy():
 
 
 def test_too_large_a_problem_is_refused():
-    with pytest.raises(bo.LimitError, match="600,000|6,000 samples"):
+    with pytest.raises(bo.LimitError, match="6,000 samples"):
         firing_model(published_model(6000), formulation="extensive", nodes=100)
 
 
