@@ -1,11 +1,13 @@
 """A Bayesian neural network that needs only NumPy."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyomo.common.gc_manager import PauseGC
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
@@ -51,9 +53,11 @@ class Network(Predictor):
         hidden, last = self.hidden, self.last
         if members is not None:
             hidden, last = hidden.of_members(members), last.of_members(members)
-        z = xp.named("scaled_input", (x - self.centre) / self.scale)
-        features = stack_features(z, hidden.activations(z, xp, lift=self.formulation == "full"))
-        mean, variance = last.moments(features, xp)
+        # A block has thousands of new nodes and no garbage, so collecting while it is built is wasted.
+        with PauseGC() if xp.symbolic else nullcontext():
+            z = xp.named("scaled_input", (x - self.centre) / self.scale)
+            features = stack_features(z, hidden.activations(z, xp, lift=self.formulation == "full"))
+            mean, variance = last.moments(features, xp)
         mean = xp.named("network_mean", mean)
         variance = xp.named("network_variance", variance + self.extrapolation.variance(z, xp))
         independent = Gaussians.independent(mean, variance, variance[:1, :1])
