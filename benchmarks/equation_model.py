@@ -93,12 +93,13 @@ def on_parmest_scale(draws: pd.DataFrame) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=8, help="experiments in the data")
+    parser.add_argument("--sampler", choices=["importance", "nuts"], default="importance")
     parser.add_argument("--in-process", action="store_true", help="give parmest bhmopt's Ipopt instead")
     arguments = parser.parse_args()
     X, Y = experiments(arguments.rows)
 
     def calibrate(**options: object) -> bo.HybridModel:
-        return bo.calibrate(reactor(), X, Y, priors=PRIORS, seed=0, **options)
+        return bo.calibrate(reactor(), X, Y, priors=PRIORS, sampler=arguments.sampler, seed=0, **options)
 
     def summary(draws: pd.DataFrame) -> list[str]:
         return [f"{draws[name].mean():.2f} ± {draws[name].std():.2f}" for name in ("log_A", "E_kJ")]
@@ -108,11 +109,7 @@ def main() -> None:
         bootstrap = estimator(X, Y).theta_est_bootstrap(200, seed=0)
         peer = time.perf_counter() - start
     rows = [["parmest, 200 bootstrap samples", 200, peer, 1.0, *summary(bootstrap)]]
-    for label, options in {
-        "calibrate(discrepancy=False)": {"discrepancy": False},
-        "calibrate()": {},
-        'calibrate(discrepancy=False, sampler="nuts")': {"discrepancy": False, "sampler": "nuts"},
-    }.items():
+    for label, options in (("calibrate(discrepancy=False)", {"discrepancy": False}), ("calibrate()", {})):
         start = time.perf_counter()
         hybrid = calibrate(**options)
         taken, effective = time.perf_counter() - start, round(hybrid.diagnostics.effective_draws)

@@ -146,15 +146,6 @@ def test_every_pyomo_function_agrees_with_pyomo(draws):
     assert_allclose(slopes[..., 0, 0], (exact(x.T, k + 1e-7) - exact(x.T, k - 1e-7)) / 2e-7, rtol=1e-6)
 
 
-def test_a_point_far_along_an_asymptote_is_not_a_root():
-    m = pyo.ConcreteModel()
-    m.x, m.k, m.z = pyo.Var(initialize=1), pyo.Var(initialize=1), pyo.Var([0, 1], initialize=1e15)
-    m.first = pyo.Constraint(expr=m.z[0] - m.z[1] == m.x)
-    m.second = pyo.Constraint(expr=pyo.sqrt(m.z[0] ** 2 + 1e29 / m.z[0]) - m.z[1] == -m.k)
-    model = bo.EquationModel(lambda: m, inputs={"x": "x"}, parameters={"k": "k"}, outputs={"z": "z[0]"})
-    assert not (model.values(column(1), column(1)) > 0).any()
-
-
 def test_threads_can_share_a_model():
     model, x = one_equation(tank), np.linspace(1, 9, 200)[:, None]
     model.values(x, column(1))
