@@ -45,7 +45,7 @@ def test_a_heat_exchanger_with_a_cube_root():
 
 
 def test_no_draw_of_the_stirred_tank_has_a_negative_concentration():
-    from benchmarks import equation_model as cstr
+    from benchmarks import equation_model_cstr as cstr
 
     x = cstr.experiments(8)[0].to_numpy()
     theta = np.random.default_rng(0).uniform([0, 30_000], [3e7, 60_000], (200, 2))
