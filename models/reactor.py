@@ -33,6 +33,7 @@ PRIORS = {
     "E1": (0.0, 40.0),
     "E2": (0.0, 40.0),
 }
+#: The feeds to design for. The study's replicates take them in turn.
 FEEDS = (2.0, 4.0)
 
 
@@ -105,7 +106,7 @@ def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor
     options = {"input_bounds": INPUT_BOUNDS, "seed": seed}
     return {
         "hybrid": bo.calibrate(glass_box(), X, Y, priors=PRIORS, **options),
-        "glass box": bo.calibrate(glass_box(), X, Y, priors=PRIORS, discrepancy=False, **options),
+        "glass box": bo.calibrate(glass_box(), X, Y, priors=PRIORS, discrepancy=False, draws=500, **options),
         "GP": bo.fit_gp(X, Y, **options),
     }
 
@@ -141,7 +142,7 @@ def best_profit(feed: float) -> float:
 
 def replicate(seed: int) -> pd.DataFrame:
     """Each model's scores on one data set. Coverage is of the true response over the whole input range."""
-    points = _within_bounds(st.qmc.Sobol(3, rng=seed).random(128), list(INPUT_BOUNDS))
+    points = _within_bounds(st.qmc.Sobol(3, rng=seed).random(32), list(INPUT_BOUNDS))
     truth, scores = plant(points), {}
     for name, predictor in learn(*experiments(seed), seed).items():
         prediction = predictor.predict(points, noise=False)
@@ -149,7 +150,7 @@ def replicate(seed: int) -> pd.DataFrame:
         scores[name] = {
             "coverage": ((lower <= truth) & (truth <= upper)).mean(axis=None),
             "RMS error": ((prediction.mean - truth) ** 2).mean(axis=None) ** 0.5,
-            "regret": np.mean([decide(predictor, feed)["regret"] for feed in FEEDS]),
+            "regret": decide(predictor, FEEDS[seed % len(FEEDS)])["regret"],
         }
     table = pd.DataFrame(scores).T
     return table.assign(**{"regret less hybrid's": table["regret"] - table.loc["hybrid", "regret"]})
