@@ -246,8 +246,10 @@ class _Initializer:
             equations.upper[:count],
         )
         solved = self.model._solve(x, self.theta, everything=True)[0]
-        for draw, point in np.argwhere(np.isfinite(solved).all(axis=2)):
-            for variable, value in zip(
-                self.variables[draw][point], solved[draw, point].tolist(), strict=True
-            ):
+        good = np.isfinite(solved).all(axis=2)
+        for draw, point in np.ndindex(good.shape):
+            # A copy with no solution here starts from another draw's, or else from the model's own.
+            source = draw if good[draw, point] else good[:, point].argmax()
+            values = solved[source, point] if good[source, point] else self.model._function.reference
+            for variable, value in zip(self.variables[draw][point], values.tolist(), strict=True):
                 variable.set_value(value, skip_validation=True)

@@ -59,6 +59,11 @@ class ImplicitFunction:
                 self._branch = _Branch(self.system, root, self._n_theta, self._outputs)
                 return
 
+    @property
+    def reference(self) -> np.ndarray:
+        """The anchor's z, or the start if there is no anchor."""
+        return self._start if self._branch is None else self._branch.anchor.z
+
     def solve(
         self, x: np.ndarray, theta: np.ndarray, *, everything: bool = False, slopes: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
