@@ -1,7 +1,12 @@
-"""Hit a target 100 m away after six test shots, with a model that ignores drag."""
+"""Hit a target 100 m away after six test shots, with a model that ignores drag.
+
+The example of Wang, Eugene and Dowling. They print neither data nor true model: both are reconstructed.
+"""
 
 import math
+from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
@@ -11,6 +16,8 @@ import bhmopt as bo
 
 TARGET = 100.0
 NOISE_SD = 5.0
+PRIORS = {"inv_g": (0.001, 1.0)}
+FIGURE = Path("results/ballistics_figure_1.png")
 INPUT_BOUNDS = {"v0": (40.0, 100.0), "psi": (5.7, 85.5)}
 X = pd.DataFrame({"v0": [60.0, 70, 80, 90, 75, 71], "psi": [25.0, 30, 36, 45, 60, 85]})
 Y = pd.DataFrame({"y": [118.18, 159.79, 174.14, 181.67, 143.21, 43.239]})
@@ -65,3 +72,60 @@ def least_miss_model(predictor: bo.Predictor, **options: object) -> pyo.Concrete
     m = firing_model(predictor, **options)
     m.miss = pyo.Objective(expr=m.shot.expectation(lambda y: abs(y - TARGET)))
     return m
+
+
+def summary(predictor: bo.Predictor, solution: bo.Solution) -> dict[str, object]:
+    v0, psi = solution.decision
+    lower, upper = predictor.predict({"v0": v0, "psi": psi}).interval(0.9)
+    return {
+        "v0 (m/s)": v0,
+        "psi (deg)": psi,
+        "expected miss (m)": solution.objective,
+        "90% interval (m)": f"{lower.squeeze():.1f} to {upper.squeeze():.1f}",
+        "true range (m)": true_range(v0, psi),
+    }
+
+
+def draw_figure_1(solved: dict[str, pyo.ConcreteModel]) -> plt.Figure:
+    """A row for each model: the expected miss as a surface, and as contours with the true hits."""
+    figure = plt.figure(figsize=(10.5, 4.2 * len(solved)), layout="constrained")
+    for row, (title, m) in enumerate(solved.items()):
+        surface = bo.objective_surface(m, m.v0, m.psi, points=(50, 55))
+        left = figure.add_subplot(len(solved), 2, 2 * row + 1, projection="3d")
+        right = figure.add_subplot(len(solved), 2, 2 * row + 2)
+        for ax in (left, right):
+            bo.plots.objective_surface(surface, label="Expected miss (m)", ax=ax)
+            ax.set(xlabel="v0 (m/s)", ylabel="psi (deg)")
+        hits = true_range(*np.meshgrid(surface.columns, surface.index))
+        right.contour(surface.columns, surface.index, hits, [TARGET], colors="white", linestyles="--")
+        right.plot([], [], "--", color="white", label="true hits")
+        right.plot(X.v0, X.psi, "kx", label="test shots")
+        right.plot(*surface.stack().idxmin()[::-1], "o", color="gold", markersize=11, label="grid optimum")
+        right.plot(m.v0.value, m.psi.value, "*", color="red", markersize=10, label="Ipopt optimum")
+        right.legend(loc="center right", facecolor="0.75", fontsize=8)
+        right.set_title(title)
+    return figure
+
+
+def main() -> None:
+    predictors = {
+        "bhmopt's default": bo.calibrate(shot, X, Y, priors=PRIORS, input_bounds=INPUT_BOUNDS, seed=0),
+        "The paper's scheme": published_model(),
+        "The paper's printed values": published_model(consistent_units=False),
+    }
+    models = {name: least_miss_model(predictor) for name, predictor in predictors.items()}
+    solutions = {name: bo.solve(m) for name, m in models.items()}
+    print(solutions["bhmopt's default"], end="\n\n")
+    table = pd.DataFrame.from_dict(
+        {name: summary(predictors[name], solutions[name]) for name in models}, orient="index"
+    )
+    print(table.round(2).to_string())
+    FIGURE.parent.mkdir(exist_ok=True)
+    draw_figure_1(
+        {name: models[name] for name in ("The paper's printed values", "bhmopt's default")}
+    ).savefig(FIGURE, dpi=110)
+    print(f"\nSaved {FIGURE}")
+
+
+if __name__ == "__main__":
+    main()

@@ -20,11 +20,11 @@ Function = Callable[[Mapping[str, Any], Algebra], Any]
 # and for a probability, segments along the line and the order across it.
 _NODES = (4, 7, 12, 20, 32, 50, 80, 128, 200, 320, 500)
 _ORDERS = (2, 3, 4, 6, 8, 11, 14, 18, 22, 22, 22)
-_SEGMENTS = (2, 4, 8, 12, 20, 32, 64, 128, 256, 512, 1024)
+_SEGMENTS = (4, 6, 9, 13, 20, 32, 64, 128, 256, 512, 1024)
 _ORDERS_ACROSS = (2, 3, 4, 5, 7, 10, 14, 22, 32, 50, 80)
 #: The last two resolutions only serve to judge the others.
 FINEST_RESOLUTION = len(_NODES) - 3
-_CHUNK_ENTRIES = 500_000
+_CHUNK_ENTRIES = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +77,11 @@ class Integrals:
         dimension = len(self.normals.outputs)
         nodes, weights = _grid(dimension, (_NODES if dimension == 1 else _ORDERS)[self.rule.resolution])
         self.nodes = max(self.nodes, len(nodes))
-        size, parts = max(1, _CHUNK_ENTRIES // self.normals.mean.size), []
-        for start in range(0, len(nodes), size):
-            outputs = self.normals.at(nodes[start : start + size])
+        parts = []
+        for chunk in self._chunks(len(nodes)):
+            outputs = self.normals.at(nodes[chunk])
             values = plus(*(term(outputs, self.xp) for term in terms))
-            parts.append(self.xp.sum(weights[start : start + size, None, None] * values, axis=0))
+            parts.append(self.xp.sum(weights[chunk, None, None] * values, axis=0))
         return plus(*parts)
 
     def _along_lines(self, function: Function, integral: Callable[["_Line"], Any]) -> Any:
@@ -92,16 +92,22 @@ class Integrals:
         dimension = len(self.normals.outputs)
         rotation = np.eye(dimension) if self.rule.rotation is None else self.rule.rotation
         segments = _SEGMENTS[self.rule.resolution]
-        reach = min(2 + segments / 4, 5.5)
+        reach = min(3 + segments / 6, 6)
         knots = np.linspace(-reach, reach, segments + 1)
         lines, weights = _grid(dimension - 1, _ORDERS_ACROSS[self.rule.resolution])
         self.nodes = max(self.nodes, len(lines) * len(knots))
         parts = []
-        for across, weight in zip(lines, weights, strict=True):
-            scores = np.column_stack([knots, np.tile(across, (len(knots), 1))]) @ rotation.T
+        for chunk in self._chunks(len(lines), len(knots)):
+            across = np.tile(lines[chunk], (len(knots), 1))
+            scores = np.column_stack([knots.repeat(len(weights[chunk])), across]) @ rotation.T
             values = self.xp.named("knot", function(self.normals.at(scores), self.xp))
-            parts.append(float(weight) * integral(_Line(knots, values, self.xp)))
+            line = _Line(knots, values.reshape(len(knots), -1, *values.shape[1:]), self.xp)
+            parts.append(self.xp.sum(weights[chunk, None, None] * integral(line), axis=0))
         return plus(*parts)
+
+    def _chunks(self, count: int, nodes_each: int = 1) -> list[slice]:
+        size = max(1, _CHUNK_ENTRIES // (nodes_each * self.normals.mean.size))
+        return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _grid(dimension: int, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -119,18 +125,28 @@ def steepest_rotation(function: Function, normals: Normals) -> np.ndarray:
 
 
 class _Line:
-    """The broken line through `values` at the standard scores `knots`, continued straight at both ends."""
+    """The broken line through `values` at the standard scores `knots`, continued straight at both ends.
+
+    `values` is (knots, lines, members, points). Second differences correct each segment for its bend.
+    """
 
     def __init__(self, knots: np.ndarray, values: np.ndarray, xp: Algebra) -> None:
-        self.xp, self.start = xp, values[:-1]
-        self.knots = knots[:-1, None, None]
-        edges = np.concatenate([[-40.0], knots[1:-1], [40.0]])[:, None, None]
+        self.xp, self.start, self.width = xp, values[:-1], float(knots[1] - knots[0])
+        self.knots = knots[:-1].reshape(-1, 1, 1, 1)
+        edges = np.concatenate([[-40.0], knots[1:-1], [40.0]]).reshape(-1, 1, 1, 1)
         self.low, self.high = edges[:-1], edges[1:]
-        self.slope = xp.named("slope", (values[1:] - self.start) / float(knots[1] - knots[0]))
-        self.rises = xp.less_equal(0.0, self.slope)
-        self.flat = xp.equal(self.slope, 0.0)
-        root = xp.named("root", self.knots - self.start / xp.where(self.flat, 1e-100, self.slope))
-        self.root = xp.named("crossing", xp.minimum(xp.maximum(root, self.low), self.high))
+        rise = xp.named("rise", values[1:] - self.start)
+        self.slope, self.rises, self.flat = rise / self.width, xp.less_equal(0.0, rise), xp.equal(rise, 0.0)
+        # At the fraction θ of a segment, the curve lies bend · θ(1 − θ) below the chord.
+        self.bend = np.zeros(rise.shape, dtype=rise.dtype)
+        self.bend[1:-1] = (rise[2:] - rise[:-2]) / 4
+        rise = xp.named("nonzero_rise", xp.where(self.flat, 1e-100, rise))
+        least, most = ((edge - self.knots) / self.width for edge in (self.low, self.high))
+        fraction = xp.named("fraction", xp.minimum(xp.maximum(-self.start / rise, least), most))
+        # The bounded shift keeps the crossing in its segment, and moving one way, beside a kink.
+        shift = xp.sin(xp.arctan(self.bend[1:-1] / rise[1:-1]))
+        fraction[1:-1] += fraction[1:-1] * (1 - fraction[1:-1]) * shift
+        self.root = xp.named("crossing", self.knots + self.width * fraction)
         self.root_cdf = xp.normal_cdf(self.root)
 
     def probability_below(self, strict: bool) -> Any:
@@ -140,7 +156,11 @@ class _Line:
         return xp.sum(xp.where(self.flat, level, crossing), axis=0)
 
     def excess(self) -> Any:
-        xp, intercept = self.xp, self.start - self.slope * self.knots
+        xp = self.xp
+        # Lowering a chord by a sixth of the bend gives it the curve's mean.
+        intercept = xp.named(
+            "intercept", self.start - self.slope * self.knots - xp.where(self.flat, 0.0, self.bend / 6)
+        )
 
         def antiderivative(cdf: Any, z: Any, algebra: Algebra) -> Any:
             return intercept * cdf - self.slope * normal_density(z, algebra)

@@ -188,6 +188,6 @@ def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
     at = ", ".join(f"{v.name} = {value:.6g}" for v, value in zip(program.decisions, decision, strict=True))
     return SolveError(
         f"{message} The constraints appear infeasible. At the nearest point{f' ({at})' if at else ''}, "
-        f"{'; '.join(text for _, text in violations[:3])}. Relax the limit or its level, widen the bounds, or "
-        "add data there."
+        f"{'; '.join(text for _, text in violations[:3])}. Relax the limit or its level, widen the "
+        "bounds, or add data there."
     )

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The tests run in parallel processes, so each keeps to one thread.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
+
+.PHONY: demo test studies lint benchmarks notebooks
+
+demo: $(VENV)/installed
+	$(BIN)/python models/ballistics.py
+
+test: $(VENV)/installed-test
+	$(PYTEST)
+
+studies: $(VENV)/installed-test
+	$(PYTEST) -m study
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks
+
+# Runs each notebook, and stores it with its output.
+notebooks: $(VENV)/installed-dev
+	$(BIN)/jupyter execute --inplace --timeout=120 notebooks/*.ipynb
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

@@ -1,0 +1,178 @@
+"""Figures. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.errors import ModelError
+from bhmopt.predictors.base import Predictor
+from bhmopt.tables import listing, numeric_table, paired_tables
+
+
+def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:
+    """A histogram of one column of `hybrid.draws`, the first by default, with its median and interval."""
+    if not hasattr(hybrid, "draws"):
+        raise ModelError(f"posterior needs a hybrid model, not {type(hybrid).__name__}.")
+    name = _one_of(name, hybrid.draws.columns, "draws")
+    draws, ax = hybrid.draws[name], _axes(ax)
+    low, median, high = draws.quantile([(1 - level) / 2, 0.5, (1 + level) / 2])
+    ax.axvspan(low, high, color="0.9", label=f"{level:.0%} interval")
+    ax.hist(draws, bins=50, range=tuple(draws.quantile([0.002, 0.998])), density=True)
+    ax.axvline(median, color="black", label="median")
+    return _finish(ax, name, "Posterior density")
+
+
+def prediction_band(
+    predictor: Predictor,
+    X: Any,
+    *,
+    along: str | None = None,
+    output: str | None = None,
+    observed: Any = None,
+    level: float = 0.9,
+    ax: Any = None,
+) -> Any:
+    """The mean and intervals at the rows of `X`, against its column `along` or against its index.
+
+    `observed` is a table of measurements for the same rows.
+    """
+    output, ax = _one_of(output, predictor.outputs, "outputs"), _axes(ax)
+    x = numeric_table(X, "X", columns=list(dict.fromkeys([*predictor.inputs, *([along] if along else [])])))
+    position = (x[along] if along else x.index).to_numpy()
+    order = np.argsort(position, kind="stable")
+    for noise, alpha, what in ((True, 0.2, "next observation"), (False, 0.35, "underlying response")):
+        prediction = predictor.predict(x, noise=noise)
+        lower, upper = (bound[output].iloc[order] for bound in prediction.interval(level))
+        ax.fill_between(
+            position[order], lower, upper, color="C0", alpha=alpha, lw=0, label=f"{level:.0%}, {what}"
+        )
+    ax.plot(position[order], prediction.mean[output].iloc[order], color="C0", label="mean")
+    if observed is not None:
+        x, y = paired_tables(
+            X, observed, inputs=list(x.columns), outputs=[output], allow_missing_outputs=True
+        )
+        ax.plot(x[along] if along else x.index, y[output], "k.", markersize=4, label="observed")
+    return _finish(ax, along or x.index.name or "Row", output)
+
+
+def calibration_curve(validation: Any, *, output: str | None = None, ax: Any = None) -> Any:
+    """For each model of a `bo.cross_validate`, how often central intervals held the held-out values.
+
+    A curve below the diagonal is over-confident. All outputs are pooled unless one is named.
+    """
+    ax, levels, cdf = _axes(ax), np.linspace(0, 1, 101), validation.predictions["cdf"]
+    if output is not None:
+        cdf = cdf.xs(_one_of(output, cdf.index.unique("output"), "outputs"), level="output")
+    ax.plot([0, 1], [0, 1], "--", color="0.5", label="calibrated")
+    for model, values in cdf.groupby(level="model", sort=False):
+        covered = np.abs(values.to_numpy()[:, None] - 0.5) < levels / 2
+        ax.plot(levels, covered.mean(axis=0), label=_text(model))
+    return _finish(ax, "Stated probability", "Share of held-out values covered")
+
+
+def objective_surface(surface: pd.DataFrame, *, label: str = "Objective", ax: Any = None) -> Any:
+    """The table of `bo.objective_surface`, as filled contours or, on 3-D axes, as a surface."""
+    ax, (x, y) = _axes(ax), np.meshgrid(surface.columns, surface.index)
+    if ax.name == "3d":
+        ax.plot_surface(x, y, surface.to_numpy(), cmap="viridis", linewidth=0)
+        ax.set_zlabel(_text(label))
+    else:
+        ax.figure.colorbar(ax.contourf(x, y, surface, levels=16), ax=ax, label=_text(label))
+    return _finish(ax, surface.columns.name, surface.index.name)
+
+
+def scenario_tree(mpc: Any, name: str | None = None, *, ax: Any = None) -> Any:
+    """The last plan for one state or input, the first state by default. Thicker lines are likelier."""
+    limits, plan, ax = mpc.system.states | mpc.system.inputs, mpc.plan, _axes(ax)
+    name = _one_of(name, limits, "states and inputs")
+    for node in plan.index[1:]:
+        ends = plan.loc[[plan.at[node, "parent"], node]]
+        width = 0.6 + 2.5 * np.sqrt(plan.at[node, "probability"])
+        ax.plot(ends["stage"], ends[name], "o-", color="C0", linewidth=width, markersize=3)
+    _draw_near_limits(ax, limits[name])
+    ax.locator_params(axis="x", integer=True)
+    return _finish(ax, "Stage", name)
+
+
+def closed_loop(
+    runs: pd.DataFrame | Mapping[str, pd.DataFrame], names: Sequence[str] | None = None, *, ax: Any = None
+) -> Any:
+    """One run of `bo.simulate`, or several by label, with a panel for each of `names`, and their limits.
+
+    By default every state and input is shown. `ax` holds one axes a panel. Crosses mark steps not ok.
+    """
+    labelled = {"": runs} if isinstance(runs, pd.DataFrame) else runs
+    first = next(iter(labelled.values()))
+    limits = first.attrs.get("limits", {})
+    shown = [names] if isinstance(names, str) else names or limits
+    names = [_one_of(name, first.columns, "columns of the run") for name in shown]
+    if ax is None:
+        size = (7, 0.8 + 1.5 * len(names))
+        ax = _pyplot().subplots(len(names), sharex=True, figsize=size, layout="constrained", squeeze=False)[
+            1
+        ][:, 0]
+    if np.size(ax) != len(names):
+        raise ModelError(f"ax must hold {len(names)} axes, one for each of {listing(names)}.")
+    for panel, name in zip(np.ravel(ax), names, strict=True):
+        for label, run in labelled.items():
+            panel.plot(run["time"], run[name], linewidth=1, label=_text(label))
+            panel.plot(run["time"][~run["ok"]], run[name][~run["ok"]], "x", color="red", markersize=3)
+        _draw_near_limits(panel, limits.get(name))
+        panel.set_ylabel(_text(name))
+    _finish(np.ravel(ax)[0], None, names[0])
+    np.ravel(ax)[-1].set_xlabel("Time")
+    return ax
+
+
+def time_against_violations(study: Any, *, ax: Any = None) -> Any:
+    """For each controller of a `bo.compare_controllers`, its median time, and its share of violating runs.
+
+    The bars are the exact bounds on that share.
+    """
+    ax = _axes(ax)
+    for name, row in study.summary.iterrows():
+        share = row["violating_runs"] / row["runs"]
+        bars = [[share - row["risk_per_run_low"]], [row["risk_per_run_high"] - share]]
+        ax.errorbar(row["median_time"], share, bars, marker="o", capsize=3, label=_text(name))
+    ax.set_ylim(-0.04, 1.04)
+    return _finish(ax, "Median time", "Share of runs with a violation")
+
+
+def _draw_near_limits(ax: Any, limits: Any) -> None:
+    """A limit far from the curves would only squeeze them."""
+    low, high = ax.get_ylim()
+    for limit in limits or ():
+        if isinstance(limit, int | float) and low - (high - low) <= limit <= high + (high - low):
+            ax.axhline(limit, color="black", linestyle="--", linewidth=1)
+
+
+def _one_of(name: str | None, choices: Any, role: str) -> str:
+    if name is None:
+        return next(iter(choices))
+    if name not in choices:
+        raise ModelError(f"{name!r} is none of the {role}: {listing(choices)}.")
+    return name
+
+
+def _text(name: Any) -> str:
+    """Dollar signs in a user's name would start Matplotlib's mathematics."""
+    return "" if name is None else str(name).replace("$", r"\$")
+
+
+def _finish(ax: Any, xlabel: Any, ylabel: Any) -> Any:
+    ax.set(xlabel=_text(xlabel), ylabel=_text(ylabel))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def _axes(ax: Any) -> Any:
+    return _pyplot().subplots(figsize=(6, 3.8), layout="constrained")[1] if ax is None else ax
+
+
+def _pyplot() -> Any:
+    from matplotlib import pyplot
+
+    return pyplot
