@@ -10,8 +10,8 @@ import pandas as pd
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.learning import problem
 from bhmopt.learning.kriging import GammaNoise, krige
-from bhmopt.learning.likelihood import Discrepancy, Likelihood
-from bhmopt.learning.modes import Modes, climb
+from bhmopt.learning.likelihood import Likelihood
+from bhmopt.learning.modes import climb
 from bhmopt.learning.posterior import Posterior
 from bhmopt.learning.priors import read_prior
 from bhmopt.learning.sampling import SAMPLERS, sample
@@ -105,11 +105,11 @@ def calibrate(
     posterior = fit.with_likelihoods(likelihoods)
     modes = problem.joint_modes(posterior, fit, thorough=max(rows) <= SHARED_ABOVE or not discrepancy)
     if joint and discrepancy and shared:
-        posterior, modes = _share_hyperparameters(posterior, modes, fit)
-    z, diagnostics = sample(posterior, modes, sampler, draws, rng)
+        posterior = posterior.given(modes.points[0])
+        modes = climb(posterior, np.concatenate([modes.points[:, : posterior.dimension], fit.points]))
+    z, theta, diagnostics = sample(posterior, modes, sampler, draws, rng)
 
-    table = _draws_table(posterior, z, signature)
-    theta = table[list(box.parameters)].to_numpy()
+    table = _draws_table(posterior, z, theta, signature)
     if discrepancy and not joint:
         mean = theta.mean(axis=0, keepdims=True)
         errors: list[Any] = [
@@ -157,18 +157,10 @@ def _checked_draws(draws: Any, rows: Sequence[int], shared: bool) -> int:
     return int(draws)
 
 
-def _share_hyperparameters(posterior: Posterior, modes: Modes, fit: problem.Fit) -> tuple[Posterior, Modes]:
-    fixed = [
-        likelihood.fixed_at(modes.points[0, block])
-        for likelihood, block in zip(posterior.likelihoods, posterior.blocks, strict=True)
-        if isinstance(likelihood, Discrepancy)
-    ]
-    shared = fit.with_likelihoods(fixed)
-    return shared, climb(shared, np.concatenate([modes.points[:, : shared.dimension], fit.points]))
-
-
-def _draws_table(posterior: Posterior, z: np.ndarray, signature: Signature) -> pd.DataFrame:
-    columns = dict(zip(posterior.glass_box.parameters, posterior.parameters(z)[0].T, strict=True))
+def _draws_table(
+    posterior: Posterior, z: np.ndarray, theta: np.ndarray, signature: Signature
+) -> pd.DataFrame:
+    columns = dict(zip(posterior.glass_box.parameters, theta.T, strict=True))
     for output, likelihood, block in zip(
         signature.outputs, posterior.likelihoods, posterior.blocks, strict=True
     ):

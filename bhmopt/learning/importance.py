@@ -1,4 +1,4 @@
-"""Adaptive importance sampling from a mixture that starts at the modes and grows where it falls short."""
+"""Adaptive importance sampling from a proposal that starts at the modes and grows where it falls short."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,29 +6,33 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tqdm.auto import tqdm
 
+from bhmopt.learning.flow import Blend, Flow
 from bhmopt.learning.mixture import Mixture, shares
 from bhmopt.learning.modes import covariance_factors
 from bhmopt.learning.posterior import Posterior
+from bhmopt.predictors.hybrid import Diagnostics
 
 PARETO_LIMIT = 0.7
 _ROUNDS = 30
-_REMEMBERED_ROUNDS = 4
+_REMEMBERED_ROUNDS = 5
 _MOST_COMPONENTS = 40
 _LEAST_EFFECTIVE = 500
+# A scout counts as missed if a draw there would weigh this many times the average.
+_MISSED_WEIGHT = 50
 
 
 @dataclass(frozen=True)
 class Weighted:
     """Draws from one proposal."""
 
-    proposal: Mixture
+    proposal: Mixture | Blend
     z: np.ndarray
     log_target: np.ndarray
     log_weights: np.ndarray
 
     @classmethod
     def draw(
-        cls, posterior: Posterior, proposal: Mixture, count: int, rng: np.random.Generator
+        cls, posterior: Posterior, proposal: Mixture | Blend, count: int, rng: np.random.Generator
     ) -> "Weighted":
         z = proposal.sample(count, rng)
         # A finite floor lets a batch that missed the posterior altogether be handled like any other.
@@ -40,64 +44,92 @@ class Weighted:
         return Weighted(self.proposal, *map(np.concatenate, pairs))
 
     @property
+    def log_evidence(self) -> float:
+        return float(shares(self.log_weights)[0]) - math.log(len(self.z))
+
+    @property
     def effective(self) -> float:
         return effective_size(self.log_weights) if self.log_target.max() > -1e300 else 1.0
 
 
 def importance_sample(
-    posterior: Posterior, start: Mixture, draws: int, rng: np.random.Generator
-) -> tuple[np.ndarray, float, float] | None:
-    """Equally weighted draws, how many effective ones they are (at least half), and Pareto k.
+    posterior: Posterior, start: Mixture, scouts: np.ndarray, draws: int, rng: np.random.Generator
+) -> tuple[np.ndarray, Diagnostics] | None:
+    """Equally weighted draws, at least half of them effective. None if no proposal passes the checks.
 
-    The proposal adapts until finishing with it is cheaper than adapting further. Only draws from that last
-    proposal are kept. None if no proposal passes the checks.
+    The proposal adapts until finishing with it is cheaper than adapting further, and only draws from that last
+    proposal are kept. It must reach the `scouts`, which are points typical of the posterior.
     """
     size, wanted = max(1000, 80 * start.dimension), max(0.65 * draws, _LEAST_EFFECTIVE)
-    even = (start.weights + 1 / len(start.weights)) / 2
-    proposal = Mixture(even, start.means, 1.1 * start.factors)
+    mixture = Mixture((start.weights + 1 / len(start.weights)) / 2, start.means, 1.1 * start.factors)
+    proposal: Mixture | Blend = mixture
+    heights = posterior.log_density(scouts) if len(scouts) else np.empty(0)
     history: list[Weighted] = []
     for rounds in tqdm(range(1, _ROUNDS + 1), "Importance sampling", disable=None, leave=False, delay=2):
         sample = Weighted.draw(posterior, proposal, size, rng)
+        missed = scouts[
+            heights - proposal.log_density(scouts) > sample.log_evidence + math.log(_MISSED_WEIGHT)
+        ]
+        ready = rounds > 2 and len(missed) <= len(scouts) // 10
         affordable = max(2 * wanted, 1.5 * rounds * size) + wanted * (rounds - 2) / 2
-        while rounds > 2 and (needed := wanted * len(sample.z) / sample.effective) < affordable:
+        while ready and (needed := wanted * len(sample.z) / sample.effective) < affordable:
             if sample.effective >= wanted:
                 k, chosen = pareto_k(sample.log_weights), resample(sample.log_weights, draws, rng)
                 if k > PARETO_LIMIT:
                     break
                 effective = min(draws**2 / np.sum(np.bincount(chosen) ** 2), sample.effective)
                 if effective >= draws / 2:
-                    return sample.z[chosen], effective, k
-            more = max(size // 4, math.ceil(1.05 * needed) - len(sample.z))
+                    return sample.z[chosen], Diagnostics("importance", float(effective), pareto_k=k)
+            more = np.clip(math.ceil(1.05 * needed) - len(sample.z), size // 4, len(sample.z))
             sample = sample.extended(Weighted.draw(posterior, proposal, more, rng))
         history = [*history[1 - _REMEMBERED_ROUNDS :], sample]
-        proposal = _adapted(posterior, history, rng)
+        z, weights, blame = _pooled(history, rng)
+        mixture = _grown(mixture, posterior, z, weights, blame, rng)
+        missed = missed[rng.permutation(len(missed))[: min(4, _MOST_COMPONENTS + 4 - len(mixture.weights))]]
+        mixture = _with_components(mixture, posterior, missed, 0.2)
+        proposal = Blend.fitted(Flow.fitted(start, z, weights), mixture, z, weights)
     return None
 
 
-def _adapted(posterior: Posterior, history: list[Weighted], rng: np.random.Generator) -> Mixture:
-    """Fit the last proposal to the recent rounds' draws, after adding components where it is too thin."""
-    proposal, dimension = history[-1].proposal, posterior.dimension
+def _pooled(history: list[Weighted], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The recent rounds' draws, their weights, and their shares in the variance of the last proposal's weights."""
     z = np.concatenate([sample.z for sample in history])
     log_target = np.concatenate([sample.log_target for sample in history])
     # Weighting against all recent proposals together is far steadier than against each draw's own.
     pooled = np.array([math.log(len(sample.z)) + sample.proposal.log_density(z) for sample in history])
-    weights = _tempered(log_target - shares(pooled)[0], max(100, 5 * dimension))
-    supported = min(_MOST_COMPONENTS, int(1 / (weights @ weights) / (10 + dimension**2 / 2)))
-    added = min(supported - len(proposal.weights), 1 + len(proposal.weights) // 2)
-    if added > 0:
-        # Each draw's contribution to the variance of the last proposal's weights.
-        blame = shares(np.log(weights + 1e-300) + log_target - pooled[-1])[1]
-        seeds = z[rng.choice(len(z), added, replace=False, p=0.9 * blame + 0.1 * weights)]
-        local = Mixture(
-            np.full(added, 1 / added), seeds, covariance_factors(posterior.derivatives(seeds).curvature)
-        )
-        proposal = proposal.joined(local, 0.3)
-    matter = weights > 0.01 / len(z)
+    weights = _tempered(log_target - shares(pooled)[0], max(100, 5 * z.shape[1]))
+    # Light draws are thinned, and the survivors take their weight.
+    least = 0.2 * (weights @ weights)
+    kept = rng.uniform(size=len(z)) * least < weights
+    weights = np.maximum(weights[kept], least)
+    return z[kept], weights / weights.sum(), shares(np.log(weights) + (log_target - pooled[-1])[kept])[1]
+
+
+def _grown(
+    mixture: Mixture,
+    posterior: Posterior,
+    z: np.ndarray,
+    weights: np.ndarray,
+    blame: np.ndarray,
+    rng: np.random.Generator,
+) -> Mixture:
+    """Refit `mixture`, after adding as many components as the draws support where the proposal is too thin."""
+    supported = min(_MOST_COMPONENTS, int(1 / (weights @ weights) / (10 + mixture.dimension**2 / 2)))
+    added = np.clip(supported - len(mixture.weights), 0, 1 + len(mixture.weights) // 2)
+    seeds = z[rng.choice(len(z), added, replace=False, p=0.9 * blame + 0.1 * weights)]
+    mixture = _with_components(mixture, posterior, seeds, 0.3)
     for _ in range(4):
-        proposal = proposal.refitted(z[matter], weights[matter] / weights[matter].sum())
+        mixture = mixture.refitted(z, weights)
     # Small components watch the tails, and are worth more draws than their probability.
-    even = 0.85 * proposal.weights + 0.15 / len(proposal.weights)
-    return replace(proposal, weights=even)
+    return replace(mixture, weights=0.85 * mixture.weights + 0.15 / len(mixture.weights))
+
+
+def _with_components(proposal: Mixture, posterior: Posterior, centres: np.ndarray, share: float) -> Mixture:
+    """Add a component, shaped by the posterior's curvature there, at each of `centres`."""
+    if not len(centres):
+        return proposal
+    factors = covariance_factors(posterior.derivatives(centres).curvature)
+    return proposal.joined(Mixture(np.full(len(centres), 1 / len(centres)), centres, factors), share)
 
 
 def effective_size(log_weights: np.ndarray) -> float:

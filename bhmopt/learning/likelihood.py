@@ -73,6 +73,10 @@ class Likelihood(ABC):
         logs[:, self.free] += np.clip(self.width[self.free] * z, -30, 30)
         return np.exp(logs)
 
+    def fixed_at(self, z: np.ndarray) -> "Likelihood":
+        """The same likelihood with the hyperparameters of the single point `z`."""
+        return replace(self, centre=np.log(self.hyperparameters(z[None])[0]), width=0 * self.width)
+
     def log_prior(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log prior density of z, and its gradient."""
         return -0.5 * np.sum(z**2, axis=1), -z
@@ -202,8 +206,7 @@ class Discrepancy(Likelihood):
     def error(self, residuals: np.ndarray, z: np.ndarray) -> Process:
         return Process(self.kernel, self.data.x, self.data.counts, residuals, *self._split(z))
 
-    def fixed_at(self, z: np.ndarray) -> "SharedDiscrepancy":
-        """The same likelihood with the hyperparameters of the single point `z`."""
+    def fixed_at(self, z: np.ndarray) -> Likelihood:
         process = self.error(np.zeros((1, len(self.data.y))), z[None])
         return SharedDiscrepancy(self.data, np.log(self.hyperparameters(z[None])[0]), 0 * self.width, process)
 

@@ -31,9 +31,12 @@ class Mixture:
     def _log_heights(self) -> np.ndarray:
         return np.log(self.weights) - np.linalg.slogdet(self.factors)[1]
 
+    def standard_draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        normal = rng.standard_normal((count, self.dimension))
+        return normal / np.sqrt(rng.chisquare(self.freedom, (count, 1)) / self.freedom)
+
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        u = rng.standard_normal((count, self.dimension))
-        u /= np.sqrt(rng.chisquare(self.freedom, (count, 1)) / self.freedom)
+        u = self.standard_draws(count, rng)
         parts = np.split(u, np.cumsum(rng.multinomial(count, self.weights))[:-1])
         return np.concatenate([self.means[k] + part @ self.factors[k].T for k, part in enumerate(parts)])
 
@@ -66,13 +69,14 @@ class Mixture:
         means, factors = [], []
         for k in kept:
             share = owned[k] / totals[k]
-            trust = 1 / (1 + (self.dimension + 2) * (share @ share))
+            error = share @ share
+            trust = 1 / (1 + 5 * error)
             pull = trust * share * self.precision(radii[k])
             # In the component's own coordinates, where the sums are well conditioned.
             u = (z - self.means[k]) @ self._inverses[k].T
             shift = pull @ u / (pull.sum() + 1 - trust)
             u -= shift
-            scatter = (u.T * pull) @ u + (1 - trust) * np.eye(self.dimension)
+            scatter = _denoised((u.T * pull) @ u + (1 - trust) * np.eye(self.dimension), error)
             means.append(self.means[k] + self.factors[k] @ shift)
             factors.append(self.factors[k] @ np.linalg.cholesky(scatter))
         return Mixture(totals[kept] / totals[kept].sum(), np.array(means), np.array(factors))
@@ -90,6 +94,14 @@ class Mixture:
 
     def _log_components(self, radii: np.ndarray) -> np.ndarray:
         return self._log_heights[:, None] + self.log_standard(radii)
+
+
+def _denoised(scatter: np.ndarray, error: float) -> np.ndarray:
+    """Shrink correlations by the share of them that sampling `error` explains, as James and Stein would."""
+    scale = np.sqrt(np.diag(scatter))
+    size, diagonal = len(scale), np.diag(scale**2)
+    observed = np.sum(((scatter - diagonal) / scale / scale[:, None]) ** 2) + 1e-300
+    return diagonal + max(0, 1 - size * (size - 1) * error / observed) * (scatter - diagonal)
 
 
 def shares(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from bhmopt.errors import FitError, ModelError
 from bhmopt.learning.mixture import Mixture, shares
 from bhmopt.learning.posterior import Posterior
+from bhmopt.predictors.hybrid import Diagnostics
 
 with warnings.catch_warnings():
     # ArviZ 0.23 announces its successor, which bhmopt also supports.
@@ -85,8 +86,8 @@ class _Density(Op):
 
 def nuts_sample(
     posterior: Posterior, modes: Mixture, draws: int, rng: np.random.Generator
-) -> tuple[np.ndarray, float, float, int]:
-    """Draws, chain after chain; then their effective number, the largest R̂, and the number of divergences."""
+) -> tuple[np.ndarray, Diagnostics]:
+    """Draws, chain after chain, that pass the checks on R̂, effective size and divergences."""
     folded, length = Folded(posterior, modes), max(250, math.ceil(draws / CHAINS))
     for acceptance, tuning, thinning in _ATTEMPTS:
         u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
@@ -97,7 +98,11 @@ def nuts_sample(
             effective = float(np.min([arviz.ess(values) for values in by_chain]))
         mixed = r_hat <= _R_HAT_LIMIT and effective >= max(200, len(z) / 10)
         if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
-            return z[np.arange(draws) * len(z) // draws], min(effective, draws), r_hat, divergences
+            chains = 1 if draws % CHAINS else CHAINS
+            checks = Diagnostics(
+                "nuts", min(effective, draws), chains=chains, r_hat=r_hat, divergences=divergences
+            )
+            return z[np.arange(draws) * len(z) // draws], checks
     raise FitError(
         f"The posterior could not be sampled reliably: NUTS ended with R̂ {r_hat:.3f}, {effective:.0f} "
         f"effective draws and {divergences} divergences. The data may not separate some parameters. Narrow "

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -46,6 +46,14 @@ class Posterior:
         values, slopes = zip(*(prior.value(z[:, i]) for i, prior in enumerate(self.priors)), strict=True)
         return np.array(values).T, np.array(slopes).T
 
+    def coordinates(self, theta: np.ndarray) -> np.ndarray:
+        return np.column_stack([prior.coordinate(theta[:, i]) for i, prior in enumerate(self.priors)])
+
+    def given(self, z: np.ndarray) -> "Posterior":
+        """The posterior of the parameters alone, with the hyperparameters of the single point `z`."""
+        fixed = (one.fixed_at(z[block]) for one, block in zip(self.likelihoods, self.blocks, strict=True))
+        return replace(self, likelihoods=tuple(fixed))
+
     @np.errstate(all="ignore")
     def residuals(self, theta: np.ndarray) -> list[np.ndarray]:
         """y − η(θ) for each output, of shape (points, rows)."""
@@ -58,13 +66,16 @@ class Posterior:
         return np.concatenate([self._log_density(piece) for piece in np.array_split(z, min(pieces, len(z)))])
 
     def _log_density(self, z: np.ndarray) -> np.ndarray:
-        residuals = self.residuals(self.parameters(z)[0])
-        valid = self._count(residuals)
-        total, z = np.full(len(z), -np.inf), z[valid]
-        total[valid] = sum(prior.log_density(z[:, i]) for i, prior in enumerate(self.priors))
-        for likelihood, block, own in zip(self.likelihoods, self.blocks, residuals, strict=True):
-            hyper = z[:, block]
-            total[valid] += likelihood.log_likelihood(own[valid], hyper) + likelihood.log_prior(hyper)[0]
+        prior = np.sum([prior.log_density(z[:, i]) for i, prior in enumerate(self.priors)], axis=0)
+        total, allowed = np.full(len(z), -np.inf), np.flatnonzero(np.isfinite(prior))
+        if len(allowed):
+            residuals = self.residuals(self.parameters(z[allowed])[0])
+            valid = self._count(residuals)
+            kept = allowed[valid]
+            total[kept] = prior[kept]
+            for likelihood, block, own in zip(self.likelihoods, self.blocks, residuals, strict=True):
+                hyper = z[kept][:, block]
+                total[kept] += likelihood.log_likelihood(own[valid], hyper) + likelihood.log_prior(hyper)[0]
         return np.where(np.isfinite(total), total, -np.inf)
 
     @np.errstate(all="ignore")

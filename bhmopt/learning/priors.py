@@ -48,6 +48,21 @@ class Prior:
             return self.high - np.exp(-u), self.scale * np.exp(-u)
         return u, np.full_like(z, self.scale)
 
+    def coordinate(self, value: np.ndarray) -> np.ndarray:
+        """The z at which the parameter is `value`."""
+        return (_unbounded(value, self.low, self.high) - self.centre) / self.scale
+
+    def alternatives(self) -> list["Prior"]:
+        """This prior, then the same in the parameter itself and in its logarithm, with its bounds as walls."""
+
+        def log_pdf(value: np.ndarray) -> np.ndarray:
+            inside = (self.low < value) & (value < self.high)
+            return np.where(inside, 0.0 if self.log_pdf is None else self.log_pdf(value), -np.inf)
+
+        values, own = self.value(self.quantiles)[0], (self.low, self.high)
+        ranges = [(-math.inf, math.inf), (0.0, math.inf)][: 1 + (self.low >= 0)]
+        return [self, *(_prior("", *ends, log_pdf, values) for ends in ranges if ends != own)]
+
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """The log density of z, up to a constant."""
         if self.log_pdf is None:
@@ -59,7 +74,13 @@ class Prior:
     def derivatives(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`log_density`, its slope, and its downward curvature kept positive."""
         below, at, above = self.log_density(z + np.array([[-_STEP], [0], [_STEP]]))
-        return at, (above - below) / (2 * _STEP), np.maximum((2 * at - above - below) / _STEP**2, 0.02)
+        slope, curvature = (above - below) / (2 * _STEP), (2 * at - above - below) / _STEP**2
+        # Within a step of a wall, differences are infinite.
+        return (
+            at,
+            np.nan_to_num(slope, posinf=0, neginf=0),
+            np.maximum(np.nan_to_num(curvature, posinf=0), 0.5),
+        )
 
 
 def read_prior(name: str, given: Any) -> Prior:
@@ -85,11 +106,15 @@ def read_prior(name: str, given: Any) -> Prior:
     )
 
 
+@np.errstate(all="ignore")
+def _unbounded(value: np.ndarray, low: float, high: float) -> np.ndarray:
+    if math.isinf(low):
+        return value if math.isinf(high) else -np.log(high - value)
+    return np.log(value - low) - (np.log(high - value) if math.isfinite(high) else 0)
+
+
 def _prior(name: str, low: float, high: float, log_pdf: Any, quantiles: np.ndarray) -> Prior:
-    with np.errstate(all="ignore"):
-        u = np.log(quantiles - low) if math.isfinite(low) else 0.0
-        u = u - np.log(high - quantiles) if math.isfinite(high) else u
-    u = quantiles if math.isinf(low) and math.isinf(high) else np.atleast_1d(u)
+    u = np.atleast_1d(_unbounded(quantiles, low, high))
     u = u[np.isfinite(u)]
     if len(u) < 10 or u[0] == u[-1]:
         raise ModelError(f"The prior of {name!r} is not a valid distribution. Check its arguments.")

@@ -26,10 +26,9 @@ class Diagnostics:
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float
-    modes: int
     #: How often the glass box was evaluated on the data, and how often it gave no finite value.
-    evaluations: int
-    failed_evaluations: int
+    evaluations: int = 0
+    failed_evaluations: int = 0
     chains: int = 1
     pareto_k: float | None = None
     r_hat: float | None = None
@@ -38,8 +37,6 @@ class Diagnostics:
     def __str__(self) -> str:
         check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
         text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
-        if self.modes > 1:
-            text += f", {self.modes} modes"
         if self.failed_evaluations:
             text += (
                 f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "
