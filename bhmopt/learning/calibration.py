@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import DataError, LimitError, ModelError
 from bhmopt.learning import problem
 from bhmopt.learning.kriging import GammaNoise, krige
 from bhmopt.learning.likelihood import Likelihood
@@ -16,7 +16,7 @@ from bhmopt.learning.posterior import Posterior
 from bhmopt.learning.priors import read_prior
 from bhmopt.learning.sampling import SAMPLERS, sample
 from bhmopt.predictors.base import Signature
-from bhmopt.predictors.glass_box import GlassBox, as_glass_box
+from bhmopt.predictors.glass_box import GlassBox, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
@@ -84,6 +84,7 @@ def calibrate(
     box = _checked_glass_box(glass_box, x, y, priors)
     known = problem.known_noise(noise_sd, list(y))
     signature = Signature.of(x, list(y), log_outputs=problem.positive_outputs(positive, y), units=units)
+    signature = with_own_units(signature, box)
     spans = problem.input_spans(x, input_bounds) if discrepancy else np.empty(0)
     settings, data = problem.observations(x, y, signature.log_outputs)
     rows = [len(own.y) for own in data]
@@ -133,6 +134,8 @@ def _check_choice(option: str, value: Any, choices: Sequence[Any]) -> Any:
 def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors: Any) -> GlassBox:
     if not isinstance(priors, Mapping) or not priors:
         raise ModelError('priors must give each parameter a prior by name, such as {"k": (0, 10)}.')
+    if both := [name for name in x if name in y]:
+        raise DataError(f"X and Y both have the column {listing(both)}. Drop it from X, or rename one.")
     box = as_glass_box(glass_box, list(x), list(priors), y.columns[0])
     if unknown := [name for name in priors if name not in box.parameters]:
         raise ModelError(f"priors names {listing(unknown)}, which the glass box does not use as a parameter.")
@@ -141,6 +144,7 @@ def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors:
             f"Y has the column {listing(absent)}, but the glass box gives only {listing(box.outputs)}. "
             "Return a dict with an entry for each column of Y, or drop the column."
         )
+    box.check_inputs(x)
     return box
 
 

@@ -57,7 +57,8 @@ def _fit(
 ) -> Process:
     """The GP is the discrepancy of a glass box that is a constant."""
     rows, inputs = data.x.shape
-    data = replace(data, rows=np.zeros(rows, dtype=int))
+    # The constant is on the scale of the logarithm already.
+    data = replace(data, rows=np.zeros(rows, dtype=int), logarithmic=False)
     constant = as_glass_box(lambda mean: mean, [], ["mean"], "y")
     fit = problem.Fit(
         Posterior(constant, np.empty((1, 0)), (Prior.normal(data.y.mean(), data.spread),), (0,), ()),
@@ -66,7 +67,7 @@ def _fit(
         np.array([data.spread]),
     )
     # More rows can afford a vaguer prior, which lets an input that does not matter drop out.
-    length_width = np.clip(0.5 * np.sqrt(rows / (5 * inputs)), 0.5, 2)
+    length_width = np.clip(rows / (8 * inputs), 0.5, 3)
     (likelihood,) = fit.discrepancies([noise], kernel, spans, length_width)
     posterior = fit.with_likelihoods([likelihood])
     few = rows <= max(30, _FEW_ROWS_AN_INPUT * inputs)

@@ -28,9 +28,9 @@ with warnings.catch_warnings():
 
 CHAINS = 4
 #: Target acceptance rate, tuning steps and thinning. The second is tried if the first fails its checks.
-_ATTEMPTS = ((0.85, 300, 1), (0.98, 800, 3))
+_ATTEMPTS = ((0.85, 200, 1), (0.97, 500, 2))
 _R_HAT_LIMIT = 1.02
-_DIVERGENT_SHARE_LIMIT = 0.005
+_DIVERGENT_SHARE_LIMIT = 0.01
 _INTERPRETED = {"mode": "FAST_COMPILE", "cxx": ""}
 
 
@@ -73,9 +73,13 @@ class _Density(Op):
 
     def __init__(self, folded: Folded) -> None:
         self.folded = folded
+        #: Whether any point since this was last cleared lay outside the prior, or had no glass-box value.
+        self.met_wall = False
 
     def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
-        outputs[0][0], outputs[1][0] = map(np.asarray, self.folded.log_density_and_gradient(inputs[0]))
+        value, gradient = self.folded.log_density_and_gradient(inputs[0])
+        self.met_wall |= value == -np.inf
+        outputs[0][0], outputs[1][0] = np.asarray(value), gradient
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
         return [cotangents[0] * outputs[1]]
@@ -113,23 +117,22 @@ def nuts_sample(
 def _run_chains(
     folded: Folded, acceptance: float, tuning: int, length: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int]:
-    tally, size = folded.posterior.tally, folded.modes.dimension
+    density, size, divergences = _Density(folded), folded.modes.dimension, 0
     starts = [
         u if np.isfinite(folded.log_density_and_gradient(u)[0]) else 0 * u
         for u in rng.standard_normal((CHAINS, size))
     ]
-    divergences, failures = 0, tally["failed"]
 
     def record(trace: Any, draw: Any) -> None:
-        nonlocal divergences, failures
-        # Stepping to where the glass box has no value also ends a trajectory, but biases nothing.
-        divergences += bool(not draw.tuning and draw.stats[0]["diverging"] and tally["failed"] == failures)
-        failures = tally["failed"]
+        nonlocal divergences
+        # A wall also ends a trajectory, but biases nothing.
+        divergences += bool(not draw.tuning and draw.stats[0]["diverging"] and not density.met_wall)
+        density.met_wall = False
         bar.update()
 
     bar = tqdm(desc="NUTS", total=CHAINS * (tuning + length), disable=None, leave=False)
     with bar, pytensor.config.change_flags(**_INTERPRETED), pm.Model(model=None), np.errstate(all="ignore"):
-        pm.Potential("posterior", _Density(folded)(pm.Flat("u", shape=size))[0])
+        pm.Potential("posterior", density(pm.Flat("u", shape=size))[0])
         trace = pm.sample(
             length,
             tune=tuning,

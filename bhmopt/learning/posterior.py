@@ -102,7 +102,7 @@ class Posterior:
             density, gradient[:, i], curvature[:, i, i] = prior.derivatives(z[:, i])
             value += density
         linearized = self.linearized(z)
-        self._count([residuals for residuals, _ in linearized])
+        self._count([residuals[np.isfinite(value)] for residuals, _ in linearized])
         for likelihood, block, pair in zip(self.likelihoods, self.blocks, linearized, strict=True):
             own = likelihood.derivatives(*pair, z[:, block])
             # The chain rule from the likelihood's own variables to z.

@@ -70,11 +70,11 @@ def observations(
     x: pd.DataFrame, y: pd.DataFrame, positive: Sequence[str]
 ) -> tuple[pd.DataFrame, list[Observations]]:
     """The distinct rows of `x`, and each output's data on them."""
-    settings, setting_of_row = np.unique(x.to_numpy(), axis=0, return_inverse=True)
+    settings, first, setting_of_row = np.unique(x.to_numpy(), True, True, axis=0)
     data = [
         Observations.of(settings, setting_of_row.ravel(), y[name].to_numpy(), name in positive) for name in y
     ]
-    return pd.DataFrame(settings, columns=x.columns), data
+    return x.iloc[first], data
 
 
 def fit_glass_box(
@@ -134,14 +134,15 @@ def _scales(posterior: Posterior, modes: Modes) -> list[float]:
 
 
 def _no_value(posterior: Posterior, settings: pd.DataFrame, outputs: list[str]) -> FitError:
-    centre, where = posterior.parameters(np.zeros((1, len(posterior.priors))))[0], ""
-    for name, one, residuals in zip(outputs, posterior.likelihoods, posterior.residuals(centre), strict=True):
-        if len(bad := one.data.rows[~np.isfinite(residuals[0])]):
+    theta, where = posterior.parameters(np.zeros((1, len(posterior.priors))))[0], ""
+    for name, one, residuals in zip(outputs, posterior.likelihoods, posterior.residuals(theta), strict=True):
+        for row in one.data.rows[~np.isfinite(residuals[0])][:1]:
             kind = "positive" if one.data.logarithmic else "finite"
-            where = f" At the priors' medians, {name!r} is not {kind} at {settings.iloc[bad[0]].to_dict()}."
-    return FitError(
-        f"The glass box fails on the data for every parameter set tried.{where} Check it and the priors."
-    )
+            why = posterior.glass_box.explain(posterior.x[row], theta[0])
+            where = (
+                f" At the priors' medians, {name!r} is not {kind} in row {settings.index[row]} of X: {why}."
+            )
+    return FitError(f"The glass box fails on the data for every parameter set tried.{where}")
 
 
 def joint_modes(posterior: Posterior, fit: Fit, *, thorough: bool = True) -> Modes:
@@ -159,6 +160,8 @@ def joint_modes(posterior: Posterior, fit: Fit, *, thorough: bool = True) -> Mod
 
 def input_spans(x: pd.DataFrame, input_bounds: Mapping[str, Any] | None) -> np.ndarray:
     """The width of each input's declared bounds or, where it has none, of its data."""
+    if not isinstance(input_bounds, Mapping | None):
+        raise ModelError('input_bounds must give (low, high) by input name, such as {"T": (300, 400)}.')
     spans = {name: float(np.ptp(x[name])) for name in x}
     for name, bounds in (input_bounds or {}).items():
         if name not in spans:

@@ -21,7 +21,7 @@ _NARROW = 0.05
 def straightened(
     posterior: Posterior, modes: Modes, rng: np.random.Generator
 ) -> tuple[Posterior, Mixture, np.ndarray]:
-    """The posterior in the coordinates that suit it best, with its modes and the scouts in those coordinates."""
+    """The posterior in the coordinates that suit it best, with its modes and the scouts in them."""
     count, laplace = len(posterior.priors), modes.mixture()
     if np.abs(laplace.factors[:, :count]).max() < _NARROW:
         return posterior, laplace, laplace.means[:0]
@@ -38,7 +38,7 @@ def straightened(
 
 
 def _scout(posterior: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Climb with the prior tilted to peak at one of its own draws, so as to end spread out as the posterior is."""
+    """Climb with the prior tilted to peak at one of its own draws, which spreads the ends along a ridge."""
     starts = np.column_stack([rng.choice(prior.quantiles, _SCOUTS) for prior in posterior.priors])
     tilts = -np.column_stack([prior.derivatives(starts[:, i])[1] for i, prior in enumerate(posterior.priors)])
     z, (value, _, curvature) = ascend(posterior, starts, tilts=tilts, tolerance=0.02, steps=30)
@@ -50,8 +50,8 @@ def _scout(posterior: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, 
 def _straightest(posterior: Posterior, scouts: np.ndarray, curvatures: np.ndarray) -> tuple:
     """Choose each parameter's coordinate, as Box and Cox do, so that one Gaussian fits the scouts best.
 
-    Products and power laws are straight in logarithms, sums in the parameters themselves, and Arrhenius laws in
-    one of each.
+    Products and power laws are straight in logarithms, sums in the parameters themselves, and Arrhenius
+    laws in one of each.
     """
     theta, slopes = posterior.parameters(scouts)
     options = [prior.alternatives() for prior in posterior.priors]
@@ -67,7 +67,7 @@ def _straightest(posterior: Posterior, scouts: np.ndarray, curvatures: np.ndarra
         spread = np.vstack([z - z.mean(axis=0), *(thickness / own[:, :, None]).transpose(0, 2, 1)])
         volume = np.log(np.linalg.svd(spread, compute_uv=False)).sum() + np.log(own).sum(axis=1).mean()
         # The prior's own coordinate has no walls to waste draws on, so another must earn its place.
-        return float(volume + 0.1 * np.count_nonzero(choice))
+        return float(volume + 0.25 * np.count_nonzero(choice))
 
     def improved(choice: tuple[int, ...]) -> tuple[int, ...]:
         for i, own in 2 * list(enumerate(options)):

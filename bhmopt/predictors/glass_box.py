@@ -1,14 +1,20 @@
 """What calibration and hybrid models ask of a physics model, and the kind that is one explicit function."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.derivatives import values_and_gradients
+from bhmopt.expressions.formula import SOURCES
+from bhmopt.expressions.units import magnitude, pyomo_unit
+from bhmopt.predictors.base import Signature
 from bhmopt.tables import listing
 
 
@@ -32,6 +38,16 @@ class GlassBox(Protocol):
     def needs_solve(self) -> bool:
         """Whether each value takes the solution of equations, and so is dear."""
 
+    @property
+    def units(self) -> dict[str, str]:
+        """The units, as text, that the model itself gives its inputs and outputs."""
+
+    def check_inputs(self, X: pd.DataFrame) -> None:
+        """Raise a `DataError` for a row of the clean table `X` that no parameters could suit."""
+
+    def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
+        """Why there is no value at one row of inputs and one of parameters."""
+
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """η, of shape (draws, points, outputs). With a `BlockAlgebra`, `x` and η hold Pyomo expressions."""
 
@@ -51,6 +67,21 @@ class ExplicitModel:
     @property
     def outputs(self) -> tuple[str, ...]:
         return tuple(self.formula.results)
+
+    @property
+    def units(self) -> dict[str, str]:
+        return {}
+
+    def check_inputs(self, X: pd.DataFrame) -> None:
+        """A formula has no bounds."""
+
+    def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
+        computed = self.formula.evaluate_steps(self._arguments(x[None], theta[None]))
+        for value, (operation, *operands) in zip(computed, self.formula.steps, strict=True):
+            if operation not in SOURCES and not np.isfinite(value).all():
+                given = ", ".join(f"{np.asarray(computed[operand]).item():.6g}" for operand in operands)
+                return f"it computes {operation}({given})"
+        return f"it gives {self.values(x[None], theta[None]).ravel().tolist()}"
 
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         values = np.empty((len(theta), len(x), len(self.outputs)), dtype=object if xp.symbolic else float)
@@ -100,3 +131,16 @@ def as_glass_box(
         tuple(name for name in inputs if name in used),
         tuple(name for name in parameters if name in used),
     )
+
+
+def with_own_units(signature: Signature, box: GlassBox) -> Signature:
+    """Add the units that the glass box has itself. Its numbers mean nothing in any others."""
+    own = {name: unit for name, unit in box.units.items() if name in signature.inputs + signature.outputs}
+    for name, unit in signature.units.items():
+        if name in own and not math.isclose(
+            pyo.value(magnitude(pyomo_unit(unit), own[name], role=repr(name))), 1
+        ):
+            raise ModelError(
+                f"{name!r} is given in {unit}, but the glass box has it in {own[name]}. Convert the data."
+            )
+    return replace(signature, units=signature.units | own)

@@ -12,8 +12,9 @@ import pandas as pd
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Gaussians, Predictor, Signature
-from bhmopt.predictors.glass_box import GlassBox, as_glass_box
+from bhmopt.predictors.glass_box import GlassBox, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
+from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
 from bhmopt.tables import listing, numeric_table
 
@@ -100,7 +101,7 @@ class HybridModel(Predictor):
         table = table[list(dict.fromkeys([*box.parameters, *table.columns]))]
         signature = replace(known, inputs=names, outputs=box.outputs)
         vars(self).update(
-            signature=signature.with_units({**known.units, **(units or {})}),
+            signature=with_own_units(signature.with_units({**known.units, **(units or {})}), box),
             glass_box=box,
             samples=table.to_numpy(),
             sample_names=tuple(table.columns),
@@ -149,6 +150,16 @@ class HybridModel(Predictor):
         inputs = self.inputs[: shared[0].x.shape[1]]
         # δ itself is a plain Gaussian, even where it adds to a logarithm.
         return GaussianProcess.of(replace(self.signature, inputs=inputs, log_outputs=()), shared)
+
+    def with_units(self, units: Mapping[str, Any]) -> Self:
+        twin = super().with_units(units)
+        vars(twin).update(signature=with_own_units(twin.signature, self.glass_box))
+        return twin
+
+    def predict(self, X: Any, *, noise: bool = True) -> Prediction:
+        """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
+        self.glass_box.check_inputs(numeric_table(X, "X", columns=self.inputs))
+        return super().predict(X, noise=noise)
 
     def to_arviz(self) -> Any:
         """The draws as an ArviZ trace, with one variable for each column of `draws`."""
