@@ -19,7 +19,7 @@ _MEAN_COSH = 1.3545
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """z = centre + factor · u, where the factor is upper triangular and each uᵢ depends on those after it:
+    """z = centre + factor · u, with an upper triangular factor. Each uᵢ depends on the later ones:
 
         uᵢ = shiftᵢ · features + exp(flareᵢ · features) · sinh(asinh(wᵢ) + leanᵢ),
 
@@ -85,7 +85,6 @@ class Flow:
         return _MEAN_COSH * sinh, np.sqrt(cosh**2 + (2 - _MEAN_COSH**2) * sinh**2)
 
 
-
 def _whitened(base: Mixture, z: np.ndarray) -> np.ndarray:
     return (z - base.means) @ np.linalg.inv(base.factors[0]).T
 
@@ -99,12 +98,19 @@ def _features(base: Mixture, u: np.ndarray, columns: slice | list[int] = slice(N
 
 
 def _regress(
-    features: np.ndarray, gram: np.ndarray, weights: np.ndarray, y: np.ndarray, candidates: np.ndarray, error: float
+    features: np.ndarray,
+    gram: np.ndarray,
+    weights: np.ndarray,
+    y: np.ndarray,
+    candidates: np.ndarray,
+    error: float,
 ) -> np.ndarray:
     """Weighted least squares on the constant and on the significant `candidates`, chosen one at a time."""
     moments, chosen = (weights * y) @ features, [0]
     while True:
-        solved = np.linalg.solve(gram[np.ix_(chosen, chosen)], np.column_stack([moments[chosen], gram[chosen]]))
+        solved = np.linalg.solve(
+            gram[np.ix_(chosen, chosen)], np.column_stack([moments[chosen], gram[chosen]])
+        )
         unexplained = weights @ y**2 - solved[:, 0] @ moments[chosen]
         novelty = np.diag(gram) - np.sum(gram[chosen] * solved[:, 1:], axis=0)
         gains = ((moments - solved[:, 0] @ gram[chosen]) ** 2 / np.maximum(novelty, 0.02))[candidates]

@@ -57,8 +57,8 @@ def importance_sample(
 ) -> tuple[np.ndarray, Diagnostics] | None:
     """Equally weighted draws, at least half of them effective. None if no proposal passes the checks.
 
-    The proposal adapts until finishing with it is cheaper than adapting further, and only draws from that last
-    proposal are kept. It must reach the `scouts`, which are points typical of the posterior.
+    The proposal adapts until finishing with it is cheaper than adapting further, and only draws from that
+    last proposal are kept. It must reach the `scouts`, which are points typical of the posterior.
     """
     size, wanted = max(1000, 80 * start.dimension), max(0.65 * draws, _LEAST_EFFECTIVE)
     mixture = Mixture((start.weights + 1 / len(start.weights)) / 2, start.means, 1.1 * start.factors)
@@ -92,7 +92,7 @@ def importance_sample(
 
 
 def _pooled(history: list[Weighted], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The recent rounds' draws, their weights, and their shares in the variance of the last proposal's weights."""
+    """The recent rounds' draws, their weights, and their shares of the last proposal's variance."""
     z = np.concatenate([sample.z for sample in history])
     log_target = np.concatenate([sample.log_target for sample in history])
     # Weighting against all recent proposals together is far steadier than against each draw's own.
@@ -113,7 +113,7 @@ def _grown(
     blame: np.ndarray,
     rng: np.random.Generator,
 ) -> Mixture:
-    """Refit `mixture`, after adding as many components as the draws support where the proposal is too thin."""
+    """Refit `mixture`, after adding what components the draws support where the proposal is too thin."""
     supported = min(_MOST_COMPONENTS, int(1 / (weights @ weights) / (10 + mixture.dimension**2 / 2)))
     added = np.clip(supported - len(mixture.weights), 0, 1 + len(mixture.weights) // 2)
     seeds = z[rng.choice(len(z), added, replace=False, p=0.9 * blame + 0.1 * weights)]

@@ -53,7 +53,7 @@ class Prior:
         return (_unbounded(value, self.low, self.high) - self.centre) / self.scale
 
     def alternatives(self) -> list["Prior"]:
-        """This prior, then the same in the parameter itself and in its logarithm, with its bounds as walls."""
+        """This prior, then the same in the parameter and in its logarithm, with its bounds as walls."""
 
         def log_pdf(value: np.ndarray) -> np.ndarray:
             inside = (self.low < value) & (value < self.high)

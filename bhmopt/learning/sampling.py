@@ -29,5 +29,8 @@ def sample(
 
         found = nuts_sample(posterior, start, draws, rng)
     z, diagnostics = found
-    counts = {"evaluations": posterior.tally["evaluated"], "failed_evaluations": posterior.tally["failed"]}
-    return z, posterior.parameters(z)[0], replace(diagnostics, **counts)
+    evaluated, failed = posterior.tally["evaluated"], posterior.tally["failed"]
+    diagnostics = replace(
+        diagnostics, modes=len(start.weights), evaluations=evaluated, failed_evaluations=failed
+    )
+    return z, posterior.parameters(z)[0], diagnostics

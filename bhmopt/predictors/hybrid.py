@@ -27,6 +27,8 @@ class Diagnostics:
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float
+    #: How many peaks of the posterior the sampler started from. A flat ridge may count as several.
+    modes: int = 1
     #: How often the glass box was evaluated on the data, and how often it gave no finite value.
     evaluations: int = 0
     failed_evaluations: int = 0
