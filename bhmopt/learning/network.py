@@ -31,10 +31,10 @@ def fit_bnn(
 ) -> Network:
     """Learn `Y` from `X`, whose rows are in time order, with a Bayesian neural network.
 
-    `method="ensemble"` trains `members` (5) tanh networks with `hidden` (32, 16) units, each with an exact
-    Bayesian last layer. A noise term, which may vary with the inputs, is calibrated on held-out blocks of
-    time. An output on which the networks do not clearly beat an affine fit there falls back to that fit, and
-    is listed in `affine_outputs`.
+    `method="ensemble"` trains `members` (5) tanh networks with `hidden` units (32, 16; more above four
+    outputs), each with an exact Bayesian last layer. A noise term, which may vary with the inputs, is
+    calibrated on held-out blocks of time. An output on which the networks do not clearly beat an affine fit
+    there falls back to that fit, and is listed in `affine_outputs`.
 
     `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
     its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian
@@ -50,8 +50,10 @@ def fit_bnn(
     ensemble = method == "ensemble"
     if ensemble and not (variational_layers is None and prior is None and noise_sd is None):
         raise ModelError("variational_layers, prior and noise_sd belong to method='variational'.")
+    data = TrainingData.of(X, Y, positive, units)
     if hidden is None:
-        hidden = (32, 16) if ensemble else (32, 32, 32)
+        last = int(np.clip(4 * data.y.shape[1], 16, 64))
+        hidden = (2 * last, last) if ensemble else (32, 32, 32)
     if np.ndim(hidden) != 1 or (ensemble and len(hidden) == 0):
         raise ModelError(f"hidden must list the units of each layer, such as (32, 16), not {hidden!r}.")
     if members is None:
@@ -61,7 +63,6 @@ def fit_bnn(
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise ModelError(f"{name} must be a positive whole number, not {count!r}.")
 
-    data = TrainingData.of(X, Y, positive, units)
     _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
     options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}
     options |= {"batch_size": batch_size, "rng": np.random.default_rng(seed)}

@@ -31,7 +31,7 @@ class Schedule:
     @classmethod
     def of(cls, rows: int, epochs: int | None, batch_size: int | None) -> "Schedule":
         """Unless `epochs` is given, the effort grows with the square root of the rows, within bounds."""
-        batch_size = batch_size or int(np.clip(1.5 * math.sqrt(rows), 32, 512))
+        batch_size = min(batch_size or 0, rows) or int(np.clip(1.5 * math.sqrt(rows), 32, 512))
         if epochs is None:
             return cls(int(np.clip(40 * math.sqrt(rows), 1200, 6000)), batch_size)
         return cls(math.ceil(epochs * 0.8 * rows / batch_size), batch_size)
@@ -55,6 +55,7 @@ class ScaleMixture:
         return torch.stack(parts).logsumexp(dim=0)
 
 
+@torch.inference_mode(False)
 def train_members(
     z: np.ndarray,
     targets: np.ndarray,
@@ -105,6 +106,7 @@ def train_members(
             yield arrays
 
 
+@torch.inference_mode(False)
 def train_variational(
     z: np.ndarray,
     y: np.ndarray,

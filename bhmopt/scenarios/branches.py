@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from bhmopt.errors import LimitError, ModelError
-from bhmopt.scenarios.moments import Weights, matching_probabilities, moment_costs
+from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs
 
 MAX_BRANCHES = 1025
 _GAUSSIAN_MOMENTS = np.array([[0.0, 1.0, 0.0, 3.0]])
@@ -45,8 +45,8 @@ def sigma_branches(
         multipliers = np.asarray(multiplier, dtype=float)
     except (TypeError, ValueError):
         raise ModelError(f"multiplier must be a number or a list of numbers, not {multiplier!r}.") from None
-    if not np.all(np.isfinite(multipliers) & (multipliers > 0)):
-        raise ModelError(f"Multipliers must be positive and finite, not {multiplier!r}.")
+    if not np.all((multipliers > 0) & (multipliers <= MAX_OFFSET)):
+        raise ModelError(f"Multipliers must be positive and at most {MAX_OFFSET:g}, not {multiplier!r}.")
     if multipliers.ndim == 0:
         multipliers = multipliers * np.arange(1, pairs + 1) / max(pairs, 1)
     if multipliers.shape != (pairs,):

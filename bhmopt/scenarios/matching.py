@@ -12,7 +12,7 @@ import pyomo.environ as pyo
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError
 from bhmopt.scenarios.branches import MAX_BRANCHES
-from bhmopt.scenarios.moments import Weights, matching_probabilities, moment_costs, moments_of
+from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs, moments_of
 from bhmopt.tables import listing, numeric_table
 
 MAX_TERMS = 1_000_000
@@ -81,6 +81,12 @@ def match_moments(
         )
     centre, scale, targets = _sample_moments(numeric_table(samples, "samples", columns=columns))
     z = (points.to_numpy() - centre) / scale
+    if abs(z).max() > MAX_OFFSET:
+        row, column = np.unravel_index(abs(z).argmax(), z.shape)
+        raise DataError(
+            f"Column {columns[column]!r} of points is {abs(z).max():.3g} standard deviations from the samples' "
+            f"mean in row {points.index[row]}. Are both tables in the same units?"
+        )
 
     model = _model(z, targets, costs, nonconvex=False)
     _solve(model, "highs")
@@ -186,7 +192,6 @@ def _solve(model: Any, solver: str, **options: float) -> None:
     results = pyo.SolverFactory(solver).solve(model, options=options, load_solutions=False)
     if not pyo.check_optimal_termination(results):
         raise SolveError(
-            f"Moment matching ended with {results.solver.termination_condition}. "
-            "Check that the points are in the samples' units, and within a few standard deviations of them."
+            f"Moment matching ended with {results.solver.termination_condition}. Try points nearer the mean."
         )
     model.solutions.load_from(results)

@@ -12,6 +12,8 @@ import numpy as np
 from bhmopt.errors import ModelError, SolveError
 
 KINDS = ("mean", "covariance", "skewness", "kurtosis")
+#: The farthest branch, in standard deviations. Its fourth power must stay within what HiGHS accepts.
+MAX_OFFSET = 1000.0
 Weights = Mapping[str, float | Sequence[float]] | Sequence[float] | None
 
 

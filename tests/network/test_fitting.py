@@ -82,7 +82,7 @@ def test_units_seeds_and_global_state_change_nothing(method, curved_data):
     options = {"method": method, "hidden": (6,), "epochs": 8, "seed": 3}
     before = torch.get_rng_state(), pickle.dumps(np.random.get_state()), torch.get_num_threads()
     plain = bo.fit_bnn(X, Y, **options).predict(X)
-    with torch.no_grad():
+    with torch.inference_mode():
         scaled = bo.fit_bnn(X * 1e6 + 5, Y * 1e-7, **options).predict(X * 1e6 + 5)
     assert scaled.mean.to_numpy() * 1e7 == pytest.approx(plain.mean.to_numpy(), abs=1e-4)
     assert scaled.std.to_numpy() * 1e7 == pytest.approx(plain.std.to_numpy(), rel=1e-3)

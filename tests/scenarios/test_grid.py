@@ -96,3 +96,25 @@ def test_a_grid_refuses_nan_and_pyomo(gp):
         grid.lookup([np.nan, 0])
     with pytest.raises(bo.ModelError, match="table"):
         grid.gaussians(objects([1, 2])[None], xp=BlockAlgebra(model))
+
+
+def test_a_fine_grid_steers_like_the_online_frozen_controller():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"T": rng.uniform(0, 2, 30), "u": rng.uniform(0, 1, 30)})
+    Y = pd.DataFrame({"T": 0.1 * np.sin(2 * X["T"]) + 0.05 * X.u})
+    gp = bo.GaussianProcess(X, Y, variance=0.01, length_scales={"T": 1, "u": 1}, noise_variance=4e-4)
+    tank = bo.System(
+        lambda T, u: {"T": 0.7 * T + 0.6 * u}, states={"T": (0, 1.5)}, inputs={"u": (0, 1)}, dt=1
+    )
+
+    def plant(state, inputs):
+        return {"T": 0.7 * state["T"] + 0.65 * inputs["u"] + 0.1 * np.sin(2 * state["T"])}
+
+    def inputs(mismatch):
+        options = {"horizon": 4, "robust_horizon": 2, "treatment": "frozen"}
+        mpc = bo.ScenarioTreeMPC(tank, mismatch, stage_cost=lambda T: (T - 1.45) ** 2, **options)
+        return bo.simulate(mpc, plant, {"T": 0.2}, steps=10)["u"].dropna().to_numpy()
+
+    online = inputs(gp)
+    coarse, fine = (abs(inputs(bo.ScenarioGrid(gp, points=n)) - online).max() for n in (4, 300))
+    assert fine < 2e-3 < coarse / 10

@@ -26,7 +26,7 @@ def around(samples, offsets):
 
 
 @pytest.mark.parametrize("method", ["linear", "nonconvex"])
-@pytest.mark.parametrize(("a", "outer"), [(ROOT3, 1 / 6), (2, 3 / 32), (3, 3 / 162)])
+@pytest.mark.parametrize(("a", "outer"), [(ROOT3, 1 / 6), (2, 3 / 32), (3, 3 / 162), (20, 3 / 320_000)])
 def test_outer_probability_for_a_gaussian(method, a, outer):
     points = pd.DataFrame({"y": 5 + 0.2 * np.array([0, a, -a])}, index=["mean", "hot", "cold"])
     match = bo.match_moments(points, {"y": 5 + 0.2 * NORMAL}, method=method)
@@ -127,6 +127,8 @@ def test_corners_keep_a_correlation_that_the_diagonal_cannot(rho):
         (lambda: bo.sigma_branches(1, count=4), bo.ModelError, "odd"),
         (lambda: bo.sigma_branches(1, count=5, multiplier=[1]), bo.ModelError, "2 multipliers"),
         (lambda: bo.sigma_branches(1, multiplier=-1), bo.ModelError, "positive"),
+        (lambda: bo.sigma_branches(1, multiplier=1e6), bo.ModelError, "at most 1000"),
+        (lambda: bo.match_moments({"y": [0, 1e5]}, {"y": NORMAL}), bo.DataError, "row 1.*same units"),
         (lambda: bo.corner_branches(40), bo.LimitError, "limit"),
         (lambda: bo.match_moments({"y": [0]}, {"x": NORMAL}), bo.DataError, "'y'"),
         (lambda: bo.match_moments({"y": [0]}, {"y": [2, 2]}), bo.DataError, "do not vary"),
