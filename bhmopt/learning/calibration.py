@@ -16,7 +16,7 @@ from bhmopt.learning.posterior import Posterior
 from bhmopt.learning.priors import read_prior
 from bhmopt.learning.sampling import SAMPLERS, sample
 from bhmopt.predictors.base import Signature
-from bhmopt.predictors.glass_box import GlassBox, as_glass_box, with_own_units
+from bhmopt.predictors.glass_box import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
@@ -144,7 +144,8 @@ def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors:
             f"Y has the column {listing(absent)}, but the glass box gives only {listing(box.outputs)}. "
             "Return a dict with an entry for each column of Y, or drop the column."
         )
-    box.check_inputs(x)
+    if isinstance(box, SelfChecking):
+        box.check_inputs(x)
     return box
 
 

@@ -23,7 +23,7 @@ class Flow:
 
         uᵢ = shiftᵢ · features + exp(flareᵢ · features) · sinh(asinh(wᵢ) + leanᵢ),
 
-    with w a standard multivariate t. Hyperparameters come last in z, so the parameters' spread can follow them.
+    with w a standard multivariate t. Hyperparameters come last in z, so the parameters' spread follows them.
     """
 
     #: One component, with a triangular factor.

@@ -13,7 +13,7 @@ from bhmopt.learning.likelihood import Discrepancy, Likelihood, Noise, Observati
 from bhmopt.learning.modes import Modes, climb
 from bhmopt.learning.posterior import Posterior
 from bhmopt.learning.priors import Prior
-from bhmopt.predictors.glass_box import GlassBox
+from bhmopt.predictors.glass_box import GlassBox, SelfChecking
 from bhmopt.predictors.gp import numbers_by_name
 from bhmopt.tables import listing
 
@@ -134,14 +134,13 @@ def _scales(posterior: Posterior, modes: Modes) -> list[float]:
 
 
 def _no_value(posterior: Posterior, settings: pd.DataFrame, outputs: list[str]) -> FitError:
+    box = posterior.glass_box
     theta, where = posterior.parameters(np.zeros((1, len(posterior.priors))))[0], ""
     for name, one, residuals in zip(outputs, posterior.likelihoods, posterior.residuals(theta), strict=True):
         for row in one.data.rows[~np.isfinite(residuals[0])][:1]:
             kind = "positive" if one.data.logarithmic else "finite"
-            why = posterior.glass_box.explain(posterior.x[row], theta[0])
-            where = (
-                f" At the priors' medians, {name!r} is not {kind} in row {settings.index[row]} of X: {why}."
-            )
+            why = f": {box.explain(posterior.x[row], theta[0])}" if isinstance(box, SelfChecking) else ""
+            where = f" At the priors' medians, {name!r} is not {kind} in row {settings.index[row]} of X{why}."
     return FitError(f"The glass box fails on the data for every parameter set tried.{where}")
 
 

@@ -38,6 +38,17 @@ class GlassBox(Protocol):
     def needs_solve(self) -> bool:
         """Whether each value takes the solution of equations, and so is dear."""
 
+    def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """η, of shape (draws, points, outputs). With a `BlockAlgebra`, `x` and η hold Pyomo expressions."""
+
+    def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """η, and ∂η/∂θ of shape (draws, points, outputs, parameters)."""
+
+
+@runtime_checkable
+class SelfChecking(Protocol):
+    """A glass box that also knows its units and bounds, and can say why it failed."""
+
     @property
     def units(self) -> dict[str, str]:
         """The units, as text, that the model itself gives its inputs and outputs."""
@@ -47,12 +58,6 @@ class GlassBox(Protocol):
 
     def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
         """Why there is no value at one row of inputs and one of parameters."""
-
-    def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        """η, of shape (draws, points, outputs). With a `BlockAlgebra`, `x` and η hold Pyomo expressions."""
-
-    def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """η, and ∂η/∂θ of shape (draws, points, outputs, parameters)."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,8 @@ def as_glass_box(
 
 def with_own_units(signature: Signature, box: GlassBox) -> Signature:
     """Add the units that the glass box has itself. Its numbers mean nothing in any others."""
+    if not isinstance(box, SelfChecking):
+        return signature
     own = {name: unit for name, unit in box.units.items() if name in signature.inputs + signature.outputs}
     for name, unit in signature.units.items():
         if name in own and not math.isclose(

@@ -12,7 +12,7 @@ import pandas as pd
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Gaussians, Predictor, Signature
-from bhmopt.predictors.glass_box import GlassBox, as_glass_box, with_own_units
+from bhmopt.predictors.glass_box import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
@@ -160,7 +160,8 @@ class HybridModel(Predictor):
 
     def predict(self, X: Any, *, noise: bool = True) -> Prediction:
         """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
-        self.glass_box.check_inputs(numeric_table(X, "X", columns=self.inputs))
+        if isinstance(self.glass_box, SelfChecking):
+            self.glass_box.check_inputs(numeric_table(X, "X", columns=self.inputs))
         return super().predict(X, noise=noise)
 
     def to_arviz(self) -> Any:
