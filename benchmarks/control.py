@@ -39,8 +39,9 @@ def jet_case(horizon, robust_horizon, steps):
         "system": JET,
         "dynamics": jet.nominal,
         "table": pd.DataFrame({"Ts": [0, 1, -1], "Tg": [0, 5, -5]}),
-        "tree": {"horizon": horizon, "robust_horizon": robust_horizon, "move_penalty": 0.01},
-        "costs": {"terminal_cost": lambda dose: (dose - 1.5) ** 2},
+        "tree": {"horizon": horizon, "robust_horizon": robust_horizon, "move_penalty": 0.1},
+        # Scaled for do-mpc's sake: it takes more iterations on the bare square.
+        "costs": {"terminal_cost": lambda dose: 50 * (dose - 1.5) ** 2},
         "start": {"Ts": 37.05, "Tg": 58.88, "dose": 0.0},
         "inputs": {"P": 3.5, "q": 2.2},
         "noise": [0.2, 0.2, 0],
@@ -48,15 +49,17 @@ def jet_case(horizon, robust_horizon, steps):
     }
 
 
-def reactor_case():
+def reactor_case(**discretisation):
     states = {"CA": (0.1, 2), "CB": (0.1, 2), "TR": (50, 140), "TK": (50, 140)}
     inputs = {"F": (5, 100), "Q": (-8500, 0)}
     rows = [(CB, TR) for CB in (0, 0.02, -0.02) for TR in (0, 0.3, -0.3)]
     return {
-        "system": bo.System(reactor_rates, states=states, inputs=inputs, dt=0.005, continuous=True),
+        "system": bo.System(
+            reactor_rates, states=states, inputs=inputs, dt=0.005, continuous=True, **discretisation
+        ),
         "dynamics": functools.partial(reactor_rates, exp=ca.exp),
         "table": pd.DataFrame(rows, columns=["CB", "TR"]),
-        "tree": {"horizon": 20, "robust_horizon": 1, "move_penalty": 10.0},
+        "tree": {"horizon": 20, "robust_horizon": 1, "move_penalty": 0.1},
         "costs": dict.fromkeys(["stage_cost", "terminal_cost"], lambda CB: (CB - 0.9) ** 2),
         "start": {"CA": 0.8, "CB": 0.5, "TR": 134.14, "TK": 130.0},
         "inputs": {"F": 20.0, "Q": -1000.0},

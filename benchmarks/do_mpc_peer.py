@@ -56,13 +56,13 @@ def peer_controller(
     )
     x = {name: model.x[name] for name in system.states}
     mpc.set_objective(mterm=terminal_cost(x), lterm=stage_cost(x) if stage_cost else ca.SX(0))
-    mpc.set_rterm(**{name: move_penalty / (high - low) ** 2 for name, (low, high) in system.inputs.items()})
+    # do-mpc penalises the moves of the scaled inputs.
+    mpc.set_rterm(**dict.fromkeys(system.inputs, move_penalty))
     for kind, limits in (("_x", system.states), ("_u", system.inputs)):
         for name, (low, high) in limits.items():
             if low is not None:
                 mpc.bounds["lower", kind, name], mpc.bounds["upper", kind, name] = low, high
-                if system.continuous:
-                    mpc.scaling[kind, name] = high - low
+                mpc.scaling[kind, name] = high - low
     template = mpc.get_p_template(len(table))
     for branch, row in enumerate(table.to_numpy()):
         template["_p", branch] = row

@@ -103,11 +103,16 @@ class TreeBlock:
     def set_root(self, state: np.ndarray) -> None:
         write_values(self.states.items, state)
 
+    def pull_towards(self, values: np.ndarray, weights: np.ndarray) -> None:
+        """Penalise each input's squared distance from the plan `values` by its weight."""
+        self.anchors.write(values[self.decisions, self.system.input_columns])
+        self.damping.write(weights)
+
     def start_from(self, values: np.ndarray) -> None:
         """Set every variable from the `values` (nodes, names) of a plan."""
         size = len(self.system.states)
         self.states.write(values[:, :size])
-        self.inputs.write(values[self.decisions, size : size + len(self.system.inputs)])
+        self.inputs.write(values[self.decisions, self.system.input_columns])
         self.slacks.write(0.0)
         if self.system.continuous:
             inner = self.system.inner_states(values[self.decisions])

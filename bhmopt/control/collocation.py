@@ -10,7 +10,7 @@ _ITERATIONS = 30
 
 @functools.cache
 def radau_matrix(points: int) -> np.ndarray:
-    """The matrix A of Radau IIA: the states at the points solve Xᵢ = x + h Σⱼ Aᵢⱼ f(Xⱼ), and the last ends the step."""
+    """A of Radau IIA: the states at the points solve Xᵢ = x + h Σⱼ Aᵢⱼ f(Xⱼ). The last ends the step."""
     legendre = np.polynomial.Legendre
     times = np.sort((legendre.basis(points) - legendre.basis(points - 1)).roots().real + 1) / 2
     powers = np.arange(1, points + 1)

@@ -44,7 +44,6 @@ class Features:
 
 def roll_out(
     system: System,
-    depth: int,
     past: np.ndarray,
     start: np.ndarray,
     inputs: np.ndarray,
@@ -53,10 +52,10 @@ def roll_out(
 ) -> np.ndarray:
     """The states (runs, steps + 1, states) under `inputs` (runs, steps, inputs).
 
-    `adjust(nominal, record)` gives each next state, from the nominal one and the last `depth` + 1 steps.
+    `adjust(nominal, record)` gives each next state, from the nominal one and the last len(past) + 1 steps.
     """
     runs, steps, _ = inputs.shape
-    size = len(start)
+    depth, size = len(past), len(start)
     record = np.empty((runs, depth + steps + 1, len(system.names)))
     record[:, :depth], record[:, depth, :size] = past, start
     record[:, depth:-1, size:] = np.dstack(

@@ -20,6 +20,9 @@ class Limit:
     name: str
     sides: dict[str, Formula]
     stages: range
+    #: The state's position, if this is a state's own lower and upper limit.
+    state: int | None = None
+    terminal: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Goals:
             on_inputs = any(used in system.inputs for side in sides.values() for used in side.arguments)
             limits.append(Limit(name, sides, range(horizon) if on_inputs else range(1, horizon + 1)))
         for name, sides in _conditions(terminal_constraints, final, "terminal_constraints"):
-            limits.append(Limit(name, sides, range(horizon, horizon + 1)))
+            limits.append(Limit(name, sides, range(horizon, horizon + 1), terminal=True))
         taken = [limit.name for limit in limits]
         if twice := next((name for name in taken if taken.count(name) > 1), None):
             raise ModelError(f"Two limits are called {twice!r}. Give the constraint a name of its own.")
@@ -66,10 +69,16 @@ class Goals:
             stages + probabilities[decisions:] @ self.evaluate(self.terminal_cost, values[decisions:])
         )
 
-    def gradient(self, formula: Formula, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Its slopes (rows, len(steps)) along the first names, by central differences."""
+    def gradient(self, limit: Limit, side: str, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """A side's slopes (rows, len(steps)) along the first names, by central differences."""
+        if limit.state is not None:
+            slopes = np.zeros((len(values), len(steps)))
+            slopes[:, limit.state] = 1.0 if side == "upper" else -1.0
+            return slopes
         shifts = np.eye(len(steps), values.shape[1]) * steps[:, None]
-        above, below = self.evaluate(formula, values[:, None] + np.array([shifts, -shifts])[:, None])
+        above, below = self.evaluate(
+            limit.sides[side], values[:, None] + np.array([shifts, -shifts])[:, None]
+        )
         return np.nan_to_num((above - below) / (2 * steps), posinf=0, neginf=0)
 
 
@@ -90,7 +99,7 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
     for state, (lower, upper) in system.states.items():
         bounds = {"lower": (lower, -1), "upper": (upper, 1)}
         if sides := {key: side(state, *bound) for key, bound in bounds.items() if bound[0] is not None}:
-            yield Limit(state, sides, stages)
+            yield Limit(state, sides, stages, system.names.index(state))
 
 
 def _conditions(

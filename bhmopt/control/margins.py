@@ -27,14 +27,14 @@ def missing_margins(
     """
     goals, tree, size = block.goals, block.tree, len(scales.states)
     sides = [
-        (side, nodes)
+        (limit, side, nodes)
         for limit, nodes in zip(goals.limits, block.limit_nodes, strict=True)
-        for side in limit.sides.values()
+        for side in limit.sides
     ]
     if not sides:
         return np.zeros(0), np.zeros(0)
-    nodes = np.concatenate([at for _, at in sides])
-    gradients = [np.vstack([goals.gradient(side, values[at], 1e-4 * scales.states) for side, at in sides])]
+    nodes = np.concatenate([at for *_, at in sides])
+    gradients = [np.vstack([goals.gradient(*side, values[at], 1e-4 * scales.states) for *side, at in sides])]
     for _ in range(1, tree.horizon):
         gradients.append(gradients[-1] @ slopes[:, :size])
     by_lag = np.array(gradients)

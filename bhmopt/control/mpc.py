@@ -11,7 +11,7 @@ import pandas as pd
 from bhmopt.control.block import TreeBlock
 from bhmopt.control.checks import by_name, finite_vector, not_finite, real_number, vector, whole_number
 from bhmopt.control.goals import Function, Goals
-from bhmopt.control.optimizer import Optimizer
+from bhmopt.control.optimizer import LIMIT_TOLERANCE, Optimizer
 from bhmopt.control.options import choose_treatment
 from bhmopt.control.risk import RiskCalibration
 from bhmopt.control.step import Status, Step
@@ -24,7 +24,7 @@ from bhmopt.errors import DataError, ModelError, SolveError
 from bhmopt.predictors.base import Predictor
 from bhmopt.tables import listing, numeric_table
 
-#: The default price of a move across an input's whole range, as a share of what that input can do to the cost.
+#: The default price of a move across an input's whole range, as a share of what it can do to the cost.
 _MOVE_SHARE = 3e-3
 # The scales are measured again after this many steps, or once the cost or the state has moved this much.
 _SURVEY_STEPS, _SURVEY_COST_RATIO, _SURVEY_JUMP = 100, 4.0, 3.0
@@ -86,8 +86,8 @@ class ScenarioTreeMPC(Report):
     mismatch_bounds
         For "frozen": the largest size, or (lower, upper), of each output.
     bias_gain, widen
-        The share of each prediction error that is added to later predictions (0.1), and whether errors that
-        are too large widen the tree (True).
+        The share of each prediction error that is added to later predictions (0.1, or 0.02 with the filter),
+        and whether errors that are too large widen the tree (True).
     sensor_noise
         Standard deviations by state. Turns on a filter, so that the branches need not span sensor noise.
     update_every
@@ -127,9 +127,15 @@ class ScenarioTreeMPC(Report):
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
             raise ModelError(f"robust_horizon ({robust_horizon}) cannot exceed horizon ({horizon}).")
         options = {
-            **{"branches": branches, "multiplier": multiplier, "risk": risk, "noise": noise},
-            **{"mismatch_bounds": mismatch_bounds, "bias_gain": bias_gain, "widen": widen},
-            **{"sensor_noise": sensor_noise, "update_every": update_every},
+            "branches": branches,
+            "multiplier": multiplier,
+            "risk": risk,
+            "noise": noise,
+            "mismatch_bounds": mismatch_bounds,
+            "bias_gain": bias_gain,
+            "widen": widen,
+            "sensor_noise": sensor_noise,
+            "update_every": update_every,
         }
         self._treatment, self.risk = choose_treatment(system, mismatch, treatment, options)
         self.tree = Tree.grow(len(self._treatment.probabilities), horizon, robust_horizon)
@@ -143,8 +149,7 @@ class ScenarioTreeMPC(Report):
         self._block = TreeBlock(system, self.tree, self._goals)
         self._treatment.build(self._block)
         self._optimizer = Optimizer(self._block, solver)
-        self._states = slice(len(system.states))
-        self._inputs = slice(len(system.states), len(system.states) + len(system.inputs))
+        self._states, self._inputs = slice(len(system.states)), system.input_columns
         self.reset()
 
     @property
@@ -165,6 +170,21 @@ class ScenarioTreeMPC(Report):
             "probability": self._memory.probabilities,
         }
         return pd.DataFrame(shape | dict(zip(self.system.names, values.T, strict=False))).rename_axis("node")
+
+    def excess(self, log: Any) -> pd.DataFrame:
+        """How far each row of `log` is beyond each state limit and path constraint; zero if it is within.
+
+        `log` has a column for each state, input and parameter, as the result of `simulate` has.
+        """
+        table = numeric_table(log, "log", columns=self.system.names, allow_missing=True)
+        excess = {}
+        for limit, scale in zip(self._goals.limits, self._block.limit_scales.read(), strict=True):
+            if not limit.terminal:
+                worst = np.max(
+                    [self._goals.evaluate(side, table.to_numpy()) for side in limit.sides.values()], axis=0
+                )
+                excess[limit.name] = np.where(worst <= LIMIT_TOLERANCE * scale, 0.0, worst)
+        return pd.DataFrame(excess, index=table.index)
 
     def reset(self, *, history: Any = None) -> None:
         """Forget the plan, the estimates and changed parameters, ready for a new run.
@@ -258,10 +278,11 @@ class ScenarioTreeMPC(Report):
         guess = scales.best[self.tree.stage]
         self._block.start_from(guess)
         self._optimizer.solver.restart()
+        self._treatment.restart()
         self._memory.cost = abs(self._cost(guess)) + scales.cost
         if (error := self.system.step_error(guess[0], scales.states)) > 0.01:
             warnings.warn(
-                f"Collocation errs by {error:.0%} of a state's range in one step. Raise the System's elements=.",
+                f"Collocation errs by {error:.0%} of a state's range in a step. Raise System's elements=.",
                 stacklevel=4,
             )
         return guess
@@ -354,7 +375,7 @@ class ScenarioTreeMPC(Report):
                 raise DataError(f"The parameter {name!r} is {given!r}, which is not numbers.") from None
             if values.shape not in ((1,), (horizon,), (horizon + 1,)):
                 raise DataError(
-                    f"The parameter {name!r} has {values.size} values. Give one, or one for each of the stages "
+                    f"{name!r} has {values.size} values. Give one, or one for each stage from "
                     f"0 to {horizon} (the last may be left out)."
                 )
             schedule[:, names.index(name)] = values[np.arange(horizon + 1).clip(max=len(values) - 1)]
@@ -373,7 +394,7 @@ class ScenarioTreeMPC(Report):
     def _report(self) -> list[str | pd.DataFrame]:
         tree = self.tree
         line = (
-            f"ScenarioTreeMPC ({type(self._treatment).__name__.lower()}): horizon {tree.horizon}, robust horizon "
-            f"{tree.robust_horizon}, {len(tree) - tree.decisions} scenarios, {len(tree)} nodes"
+            f"ScenarioTreeMPC ({type(self._treatment).__name__.lower()}): horizon {tree.horizon}, "
+            f"robust horizon {tree.robust_horizon}, {len(tree) - tree.decisions} scenarios, {len(tree)} nodes"
         )
         return [line, *(self.risk._report() if self.risk else [])]

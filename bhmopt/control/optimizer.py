@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.contrib.solver.common.base import LegacySolverWrapper, SolverBase
-from pyomo.contrib.solver.common.results import SolutionStatus
 
 from bhmopt.control.block import PERCENT, TreeBlock
 from bhmopt.control.survey import Survey
-from bhmopt.errors import ModelError, SolveError
-from bhmopt.solver.parametric import SUCCESS, ParametricSolver
+from bhmopt.errors import SolveError
+from bhmopt.solver.any_solver import Outcome, available_solver, run_solver
+from bhmopt.solver.parametric import SUCCESS, ParametricSolver, read_values, write_values
 
 #: The solver sees the cost's range as this much.
 COST_RANGE = 10.0
-#: Slack below this, in percent of the limit's scale, is rounding.
-_SLACK_TOLERANCE = 1e-4
+#: An excess below this share of the limit's scale is rounding.
+LIMIT_TOLERANCE = 1e-6
+_SLACK_TOLERANCE = PERCENT * LIMIT_TOLERANCE
 _CONCESSION, _CONCESSIONS = 1e-3, 4
 
 
@@ -53,7 +53,13 @@ class Optimizer:
     def solve(self) -> None:
         """Leave the solution in the block, or raise `SolveError`."""
         weight = self._weight
-        if (status := self._solve(weight)) != SUCCESS:
+        status = self._solve(weight)
+        # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
+        if status != SUCCESS and self._solve(weight * _CONCESSION**2) == SUCCESS:
+            if self._penalty():
+                return
+            status = self._solve(weight)
+        if status != SUCCESS:
             raise SolveError(f"The solver stopped with the status {status}.")
         for _ in range(_CONCESSIONS):
             if not (before := self._penalty()) or self._solve(weight * _CONCESSION) != SUCCESS:
@@ -90,15 +96,11 @@ class _PyomoSolver:
 
     def __init__(self, model: Any, solver: Any) -> None:
         self.model = model
-        if isinstance(solver, str) and solver not in pyo.SolverFactory:
-            raise ModelError(f"Pyomo knows no solver called {solver!r}.")
-        self.solver = pyo.SolverFactory(solver) if isinstance(solver, str) else solver
-        if not hasattr(self.solver, "solve"):
-            raise ModelError(f"solver must be a Pyomo solver or its name, not {type(solver).__name__}.")
-        if isinstance(solver, str) and not self.solver.available(exception_flag=False):
-            raise ModelError(
-                f"The solver {solver!r} is not installed. Leave solver= out to use bhmopt's own."
-            )
+        self.solver = (
+            solver
+            if hasattr(solver, "solve") and not hasattr(solver, "available")
+            else available_solver(solver)
+        )
 
     def restart(self) -> None:
         """Such a solver keeps nothing between solves."""
@@ -107,23 +109,14 @@ class _PyomoSolver:
         """It reads the model's scaling factors at each solve, if at all."""
 
     def solve(self) -> str:
+        variables = list(self.model.component_data_objects(pyo.Var))
+        before = read_values(variables)
         try:
-            return self._solve()
+            outcome = run_solver(self.solver, self.model)
         # A solver that crashes has failed like any other, and the plant still needs its input.
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
-
-    def _solve(self) -> str:
-        if isinstance(self.solver, SolverBase) and not isinstance(self.solver, LegacySolverWrapper):
-            results = self.solver.solve(
-                self.model, load_solutions=False, raise_exception_on_nonoptimal_result=False
-            )
-            if results.solution_status != SolutionStatus.optimal:
-                return results.termination_condition.name
-            results.solution_loader.load_vars()
-        else:
-            results = self.solver.solve(self.model, load_solutions=False)
-            if not pyo.check_optimal_termination(results):
-                return str(results.solver.termination_condition)
-            self.model.solutions.load_from(results)
-        return SUCCESS
+            outcome = Outcome(False, f"{type(error).__name__}: {error}")
+        if outcome.optimal:
+            return SUCCESS
+        write_values(variables, np.nan_to_num(before))
+        return outcome.reason

@@ -11,16 +11,17 @@ from bhmopt.control.checks import by_name, deviations, finite_vector, real_numbe
 from bhmopt.control.features import Features
 from bhmopt.control.risk import RiskCalibration, calibrate_risk
 from bhmopt.control.system import System
-from bhmopt.control.tracking import Tracker, Tuning
+from bhmopt.control.tracking import BIAS_GAIN, FILTERED_BIAS_GAIN, Tracker, Tuning
 from bhmopt.control.treatments import ROOT_TOLERANCE, Embedded, Fixed, FixedScenarios, Frozen, Linearized
 from bhmopt.errors import ModelError
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.branches import Branches, corner_branches, sigma_branches
+from bhmopt.scenarios.grid import ScenarioGrid
 from bhmopt.tables import listing
 
 #: The options that each treatment takes, with their defaults.
 _COMMON: dict[str, Any] = {"branches": 3, "multiplier": 3.0, "noise": True}
-_ADAPTIVE = _COMMON | {"risk": None, "bias_gain": 0.1, "widen": True, "sensor_noise": {}}
+_ADAPTIVE = _COMMON | {"risk": None, "bias_gain": BIAS_GAIN, "widen": True, "sensor_noise": {}}
 OPTIONS = {
     "linearized": _ADAPTIVE | {"update_every": None},
     "embedded": _ADAPTIVE,
@@ -42,9 +43,9 @@ def choose_treatment(
         return Fixed(system, mismatch), None
     if not isinstance(mismatch, Predictor):
         raise ModelError(
-            f"The mismatch must be a predictor, bo.FixedScenarios(table) or None, not {type(mismatch).__name__}."
+            f"The mismatch must be a predictor, FixedScenarios or None, not {type(mismatch).__name__}."
         )
-    if hasattr(mismatch, "lookup"):
+    if isinstance(mismatch, ScenarioGrid):
         if treatment != "frozen":
             raise ModelError(
                 'A grid has no slopes. Use treatment="frozen", or the predictor that it was made from.'
@@ -68,6 +69,8 @@ def _learned(
         | OPTIONS[treatment]
         | given
     )
+    if "sensor_noise" in given and "bias_gain" not in given:
+        options["bias_gain"] = FILTERED_BIAS_GAIN
     risk = _risk(predictor, given)
     multiplier = options["multiplier"]
     if risk is not None:

@@ -38,9 +38,10 @@ def simulate(
     `parameters` is what `mpc.step` takes, or a function that gives that for each step's number.
 
     The result has a row for the start and one after each step: `time`, the true state, each noisy state as
-    `<name>_measured`, the inputs chosen there, `ok`, `status`, `tree_coverage`, `tree_widening` and
-    `data_distance`. The last row's inputs were not applied. Its `attrs` hold the `limits`, whether the run
-    was `recursively_feasible` and `finished`, and the `median_step` and `slowest_step` in seconds.
+    `<name>_measured`, the inputs chosen there, `ok`, `status`, `tree_coverage`, `tree_widening`,
+    `data_distance`, and whether the true state `violated` a limit. The last row's inputs were not applied.
+    Its `attrs` hold the `limits`, whether the run was `recursively_feasible` (every step was ok) and
+    `finished` (it met `until`), and the `median_step` and `slowest_step` in seconds.
     """
     with tqdm(total=steps, desc="Simulating", disable=None, leave=False, delay=1) as progress:
         return closed_loop(mpc, plant, start, steps, noise, until, parameters, seed, progress.update)
@@ -84,6 +85,7 @@ def closed_loop(
         state = by_name(plant(dict(state), dict(step.inputs), **extra), "The plant's next state")
         advance()
     run = pd.DataFrame(rows).rename_axis("step")
+    run["violated"] = (mpc.excess(run) > 0).any(axis=1)
     run.attrs = {
         "limits": system.states | system.inputs,
         "recursively_feasible": bool(run["ok"].all()),

@@ -1,15 +1,13 @@
 """Trial runs of the model, which give the solver its start and tell the scales of states, limits and cost."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from bhmopt.control.features import Features, roll_out
-from bhmopt.control.goals import Goals
+from bhmopt.control.goals import Goals, Limit
 from bhmopt.control.system import System
-from bhmopt.expressions import Formula
 
 _RANDOM_TRIALS = 24
 # Over more steps, an unstable or integrating model would swamp the effect of a single move.
@@ -66,9 +64,11 @@ def survey(
         following = nominal + mismatch.expected(record)
         reached.append(np.where(np.isfinite(following), following, np.nan))
         held = np.where(np.isfinite(following), following, record[:, -1, : len(state)])
-        return held.clip(*limits[len(reached) - 1])
+        # A limit that no trial can meet gives way to the nearest trial.
+        lower, upper = limits[len(reached) - 1]
+        return held.clip(np.minimum(lower, held.max(axis=0)), np.maximum(upper, held.min(axis=0)))
 
-    states = roll_out(system, len(past), past, state, inputs[:, :-1], parameters, confine)
+    states = roll_out(system, past, state, inputs[:, :-1], parameters, confine)
     values = np.dstack([states, inputs, np.broadcast_to(parameters, (len(states), *parameters.shape))])
     free = np.stack([states[:, 0], *reached], axis=1)
     near = min(horizon, _LOOKAHEAD)
@@ -88,11 +88,18 @@ def survey(
     by_input = _span(costs[: len(sweeps), near - 1 if soon else -1].reshape(3, count), 0)
     best = values[np.lexsort([costs[:, -1], excess + 0 * costs[:, -1]])[0]]
     scales = np.concatenate([state_scales, input_scales])
+    # Where the inputs have little say in a large cost, its slopes in the states must stay within reason too.
+    steepness = sum(
+        _span(
+            goals.evaluate(formula, best[-1] + np.eye(len(scales), best.shape[1]) * 1e-3 * scales[:, None]), 0
+        )
+        for formula in (goals.stage_cost, goals.terminal_cost)
+    )
     return Survey(
         state_scales,
         input_scales,
-        np.array([_limit_scale(goals, limit.sides.values(), values, scales) for limit in goals.limits]),
-        float(cost),
+        np.array([_limit_scale(goals, limit, values, scales) for limit in goals.limits]),
+        float(max(cost, steepness)),
         np.maximum(by_input, 1e-6 * cost),
         best,
     )
@@ -124,9 +131,9 @@ def holding_inputs(
     return lower + (upper - lower) * least_squares(lambda u: drift(u) / units, centre, bounds=(0, 1)).x
 
 
-def _limit_scale(goals: Goals, sides: Iterable[Formula], values: np.ndarray, scales: np.ndarray) -> float:
+def _limit_scale(goals: Goals, limit: Limit, values: np.ndarray, scales: np.ndarray) -> float:
     """How far the limit moves when each state and input moves by its own scale."""
-    slopes = goals.gradient(next(iter(sides)), values[:, 1], 1e-4 * scales)
+    slopes = goals.gradient(limit, next(iter(limit.sides)), values[:, 1], 1e-4 * scales)
     return float(_first_positive(np.median(np.abs(slopes) @ scales)))
 
 

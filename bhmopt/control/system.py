@@ -62,6 +62,10 @@ class System(Report):
         """States, inputs and parameters: the columns of every array of `values`."""
         return (*self.states, *self.inputs, *self.parameters)
 
+    @property
+    def input_columns(self) -> slice:
+        return slice(len(self.states), len(self.states) + len(self.inputs))
+
     def with_parameters(self, parameters: Mapping[str, float] | None) -> "System":
         """A copy with more parameters, or other defaults."""
         twin = copy.copy(self)
@@ -227,7 +231,7 @@ class System(Report):
         table = numeric_table(B_d, "B_d").rename(index=lambda label: str(label).strip())
         if not table.index.is_unique or not set(table.index) <= set(self.states):
             raise DataError(
-                f"The rows of B_d must be distinct states ({listing(self.states)}), not {listing(table.index)}."
+                f"The rows of B_d must be distinct, from {listing(self.states)}, not {listing(table.index)}."
             )
         return table.reindex(list(self.states), fill_value=0.0)
 

@@ -1,4 +1,4 @@
-"""What the controller learns from each measurement: bias, coverage, the true state, and a better predictor."""
+"""What the controller learns from each measurement: bias, coverage, the true state, a better model."""
 
 from collections import deque
 from contextlib import suppress
@@ -13,6 +13,7 @@ from bhmopt.control.system import System
 from bhmopt.errors import BhmoptError
 from bhmopt.predictors.base import Linearization, Predictor
 
+BIAS_GAIN, FILTERED_BIAS_GAIN = 0.1, 0.02
 _WINDOW, _COVERAGE_WINDOW = 20, 50
 _FALSE_ALARM = 1e-4
 # One wild reading moves the estimates by no more than this many standard deviations would.
@@ -40,7 +41,8 @@ class Tuning:
 class Tracker:
     """Compares each measurement with its prediction, by the error e = B_d⁺(x − x̂).
 
-    Bias: b ← b + gain · e. Widening: if the last 20 errors fail a χ² test, σ grows to match them.
+    Bias: b ← b + gain · e. Widening: if the last 20 errors fail a χ² test, σ grows to match them,
+    and a slow bias estimate speeds up.
     Filter: the predictor's noise holds the sensor's twice, N = Q + R + A R Aᵀ. A Kalman filter with that Q
     estimates the true state, and the branches span its prediction's variance, Q + A P Aᵀ.
     """
@@ -49,7 +51,7 @@ class Tracker:
         self.system, self.features, self.tuning = system, features, tuning
         self.trained = predictor
         self.matrix = system.mismatch_matrix(predictor.outputs)
-        self._inverse = np.linalg.pinv(self.matrix)
+        self.inverse = np.linalg.pinv(self.matrix)
         bounds = predictor.signature.data_bounds
         self._data = np.array([bounds.get(name, (np.nan, np.nan)) for name in predictor.inputs]).T
         self.reset()
@@ -80,7 +82,7 @@ class Tracker:
 
     def set_slopes(self, slopes: np.ndarray) -> None:
         """Give the filter the model's ∂x⁺/∂x."""
-        self._transition = self._inverse @ slopes @ self.matrix
+        self._transition = self.inverse @ slopes @ self.matrix
 
     def variances(self, model: Linearization) -> np.ndarray:
         """The variances (points, outputs) of the true next state about its prediction."""
@@ -88,7 +90,9 @@ class Tracker:
         doubt = np.diagonal(model.model_covariance, axis1=1, axis2=2).clip(1e-200)
         sensor, A = self.tuning.sensor_variance, self._transition
         process = np.maximum(noise - sensor - A**2 @ sensor, _LEAST_PROCESS_SHARE * noise)
-        return doubt + process + np.diagonal(A @ self._covariance @ A.T)
+        # Sensor noise also reaches a filtered state through the bias.
+        gain = self.tuning.bias_gain
+        return doubt + process + gain / (2 - gain) * sensor + np.diagonal(A @ self._covariance @ A.T)
 
     def half_widths(self, variances: np.ndarray) -> np.ndarray:
         """The distance from the mean to the outermost branch."""
@@ -104,7 +108,7 @@ class Tracker:
         """Learn from the step that `record` (steps, names) ends on, and return the estimate of the state."""
         tuning, features = self.tuning, self.features.latest(record)
         model = self.predictor.linearize(features[None])
-        mismatch = self._inverse @ (measured - self.system.advance(record[-1:])[0])
+        mismatch = self.inverse @ (measured - self.system.advance(record[-1:])[0])
         error, variance = mismatch - model.mean[0] - self.bias, self.variances(model)[0]
         if not np.isfinite(error + variance).all():
             self.lose_track()
@@ -112,7 +116,8 @@ class Tracker:
         std = np.sqrt(variance + tuning.sensor_variance)
         self._hits.append(bool(np.all(np.abs(error) <= self.half_widths(variance) * std / np.sqrt(variance))))
         score = self._score(error / std)
-        self.bias = self.bias + tuning.bias_gain * score * std
+        alarmed = (self.widening > 1) & (tuning.bias_gain > 0)
+        self.bias = self.bias + np.maximum(tuning.bias_gain, BIAS_GAIN * alarmed) * score * std
         estimate = self._filter(measured, error, variance) if tuning.sensor_variance.any() else measured
         if tuning.update_every:
             self._learn(np.concatenate([features, mismatch]))

@@ -1,7 +1,7 @@
 """How the mismatch enters the tree: as fixed numbers, frozen at the present, linearised, or embedded."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,18 @@ from bhmopt.control.survey import Survey
 from bhmopt.control.system import System
 from bhmopt.control.tracking import Tracker
 from bhmopt.display import Report
-from bhmopt.errors import DataError, SolveError
+from bhmopt.errors import DataError, LimitError, SolveError
 from bhmopt.predictors.base import Linearization, mixture_moments
 from bhmopt.scenarios.branches import Branches
+from bhmopt.scenarios.grid import ScenarioGrid
 from bhmopt.tables import numeric_table
 
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
 ROOT_TOLERANCE = 0.1
 _LATER_TOLERANCE = 0.5
 _MARGIN_TOLERANCE = 0.03
-_PASSES, _UNDAMPED_PASSES = 12, 2
+MAX_EMBEDDED = 2_000
+_PASSES, _UNDAMPED_PASSES, _HIGHEST_LASTING_LEVEL = 12, 2, 6
 
 
 class FixedScenarios(Report):
@@ -76,6 +78,10 @@ class Fixed:
         optimizer.solve()
         return True
 
+    def restart(self) -> None:
+        """The next guess owes nothing to earlier plans."""
+        self._level = 0
+
     def _declare(self, block: TreeBlock) -> None:
         self.block = block
         self.offsets = block.parameter("mismatch", block.nodes[1:], self.outputs)
@@ -109,23 +115,6 @@ class Learned(Fixed):
             2 * self.tracker.half_widths(self.tracker.variances(model))[0]
         )
 
-    def _linearize(self, values: np.ndarray, past: np.ndarray) -> tuple[np.ndarray, Linearization]:
-        x = self.block.features(self.features, values, past)
-        model = self.tracker.predictor.linearize(x)
-        if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
-            raise SolveError("The predictor has no finite value along the plan.")
-        return x, model
-
-    def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
-        """∂x⁺/∂(x, u) at the root, with the learned part. The filter is told too."""
-        steps = 1e-4 * np.concatenate([scales.states, scales.inputs])
-        present = (self.features.lags == 0)[:, None] & (
-            self.features.columns[:, None] == np.arange(len(steps))
-        )
-        slopes = self.block.system.jacobian(root, steps) + self.matrix @ model.jacobian[0] @ present
-        self.tracker.set_slopes(slopes[:, : len(scales.states)])
-        return slopes
-
 
 class Frozen(Learned):
     """The paper's scheme: the mismatch at the present state and the planned input, held over the horizon.
@@ -152,12 +141,28 @@ class Frozen(Learned):
 
     def _scenarios(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tracker = self.tracker
-        if hasattr(tracker.predictor, "lookup"):
+        if isinstance(tracker.predictor, ScenarioGrid):
             return tracker.predictor.lookup(features)
         model = tracker.predictor.linearize(features[None])
         return model.mean + self.directions * tracker.half_widths(
             tracker.variances(model)
         ), self.probabilities
+
+
+class _Line(NamedTuple):
+    """The predictor along a `plan`, whose nodes give it the inputs `x`."""
+
+    plan: np.ndarray
+    x: np.ndarray
+    model: Linearization
+    slopes: np.ndarray
+    std: np.ndarray
+    half_widths: np.ndarray
+    margins: np.ndarray
+    needed_margins: np.ndarray
+
+    def mean_at(self, x: np.ndarray) -> np.ndarray:
+        return self.model.mean + np.einsum("nof,nf->no", self.model.jacobian, x - self.x)
 
 
 class Linearized(Learned):
@@ -174,54 +179,77 @@ class Linearized(Learned):
         self._finish(mean[block.tree.parent[1:]] + self.offsets.symbols, adaptive=True)
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
-        block, tracker, tree = self.block, self.tracker, self.block.tree
         self.past.write(past)
-        directions = self.directions if tree.robust_horizon else self.directions[:1]
-        inputs = slice(len(scales.states), len(scales.states) + len(scales.inputs))
-        least_std = 1e-4 * np.abs(np.linalg.pinv(self.matrix)) @ scales.states
-        tolerance = np.where(tree.stage[block.decisions, None] == 0, ROOT_TOLERANCE, _LATER_TOLERANCE)
+        line = self._line(guess, past, scales)
+        # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
+        # it grows tenfold with each pass, and shrinks tenfold with each step.
+        for attempt, level in enumerate(range(max(self._level - 1, 0), _PASSES)):
+            self._set_line(line)
+            self._level = min(level, _HIGHEST_LASTING_LEVEL)
+            pull = 10.0 ** (level - _UNDAMPED_PASSES - 1) if level >= _UNDAMPED_PASSES else 0.0
+            self.block.pull_towards(line.plan, pull * scales.cost / COST_RANGE / scales.inputs**2)
+            try:
+                optimizer.solve()
+                used, line = line, self._line(self.block.read(), past, scales, line.slopes)
+            except SolveError:
+                if not attempt:
+                    raise
+                # The block still holds a plan for this state, which is better than one for the last.
+                return False
+            first_step, later_steps = self._holds(used, line, scales)
+            if first_step and (later_steps or optimizer.violations()):
+                break
+        return first_step
 
-        x, model = self._linearize(guess, past)
-        slopes = self._slopes(guess[0], model, scales)
-        widths = tracker.half_widths(tracker.variances(model))
-        margins, _ = missing_margins(block, guess, scales, slopes, self.matrix, widths, directions)
-        for attempt in range(_PASSES):
-            centres = self._set_mean(x, model) + tracker.bias
-            parents = tree.parent[1:]
-            self.offsets.write(centres[parents] + directions[tree.branch[1:]] * widths[parents])
-            block.margins.write(margins)
-            # The line has no curvature, so the plan can leap to and fro. A growing pull to the last plan stops that.
-            block.anchors.write(guess[block.decisions, inputs])
-            pull = (attempt >= _UNDAMPED_PASSES) * 10.0 ** (attempt - _UNDAMPED_PASSES - 1) / COST_RANGE
-            block.damping.write(pull * scales.cost / scales.inputs**2)
-            optimizer.solve()
+    def _line(
+        self, plan: np.ndarray, past: np.ndarray, scales: Survey, slopes: np.ndarray | None = None
+    ) -> _Line:
+        block, tracker = self.block, self.tracker
+        x = block.features(self.features, plan, past)
+        model = tracker.predictor.linearize(x)
+        if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
+            raise SolveError("The predictor has no finite value along the plan.")
+        if slopes is None:
+            slopes = self._slopes(plan[0], model, scales)
+            tracker.set_slopes(slopes[:, : len(scales.states)])
+        variances = tracker.variances(model)
+        widths = tracker.half_widths(variances)
+        directions = self.directions if block.tree.robust_horizon else self.directions[:1]
+        margins, needed = missing_margins(block, plan, scales, slopes, self.matrix, widths, directions)
+        return _Line(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins, needed)
 
-            guess, used = block.read(), (x, model, widths, margins)
-            x, model = self._linearize(guess, past)
-            variances = tracker.variances(model)
-            widths = tracker.half_widths(variances)
-            margins, needed = missing_margins(block, guess, scales, slopes, self.matrix, widths, directions)
-            error = self._mean_error(x, model, *used[:2]) + np.abs(widths - used[2])
-            holds = error <= tolerance * np.maximum(np.sqrt(variances) * tracker.widening, least_std)
-            wide_enough = margins - used[3] <= _MARGIN_TOLERANCE * needed
-            if holds.all() and wide_enough.all():
-                return True
-        return bool(holds[0].all() and wide_enough.all())
+    def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
+        """∂x⁺/∂(x, u) at the root, with the learned part."""
+        steps, features = 1e-4 * np.concatenate([scales.states, scales.inputs]), self.features
+        present = (features.lags == 0)[:, None] & (features.columns[:, None] == np.arange(len(steps)))
+        return self.block.system.jacobian(root, steps) + self.matrix @ model.jacobian[0] @ present
+
+    def _set_line(self, line: _Line) -> None:
+        parents, branches = self.block.tree.parent[1:], self.block.tree.branch[1:]
+        centres = self._set_mean(line) + self.tracker.bias
+        self.offsets.write(centres[parents] + self.directions[branches] * line.half_widths[parents])
+        self.block.margins.write(line.margins)
+
+    def _holds(self, used: _Line, found: _Line, scales: Survey) -> tuple[bool, bool]:
+        """Whether the line that was `used` is right along the plan that it led to: at the root, and after."""
+        least_std = 1e-4 * np.abs(self.tracker.inverse) @ scales.states
+        error = self._mean_error(used, found) + np.abs(found.half_widths - used.half_widths)
+        scores = error / np.maximum(found.std, least_std)
+        wide_enough = np.all(found.margins - used.margins <= _MARGIN_TOLERANCE * found.needed_margins)
+        return bool(wide_enough and scores[0].max() <= ROOT_TOLERANCE), bool(scores.max() <= _LATER_TOLERANCE)
 
     def _build_mean(self, x: np.ndarray) -> np.ndarray:
         block = self.block
         self.slopes = block.parameter("slope", block.decisions, self.outputs, self.tracker.predictor.inputs)
         return block.algebra.sum(self.slopes.symbols * x[:, None, :])
 
-    def _set_mean(self, x: np.ndarray, model: Linearization) -> np.ndarray:
+    def _set_mean(self, line: _Line) -> np.ndarray:
         """Set the mean's parameters, and return the part that goes into the offsets."""
-        self.slopes.write(model.jacobian)
-        return model.mean - np.einsum("nof,nf->no", model.jacobian, x)
+        self.slopes.write(line.model.jacobian)
+        return line.mean_at(np.zeros(line.x.shape))
 
-    def _mean_error(
-        self, x: np.ndarray, model: Linearization, old_x: np.ndarray, old: Linearization
-    ) -> np.ndarray:
-        return np.abs(model.mean - old.mean - np.einsum("nof,nf->no", old.jacobian, x - old_x))
+    def _mean_error(self, used: _Line, found: _Line) -> np.ndarray:
+        return np.abs(found.model.mean - used.mean_at(found.x))
 
 
 class Embedded(Linearized):
@@ -229,13 +257,16 @@ class Embedded(Linearized):
 
     def _build_mean(self, x: np.ndarray) -> np.ndarray:
         predictor, xp = self.tracker.predictor, self.block.algebra
+        if len(x) * len(predictor.weights) > MAX_EMBEDDED:
+            raise LimitError(
+                f"Embedding {len(predictor.weights):,} members in {len(x):,} nodes is over the limit of "
+                f'{MAX_EMBEDDED:,} copies. Use a smaller tree, or treatment="linearized".'
+            )
         gaussians = predictor.gaussians(x, None, xp)
         return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
 
-    def _set_mean(self, x: np.ndarray, model: Linearization) -> np.ndarray:
-        return np.zeros(model.mean.shape)
+    def _set_mean(self, line: _Line) -> np.ndarray:
+        return np.zeros(line.model.mean.shape)
 
-    def _mean_error(
-        self, x: np.ndarray, model: Linearization, old_x: np.ndarray, old: Linearization
-    ) -> np.ndarray:
-        return np.zeros(model.mean.shape)
+    def _mean_error(self, used: _Line, found: _Line) -> np.ndarray:
+        return np.zeros(found.model.mean.shape)

@@ -31,8 +31,8 @@ class Tree:
             nodes += width
             if nodes > MAX_NODES:
                 raise LimitError(
-                    f"A tree of {branches} branches, horizon {horizon} and robust horizon {robust_horizon} has "
-                    f"{nodes:,} nodes by stage {stage + 1}, over the limit of {MAX_NODES:,}. Lower "
+                    f"A tree of {branches} branches, horizon {horizon} and robust horizon {robust_horizon} "
+                    f"has {nodes:,} nodes by stage {stage + 1}, over the limit of {MAX_NODES:,}. Lower "
                     "robust_horizon (1 or 2 is usual), the number of branches or the horizon."
                 )
         rows = [(-1, 0, -1)]
@@ -71,7 +71,7 @@ class Tree:
         return path[:0:-1]
 
     def ancestors(self, lags: np.ndarray) -> np.ndarray:
-        """For each node with an input, the node `lags` steps earlier; −1, −2, … stand for times before now."""
+        """For each node with an input, the node `lags` steps earlier; −1, −2, … are times before now."""
         levels = [np.arange(self.decisions)]
         for _ in range(lags.max(initial=0)):
             levels.append(np.where(levels[-1] > 0, self.parent[levels[-1].clip(0)], levels[-1] - 1))

@@ -17,7 +17,7 @@ from bhmopt.solver.derivatives import NlpFunctions
 _ITERATIONS, _TOLERANCE = 40, 5e-9
 _LEAST_MU, _RAISED_MU = 1e-9, 1e-4
 _SHORT_STEP, _TO_BOUNDARY = 0.3, 0.995
-# Regularisation lets the multipliers be eliminated, which leaves a matrix that is positive definite at a minimum.
+# Shifts let the multipliers be eliminated, leaving a matrix that is positive definite at a minimum.
 _DUAL_SHIFT, _PRIMAL_SHIFT, _ROUNDING = 1e-9, 1e-8, 1e-15
 _FIRST_CORRECTION, _CORRECTION_GROWTH, _LAST_CORRECTION = 1e-5, 30.0, 1e6
 # Eliminating a constraint couples all of its variables, so this bounds the size of that matrix.
@@ -126,7 +126,7 @@ class NewtonPredictor:
     def _corrected_step(
         self, arguments: tuple[np.ndarray, ...], last: float
     ) -> tuple[np.ndarray | None, float]:
-        """The change in [x, g], and what had to be added to the diagonal to make the matrix positive definite."""
+        """The change in [x, g], and what the diagonal needed to make the matrix positive definite."""
         correction = last / _CORRECTION_GROWTH if last > _FIRST_CORRECTION else 0.0
         while correction < _LAST_CORRECTION:
             try:
