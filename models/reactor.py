@@ -166,18 +166,22 @@ def plot_profiles(predictors: dict[str, bo.Predictor], temperature: float, feed:
     """Each model's 90% intervals along a batch that is not in the data."""
     import matplotlib.pyplot as plt
 
+    from bhmopt.plots import prediction_band
+
     batch = pd.DataFrame({"T": temperature, "CA0": feed, "t": np.linspace(0, 1, 41)})
     truth = plant(batch)
-    figure, axes = plt.subplots(1, len(predictors), figsize=(11, 3.6), sharey=True, layout="constrained")
-    for axis, (name, predictor) in zip(axes, predictors.items(), strict=True):
-        lower, upper = predictor.predict(batch, noise=False).interval(0.9)
-        for i, species in enumerate(SPECIES):
-            axis.fill_between(batch["t"], lower[species], upper[species], color=f"C{i}", alpha=0.3, lw=0)
-            axis.plot(batch["t"], truth[species], color=f"C{i}", label=species)
-        axis.set(title=name, xlabel="time (h)")
-    axes[0].set_ylabel("concentration (mol/L)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"The plant (lines) and 90% intervals at {temperature:g} K and {feed:g} mol/L of A")
+    figure, axes = plt.subplots(
+        3, len(predictors), figsize=(11, 8), sharex=True, sharey="row", layout="constrained"
+    )
+    for column, (name, predictor) in zip(axes.T, predictors.items(), strict=True):
+        column[0].set_title(name)
+        for axis, species in zip(column, SPECIES, strict=True):
+            prediction_band(predictor, batch, along="t", output=species, ax=axis).get_legend().remove()
+            axis.plot(batch["t"], truth[species], "k--", label="plant")
+            axis.set(xlabel="time (h)", ylabel=f"{species} (mol/L)")
+            axis.label_outer()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.suptitle(f"A batch at {temperature:g} K with {feed:g} mol/L of A")
     return figure
 
 

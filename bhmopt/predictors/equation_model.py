@@ -12,10 +12,11 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
 
 from bhmopt.display import Report
-from bhmopt.errors import DataError, ModelError, SolveError
+from bhmopt.errors import DataError, LimitError, ModelError, SolveError
 from bhmopt.expressions import NUMBERS, Algebra, objects
 from bhmopt.expressions.algebra import is_number
 from bhmopt.predictors.equation_model_reader import Equations, find_components, read_equations, read_units
+from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.implicit import ImplicitFunction
 from bhmopt.solver.roots import SquareSystem
 from bhmopt.tables import listing, numeric_table
@@ -166,7 +167,10 @@ class EquationModel(Report):
         x, theta = np.asarray(x, dtype=float), np.asarray(theta, dtype=float)
         rows = (np.isfinite(x) & ~self._outside(x, 0)).all(axis=1)
         draws = (np.isfinite(theta) & ~self._outside(theta, len(self.inputs))).all(axis=1)
-        parts = self._function.solve(x[rows], theta[draws], **options)
+        try:
+            parts = self._function.solve(x[rows], theta[draws], **options)
+        except UnsupportedModelError as error:
+            raise LimitError(str(error)) from error
         if rows.all() and draws.all():
             return parts
         values, slopes = (np.full((len(theta), len(x), *part.shape[2:]), np.nan) for part in parts)
@@ -192,10 +196,10 @@ class EquationModel(Report):
         ]
         copies, names = (range(len(theta)), range(len(x))), equations.names[self._given :]
         unknowns = xp.add("glass_box", pyo.Var(*copies, names))
-        for variable, (value, limits) in zip(
+        for variable, (value, pair) in zip(
             unknowns.values(), cycle(zip(start, bounds[self._given :], strict=True))
         ):
-            variable.value, variable.bounds = value, limits
+            variable.value, variable.bounds = value, pair
         z = objects(unknowns.values()).reshape(len(theta), len(x), len(start))
         x = xp.named("glass_box_input", x)
         p = [*x.T[:, None, :], *theta.T.astype(object)[:, :, None]]

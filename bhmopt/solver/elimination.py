@@ -11,15 +11,16 @@ from functools import partial
 
 import casadi as ca
 import numpy as np
+from casadi import SX
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from bhmopt.solver.errors import UnsupportedModelError
 
-SX = ca.SX
 _subtract, _multiply, _divide = (partial(SX.binary, code) for code in (ca.OP_SUB, ca.OP_MUL, ca.OP_DIV))
 
 _PIVOT_THRESHOLD = 0.1
-_MOST_MULTIPLICATIONS = 3_000_000
+_SMALL_BLOCK, _MOST_MULTIPLICATIONS = 30, 5_000_000
 
 #: A row of a matrix: by column, the entry and its scaled value at the reference point.
 _Row = dict[int, tuple[SX, float]]
@@ -38,6 +39,7 @@ class Sweep:
 
 def unrolled_sweep(residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_array) -> Sweep:
     """Build the sweep, with pivots that suit `reference`, the scaled Jacobian at a root."""
+    _check_work(jacobian.sparsity(), reference)
     symbols, equations, entries = z.nonzeros(), residuals.nonzeros(), jacobian.nonzeros()
     rows, columns = jacobian.sparsity().get_triplet()
     matrix: list[_Row] = [{} for _ in symbols]
@@ -69,6 +71,20 @@ def unrolled_sweep(residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_arr
     return Sweep(ca.vcat(updated), flips, exact)
 
 
+def _check_work(pattern: ca.Sparsity, jacobian: sparse.csr_array) -> None:
+    """Refuse a system whose blocks fill in so much that unrolling their elimination would take minutes."""
+    work = 0
+    for block, own in _blocks(pattern):
+        if len(block) > _SMALL_BLOCK:
+            factors = splu(jacobian[block][:, sorted(own)].tocsc())
+            work += int((np.diff(factors.L.indptr) - 1).astype(int) @ (np.diff(factors.U.tocsr().indptr) - 1))
+    if work > _MOST_MULTIPLICATIONS:
+        raise UnsupportedModelError(
+            f"The equations are so tightly coupled that one Newton step takes {work:,} multiplications, and "
+            f"the limit is {_MOST_MULTIPLICATIONS:,}. Use a coarser discretisation."
+        )
+
+
 def _blocks(sparsity: ca.Sparsity) -> Iterator[tuple[list[int], set[int]]]:
     """The equations and unknowns of each block, such that a block reads only those before it."""
     count, rows, columns, row_starts, column_starts, *_ = sparsity.btf()
@@ -82,7 +98,7 @@ def _solve(matrix: dict[int, _Row], right: dict[int, SX]) -> tuple[dict[int, SX]
     for row, entries in matrix.items():
         for column in entries:
             rows_of.setdefault(column, set()).add(row)
-    order, orientation, work, zero = [], SX(1), 0, (SX(0), 0.0)
+    order, orientation, zero = [], SX(1), (SX(0), 0.0)
     while rows_of:
         column = min(rows_of, key=lambda c: len(rows_of[c]))
         candidates = rows_of.pop(column)
@@ -91,12 +107,6 @@ def _solve(matrix: dict[int, _Row], right: dict[int, SX]) -> tuple[dict[int, SX]
         order.append((row, column, pivot))
         orientation = _multiply(orientation, ca.sign(pivot) * np.sign(pivot_value))
         candidates.remove(row)
-        work += len(candidates) * len(matrix[row])
-        if work > _MOST_MULTIPLICATIONS:
-            raise UnsupportedModelError(
-                f"{len(matrix):,} of the equations are so tightly coupled that one Newton step takes over "
-                f"{_MOST_MULTIPLICATIONS:,} multiplications. Use a coarser discretisation."
-            )
         for other in matrix[row]:
             rows_of[other] = (rows_of[other] | candidates) - {row}
         for below in sorted(candidates):

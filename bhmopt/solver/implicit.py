@@ -261,7 +261,7 @@ class _Branch:
 
     def _inside(self, z: np.ndarray) -> np.ndarray:
         bounded = z[self._bounded]
-        return ((bounded >= self._limits[0]) & (bounded <= self._limits[1])).all(axis=0)
+        return np.asarray(((bounded >= self._limits[0]) & (bounded <= self._limits[1])).all(axis=0))
 
 
 def _between(start: np.ndarray, end: np.ndarray, fraction: np.ndarray) -> np.ndarray:

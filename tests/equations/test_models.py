@@ -161,6 +161,18 @@ def test_too_many_equations_are_refused():
         read(changed(grow))
 
 
+def test_equations_that_fill_in_too_much_are_refused():
+    def tangle(m):
+        neighbours = np.random.default_rng(0).integers(0, 1000, (1000, 4)).tolist()
+        m.extra = pyo.Var(range(1000))
+        m.more = pyo.Constraint(
+            range(1000), rule=lambda m, i: 9 * m.extra[i] == 1 + sum(m.extra[j] for j in neighbours[i])
+        )
+
+    with pytest.raises(bo.LimitError, match="tightly coupled"):
+        read(changed(tangle)).solve(X)
+
+
 def test_each_draw_gets_a_copy_that_follows_the_inputs():
     m = pyo.ConcreteModel()
     m.feed, m.copies = pyo.Var(), pyo.Block()
