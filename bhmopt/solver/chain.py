@@ -13,7 +13,7 @@ import casadi as ca
 import numpy as np
 
 from bhmopt.solver.graph import Graph, accumulate, pattern, spread, take
-from bhmopt.solver.operators import BINARY, MX, mul, where
+from bhmopt.solver.operators import MX, OPERATORS, mul, where
 from bhmopt.solver.partials import Gradient, Hessian, partials
 from bhmopt.solver.program import Group, Level
 
@@ -56,8 +56,8 @@ def _indices(entries: list[Entries]) -> tuple[np.ndarray, np.ndarray]:
 
 def _finite(derivative: MX) -> MX:
     """NaN becomes 0, and infinity a huge number."""
-    clipped = BINARY["min"](BINARY["max"](derivative, MX(-_HUGE)), MX(_HUGE))
-    return where(BINARY["le"](derivative, MX(np.inf)), clipped)
+    clipped = OPERATORS["min"](OPERATORS["max"](derivative, MX(-_HUGE)), MX(_HUGE))
+    return where(OPERATORS["le"](derivative, MX(np.inf)), clipped)
 
 
 class Chain:

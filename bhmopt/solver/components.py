@@ -53,8 +53,9 @@ def _numbers(bounds: list[Any], missing: float) -> np.ndarray:
     return np.array([missing if number is None else number for number in numbers], dtype=float)
 
 
-def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, list[int]]]:
-    members: dict[int, list[int]] = {}
-    for i, variable in enumerate(variables):
-        members.setdefault(id(variable._domain), []).append(i)
-    return [(variables[places[0]], places) for places in members.values()]
+def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, np.ndarray]]:
+    """One variable with each domain, and which variables share that domain."""
+    domains = np.array([id(variable._domain) for variable in variables], dtype=np.uint64)
+    order = np.argsort(domains, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(domains[order])) + 1)
+    return [(variables[members[0]], members) for members in groups if len(members)]

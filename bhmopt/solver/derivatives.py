@@ -7,9 +7,9 @@ import casadi as ca
 import numpy as np
 
 from bhmopt.solver.chain import Chain
-from bhmopt.solver.graph import Graph, accumulate, take
+from bhmopt.solver.graph import Graph, accumulate
 from bhmopt.solver.operators import MX, mul
-from bhmopt.solver.program import Program
+from bhmopt.solver.scalars import ScalarGraph
 
 
 @dataclass(frozen=True)
@@ -48,27 +48,18 @@ class NlpFunctions:
         )
 
 
-def _is_deep_and_narrow(program: Program) -> bool:
-    """Whether this is a long recurrence, where vectors gain nothing and scalar derivatives build faster."""
-    terms = sum(len(group.rows) for level in program.levels for group in (level.linear, *level.groups))
-    return len(program.levels) > 16 and terms < 20 * len(program.levels)
-
-
-def nlp_functions(graph: Graph, rows: np.ndarray, sense: int, *, expand: bool) -> NlpFunctions:
+def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int, *, expand: bool) -> NlpFunctions:
     """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
     x, p = graph.arguments
-    objective, constraints = graph.program.levels[-2:]
-    f, g = mul(MX(sense), graph.outputs[0]), take(graph.outputs[1], rows)
-    if _is_deep_and_narrow(graph.program):
-        nlp = ca.Function("nlp", [x, p], [f, g]).expand()
-        x, p = nlp.sx_in()
-        f, g = nlp(x, p)
-        sigma, lam = ca.SX.sym("sigma"), ca.SX.sym("lam", len(rows))
+    kind, (f, g) = type(x), graph.outputs
+    sigma, lam = kind.sym("sigma"), kind.sym("lam", len(rows))
+    f = f if sense > 0 else -f
+    g = g if len(rows) == g.size1() else g[rows.tolist()] if len(rows) else kind(0, 1)
+    if isinstance(graph, ScalarGraph):
         gradient, jacobian = ca.gradient(f, x), ca.jacobian(g, x)
         hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
     else:
-        chain = Chain(graph)
-        sigma, lam = MX.sym("sigma"), MX.sym("lam", len(rows))
+        chain, (objective, constraints) = Chain(graph), graph.program.levels[-2:]
         gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
         jacobian = chain.derivative(constraints, rows)
         parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []

@@ -1,11 +1,12 @@
 """Evaluate a program on CasADi symbols, with one vector operation for each operator of each group."""
 
+from bisect import bisect
 from collections.abc import Sequence
 
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.operators import MX, add, apply, mul
+from bhmopt.solver.operators import MX, OPERATORS, add, mul
 from bhmopt.solver.program import Group, Level, Program
 
 
@@ -36,7 +37,7 @@ def take(column: MX, indices: np.ndarray) -> MX:
     """Some entries of a dense column, as a column."""
     if not len(indices):
         return MX(0, 1)
-    return column.nz[indices.tolist()] if column.size1() > 1 else spread(column, len(indices))
+    return column.get_nz(False, indices.tolist()) if column.size1() > 1 else spread(column, len(indices))
 
 
 def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndarray) -> MX:
@@ -66,9 +67,8 @@ class Graph:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.arguments = [MX.sym(f"argument{i}", size) for i, size in enumerate(program.argument_sizes)]
-        self.starts = np.array(
-            [*np.cumsum((0, *program.argument_sizes))[:-1], *(level.start for level in program.levels)]
-        )
+        self.starts = [sum(program.argument_sizes[:i]) for i in range(len(self.arguments))]
+        self.starts += [level.start for level in program.levels]
         self.segments = list(self.arguments)
         self.step_values: dict[int, list[MX]] = {}  # by id of the group
         self._gathered: dict[bytes, MX] = {}
@@ -82,20 +82,24 @@ class Graph:
 
     def gather(self, positions: np.ndarray) -> MX:
         """The values at `positions`, or one value if they are all the same."""
-        if (positions == positions[0]).all():
-            positions = positions[:1]
         key = positions.tobytes()
         if key not in self._gathered:
-            self._gathered[key] = self._gather(positions)
+            low, high = int(positions.min()), int(positions.max())
+            segment = bisect(self.starts, low) - 1
+            if low == high and len(positions) > 1:
+                values = self.gather(positions[:1])
+            elif segment == bisect(self.starts, high) - 1:
+                values = take(self.segments[segment], positions - self.starts[segment])
+            else:
+                segments = self.segment_of(positions)
+                order = np.argsort(segments, kind="stable")
+                pieces = [
+                    take(self.segments[s], positions[segments == s] - self.starts[s])
+                    for s in np.unique(segments)
+                ]
+                values = take(ca.vcat(pieces), np.argsort(order))
+            self._gathered[key] = values
         return self._gathered[key]
-
-    def _gather(self, positions: np.ndarray) -> MX:
-        first, last = self.segment_of(np.array([positions.min(), positions.max()]))
-        if first == last:
-            return take(self.segments[first], positions - self.starts[first])
-        segments = self.segment_of(positions)
-        pieces = [self._gather(positions[segments == segment]) for segment in np.unique(segments)]
-        return take(ca.vcat(pieces), np.argsort(np.argsort(segments, kind="stable")))
 
     def _evaluate_level(self, level: Level) -> MX:
         parts = [(self._evaluate_group(group), group.rows, group.coefficients) for group in level.groups]
@@ -115,6 +119,6 @@ class Graph:
             elif operator == "number":
                 values.append(constant(group.numbers[:, arguments[0]]))
             else:
-                values.append(apply(operator, [values[i] for i in arguments]))
+                values.append(OPERATORS[operator](*[values[i] for i in arguments]))
         self.step_values[id(group)] = values
         return values[-1]

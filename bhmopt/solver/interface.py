@@ -20,7 +20,7 @@ from pyomo.core.staleflag import StaleFlagManager
 from bhmopt.solver.backends import BACKENDS, logger
 from bhmopt.solver.errors import NoPointError, NotOptimalError
 from bhmopt.solver.options import clean_options, has_linear_solver
-from bhmopt.solver.outcome import Outcome, judge
+from bhmopt.solver.outcome import Outcome, judge, with_linear_proof
 from bhmopt.solver.problem import CompiledProblem
 from bhmopt.solver.strategy import NEARLY_CONVERGED, Request, solve_model
 from bhmopt.solver.structure import Structure, active_parts
@@ -37,7 +37,7 @@ class IpoptConfig(SolverConfig):
         self.declare("executable", ConfigValue(None, None, "Accepted and not used."))
         writer = self.declare("writer_config", ConfigDict(implicit=True))
         writer.declare("scale_model", ConfigValue(True, Bool, "Apply the scaling_factor suffixes."))
-        writer.declare("linear_presolve", ConfigValue(False, Bool, "Accepted and not used."))
+        writer.declare("linear_presolve", ConfigValue(False, Bool, "Try to prove infeasibility by an LP."))
 
 
 class _Log(io.StringIO):
@@ -149,6 +149,8 @@ class Ipopt(SolverBase):
         log = _Log(config.tee)
         with BACKENDS[config.backend].log_to(log) if config.tee else nullcontext():
             outcome = judge(*solve_model(problem, request))
+        if config.writer_config.linear_presolve:
+            outcome = with_linear_proof(outcome)
         if outcome.status is SolutionStatus.noSolution:
             return outcome, NoSolutionSolutionLoader(model, outcome.message), log.getvalue()
         return outcome, Loader(suffixes, outcome.problem, outcome.solution), log.getvalue()

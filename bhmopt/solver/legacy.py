@@ -43,6 +43,11 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
     def warm_start_capable(self) -> bool:
         return True
 
+    def set_options(self, options: Any) -> None:
+        """Keep options for later solves, from a mapping or from text such as "tol=1e-6 max_iter=50"."""
+        for name, value in (_split(options) if isinstance(options, str) else options).items():
+            self.options[name] = value
+
     def solve(
         self,
         model: Any,
@@ -60,8 +65,7 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
         """Solve `model`. The arguments hold for this call only."""
         began = time.perf_counter()
         given = {"warm_start_init_point": "yes"} if warmstart else {}
-        given.update(item.partition("=")[::2] for item in shlex.split(options_string))
-        for source in (options, settings.pop("solver_options", None)):
+        for source in (_split(options_string), options, settings.pop("solver_options", None)):
             given.update((source or {}).items())
         config = self.config(value=_effective(settings), preserve_implicit=True)
         config.solver_options.set_value(clean_options(config.solver_options.value()) | clean_options(given))
@@ -112,6 +116,10 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
                 )
         results._smap_id = None
         return results
+
+
+def _split(options: str) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in shlex.split(options))
 
 
 def _effective(settings: dict[str, Any]) -> dict[str, Any]:

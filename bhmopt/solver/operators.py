@@ -1,75 +1,59 @@
-"""The operators of a shape, applied to whole columns of CasADi values."""
+"""The operators of a shape, as CasADi operations."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import casadi as ca
 import numpy as np
 
-MX = ca.MX
-ONE = MX(1.0)
+Step = tuple[str, tuple[int, ...]]
 
-add, sub, mul, div, power, where = (
-    partial(MX.binary, code)
-    for code in (ca.OP_ADD, ca.OP_SUB, ca.OP_MUL, ca.OP_DIV, ca.OP_POW, ca.OP_IF_ELSE_ZERO)
-)
-neg, square, inverse, sign, negate = (
-    partial(MX.unary, code) for code in (ca.OP_NEG, ca.OP_SQ, ca.OP_INV, ca.OP_SIGN, ca.OP_NOT)
-)
-
-UNARY_FUNCTIONS: dict[str, Callable[..., MX]] = {
-    name: partial(MX.unary, getattr(ca, f"OP_{name.upper()}"))
-    for name in [
-        "exp",
-        "log",
-        "sqrt",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "ceil",
-        "floor",
-    ]
-} | {
-    "abs": partial(MX.unary, ca.OP_FABS),
-    "log10": lambda a: mul(MX(1 / np.log(10)), MX.unary(ca.OP_LOG, a)),
-}
-EXTERNAL_FUNCTIONS: dict[str, Callable[..., MX]] = {
-    "cbrt": lambda a: mul(sign(a), power(MX.unary(ca.OP_FABS, a), MX(1 / 3)))
-}
+_CIRCULAR = ("sin", "cos", "tan", "asin", "acos", "atan")
+_SAME_NAME = ("exp", "log", "sqrt", "ceil", "floor", *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR))
+UNARY_FUNCTIONS = {*_SAME_NAME, "abs", "log10"}
+EXTERNAL_FUNCTIONS = ("cbrt",)
 # Exponents that are part of a shape, because they have a cheaper form than pow().
 POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "inverse"}
 
-UNARY: dict[str, Callable[..., MX]] = (
-    UNARY_FUNCTIONS
-    | EXTERNAL_FUNCTIONS
-    | {"neg": neg, "not": negate, "square": square, "inverse": inverse, "cube": lambda a: mul(a, square(a))}
-)
-BINARY: dict[str, Callable[..., MX]] = {
-    name: partial(MX.binary, getattr(ca, f"OP_{name.upper()}"))
-    for name in ("add", "mul", "div", "pow", "lt", "le", "eq", "ne", "and", "or")
-} | {"max": partial(MX.binary, ca.OP_FMAX), "min": partial(MX.binary, ca.OP_FMIN)}
+_UNARY_CODES = {name: name for name in (*_SAME_NAME, "neg", "not", "sign")}
+_UNARY_CODES |= {"abs": "fabs", "square": "sq", "inverse": "inv"}
+_BINARY_CODES = {
+    name: name for name in ("add", "sub", "mul", "div", "pow", "lt", "le", "eq", "ne", "and", "or")
+}
+_BINARY_CODES |= {"max": "fmax", "min": "fmin", "where": "if_else_zero"}
 
 
-def choose(condition: MX, then: MX, otherwise: MX) -> MX:
-    """Expr_if. A NaN in the branch that is not taken does no harm."""
-    return add(where(condition, then), where(negate(condition), otherwise))
+def operators(kind: Any) -> dict[str, Callable[..., Any]]:
+    """The operators for `casadi.MX` or `casadi.SX`. These calls cost a tenth of Python's `+` and `*`."""
+    table: dict[str, Callable[..., Any]] = {
+        name: partial(method, getattr(ca, f"OP_{code.upper()}"))
+        for method, codes in ((kind.unary, _UNARY_CODES), (kind.binary, _BINARY_CODES))
+        for name, code in codes.items()
+    }
+    mul, where = table["mul"], table["where"]
+    return table | {
+        "log10": lambda a: mul(kind(1 / np.log(10)), table["log"](a)),
+        "cube": lambda a: mul(a, table["square"](a)),
+        "cbrt": lambda a: mul(table["sign"](a), table["pow"](table["abs"](a), kind(1 / 3))),
+        # Masks, not products, so that a NaN in the branch not taken does no harm.
+        "if": lambda test, a, b: table["add"](where(test, a), where(table["not"](test), b)),
+    }
 
 
-def steps(shape: Sequence[str | int]) -> list[tuple[str, tuple[int, ...]]]:
+MX = ca.MX
+ONE = MX(1.0)
+OPERATORS = operators(MX)
+add, sub, mul, div, power, where = (OPERATORS[name] for name in ("add", "sub", "mul", "div", "pow", "where"))
+neg, square, inverse, sign, negate = (OPERATORS[name] for name in ("neg", "square", "inverse", "sign", "not"))
+
+
+def steps(shape: Sequence[str | int]) -> list[Step]:
     """Turn a shape into (operator, arguments), each argument the place of an earlier step.
 
     The argument of "slot" and "number" is the column to read. The last step is the result.
     """
-    result: list[tuple[str, tuple[int, ...]]] = []
+    result: list[Step] = []
     stack: list[int] = []
     step_at: list[int] = []
     columns = {"slot": 0, "number": 0}
@@ -81,15 +65,10 @@ def steps(shape: Sequence[str | int]) -> list[tuple[str, tuple[int, ...]]]:
                 arguments: tuple[int, ...] = (columns[token],)
                 columns[token] += 1
             else:
-                count = 1 if token in UNARY else 2 if token in BINARY else 3
+                count = 2 if token in _BINARY_CODES else 3 if token == "if" else 1
                 arguments = tuple(stack[-count:])
                 del stack[-count:]
             stack.append(len(result))
             result.append((token, arguments))
         step_at.append(stack[-1])
     return result
-
-
-def apply(operator: str, arguments: Sequence[MX]) -> MX:
-    """Apply one operator to its arguments."""
-    return (UNARY.get(operator) or BINARY.get(operator) or choose)(*arguments)

@@ -12,8 +12,8 @@ from pyomo.core import Var
 from bhmopt.solver.backends import BACKENDS, logger
 from bhmopt.solver.derivatives import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import SolverOptionError
-from bhmopt.solver.graph import Graph
 from bhmopt.solver.program import schedule
+from bhmopt.solver.scalars import ScalarGraph
 from bhmopt.solver.tape import Tape
 
 # Without the last, Ipopt would read any ipopt.opt in the working directory.
@@ -113,5 +113,5 @@ def _probe(backend: str, options: dict[str, Any], log: io.StringIO) -> str:
 def _parabola() -> NlpFunctions:
     x = Var()
     x.construct()
-    graph = Graph(schedule(Tape([(x - 1) ** 2]), [0], (1, 0), (1, 0)))
+    graph = ScalarGraph(schedule(Tape([(x - 1) ** 2]), [0], (1, 0), (1, 0)))
     return nlp_functions(graph, np.arange(0), 1, expand=False)

@@ -1,11 +1,12 @@
 """Say how a solve ended: in Pyomo's terms, and in words that name the components at fault."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from pyomo.contrib.solver.common.results import SolutionStatus, TerminationCondition
 
+from bhmopt.solver.linear import linear_equations_contradict
 from bhmopt.solver.problem import CompiledProblem
 from bhmopt.solver.solution import CONTRADICTION, NO_VARIABLES, ArraySolution
 from bhmopt.solver.strategy import NEARLY_CONVERGED, misfixed_variables
@@ -76,6 +77,16 @@ def judge(problem: CompiledProblem, solution: ArraySolution) -> Outcome:
         f"The largest unscaled violation is {solution.violation:.3g}." if solution.feasible else "",
     ]
     return Outcome(problem, solution, termination, status, " ".join(filter(None, sentences)), violated)
+
+
+def with_linear_proof(outcome: Outcome) -> Outcome:
+    """Upgrade "locally infeasible" to "proven infeasible" where the linear equations show it."""
+    if outcome.termination is TerminationCondition.locallyInfeasible and linear_equations_contradict(
+        outcome.problem
+    ):
+        message = f"{outcome.message} The linear equations and the bounds contradict each other."
+        return replace(outcome, termination=TerminationCondition.provenInfeasible, message=message)
+    return outcome
 
 
 def _most_violated(problem: CompiledProblem, solution: ArraySolution) -> list[tuple[str, float]]:

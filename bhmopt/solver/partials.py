@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from bhmopt.solver.operators import (
-    BINARY,
     MX,
     ONE,
-    UNARY,
+    OPERATORS,
     add,
     div,
     inverse,
@@ -32,7 +31,7 @@ Gradient = dict[int, MX]  # by argument column
 Hessian = dict[tuple[int, int], MX]  # by pair of columns, the smaller first
 
 _MINUS_ONE, _TWO = MX(-1.0), MX(2.0)
-_sqrt = UNARY["sqrt"]
+_sqrt = OPERATORS["sqrt"]
 
 
 def _times(number: float, a: MX) -> MX:
@@ -55,11 +54,11 @@ _RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
     "exp": (lambda a, v: v, lambda a, v, d: v),
     "log": (lambda a, v: inverse(a), lambda a, v, d: neg(square(d))),
     "log10": (lambda a, v: div(MX(1 / np.log(10)), a), lambda a, v, d: neg(div(d, a))),
-    "sin": (lambda a, v: UNARY["cos"](a), lambda a, v, d: neg(v)),
-    "cos": (lambda a, v: neg(UNARY["sin"](a)), lambda a, v, d: neg(v)),
+    "sin": (lambda a, v: OPERATORS["cos"](a), lambda a, v, d: neg(v)),
+    "cos": (lambda a, v: neg(OPERATORS["sin"](a)), lambda a, v, d: neg(v)),
     "tan": (lambda a, v: add(ONE, square(v)), lambda a, v, d: _times(2, mul(v, d))),
-    "sinh": (lambda a, v: UNARY["cosh"](a), lambda a, v, d: v),
-    "cosh": (lambda a, v: UNARY["sinh"](a), lambda a, v, d: v),
+    "sinh": (lambda a, v: OPERATORS["cosh"](a), lambda a, v, d: v),
+    "cosh": (lambda a, v: OPERATORS["sinh"](a), lambda a, v, d: v),
     "tanh": (lambda a, v: sub(ONE, square(v)), lambda a, v, d: _times(-2, mul(v, d))),
     "asin": (lambda a, v: inverse(_sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
     "acos": (lambda a, v: div(_MINUS_ONE, _sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
@@ -74,13 +73,12 @@ _PIECEWISE_CONSTANT = {"ceil", "floor", "lt", "le", "eq", "ne", "and", "or", "no
 def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gradient, Hessian]:
     """Differentiate by the columns of `group.positions` that hold a position marked in `varies`."""
     varying_columns = varies[group.positions].any(axis=0).tolist()
-    first_column_with: dict[bytes, int] = {}
     results: list[tuple[Gradient, Hessian]] = []
     for (operator, arguments), value in zip(group.steps, values, strict=True):
         result: tuple[Gradient, Hessian] = ({}, {})
         if operator == "slot":
             if varying_columns[column := arguments[0]]:
-                result[0][first_column_with.setdefault(group.positions[:, column].tobytes(), column)] = ONE
+                result[0][column] = ONE
         elif operator != "number" and operator not in _PIECEWISE_CONSTANT:
             inner = [results[i] for i in arguments]
             if any(gradient for gradient, _ in inner):
@@ -97,7 +95,7 @@ def _step(
     if operator in ("if", "max", "min"):
         condition = arguments[0]
         if operator != "if":
-            condition = BINARY["le"](*(arguments if operator == "min" else arguments[::-1]))
+            condition = OPERATORS["le"](*(arguments if operator == "min" else arguments[::-1]))
         for taken, branch in zip((condition, negate(condition)), inner[-2:], strict=True):
             for total, part in zip((gradient, hessian), branch, strict=True):
                 for key, derivative in part.items():
@@ -145,7 +143,7 @@ def _local(
         slopes[0] = where(b, mul(b, lowered))
         curvatures[0, 0] = where(falling, mul(falling, power(a, sub(b, _TWO))))
     if varies[1]:
-        log = where(value, UNARY["log"](a))
+        log = where(value, OPERATORS["log"](a))
         slopes[1] = mul(value, log)
         curvatures[1, 1] = mul(slopes[1], log)
         if varies[0]:

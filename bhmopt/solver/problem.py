@@ -21,6 +21,7 @@ from bhmopt.solver.expressions import compile_tape
 from bhmopt.solver.graph import Graph
 from bhmopt.solver.options import FILES, ipopt_options
 from bhmopt.solver.program import schedule
+from bhmopt.solver.scalars import ScalarGraph, prefers_scalars
 from bhmopt.solver.scaling import Scaling, scaled_functions
 from bhmopt.solver.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
 from bhmopt.solver.structure import Structure, active_parts
@@ -72,7 +73,8 @@ class CompiledProblem:
         self.variables = [leaf for leaf in leaves if not leaf.is_fixed()]
         require_continuous(self.variables)
         varying = self._varying_bounds()
-        bounds_tape = Tape(list(varying.values()))
+        bounded = 2 * structure.constraints + 2 * self.variables
+        bounds_tape = Tape(list(varying.values()), [bounded[place] for place in varying])
         for leaf in bounds_tape.leaves:
             if not leaf.is_fixed():
                 raise UnsupportedModelError(f"'{leaf.name}' bounds a ranged constraint, so it must be fixed.")
@@ -81,7 +83,7 @@ class CompiledProblem:
         sizes = len(self.variables), len(self.parameters)
         positions = [self._position[id(leaf)] for leaf in leaves]
         program = schedule(structure.tape, positions, sizes, (1, len(structure.constraints)))
-        self._graph = Graph(program)
+        self._graph = ScalarGraph(program) if prefers_scalars(program) else Graph(program)
         self._values = BufferedFunction(ca.Function("values", self._graph.arguments, self._graph.outputs))
         varies = program.depends_on_first_argument()[program.levels[-2].start :]
         self.has_objective = bool(varies[0])

@@ -5,12 +5,11 @@ Values are addressed by *position* in one long vector: [arguments, level 1, leve
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.operators import steps
+from bhmopt.solver.operators import Step, steps
 from bhmopt.solver.tape import Tape, Terms
 
 
@@ -18,7 +17,7 @@ from bhmopt.solver.tape import Tape, Terms
 class Group:
     """Terms of one shape in one level: rows[i] += coefficients[i] · shape(positions[i], numbers[i])."""
 
-    steps: list[tuple[str, tuple[int, ...]]]
+    steps: list[Step]
     rows: np.ndarray
     coefficients: np.ndarray
     positions: np.ndarray
@@ -91,7 +90,11 @@ def schedule(
         for part in np.split(order, np.flatnonzero(np.diff(levels[order])) + 1):
             level = levels[part[0]]
             local_rows = term_rows[part] - starts[level]
-            yield level, Group(shape_steps, local_rows, coefficients[part], positions[part], numbers[part])
+            columns = positions[part], numbers[part]
+            yield (
+                level,
+                Group(_without_repeats(shape_steps, *columns), local_rows, coefficients[part], *columns),
+            )
 
     linear = dict(split(("slot",), tape.linear))
     groups: list[list[Group]] = [[] for _ in range(n_levels)]
@@ -107,18 +110,40 @@ def schedule(
     return Program(tuple(argument_sizes), levels, len(output_sizes))
 
 
+def _without_repeats(shape_steps: list[Step], positions: np.ndarray, numbers: np.ndarray) -> list[Step]:
+    """Drop each step that computes the same column of values as an earlier one."""
+    kept: list[Step] = []
+    place_of_value: dict[tuple[str, object], int] = {}
+    places: list[int] = []
+    for operator, arguments in shape_steps:
+        value: object
+        if operator in ("slot", "number"):
+            value = (positions if operator == "slot" else numbers)[:, arguments[0]].tobytes()
+        else:
+            value = arguments = tuple([places[i] for i in arguments])
+        places.append(place_of_value.setdefault((operator, value), len(kept)))
+        if places[-1] == len(kept):
+            kept.append((operator, arguments))
+    return kept
+
+
 def _depths(tape: Tape) -> dict[int, int]:
     """The level of each inner row: one more than the deepest row that it reads."""
     depths: dict[int, int] = {}
-    sorter = TopologicalSorter({row: set(reads) for row, reads in tape.reads.items()})
-    try:
-        sorter.prepare()
-    except CycleError as error:
-        name = next(tape.nodes[row].name for row in error.args[1] if tape.nodes[row].is_component_type())
-        raise UnsupportedModelError(f"Expression '{name}' is defined in terms of itself.") from None
-    depth = 0
-    while ready := sorter.get_ready():
-        depths.update(dict.fromkeys(ready, depth))
-        sorter.done(*ready)
-        depth += 1
+    entered: set[int] = set()
+    stack = list(tape.reads)
+    while stack:
+        row = stack[-1]
+        reads = tape.reads[row]
+        if row in depths:
+            stack.pop()
+        elif not (waiting := set(reads).difference(depths)):
+            depths[stack.pop()] = 1 + max(map(depths.__getitem__, reads), default=-1)
+        elif row in entered:
+            circle = (tape.nodes[r] for r in reversed(stack) if r in entered and r not in depths)
+            name = next(node.name for node in circle if node.is_named_expression_type())
+            raise UnsupportedModelError(f"Expression '{name}' is defined in terms of itself.")
+        else:
+            entered.add(row)
+            stack += waiting
     return depths

@@ -74,6 +74,10 @@ class _Attempts:
         self.problem, self.request, self.began = problem, request, began
         self.start, self.p = problem.start(), problem.parameter_values()
         self.bounds = problem.variable_bounds()
+        # Whoever loosens Ipopt's tolerances means it.
+        asked = [request.options.get(name) for name in ("tol", "mu_target")]
+        loosest = 100 * max((value for value in asked if isinstance(value, float)), default=0.0)
+        self.doubtful, self.wrong = max(_DOUBTFUL, loosest), max(_WRONG, loosest)
 
     def solve(self) -> ArraySolution:
         problem, options = self.problem, self.request.options
@@ -84,6 +88,10 @@ class _Attempts:
         scaling = self.request.scaling(problem)
         attempt = self._run(self.start, scaling, options, self.request.multipliers(problem))
         solution = attempt.solution
+        if solution.status == "Not_Enough_Degrees_Of_Freedom":
+            # Some equations may only repeat others. Those left out are checked like the rest.
+            second = self._run(self.start, scaling, options | {"dependency_detector": "mumps"}, (None, None))
+            attempt = second if second.solution.optimal else attempt
         asked_to_stop_early = any(name.startswith("acceptable_") for name in options)
         if solution.status in NEARLY_CONVERGED and not solution.optimal and not asked_to_stop_early:
             attempt = self._continue(attempt, scaling, {"acceptable_iter": 0})
@@ -99,7 +107,7 @@ class _Attempts:
             at_start = self.problem.slopes(np.clip(self.start, *self.bounds), self.p)
             size = np.max([slopes.objective_size(enough=_TINY) for slopes in (attempt.slopes, at_start)])
             objective = 1 / size if 1e-30 < size < _TINY else 1.0
-        if attempt.solution.optimal and attempt.error <= _DOUBTFUL and objective == 1:
+        if attempt.solution.optimal and attempt.error <= self.doubtful and objective == 1:
             return None
         sizes = attempt.slopes.constraint_sizes
         return Scaling(
@@ -125,12 +133,12 @@ class _Attempts:
             return _Attempt(solution, slopes, np.inf)
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
         error = slopes.primal_error(violations, self.bounds)
-        if error > _WRONG:
+        if error > self.wrong:
             return _Attempt(replace(solution, optimal=False, feasible=False), slopes, error)
-        if solution.optimal and scaling is not None and problem.has_objective:
+        if solution.optimal and problem.has_objective:
             g_bounds = np.array(problem.bounds(self.p)[1])
             error = max(error, slopes.dual_error(solution, np.array(self.bounds), g_bounds))
-            solution = replace(solution, optimal=error <= _WRONG)
+            solution = replace(solution, optimal=scaling is None or error <= self.wrong)
         elif solution.status in _STALLED and not problem.has_objective:
             # With nothing to optimise, a point that meets the equations to rounding is the answer.
             allowed = np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
@@ -142,7 +150,7 @@ class _Attempts:
         options, spent = self.request.options | extra, time.perf_counter() - self.began
         options |= {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
         point = last.solution
-        if last.error <= _WRONG and (scaling is None or scaling.objective <= 1 / _TINY):
+        if last.error <= self.wrong and (scaling is None or scaling.objective <= 1 / _TINY):
             new = self._run(
                 point.x, scaling, options | _STAY_CLOSE, (point.x_multipliers, point.g_multipliers)
             )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_numeric_types
-from pyomo.core import Block, Constraint, Objective, Suffix
+from pyomo.core import AbstractModel, Block, Constraint, Objective, Suffix
 from pyomo.core.base.block import BlockData
 from pyomo.core.base.component import ActiveComponent
 
@@ -27,9 +27,10 @@ _REMEDIES = {
 
 def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
     """The active objectives, constraints and suffixes of `block` and the blocks inside it."""
-    if not isinstance(block, Block | BlockData) or not block.parent_component().is_constructed():
+    if not isinstance(block, Block | BlockData) or isinstance(block, AbstractModel):
         raise UnsupportedModelError(
-            f"The solver needs a ConcreteModel, an instance or a Block, not this {type(block).__name__}."
+            "The solver needs a ConcreteModel, an instance or a Block of pyomo.environ, not a "
+            f"{type(block).__module__}.{type(block).__name__}."
         )
     found: dict[type, list[Any]] = {Objective: [], Constraint: [], Suffix: []}
     blocks = list(block.values()) if block.is_indexed() else [block]

@@ -17,6 +17,7 @@ from typing import Any
 from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import check_if_numeric_type, native_numeric_types
 from pyomo.core import expr as nodes
+from pyomo.core.base.external import PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
 from pyomo.core.expr import numeric_expr, relational_expr
 
@@ -248,10 +249,11 @@ def _operator(node: Any, kind: str) -> str:
             raise UnsupportedModelError(f"it calls the unknown function '{node.getname()}'")
         return node.getname()
     if kind == "external":
-        name = getattr(node._fcn, "_function", None)
+        name = getattr(node._fcn, "_function", "")
         if name not in EXTERNAL_FUNCTIONS or node.nargs() != 1:
+            source = "Python" if isinstance(node._fcn, PythonCallbackFunction) else f"'{name}'"
             raise UnsupportedModelError(
-                f"it calls the external function '{node._fcn.name}'{f' ({name})' if name else ''}, and only "
+                f"it calls the external function '{node._fcn.name}' ({source}), and only "
                 f"{', '.join(EXTERNAL_FUNCTIONS)} is known. Write it with Pyomo's own functions, or use "
                 "the ipopt executable"
             )

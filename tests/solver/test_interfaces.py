@@ -103,6 +103,11 @@ def test_options_hold_for_one_call(solver, m):
     assert not pyo.check_optimal_termination(solver.solve(m, options={"tol": 1e-9}))
 
 
+def test_set_options_reads_text(solver, m):
+    solver.set_options("max_iter=1 tol=1e-9")
+    assert solver.solve(m, load_solutions=False).solver.iteration_count == 1
+
+
 def test_options_as_people_write_them(solver, m):
     options = {
         "tol": "1e-6",

@@ -10,20 +10,19 @@ import bhmopt as bo
 
 
 def ipopt_cases():
-    """Each test that Pyomo runs on Ipopt without the NL writer's presolve, unbound from its solver."""
+    """Each test that Pyomo runs on Ipopt, with and without presolve, unbound from its solver."""
     for case in (suite.TestDualSignConvention, suite.TestSolvers, suite.TestLegacySolverInterface):
         for name, test in vars(case).items():
-            if name.endswith("_ipopt"):
-                yield pytest.param(
-                    case, name, inspect.getclosurevars(test).nonlocals["func"], id=name.rsplit("_", 2)[0]
-                )
+            if name.endswith(("_ipopt", "_ipopt_presolve")):
+                closure = inspect.getclosurevars(test).nonlocals
+                yield pytest.param(case(name), closure["func"], closure["p"].args, id=name)
 
 
-@pytest.mark.parametrize(("case", "name", "test"), list(ipopt_cases()))
-def test_shared_suite(case, name, test, backend, monkeypatch):
+@pytest.mark.parametrize(("case", "test", "arguments"), list(ipopt_cases()))
+def test_shared_suite(case, test, arguments, backend, monkeypatch):
+    name, _, *presolve = arguments
     with bo.use_as_ipopt(backend=backend):
         solver = SolverFactory.get_class("ipopt")
         monkeypatch.setattr(suite, "Ipopt", solver)
         monkeypatch.setattr(suite, "dual_solvers", [("ipopt", solver)])
-        presolve = (False,) if "use_presolve" in inspect.signature(test).parameters else ()
-        test(case(name), "ipopt", solver, *presolve)
+        test(case, name, solver, *presolve)

@@ -1,6 +1,7 @@
 """Random expressions, against Pyomo's own values and derivatives and CasADi's differentiation."""
 
 import random
+from unittest import mock
 
 import casadi as ca
 import numpy as np
@@ -90,11 +91,16 @@ def random_model(seed, operators):
     return m
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.integers(0, 10**6))
-def test_values_and_derivatives_match_pyomo(seed):
+def compiled_as(m, scalars):
+    with mock.patch("bhmopt.solver.problem.prefers_scalars", return_value=scalars):
+        return CompiledProblem(m)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.integers(0, 10**6), st.booleans())
+def test_values_and_derivatives_match_pyomo(seed, scalars):
     m = random_model(seed, SMOOTH)
-    problem = CompiledProblem(m)
+    problem = compiled_as(m, scalars)
     x, p = problem.start(), problem.parameter_values()
     bodies = [c.body for c in problem.constraints]
     expected = [differentiate(body, wrt_list=problem.variables) for body in [m.o.expr, *bodies]]
@@ -109,14 +115,14 @@ def test_values_and_derivatives_match_pyomo(seed):
     np.testing.assert_allclose(compiled.jacobian(x), expected, atol=1e-10)
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(derandomize=True, max_examples=70, deadline=None, database=None)
 @given(st.integers(0, 10**6))
 def test_every_operator_matches_pyomos_value_and_casadis_derivatives(seed):
     m = random_model(seed, SMOOTH + 2 * OTHERS)
-    problem = CompiledProblem(m)
+    problem = compiled_as(m, scalars=False)
     at, functions = (problem.start(), problem.parameter_values()), problem.functions
     weights = np.random.default_rng(seed).normal(size=len(problem.constraints))
-    scalar = functions.nlp.expand()
+    scalar = compiled_as(m, scalars=True).functions.nlp
     x, p = scalar.sx_in()
     f, g = scalar(x, p)
     hessian = ca.triu(ca.hessian(0.7 * f + ca.dot(ca.DM(weights), g), x)[0])

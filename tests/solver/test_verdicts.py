@@ -196,6 +196,15 @@ def test_an_objective_in_tiny_units_is_still_minimised(solver, m, unit, by_suffi
     assert (m.x.value, m.y.value) == approx((2, 1), abs=1e-4)
 
 
+def test_a_steep_start_does_not_loosen_the_tolerance(solver, m):
+    # Ipopt divides the objective by its slope at the start, and alone would stop near x = 1.
+    m.limit.deactivate()
+    m.cost.expr = pyo.exp(m.x) - 2 * m.x
+    m.x.value = 40
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert m.x.value == approx(np.log(2))
+
+
 def test_a_violated_constraint_without_variables_is_a_status(solver, solver_v2, m):
     m.check = pyo.Constraint(expr=m.p**2 <= 10)
     assert pyo.check_optimal_termination(solver.solve(m))
@@ -237,6 +246,23 @@ def test_a_nan_is_named_and_nothing_is_loaded(solver, m):
 def test_an_unbounded_problem_is_not_optimal(solver, m):
     m.cost.expr = m.x
     assert solver.solve(m).solver.termination_condition == pyo.TerminationCondition.unbounded
+
+
+def test_a_repeated_equation_does_not_count(solver, m):
+    m.equations = pyo.Constraint([1, 2], rule=lambda m, i: i * m.x == i * m.y)
+    m.curve = pyo.Constraint(expr=m.x**2 + m.y == 2)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.x.value, m.y.value) == approx((1, 1))
+    m.equations[2].set_value(m.x == m.y + 1)
+    assert not pyo.check_optimal_termination(solver.solve(m))
+
+
+@pytest.mark.parametrize(("step", "proven"), [(lambda x: x, True), (pyo.floor, False), (pyo.exp, False)])
+def test_only_linear_equations_prove_infeasibility(solver_v2, m, step, proven):
+    m.x.bounds = m.y.bounds = (0, 1)
+    m.far = pyo.Constraint(expr=step(m.x) + m.y == 9)
+    results = solver_v2.solve(m, writer_config={"linear_presolve": True}, **LENIENT)
+    assert results.termination_condition.name == ("provenInfeasible" if proven else "locallyInfeasible")
 
 
 def test_too_many_equations_are_reported_quietly(solver, m, capfd):
