@@ -18,9 +18,9 @@ class BufferedFunction:
         self.outputs = [np.zeros(function.nnz_out(i)) for i in range(function.n_out())]
         self.buffer, self._evaluate = function.buffer()
         for i, array in enumerate(self.inputs):
-            self.buffer.set_arg(i, memoryview(array))
+            self.buffer.set_arg(i, array.data)
         for i, array in enumerate(self.outputs):
-            self.buffer.set_res(i, memoryview(array))
+            self.buffer.set_res(i, array.data)
 
     def __reduce__(self) -> tuple[type, tuple[ca.Function]]:
         return BufferedFunction, (self.function,)

@@ -134,7 +134,7 @@ class Chain:
     def hessian(self, output_weights: list[MX]) -> MX:
         """The upper triangle of the Hessian of Σ weights · outputs."""
         levels = self._graph.program.levels
-        adjoint_parts = defaultdict(list)
+        adjoint_parts: dict[int, list[tuple[MX, np.ndarray, np.ndarray]]] = defaultdict(list)
         entries: list[Entries] = []
         for index in reversed(range(len(levels))):
             level = levels[index]

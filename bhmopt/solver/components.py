@@ -31,7 +31,7 @@ def variable_bounds(variables: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         low, high = example.domain.bounds()
         lower[members] = np.maximum(lower[members], -np.inf if low is None else low)
         upper[members] = np.minimum(upper[members], np.inf if high is None else high)
-    for i in np.flatnonzero(np.isnan(lower) | np.isnan(upper)):
+    for i in np.flatnonzero(np.isnan(lower) | np.isnan(upper)).tolist():
         raise UnsupportedModelError(f"Variable '{variables[i].name}' has a bound that is NaN.")
     return lower, upper
 

@@ -77,7 +77,7 @@ class Ipopt(SolverBase):
         return {name: value for name, value in vars(self).items() if name != "_problems"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _problems=WeakKeyDictionary())
+        self.__dict__.update(state, _problems=WeakKeyDictionary())
 
     def available(self) -> Availability:
         return (

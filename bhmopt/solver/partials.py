@@ -92,20 +92,23 @@ def _step(
 ) -> tuple[Gradient, Hessian]:
     gradient: Gradient = {}
     hessian: Hessian = {}
+
+    def carry(source: tuple[Gradient, Hessian], combine: Callable[[MX, MX], MX], factor: MX) -> None:
+        for column, first in source[0].items():
+            _add(gradient, column, combine(factor, first))
+        for pair, second in source[1].items():
+            _add(hessian, pair, combine(factor, second))
+
     if operator in ("if", "max", "min"):
         condition = arguments[0]
         if operator != "if":
             condition = OPERATORS["le"](*(arguments if operator == "min" else arguments[::-1]))
         for taken, branch in zip((condition, negate(condition)), inner[-2:], strict=True):
-            for total, part in zip((gradient, hessian), branch, strict=True):
-                for key, derivative in part.items():
-                    _add(total, key, where(taken, derivative))
+            carry(branch, where, taken)
         return gradient, hessian
     slopes, curvatures = _local(operator, arguments, value, [bool(part) for part, _ in inner])
     for k, slope in slopes.items():
-        for total, part in zip((gradient, hessian), inner[k], strict=True):
-            for key, derivative in part.items():
-                _add(total, key, _product(slope, derivative))
+        carry(inner[k], _product, slope)
     for (k, m), curvature in curvatures.items():
         for i, left in inner[k][0].items():
             scaled = _product(curvature, left)

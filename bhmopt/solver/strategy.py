@@ -42,7 +42,7 @@ class Request:
 def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledProblem, ArraySolution]:
     """The best solution found, with the problem whose ordering it follows."""
     began = time.perf_counter()
-    solution = _Attempts(problem, request, began).solve()
+    solution = _Attempts(problem, request).solve()
     if solution.optimal or solution.status in _FINAL:
         return problem, solution
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
@@ -50,10 +50,16 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
         structure = problem.structure.folded()
         if structure is not None:
             folded = CompiledProblem(structure)
-            second = _Attempts(folded, request, began).solve()
+            rest = replace(request, options=_with_time_left(request.options, began))
+            second = _Attempts(folded, rest).solve()
             if second.optimal or solution.iterations == 0:
                 return folded, second
     return problem, solution
+
+
+def _with_time_left(options: dict[str, Any], began: float) -> dict[str, Any]:
+    spent = time.perf_counter() - began
+    return options | {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
 
 
 def misfixed_variables(problem: CompiledProblem) -> list[Any]:
@@ -69,9 +75,9 @@ class _Attempt(NamedTuple):
 
 
 class _Attempts:
-    def __init__(self, problem: CompiledProblem, request: Request, began: float) -> None:
+    def __init__(self, problem: CompiledProblem, request: Request) -> None:
         require_continuous(problem.variables)
-        self.problem, self.request, self.began = problem, request, began
+        self.problem, self.request, self.began = problem, request, time.perf_counter()
         self.start, self.p = problem.start(), problem.parameter_values()
         self.bounds = problem.variable_bounds()
         # Whoever loosens Ipopt's tolerances means it.
@@ -147,8 +153,7 @@ class _Attempts:
 
     def _continue(self, last: _Attempt, scaling: Scaling | None, extra: dict[str, Any]) -> _Attempt:
         """Go on from `last`, and keep it if that does no better."""
-        options, spent = self.request.options | extra, time.perf_counter() - self.began
-        options |= {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
+        options = _with_time_left(self.request.options, self.began) | extra
         point = last.solution
         if last.error <= self.wrong and (scaling is None or scaling.objective <= 1 / _TINY):
             new = self._run(

@@ -71,7 +71,7 @@ class Structure:
             raise UnsupportedModelError(
                 f"The model has several active objectives ({names}). Keep one active."
             )
-        self.objective = objectives[0] if objectives else None
+        self.objective: Any = objectives[0] if objectives else None
         self.sense = int(self.objective.sense) if objectives else 1
         self.constraints = constraints
         self.varying_bounds: dict[int, Any] = {}

@@ -14,6 +14,7 @@ from pytest import approx
 
 import bhmopt as bo
 from benchmarks.solver_models import oscillator_control
+from bhmopt.solver import options as solver_options
 from bhmopt.solver.errors import SolverOptionError
 from bhmopt.solver.interface import Ipopt
 
@@ -149,6 +150,15 @@ def test_a_missing_hsl_library_falls_back_and_says_so_once(solver, m, tmp_path, 
         assert results.solver.linear_solver == "mumps"
     assert caplog.text.count("could not load the linear solver ma57") == 1
     assert capfd.readouterr().out == ""
+
+
+def test_ma57_is_the_default_where_it_loads(monkeypatch):
+    library = (("hsllib", "working.so"),)
+    monkeypatch.setattr(
+        solver_options, "has_linear_solver", lambda _, name, given: name == "mumps" or given == library
+    )
+    chosen = solver_options.ipopt_options(dict(library), "bundled")
+    assert (chosen["linear_solver"], chosen["hsllib"]) == ("ma57", "working.so")
 
 
 def test_it_is_silent_unless_asked(solver, solver_v2, m, capfd, tmp_path):
