@@ -80,7 +80,7 @@ def unseen_directions(z: np.ndarray) -> np.ndarray:
 
 def triangular(factor: np.ndarray) -> np.ndarray:
     """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
-    return np.linalg.qr(factor.mT, mode="r").mT
+    return np.swapaxes(np.linalg.qr(factor.mT, mode="r"), -1, -2)
 
 
 def mixture_at(hidden: HiddenLayers, last: LastLayer, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ from bhmopt.errors import FitError
 from bhmopt.learning.last_layer import unseen_directions
 from bhmopt.predictors.layers import HiddenLayers
 
-ACTIVATIONS = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
+ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
 _PEAK_RATE = 0.02
 _VARIATIONAL_RATE = 0.002
 _ELBO_SAMPLES = 4

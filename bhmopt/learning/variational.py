@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,8 @@ def fit_variational(
     given = None if noise_sd is None else _noise_levels(noise_sd, data.signature.outputs)
     folds = held_out_folds(len(data.z), cross_fit=False)
     rows = np.flatnonzero(~folds[0])
-    shared = {"activation": "elu", "schedule": Schedule.of(len(data.z), epochs, batch_size), "rng": rng}
+    schedule = Schedule.of(len(data.z), epochs, batch_size)
+    shared: dict[str, Any] = {"activation": "elu", "schedule": schedule, "rng": rng}
 
     (plain,) = train_members(data.z, data.y[None], [rows], members=1, widths=widths, **shared)
     means, stds = train_variational(

@@ -98,7 +98,8 @@ def load(path: str | os.PathLike[str], *, glass_box: GlassBox | None = None) -> 
 
 
 def _predictor_classes(base: type = Predictor) -> list[type]:
-    own = [each for each in base.__subclasses__() if each.__module__.startswith("bhmopt.")]
+    subclasses: list[type] = base.__subclasses__()
+    own = [each for each in subclasses if each.__module__.startswith("bhmopt.")]
     return [*own, *(descendant for each in own for descendant in _predictor_classes(each))]
 
 

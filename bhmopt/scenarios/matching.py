@@ -84,8 +84,8 @@ def match_moments(
     if abs(z).max() > MAX_OFFSET:
         row, column = np.unravel_index(abs(z).argmax(), z.shape)
         raise DataError(
-            f"Column {columns[column]!r} of points is {abs(z).max():.3g} standard deviations from the samples' "
-            f"mean in row {points.index[row]}. Are both tables in the same units?"
+            f"Column {columns[column]!r} of points is {abs(z).max():.3g} standard deviations from the "
+            f"samples' mean in row {points.index[row]}. Are both tables in the same units?"
         )
 
     model = _model(z, targets, costs, nonconvex=False)

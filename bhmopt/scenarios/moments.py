@@ -85,7 +85,7 @@ def matching_probabilities(offsets: np.ndarray, targets: np.ndarray, costs: np.n
     gaps = np.eye(len(terms))
     matrix = np.block([[terms, gaps, -gaps], [np.ones(branches), np.zeros(2 * len(terms))]])
     sides = np.column_stack([targets, np.ones(len(targets))])
-    height, width = matrix.shape
+    width = matrix.shape[1]
 
     highs = highspy.Highs()
     highs.silent()
@@ -97,7 +97,8 @@ def matching_probabilities(offsets: np.ndarray, targets: np.ndarray, costs: np.n
     probabilities = np.zeros((len(targets), branches))
     left = np.arange(len(targets))
     while len(left):
-        highs.changeRowsBounds(height, np.arange(height), sides[left[0]], sides[left[0]])
+        for position, side in enumerate(sides[left[0]]):
+            highs.changeRowBounds(position, side, side)
         highs.run()
         if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
             raise SolveError("HiGHS could not match the moments. Try branches nearer the mean.")
