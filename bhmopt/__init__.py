@@ -1,6 +1,6 @@
 """Optimise with a physics model that is wrong."""
 
-from bhmopt import plots  # noqa: F401
+from bhmopt import idaes, plots  # noqa: F401
 from bhmopt.control import *  # noqa: F403
 from bhmopt.decisions import *  # noqa: F403
 from bhmopt.errors import *  # noqa: F403

@@ -1,18 +1,103 @@
-"""Between bhmopt and IDAES. IDAES is imported only inside these functions."""
+"""Between bhmopt and IDAES: PySMO's kriging in, and surrogates out. Nothing here imports IDAES."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyomo.environ as pyo
 
+from bhmopt.decisions.block import UncertainBlock
 from bhmopt.errors import DataError, ModelError
-from bhmopt.predictors.base import Signature
+from bhmopt.expressions.units import magnitude, units_of
+from bhmopt.predictors.base import Predictor, Signature
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.process import Process, check_rows
 from bhmopt.tables import listing
 
-__all__ = ["from_pysmo"]
+__all__ = ["as_surrogate", "from_pysmo"]
+
+
+def as_surrogate(predictor: Predictor, *, noise: bool = True) -> "Surrogate":
+    """Any predictor as a surrogate for IDAES's `SurrogateBlock.build_model`.
+
+    Its outputs are each output's mean under that output's name, followed by the standard deviations as
+    `<name>_std`. Variables with units are converted to the predictor's. It reports no input bounds, since
+    IDAES would narrow your own variables to them.
+
+    Args:
+        predictor: Any learned model.
+        noise: Whether the standard deviation is that of the next observation, or of the underlying response.
+    """
+    if not isinstance(predictor, Predictor):
+        raise ModelError(
+            "as_surrogate needs a predictor, as from bo.calibrate, bo.fit_gp or bo.fit_bnn, "
+            f"not {type(predictor).__name__}."
+        )
+    columns = predictor.inputs + predictor.outputs
+    if taken := [f"{name}_std" for name in predictor.outputs if f"{name}_std" in columns]:
+        raise ModelError(f"The column {listing(taken)} has the name of a standard deviation. Rename it.")
+    return Surrogate(predictor, noise)
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """What IDAES asks of a surrogate. The block gets a `bo.UncertainBlock`, named `prediction`."""
+
+    predictor: Predictor
+    noise: bool
+
+    def input_labels(self) -> list[str]:
+        return list(self.predictor.inputs)
+
+    def output_labels(self) -> list[str]:
+        return [name + suffix for suffix in ("", "_std") for name in self.predictor.outputs]
+
+    def n_inputs(self) -> int:
+        return len(self.input_labels())
+
+    def n_outputs(self) -> int:
+        return len(self.output_labels())
+
+    def input_bounds(self) -> None:
+        return None
+
+    def evaluate_surrogate(self, dataframe: Any) -> pd.DataFrame:
+        prediction = self.predictor.predict(dataframe, noise=self.noise)
+        return pd.concat([prediction.mean, prediction.std.add_suffix("_std")], axis=1)
+
+    def populate_block(self, block: Any, additional_options: Any = None) -> None:
+        signature, variables = self.predictor.signature, block.output_vars_as_dict()
+        # Every unit is checked before anything is built.
+        lines = {
+            label: _conversion(variable, signature.units.get(name), label)
+            for (label, variable), name in zip(variables.items(), 2 * signature.outputs, strict=True)
+        }
+        block.prediction = prediction = UncertainBlock(
+            self.predictor, block.input_vars_as_dict(), noise=self.noise
+        )
+        block.output_equations = pyo.Constraint(list(variables))
+        for name in signature.outputs:
+            for label, measure in ((name, prediction.mean(name)), (f"{name}_std", prediction.std(name))):
+                (risk,) = (risk for risk in prediction.risks.values() if risk.expression is measure)
+                variable, (slope, offset) = variables[label], lines[label]
+                # A standard deviation is a difference, so the offset between °C and K drops out.
+                offset *= label == name
+                block.output_equations[label] = (
+                    magnitude(variable) == (measure / risk.factor - offset) / slope
+                )
+                if not variable.fixed and np.isfinite(value := risk.value()):
+                    variable.set_value((value - offset) / slope, skip_validation=True)
+
+
+def _conversion(variable: Any, unit: str | None, label: str) -> tuple[float, float]:
+    """Slope and offset that take the variable's value to the predictor's `unit`."""
+    own = units_of(variable)
+    if own is None:
+        return 1.0, 0.0
+    one, two = (pyo.value(magnitude(size * own, unit, role=f"the output {label!r}")) for size in (1, 2))
+    return two - one, 2 * one - two
 
 
 def from_pysmo(
