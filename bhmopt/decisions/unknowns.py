@@ -31,13 +31,16 @@ class Variables:
         return variables.reshape(values.shape)
 
     def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
-        score = self._declare("threshold_score", 1)
-        self._require("quantile_equation", gap(score))
+        # Block triangularisation gives a lone equation to Pyomo's own Newton method, which cannot
+        # differentiate Expr_if. With a twin of the score, the pair goes to the solver.
+        both = self._declare("threshold_score", 2)
+        score, apart = both[:1], both[:1] - both[1:]
+        self._require("quantile_equation", np.concatenate([gap(score) + apart, apart]))
         return score
 
     def assign(self, values: Sequence[np.ndarray]) -> None:
         for variable, numbers in zip(self.variables, values, strict=True):
-            assign(variable, np.nan_to_num(numbers))
+            assign(variable, np.resize(np.nan_to_num(numbers), len(variable)))
 
     def _declare(self, label: str, count: int) -> np.ndarray:
         self.variables.append(self.xp.add(label, pyo.Var(range(count))))
