@@ -12,6 +12,8 @@ from pyomo.core.base.set import Set
 from bhmopt.decisions import measures
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
 from bhmopt.decisions.normals import Normals
+from bhmopt.decisions.recourse import Recourse
+from bhmopt.decisions.recourse_risk import RecourseRisk
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.selection import Assessment
 from bhmopt.decisions.source import Source, Surveys
@@ -31,8 +33,10 @@ class UncertainBlockData(BlockData):
     which may use the model's own Vars and Params. It returns a named Expression.
     """
 
-    def expectation(self, function: Function) -> Any:
-        """E f(y)."""
+    def expectation(self, function: Function | Recourse) -> Any:
+        """E f(y), or the expected cost of a `recourse`."""
+        if isinstance(function, Recourse):
+            return self._declare_on_recourse(function, "expectation", 0.0)
         formula, units = self._trace(function, "expectation")
         return self._declare(measures.Expectation(formula), units)
 
@@ -52,11 +56,18 @@ class UncertainBlockData(BlockData):
         formula, units = self._trace(function, "quantile")
         return self._declare(measures.Quantile(formula, level), units)
 
-    def cvar(self, function: Function, *, level: float, tail: str = "upper") -> Any:
+    def cvar(self, function: Function | Recourse, *, level: float, tail: str = "upper") -> Any:
         """The mean of the highest 1 − `level` of f(y) or, with `tail="lower"`, of the lowest."""
         check_level(level)
         if tail not in ("upper", "lower"):
             raise ModelError(f'tail must be "upper", for costs, or "lower", for profits, not {tail!r}.')
+        if isinstance(function, Recourse):
+            if (tail == "upper") != (function.sense > 0):
+                raise ModelError(
+                    'The CVaR of a recourse is that of its bad tail: "upper" for a cost, and "lower" for a '
+                    "profit, which needs recourse(rule, sense=pyo.maximize)."
+                )
+            return self._declare_on_recourse(function, "cvar", level)
         formula, units = self._trace(function, "cvar")
         if tail == "lower":
             formula, units = formula.scaled(-1.0), -units
@@ -64,10 +75,43 @@ class UncertainBlockData(BlockData):
 
     def probability(self, condition: Callable[..., Any]) -> Any:
         """The probability of an inequality, or of several joined by `pyo.land` and `pyo.lor`."""
+        if isinstance(condition, Recourse):
+            raise ModelError("A recourse goes into expectation or cvar, not probability.")
         role = "the function given to probability"
         formula, _ = trace_outputs(condition, self.source.predictor.signature, role)
         formula.margin(role=role)
         return self._declare(measures.Probability(formula), 1)
+
+    def recourse(
+        self,
+        rule: Callable[..., Any],
+        *,
+        sense: Any = pyo.minimize,
+        scenarios: int | None = None,
+        sample: int | None = None,
+    ) -> Recourse:
+        """A second stage, decided once the outputs are known. Give the result to `expectation` or `cvar`.
+
+        Args:
+            rule: `rule(block, <outputs by name>)` declares one scenario's variables, constraints and units on
+                `block`, and returns its cost. It may use the model's own Vars and Params. It runs once, and
+                the block is then copied for each scenario.
+            sense: `pyo.maximize` if the rule returns a profit.
+            scenarios: How many sub-blocks to start with: by default 24 for one output, and 64 for more.
+                Refinement adds some.
+            sample: How many points the scenarios are chosen from and judged on: by default 257 for one
+                output, and 1,024 for more.
+        """
+        if sense not in (pyo.minimize, pyo.maximize):
+            raise ModelError(f"sense must be pyo.minimize or pyo.maximize, not {sense!r}.")
+        if self.extensive and not self.extensive.is_additive:
+            raise ModelError("With combine=, the extensive form offers expectation and mean, not recourse.")
+        block = BlockAlgebra(self).add("second_stage", pyo.Block())
+        try:
+            return Recourse(self, block, rule, int(sense), scenarios, sample)
+        except BaseException:
+            self.del_component(block)
+            raise
 
     def check(self) -> pd.DataFrame:
         """Compare each measure with the whole posterior at the current point.
@@ -104,6 +148,8 @@ class UncertainBlockData(BlockData):
         self.extensive = ExtensiveForm(self, *extensive) if extensive else None
 
     def _trace(self, function: Function, method: str) -> tuple[Formula, Any]:
+        if isinstance(function, Recourse):
+            raise ModelError(f"A recourse goes into expectation or cvar, not {method}.")
         formula, units = trace_outputs(
             function, self.source.predictor.signature, f"the function given to {method}"
         )
@@ -113,10 +159,21 @@ class UncertainBlockData(BlockData):
             )
         return formula, units
 
+    def _declare_on_recourse(self, recourse: Recourse, kind: str, level: float) -> Any:
+        if recourse.owner is not self:
+            raise ModelError(f"This recourse belongs to '{recourse.owner.name}', not to '{self.name}'.")
+        for risk in recourse.risks:
+            if risk.measure.level == level:
+                risk.initialize()
+                return risk.expression
+        name = f"recourse_{kind}_{1 + sum(name.startswith(f'recourse_{kind}') for name in self.risks)}"
+        self.risks[name] = RecourseRisk(self, name, recourse, level)
+        return self.risks[name].expression
+
     def _declare(self, measure: measures.Measure, factor: Any) -> Any:
         key = _identity(measure, factor)
         for risk in self.risks.values():
-            if _identity(risk.measure, risk.factor) == key:
+            if not isinstance(risk, RecourseRisk) and _identity(risk.measure, risk.factor) == key:
                 risk.initialize()
                 return risk.expression
         name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"

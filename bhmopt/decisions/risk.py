@@ -52,6 +52,10 @@ class Risk(ABC):
     def rebuild(self) -> None:
         """Choose the scenarios again, and replace the components in place."""
 
+    def obstacle(self) -> str:
+        """What in this measure's own constraints may have stopped a solver at the current point."""
+        return ""
+
     @contextmanager
     def replaced_by(self, body: Any) -> Iterator[None]:
         original = self.expression.expr

@@ -47,6 +47,8 @@ class Assessment:
     settled: bool
     #: Each draw's share of the sampling error; their root sum of squares is the Monte Carlo error.
     noise: np.ndarray
+    #: Why the measure has no finite value here, if it has none.
+    obstacle: str = ""
 
 
 class Selection:

@@ -146,6 +146,8 @@ def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:
 def _assessed(program: Program, attempt: Attempt) -> _Optimum:
     attempt.state.restore()
     assessments = {risk: risk.assess() for risk in program.risks}
+    # Assessing a second stage also makes the best of those scenarios that the solver had no reason to.
+    attempt = replace(attempt, state=program.state())
     objective = program.objective_value({risk: found.whole_posterior for risk, found in assessments.items()})
     in_model = program.objective_value({risk: found.in_model for risk, found in assessments.items()})
     # A difference of measures can be far smaller than either; below a millionth of them it is noise.
@@ -162,6 +164,8 @@ def _require_accuracy(program: Program, best: _Optimum) -> None:
     if not doubtful:
         return
     risk = max(doubtful, key=lambda risk: doubtful[risk].error)
+    if doubtful[risk].obstacle:
+        raise SolveError(doubtful[risk].obstacle)
     violations = program.violations({risk: found.whole_posterior for risk, found in best.assessments.items()})
     if doubtful[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
         raise SolveError(
@@ -180,6 +184,11 @@ def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
             nearest.append((violations, attempt.decision.tolist()))
     reasons = ", ".join(dict.fromkeys(attempt.outcome.reason for attempt in attempts))
     message = f"No start gave a solution ({reasons})."
+    obstacle = " ".join(dict.fromkeys(filter(None, (risk.obstacle() for risk in program.risks))))
+    if obstacle:
+        message = f"{message} {obstacle}"
+        if len(nearest) < len(attempts):
+            return SolveError(message)
     if len(nearest) < len(attempts):
         return SolveError(
             f"{message} Check that the objective is bounded, and the model defined, within the bounds."

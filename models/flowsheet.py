@@ -1,0 +1,239 @@
+"""Design an IDAES flowsheet around a reactor whose model is wrong, so that the product meets its limit.
+
+A heater warms a feed of ethyl acetate and caustic, a reactor saponifies most of the ester, and a stripper
+removes part of the rest. The plant's reactor is two tanks in series with a bypass; the glass box is one
+ideal tank. The data are simulated, and the prices are made up.
+
+    python -m models.flowsheet                     one data set, with a figure in results/
+    python -m models.flowsheet --replicates 100    how often each design meets the limit on the plant
+"""
+
+import argparse
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+import scipy.stats as st
+from idaes.core import FlowsheetBlock
+from idaes.core.util.initialization import propagate_state
+from idaes.logger import ERROR
+from idaes.models.properties.examples.saponification_reactions import SaponificationReactionParameterBlock
+from idaes.models.properties.examples.saponification_thermo import SaponificationParameterBlock
+from idaes.models.unit_models import CSTR, Heater, Separator
+from idaes.models.unit_models.separator import SplittingType
+from pyomo.network import Arc
+from scipy.optimize import least_squares
+from tqdm.auto import tqdm
+
+import bhmopt as bo
+
+ESTER = "EthylAcetate"
+#: Concentrations in mol/m³, and the flow in m³/s.
+FEED = {"H2O": 55388.0, "NaOH": 100.0, ESTER: 100.0, "SodiumAcetate": 1e-3, "Ethanol": 1e-3}
+FLOW = 1e-3
+BYPASS = 0.08
+#: The reactor's inlet temperature in K, and its volume in m³.
+INPUT_BOUNDS = {"T": (299.0, 320.0), "V": (0.0005, 0.012)}
+PRIORS = {"A": st.lognorm(3.0, scale=3e6), "E": (30_000, 55_000)}
+RUNS = 10
+#: The scatter of the ester's concentration from run to run, and its limit in the product, in mol/m³.
+NOISE_SD, LIMIT = 0.4, 8.0
+LEVEL = 0.95
+CONCENTRATION = pyo.units.mol / pyo.units.m**3
+
+
+def _flowsheet() -> pyo.ConcreteModel:
+    m = pyo.ConcreteModel()
+    m.fs = FlowsheetBlock(dynamic=False)
+    m.fs.properties = SaponificationParameterBlock()
+    return m
+
+
+def _fix_feed(port) -> None:
+    for species, concentration in FEED.items():
+        port.conc_mol_comp[0, species].fix(concentration)
+    port.flow_vol.fix(FLOW)
+    port.temperature.fix(298.15)
+    port.pressure.fix(101325.0)
+
+
+def tanks(count: int, bypass: float) -> pyo.ConcreteModel:
+    """Equal stirred tanks in series, and a share of the feed that goes round them."""
+    m = _flowsheet()
+    fs = m.fs
+    fs.rxn = SaponificationReactionParameterBlock(property_package=fs.properties)
+    fs.tank = CSTR(
+        range(count), property_package=fs.properties, reaction_package=fs.rxn, has_heat_of_reaction=True
+    )
+    fs.pipe = Arc(range(1, count), rule=lambda fs, i: (fs.tank[i - 1].outlet, fs.tank[i].inlet))
+    pyo.TransformationFactory("network.expand_arcs").apply_to(m)
+    _fix_feed(fs.tank[0].inlet)
+    fs.tank[0].inlet.flow_vol.fix((1 - bypass) * FLOW)
+    fs.volume = pyo.Var(initialize=0.003, units=pyo.units.m**3)
+    fs.shares = pyo.Constraint(range(count), rule=lambda fs, i: count * fs.tank[i].volume[0] == fs.volume)
+    fed, left = fs.tank[0].inlet.conc_mol_comp[0, ESTER], fs.tank[count - 1].outlet.conc_mol_comp[0, ESTER]
+    fs.ester = pyo.Expression(expr=bypass * fed + (1 - bypass) * left)
+    return m
+
+
+@cache
+def reactor(count: int = 1, bypass: float = 0.0) -> bo.EquationModel:
+    """By default, the glass box."""
+    return bo.EquationModel(
+        lambda: tanks(count, bypass),
+        inputs={"T": "fs.tank[0].inlet.temperature[0]", "V": "fs.volume"},
+        parameters={"A": "fs.rxn.arrhenius", "E": "fs.rxn.energy_activation"},
+        outputs={"ester": "fs.ester"},
+    )
+
+
+def plant(X: pd.DataFrame) -> pd.DataFrame:
+    """The ester that truly leaves the reactor, without noise."""
+    return reactor(2, BYPASS).solve(X)
+
+
+def experiments(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    random = np.random.default_rng(seed)
+    design = st.qmc.LatinHypercube(2, rng=random).random(RUNS)
+    X = pd.DataFrame(st.qmc.scale(design, *np.transpose(list(INPUT_BOUNDS.values()))), columns=["T", "V"])
+    return X, plant(X) + random.normal(0, NOISE_SD, (RUNS, 1))
+
+
+def design_model(predictor: bo.Predictor, level: float | None = LEVEL) -> pyo.ConcreteModel:
+    """The product's ester rises with the reactor's, so the stripper is sized for that one's quantile.
+
+    With no `level`, it is sized for the mean.
+    """
+    m = _flowsheet()
+    fs = m.fs
+    fs.heater = Heater(property_package=fs.properties)
+    _fix_feed(fs.heater.inlet)
+    heated = fs.heater.outlet
+    heated.temperature[0].bounds, heated.temperature[0].value = INPUT_BOUNDS["T"], 310.0
+    fs.litres = pyo.Var(initialize=4.0, bounds=[1000 * V for V in INPUT_BOUNDS["V"]], units=pyo.units.L)
+    fs.reactor = bo.UncertainBlock(predictor, inputs={"T": heated.temperature[0], "V": fs.litres})
+    ester = fs.reactor.quantile("ester", level=level) if level else fs.reactor.mean("ester")
+
+    fs.stripper = Separator(
+        property_package=fs.properties,
+        outlet_list=["product", "vent"],
+        split_basis=SplittingType.componentFlow,
+    )
+    inlet, kept = fs.stripper.inlet, fs.stripper.split_fraction
+
+    @fs.Constraint(list(FEED))
+    def reacted(fs, species):
+        extent = heated.conc_mol_comp[0, ESTER] - ester
+        made = {"H2O": 0, "NaOH": -1, ESTER: -1}.get(species, 1) * extent
+        return inlet.conc_mol_comp[0, species] == heated.conc_mol_comp[0, species] + made
+
+    @fs.Constraint(["flow_vol", "temperature", "pressure"])
+    def carried(fs, name):
+        return inlet.vars[name][0] == heated.vars[name][0]
+
+    for species in FEED.keys() - {ESTER}:
+        kept[0, "product", species].fix(0.99)
+    fs.stages = pyo.Var(initialize=1.0, bounds=(0, 5))
+    fs.stripping = pyo.Constraint(expr=kept[0, "product", ESTER] == 0.99 * pyo.exp(-fs.stages))
+    fs.quality = pyo.Constraint(expr=fs.stripper.product.conc_mol_comp[0, ESTER] <= LIMIT * CONCENTRATION)
+    duty = fs.heater.heat_duty[0] / (1000 * pyo.units.W)
+    fs.cost = pyo.Objective(expr=0.1 * duty + 1.5 * fs.litres / pyo.units.L + 30 * fs.stages)
+    _initialize(fs)
+    return m
+
+
+def _initialize(fs) -> None:
+    """Unit by unit, as usual in IDAES. The reactor's block has initialised itself."""
+    with bo.use_as_ipopt():
+        fs.heater.outlet.temperature.fix()
+        fs.heater.initialize(outlvl=ERROR)
+        fs.heater.outlet.temperature.unfix()
+        propagate_state(fs.stripper.inlet, fs.heater.outlet)
+        kept = fs.stripper.split_fraction[0, "product", ESTER]
+        kept.fix(0.5)
+        fs.stripper.initialize(outlvl=ERROR)
+        kept.unfix()
+
+
+def decide(predictor: bo.Predictor, level: float | None = LEVEL, starts: int = 1) -> dict[str, float]:
+    """The cheapest design, and the chance that a run of the plant then meets the limit."""
+    m = design_model(predictor, level)
+    cost, fs = bo.solve(m, starts=starts).objective, m.fs
+    design = {"T": fs.heater.outlet.temperature[0].value, "V": fs.litres.value / 1000}
+    fed, left = (port.conc_mol_comp[0, ESTER].value for port in (fs.stripper.inlet, fs.stripper.product))
+    margin = LIMIT * fed / left - plant(pd.DataFrame([design])).iat[0, 0]
+    return design | {"stages": fs.stages.value, "cost": cost, "meets limit": st.norm.cdf(margin / NOISE_SD)}
+
+
+@cache
+def true_optimum() -> dict[str, float]:
+    """The design of someone who knows the plant, and faces only its noise."""
+    kinetics = tanks(1, 0.0).fs.rxn
+    truth = pd.DataFrame({"A": [kinetics.arrhenius.value], "E": [kinetics.energy_activation.value]})
+    box = reactor(2, BYPASS)
+    return decide(bo.HybridModel(box, draws=truth, noise_variance=NOISE_SD**2, units=box.units))
+
+
+def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor]:
+    """The hybrid model, and the glass box with its least-squares parameters."""
+    box = reactor()
+
+    def parameters(scaled: np.ndarray) -> dict[str, float]:
+        return {"A": np.exp(scaled[0]), "E": 1000 * scaled[1]}
+
+    fit = least_squares(lambda scaled: (box.solve(X, parameters(scaled)) - Y)["ester"], [15.0, 43.0])
+    options = {"input_bounds": INPUT_BOUNDS, "units": box.units, "draws": 500, "seed": seed}
+    return {
+        "hybrid": bo.calibrate(box, X, Y, priors=PRIORS, **options),
+        "fitted": bo.HybridModel(box, draws=pd.DataFrame([parameters(fit.x)]), units=box.units),
+    }
+
+
+def designs(predictors: dict[str, bo.Predictor]) -> pd.DataFrame:
+    found = {
+        "true optimum": true_optimum(),
+        "hybrid": decide(predictors["hybrid"]),
+        "deterministic": decide(predictors["fitted"], level=None),
+    }
+    return pd.DataFrame(found).T
+
+
+def study(replicates: int) -> pd.DataFrame:
+    """The mean and standard error of each design's cost, and of its chance of meeting the limit."""
+    tables = [designs(learn(*experiments(seed), seed)) for seed in tqdm(range(replicates), disable=None)]
+    return pd.concat(tables)[["cost", "meets limit"]].groupby(level=0, sort=False).agg(["mean", "sem"])
+
+
+def plot_reactor(predictors: dict[str, bo.Predictor], temperature: float):
+    import matplotlib.pyplot as plt
+
+    X = pd.DataFrame({"T": temperature, "V": np.linspace(*INPUT_BOUNDS["V"], 40)})
+    litres, (lower, upper) = 1000 * X["V"], predictors["hybrid"].predict(X).interval(0.9)
+    figure, axis = plt.subplots(figsize=(6, 4), layout="constrained")
+    axis.fill_between(litres, lower["ester"], upper["ester"], alpha=0.3, lw=0, label="hybrid, 90% interval")
+    axis.plot(litres, predictors["fitted"].predict(X).mean, "C1--", label="fitted glass box")
+    axis.plot(litres, plant(X), "k", label="plant")
+    axis.set(
+        xlabel="volume (L)", ylabel="ester (mol/m³)", title=f"Reactor outlet, fed at {temperature:.0f} K"
+    )
+    axis.legend()
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--replicates", type=int, help="run the study on this many data sets")
+    if replicates := parser.parse_args().replicates:
+        print(study(replicates).round(3).to_string())
+        return
+    predictors = learn(*experiments(0), seed=0)
+    table = designs(predictors)
+    print(predictors["hybrid"], table.round(4), sep="\n\n")
+    Path("results").mkdir(exist_ok=True)
+    plot_reactor(predictors, table.loc["hybrid", "T"]).savefig("results/flowsheet.png", dpi=150)
+
+
+if __name__ == "__main__":
+    main()
