@@ -40,7 +40,7 @@ def controller(mismatch, *, target=TARGET, **options):
 def paper_controllers(variational, **options):
     """The worst-case tree, the learned mean alone, and the adaptive tree on 100 draws of the weights."""
     extremes = pd.DataFrame({name: [0, bound, -bound] for name, bound in BOUNDS.items()})
-    draws = variational.draw(100, seed=0)
+    draws, options = variational.draw(100, seed=0), {"move_penalty": 0} | options
     frozen = {"treatment": "frozen", "noise": False, "mismatch_bounds": BOUNDS} | options
     return {
         "worst case": controller(bo.FixedScenarios(extremes), **options),

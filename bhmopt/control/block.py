@@ -10,6 +10,7 @@ import pyomo.environ as pyo
 from bhmopt.control.collocation import radau_matrix
 from bhmopt.control.features import Features
 from bhmopt.control.goals import Goals
+from bhmopt.control.kinks import Piece, split_kinks
 from bhmopt.control.system import System, columns_of
 from bhmopt.control.tree import Tree
 from bhmopt.expressions import BlockAlgebra, Formula, objects
@@ -202,8 +203,8 @@ class TreeBlock:
         earlier = np.vstack([self.previous_inputs.symbols, inputs[self.tree.parent[1:count]]])
         move_weights = self.move_weights.symbols[self.tree.stage[:count].clip(max=1)]
         terms = [
-            weights[:count] * self._evaluate(self.goals.stage_cost, self.symbols[:count])[""],
-            weights[count:] * self._evaluate(self.goals.terminal_cost, self.symbols[count:])[""],
+            *self._cost("stage", self.goals.stage_cost, self.decisions, weights),
+            *self._cost("terminal", self.goals.terminal_cost, self.nodes[count:], weights),
             weights[:count, None] * move_weights * (inputs - earlier) ** 2,
         ]
         if damping:
@@ -211,3 +212,20 @@ class TreeBlock:
             self.damping = self.parameter("damping", names)
             terms.append(weights[:count, None] * self.damping.symbols * (inputs - self.anchors.symbols) ** 2)
         return [term for group in terms for term in group.ravel()]
+
+    def _cost(self, name: str, cost: Formula, nodes: range, weights: np.ndarray) -> list[np.ndarray]:
+        """The cost's terms at `nodes`. Each max(a, b) becomes a variable that lies above both a and b."""
+
+        def weighted(piece: Piece) -> np.ndarray:
+            return weights[nodes] * piece[0] * self._evaluate(piece[1], self.symbols[nodes])[""]
+
+        smooth, pairs = split_kinks(cost)
+        if not pairs:
+            return list(map(weighted, smooth))
+        peaks = self.variable(f"{name}_peak", range(len(pairs)), nodes).symbols
+        gaps = (np.array([list(map(weighted, pair)) for pair in pairs]) - peaks[:, None]).ravel()
+        self.model.add_component(
+            f"{name}_peak_floor",
+            pyo.Constraint(range(len(gaps)), rule=dict(enumerate(gap <= 0 for gap in gaps))),
+        )
+        return [*map(weighted, smooth), peaks]

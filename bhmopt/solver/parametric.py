@@ -21,7 +21,8 @@ _PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "
 # The block is scaled already. Only the last attempt lets Ipopt and MUMPS scale it again.
 _CAREFUL = QUIET | {"max_iter": 500, "acceptable_iter": 0, "bound_relax_factor": 0.0}
 _COLD = _CAREFUL | {"max_iter": 200, "mu_strategy": "adaptive", "nlp_scaling_method": "none"}
-_COLD |= {"mu_max": 1e-2, "bound_push": 1e-3, "mumps_permuting_scaling": 0, "mumps_scaling": 0}
+_COLD |= {"mu_max": 1e-3, "mu_init": 1e-3, "bound_push": 1e-3, "bound_mult_init_method": "mu-based"}
+_COLD |= {"mumps_permuting_scaling": 0, "mumps_scaling": 0}
 _WARM = (
     _COLD
     | {"warm_start_init_point": "yes", "max_iter": 60}

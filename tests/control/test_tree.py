@@ -137,6 +137,27 @@ def test_random_linear_problems_match_a_linear_program(seed):
             assert step.cost / size == pytest.approx(best.fun + price @ drift[2:] / size, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda x: abs(x - 1),
+        lambda x: 1e6 * (abs(x - 1) / 2 + 0.35 * x),
+        lambda x: bo.maximum(x - 1, 0) * 3 - x,
+        lambda x: 0.1 * x - bo.minimum(x, 1),
+    ],
+)
+def test_costs_with_kinks_find_the_branches_quantile(cost):
+    scenarios = bo.FixedScenarios({"x": [-0.2, 0.2, 1.0]}, probabilities=[0.3, 0.5, 0.2])
+    mpc = tracking(None, scenarios, stage_cost=None, terminal_cost=cost, horizon=1)
+    for x in (0.0, 1.0):
+        step = mpc.step({"x": x})
+        best = min(
+            np.linspace(-2, 2, 41),
+            key=lambda u, x=x: scenarios.probabilities @ cost(0.5 * x + u + scenarios.table["x"]),
+        )
+        assert (step.ok, step.inputs["u"]) == (True, pytest.approx(best, abs=1e-6))
+
+
 def test_path_and_terminal_constraints():
     mpc = tracking(
         constraints=lambda x, u: {"power": pyo.inequality(-1, u**2 + x, 0.49)},
