@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.common.gc_manager import PauseGC
 
 from bhmopt.decisions.integrals import Integrals
 from bhmopt.decisions.measures import Measure, margin_score
@@ -116,14 +117,15 @@ class CompactRisk(Risk):
         selection, self.xp = self.selection, self.fresh_algebra()
         self.unknowns = Variables(self.xp)
         self._score: Any = None
-        if len(selection.source.members) <= FEW_MEMBERS:
-            normals = replace(self.owner.every_member(), xp=self.xp)
-        else:
-            normals = selection.source.expressions(selection.rows, selection.weights, self.xp)
-        self.normals = selection.prepared(normals)
-        estimate = selection.measure.estimate(
-            Integrals(self.normals, selection.rule), self._leaves(), self.unknowns
-        )
+        with PauseGC():
+            if len(selection.source.members) <= FEW_MEMBERS:
+                normals = replace(self.owner.every_member(), xp=self.xp)
+            else:
+                normals = selection.source.expressions(selection.rows, selection.weights, self.xp)
+            self.normals = selection.prepared(normals)
+            estimate = selection.measure.estimate(
+                Integrals(self.normals, selection.rule), self._leaves(), self.unknowns
+            )
         self.expression.set_value(self.factor * estimate.value[0])
         self.initialize()
 

@@ -20,6 +20,8 @@ from bhmopt.solver.interface import Ipopt
 
 _ROUNDS = 8
 _REFINED_OPTIMA = 3
+#: By default the search ends early if this many starts all reach one optimum.
+_AGREEING_STARTS = 8
 #: Two optima are the same if no decision differs by this share of its range.
 _SAME = 5e-3
 
@@ -49,7 +51,8 @@ def solve(
         model: A Pyomo model, with any number of `bo.UncertainBlock`s.
         solver: Any Pyomo solver, or its name. The default is `bhmopt_ipopt`.
         starts: The number of starting points. The first is the model's own; the others vary only the
-            variables that feed uncertain blocks. The default is 4, plus 4 for each of those, up to 20.
+            variables that feed uncertain blocks. The default is 4, plus 4 for each of those, up to 20;
+            it stops at 8 if they all agree.
         seed: Shifts the starting points.
         executor: Any `concurrent.futures.Executor`, to run the starts on. The result is the same.
 
@@ -64,8 +67,12 @@ def solve(
         ranges = program.ranges()
         points = _starting_points(program, ranges, starts, seed)
         solver = _scaled_ipopt(program, points) if solver is None else available_solver(solver)
-        attempts = solve_starts(program, solver, points, executor)
-        optima = _refined(program, solver, attempts, np.ptp(ranges, axis=0))
+        spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+        attempts = solve_starts(program, solver, points[:first], executor)
+        if points[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
+            before.restore()
+            attempts += solve_starts(program, solver, points[first:], executor)
+        optima = _refined(program, solver, attempts, spans)
         optima[0].attempt.state.restore()
         _require_accuracy(program, optima[0])
     except BaseException:
@@ -81,7 +88,7 @@ def solve(
         risks=assessment_table(best.assessments),
         local_optima=pd.DataFrame(rows, columns=[*names, "objective", "starts"]),
         outside_data=program.outside_data(),
-        starts=len(points),
+        starts=len(attempts),
         failed_starts=sum(not attempt.outcome.optimal for attempt in attempts),
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.core.expr import SumExpression
+from pyomo.core.expr import MonomialTermExpression, ProductExpression, SumExpression
 from scipy.special import ndtr
 
 Algebra = Any
@@ -122,10 +122,17 @@ def _indicator(condition: Any) -> Any:
     return _where(condition, 1.0, 0.0)
 
 
+def _term_maker(value: Any) -> Callable[[tuple[float, Any]], Any]:
+    """What builds coefficient · value. Pyomo's own operator takes several times as long to find that out."""
+    if is_number(value) or not value.is_potentially_variable():
+        return lambda pair: pair[0] * pair[1]
+    return MonomialTermExpression if value.is_variable_type() else ProductExpression
+
+
 def _total(terms: Iterable[Any]) -> Any:
     constant, parts = 0.0, []
     for term in terms:
-        if is_number(term):
+        if isinstance(term, _SCALARS):
             constant += float(term)
         else:
             parts.append(term)
@@ -207,7 +214,18 @@ class BlockAlgebra:
     @classmethod
     def matmul(cls, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """`left @ right` for arrays of two or more dimensions. Zero coefficients leave no term."""
-        return cls.sum(cls._product(left[..., :, None, :], np.swapaxes(right, -1, -2)[..., None, :, :]))
+        rows, columns = left[..., :, None, :], np.swapaxes(right, -1, -2)[..., None, :, :]
+        if (left.dtype == object) == (right.dtype == object):
+            return cls.sum(cls._product(rows, columns))
+        values, coefficients = (rows, columns) if left.dtype == object else (columns, rows)
+        makers = objects(map(_term_maker, values.flat)).reshape(values.shape)
+        parts = np.broadcast_arrays(makers, coefficients.astype(float), values)
+        lists = (part.reshape(math.prod(part.shape[:-1]), part.shape[-1]).tolist() for part in parts)
+        sums = objects(
+            _total([make((c, value)) for make, c, value in zip(*row, strict=True) if c])
+            for row in zip(*lists, strict=True)
+        )
+        return sums.reshape(parts[0].shape[:-1])
 
     def normal_cdf(self, z: Any) -> Any:
         """Φ(z) from Pyomo's functions, which lack erf: monotone, and within 1e-7."""
