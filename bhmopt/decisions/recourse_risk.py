@@ -1,6 +1,6 @@
 """The expectation and the CVaR of a second stage's cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,10 +10,9 @@ from pyomo.common.collections import ComponentSet
 
 from bhmopt.decisions.measures import Measure
 from bhmopt.decisions.recourse import Recourse
-from bhmopt.decisions.recourse_stage import is_inside
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.selection import Assessment
-from bhmopt.decisions.source import current_values, free_variables
+from bhmopt.decisions.source import Source, current_values, free_variables
 from bhmopt.decisions.unknowns import assign
 from bhmopt.errors import LimitError, ModelError
 
@@ -115,9 +114,14 @@ class RecourseRisk(Risk):
 
     def assess(self) -> Assessment:
         recourse, weights = self.recourse, self.recourse.points.weights
+        loaded = current_values([self.expression / self.factor])[0]
         self.initialize()
-        self._require_pushed_down()
-        trial, in_model = recourse.trial(), self.value()
+        in_model = self.value()
+        # A solution in which the bound is tight stands, however the model uses it.
+        slack = loaded - in_model > 1e-4 * (self.scale + 1e-2 * abs(in_model))
+        if slack and (misuse := self._misuse(certain=False)):
+            raise ModelError(misuse)
+        trial = recourse.trial()
         if trial.failed.any():
             return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), recourse.obstacle())
         value, influence, slopes, scale = self._on_sample()
@@ -140,8 +144,7 @@ class RecourseRisk(Risk):
         self.recourse.rebuild()
 
     def obstacle(self) -> str:
-        self._require_pushed_down()
-        return self.recourse.obstacle()
+        return self._misuse(certain=True) or self.recourse.obstacle()
 
     def _on_sample(self) -> tuple[float, np.ndarray, np.ndarray, float]:
         """The value; each point's influence on it, and standardised on its slopes; the scale of errors."""
@@ -160,31 +163,34 @@ class RecourseRisk(Risk):
         scale = self.measure.error_scale(np.array(value), np.sqrt(points.weights @ influence**2))
         return value, influence, _standardised(slopes, points.weights), float(scale)
 
-    def _require_pushed_down(self) -> None:
-        """If the model gains from a worse second stage, the solver would choose one."""
-        model = self.owner.model()
-        users = [
-            (c, c.body, int(c.has_lb()) - int(c.has_ub()))
-            for c in model.component_data_objects(pyo.Constraint, active=True)
-            if not is_inside(c, self.owner)
-        ]
-        users += [
-            (o, o.expr, -int(o.sense)) for o in model.component_data_objects(pyo.Objective, active=True)
-        ]
+    def _misuse(self, *, certain: bool) -> str:
+        """Names what gains from a worse second stage or, unless `certain`, what may."""
+        users = [(user, body, gain) for user, body, gain in _users(self.owner.model()) if gain or not certain]
         here, values = np.nan_to_num(self.value()), []
         for value in (here, here + 1e-3 * (self.scale + abs(here))):
             with self.replaced_by(value):
                 values.append(current_values([body for _, body, _ in users]))
         for (user, _, gain), change in zip(users, np.nan_to_num(values[1] - values[0]), strict=True):
             if change and gain * change >= 0:
-                kind, ways = ("cost", "minimise it, or bound it above")
-                if self.recourse.sense < 0:
-                    kind, ways = ("profit", "maximise it, or bound it below")
-                raise ModelError(
-                    f"'{user.name}' can gain from a worse '{self.expression.name}', so the solver would not "
-                    f"choose the best second stage. Its rule returns a {kind}: {ways}, and use it in no "
-                    "equality. For a rule that returns a profit, give recourse sense=pyo.maximize."
+                advice = "a profit: maximise it, or bound it below."
+                if self.recourse.sense > 0:
+                    advice = "a cost: minimise it, or bound it above. A profit needs sense=pyo.maximize."
+                return (
+                    f"'{user.name}' can gain from a worse '{self.expression.name}', so a solver does not "
+                    f"choose the best second stage. Its rule returns {advice}"
                 )
+        return ""
+
+
+def _users(block: Any) -> Iterator[tuple[Any, Any, int]]:
+    """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
+    for row in block.component_data_objects(pyo.Constraint, active=True, descend_into=False):
+        yield row, row.body, int(row.has_lb()) - int(row.has_ub())
+    for objective in block.component_data_objects(pyo.Objective, active=True, descend_into=False):
+        yield objective, objective.expr, -int(objective.sense)
+    for part in block.component_data_objects(pyo.Block, active=True, descend_into=False):
+        if not isinstance(vars(part).get("source"), Source):
+            yield from _users(part)
 
 
 def recourse_risks(program: Any, caller: str) -> list[RecourseRisk]:

@@ -28,10 +28,10 @@ _WARM = _COLD | {"max_iter": 25} | {f"warm_start_{name}": 1e-8 for name in _PUSH
 def rule_outputs(rule: Callable[..., Any], signature: Signature) -> tuple[str, ...]:
     """The outputs that the rule asks for, after its block."""
     arguments = list(inspect.signature(rule).parameters.values()) if callable(rule) else []
-    if any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
-        return signature.outputs
     names = [a.name for a in arguments[1:] if a.name in signature.outputs or a.default is a.empty]
-    if not names or not set(names) <= set(signature.outputs):
+    if names and arguments[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        names = [*names[:-1], *signature.outputs]
+    if not names or arguments[0].name in signature.outputs or not set(names) <= set(signature.outputs):
         raise ModelError(
             f"{_ROLE} must take a block and then outputs by name, as in rule(block, {signature.outputs[0]}). "
             f"The outputs are {listing(signature.outputs)}."
@@ -83,7 +83,7 @@ def _structure(block: Any) -> Structure:
     return Structure([objective], constraints)
 
 
-def is_inside(component: Any, block: Any) -> bool:
+def _is_inside(component: Any, block: Any) -> bool:
     parent = component.parent_block()
     while parent is not None and parent is not block:
         parent = parent.parent_block()
@@ -109,7 +109,7 @@ class StageSolver:
         self.block = block
         self.problem = problem = CompiledProblem(_structure(block))
         outputs = [block.output[name].y for name in outputs]
-        self.first_stage = [v for v in problem.variables if not is_inside(v, block)]
+        self.first_stage = [v for v in problem.variables if not _is_inside(v, block)]
         held = ComponentSet([*outputs, *self.first_stage])
         self.own = [v for v in problem.variables if v not in held]
         self._outputs, self._first, self._own = map(

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
+from pyomo.common.modeling import unique_component_name
 
 from bhmopt.decisions.program import Program
 from bhmopt.decisions.recourse import Recourse
@@ -15,7 +17,7 @@ from bhmopt.decisions.recourse_risk import RecourseRisk, first_stage_variables, 
 from bhmopt.decisions.solve import solve
 from bhmopt.decisions.source import current_values
 from bhmopt.display import Report
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, SolveError
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,22 +53,44 @@ def value_of_stochastic_solution(model: Any, **options: Any) -> StochasticValue:
     if program.objective is None:
         raise ModelError("value_of_stochastic_solution needs a model with an objective.")
     variables = first_stage_variables(risks)
-    stochastic = solve(model, **options).objective
-    state, decisions = program.state(), {"stochastic": current_values(variables)}
+    before, decisions = program.state(), {}
     try:
         with _at_the_mean(risks):
             promised = solve(model, **options).objective
         decisions["mean value"] = current_values(variables)
-        found = {risk: risk.assess() for risk in program.risks}
-        values = {risk: assessment.whole_posterior for risk, assessment in found.items()}
-        failures = [assessment.obstacle for assessment in found.values() if assessment.obstacle]
-        failures += [f"{text}." for amount, text in program.violations(values) if amount > 1e-2]
-        plain = program.sense * np.inf if failures else program.objective_value(values)
+        plain, failure = _judged(program, variables, options)
     finally:
-        state.restore()
+        before.restore()
+    stochastic = solve(model, **options).objective
+    decisions = {"stochastic": current_values(variables)} | decisions
     table = pd.DataFrame(decisions, index=[variable.name for variable in variables])
     gain = program.sense * (plain - stochastic)
-    return StochasticValue(gain, stochastic, plain, promised, table, "".join(failures[:1]))
+    return StochasticValue(gain, stochastic, plain, promised, table, failure)
+
+
+def _judged(program: Program, variables: list[Any], options: dict[str, Any]) -> tuple[float, str]:
+    """The objective of the current first stage on the whole distribution, and why it fails if it does."""
+    program.initialize()
+    found = {risk: risk.assess() for risk in program.risks}
+    values = {risk: assessment.whole_posterior for risk, assessment in found.items()}
+    for assessment in found.values():
+        if assessment.obstacle:
+            return program.sense * np.inf, assessment.obstacle
+    violations = [text for amount, text in program.violations(values) if amount > 1e-5]
+    if not violations:
+        return program.objective_value(values), ""
+    # Variables that only keep account of the cost can follow it. Fixing could leave too many equations.
+    held = pyo.ConstraintList()
+    program.model.add_component(unique_component_name(program.model, "mean_value_plan"), held)
+    try:
+        for variable in variables:
+            room = 1e-6 * (abs(variable.value) or 1)
+            held.add((variable.value - room, variable, variable.value + room))
+        return solve(program.model, **options | {"starts": 1}).objective, ""
+    except SolveError:
+        return program.sense * np.inf, f"{violations[0]}."
+    finally:
+        program.model.del_component(held)
 
 
 @contextmanager

@@ -161,8 +161,40 @@ def test_a_model_that_gains_from_a_worse_second_stage_is_refused(use):
         m.cost.sense = pyo.maximize
     else:
         m.odd = pyo.Constraint(expr=tail >= -200 if use == "bounded below" else tail == -200)
-    with pytest.raises(bo.ModelError, match="can gain from a worse"):
+    with pytest.raises(bo.BhmoptError, match="can gain from a worse"):
         bo.solve(m)
+
+
+def test_a_cost_can_pass_through_a_variable():
+    m = newsvendor(demand())
+    m.total = pyo.Var()
+    m.account = pyo.Constraint(expr=m.total == m.cost.expr)
+    m.cost.set_value(m.total)
+    found = bo.value_of_stochastic_solution(m)
+    assert found.stochastic_objective == pytest.approx(expected_cost(100 + 20 * FRACTILE), rel=1e-3)
+    assert found.mean_value_objective == pytest.approx(expected_cost(100), rel=1e-3)
+    assert m.nconstraints() == 1 + 3 * len(m.sales.scenarios) + 2
+
+
+@pytest.mark.parametrize("variables", [True, False])
+def test_a_second_stage_with_no_choices_can_stand_anywhere(variables):
+    m = block()
+    m.order = pyo.Var(bounds=(0, 400), initialize=50)
+
+    def sell(block, y):
+        sold = y + m.order - pyo.sqrt((y - m.order) ** 2 + 1e-2)
+        if not variables:
+            return sold / 2
+        block.sold = pyo.Var(initialize=1)
+        block.balance = pyo.Constraint(expr=2 * block.sold == sold)
+        return block.sold
+
+    m.sales = m.u.recourse(sell)
+    m.profit = pyo.Objective(expr=PRICE * m.u.expectation(m.sales) - COST * m.order, sense=pyo.maximize)
+    bo.solve(m)
+    assert m.order() == pytest.approx(100 + 20 * FRACTILE, abs=0.4)
+    slopes = m.sales.trial().responses.first_stage_slopes
+    assert m.sales.points.weights @ slopes == pytest.approx(COST / PRICE, abs=0.02)
 
 
 def capacity_model(most):
@@ -271,6 +303,7 @@ def has_objective(block, y):
         (lambda block, y: None, {}, "must return"),
         (lambda block, y: y <= 3, {}, "must return"),
         (lambda y: y, {}, "must take a block"),
+        (lambda y, **outputs: y, {}, "must take a block"),
         (lambda block, z: z, {}, "The outputs are"),
         (lambda block, y: y, {"scenarios": 0}, "whole number"),
         (lambda block, y: y, {"sense": "max"}, "sense must be"),

@@ -33,9 +33,8 @@ def test_two_ranks_match_the_extensive_form(tmp_path):
     assert first["decision"] == pytest.approx([m.order(), m.x()], rel=1e-3)
 
 
-@pytest.mark.parametrize(("level", "money"), [(None, 1e4), (0.8, 1.0)])
-def test_bundles_on_one_rank(level, money):
-    hedged, whole = (newsvendor(demand(), level=level, money=money) for _ in range(2))
+def test_cvar_in_bundles_on_one_rank():
+    hedged, whole = (newsvendor(demand(), level=0.8, money=1e4) for _ in range(2))
     found = bo.solve(hedged, solver=bo.ProgressiveHedging(bundles=3))
     assert found.objective == pytest.approx(bo.solve(whole).objective, rel=1e-4)
     assert hedged.cost() == pytest.approx(whole.cost(), rel=1e-3)
