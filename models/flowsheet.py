@@ -24,6 +24,7 @@ from idaes.models.properties.examples.saponification_thermo import Saponificatio
 from idaes.models.unit_models import CSTR, Heater, Separator
 from idaes.models.unit_models.separator import SplittingType
 from pyomo.network import Arc
+from pyomo.util.calc_var_value import calculate_variable_from_constraint
 from scipy.optimize import least_squares
 from tqdm.auto import tqdm
 
@@ -37,10 +38,13 @@ BYPASS = 0.08
 #: The reactor's inlet temperature in K, and its volume in m³.
 INPUT_BOUNDS = {"T": (299.0, 320.0), "V": (0.0005, 0.012)}
 PRIORS = {"A": st.lognorm(3.0, scale=3e6), "E": (30_000, 55_000)}
-RUNS = 10
-#: The scatter of the ester's concentration from run to run, and its limit in the product, in mol/m³.
-NOISE_SD, LIMIT = 0.4, 8.0
-LEVEL = 0.95
+RUNS = 12
+#: The relative scatter of the ester's concentration from run to run, which is known.
+NOISE_SD = 0.03
+#: The product may hold this much ester, in mol/m³, and must do so with this probability.
+LIMIT, LEVEL = 8.0, 0.95
+#: For each kW. At the middle price, heat and volume are nearly even substitutes.
+HEAT_PRICES = (0.02, 0.1, 0.3)
 CONCENTRATION = pyo.units.mol / pyo.units.m**3
 
 
@@ -98,13 +102,13 @@ def experiments(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     random = np.random.default_rng(seed)
     design = st.qmc.LatinHypercube(2, rng=random).random(RUNS)
     X = pd.DataFrame(st.qmc.scale(design, *np.transpose(list(INPUT_BOUNDS.values()))), columns=["T", "V"])
-    return X, plant(X) + random.normal(0, NOISE_SD, (RUNS, 1))
+    return X, plant(X) * random.lognormal(0, NOISE_SD, (RUNS, 1))
 
 
-def design_model(predictor: bo.Predictor, level: float | None = LEVEL) -> pyo.ConcreteModel:
+def design_model(predictor: bo.Predictor, factor: float | None = None) -> pyo.ConcreteModel:
     """The product's ester rises with the reactor's, so the stripper is sized for that one's quantile.
 
-    With no `level`, it is sized for the mean.
+    With a `factor`, it is sized for that multiple of the mean instead.
     """
     m = _flowsheet()
     fs = m.fs
@@ -114,7 +118,7 @@ def design_model(predictor: bo.Predictor, level: float | None = LEVEL) -> pyo.Co
     heated.temperature[0].bounds, heated.temperature[0].value = INPUT_BOUNDS["T"], 310.0
     fs.litres = pyo.Var(initialize=4.0, bounds=[1000 * V for V in INPUT_BOUNDS["V"]], units=pyo.units.L)
     fs.reactor = bo.UncertainBlock(predictor, inputs={"T": heated.temperature[0], "V": fs.litres})
-    ester = fs.reactor.quantile("ester", level=level) if level else fs.reactor.mean("ester")
+    ester = factor * fs.reactor.mean("ester") if factor else fs.reactor.quantile("ester", level=LEVEL)
 
     fs.stripper = Separator(
         property_package=fs.properties,
@@ -139,41 +143,50 @@ def design_model(predictor: bo.Predictor, level: float | None = LEVEL) -> pyo.Co
     fs.stripping = pyo.Constraint(expr=kept[0, "product", ESTER] == 0.99 * pyo.exp(-fs.stages))
     fs.quality = pyo.Constraint(expr=fs.stripper.product.conc_mol_comp[0, ESTER] <= LIMIT * CONCENTRATION)
     duty = fs.heater.heat_duty[0] / (1000 * pyo.units.W)
-    fs.cost = pyo.Objective(expr=0.1 * duty + 1.5 * fs.litres / pyo.units.L + 30 * fs.stages)
+    fs.heat_price = pyo.Param(initialize=HEAT_PRICES[0], mutable=True)
+    fs.cost = pyo.Objective(expr=fs.heat_price * duty + 1.5 * fs.litres / pyo.units.L + 30 * fs.stages)
     _initialize(fs)
     return m
 
 
 def _initialize(fs) -> None:
-    """Unit by unit, as usual in IDAES. The reactor's block has initialised itself."""
+    """Unit by unit, as usual in IDAES."""
     with bo.use_as_ipopt():
         fs.heater.outlet.temperature.fix()
         fs.heater.initialize(outlvl=ERROR)
         fs.heater.outlet.temperature.unfix()
+        fs.reactor.initialize()
         propagate_state(fs.stripper.inlet, fs.heater.outlet)
+        for species, balance in fs.reacted.items():
+            calculate_variable_from_constraint(fs.stripper.inlet.conc_mol_comp[0, species], balance)
         kept = fs.stripper.split_fraction[0, "product", ESTER]
-        kept.fix(0.5)
+        kept.fix(0.99 * np.exp(-fs.stages.value))
         fs.stripper.initialize(outlvl=ERROR)
         kept.unfix()
 
 
-def decide(predictor: bo.Predictor, level: float | None = LEVEL, starts: int = 1) -> dict[str, float]:
-    """The cheapest design, and the chance that a run of the plant then meets the limit."""
-    m = design_model(predictor, level)
-    cost, fs = bo.solve(m, starts=starts).objective, m.fs
-    design = {"T": fs.heater.outlet.temperature[0].value, "V": fs.litres.value / 1000}
-    fed, left = (port.conc_mol_comp[0, ESTER].value for port in (fs.stripper.inlet, fs.stripper.product))
-    margin = LIMIT * fed / left - plant(pd.DataFrame([design])).iat[0, 0]
-    return design | {"stages": fs.stages.value, "cost": cost, "meets limit": st.norm.cdf(margin / NOISE_SD)}
+def decide(predictor: bo.Predictor, factor: float | None = None) -> pd.DataFrame:
+    """At each price of heat, the cheapest design and the chance that a run of the plant meets the limit."""
+    m, rows = design_model(predictor, factor), []
+    fs = m.fs
+    for price in HEAT_PRICES:
+        fs.heat_price.value = price
+        cost = bo.solve(m, starts=1).objective
+        design = {"T": fs.heater.outlet.temperature[0].value, "V": fs.litres.value / 1000}
+        fed, left = (port.conc_mol_comp[0, ESTER].value for port in (fs.stripper.inlet, fs.stripper.product))
+        product = plant(pd.DataFrame([design])).iat[0, 0] * left / fed
+        chance = st.norm.cdf(np.log(LIMIT / product) / NOISE_SD)
+        rows.append(design | {"stages": fs.stages.value, "cost": cost, "meets limit": chance})
+    return pd.DataFrame(rows, index=pd.Index(HEAT_PRICES, name="heat price"))
 
 
 @cache
-def true_optimum() -> dict[str, float]:
-    """The design of someone who knows the plant, and faces only its noise."""
+def true_optimum() -> pd.DataFrame:
+    """The designs of someone who knows the plant, and faces only its noise."""
     kinetics = tanks(1, 0.0).fs.rxn
     truth = pd.DataFrame({"A": [kinetics.arrhenius.value], "E": [kinetics.energy_activation.value]})
-    box = reactor(2, BYPASS)
-    return decide(bo.HybridModel(box, draws=truth, noise_variance=NOISE_SD**2, units=box.units))
+    box, factor = reactor(2, BYPASS), float(np.exp(st.norm.ppf(LEVEL) * NOISE_SD))
+    return decide(bo.HybridModel(box, draws=truth, units=box.units), factor)
 
 
 def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor]:
@@ -183,10 +196,10 @@ def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor
     def parameters(scaled: np.ndarray) -> dict[str, float]:
         return {"A": np.exp(scaled[0]), "E": 1000 * scaled[1]}
 
-    fit = least_squares(lambda scaled: (box.solve(X, parameters(scaled)) - Y)["ester"], [15.0, 43.0])
+    fit = least_squares(lambda scaled: np.log(box.solve(X, parameters(scaled)) / Y)["ester"], [15.0, 43.0])
     options = {"input_bounds": INPUT_BOUNDS, "units": box.units, "draws": 500, "seed": seed}
     return {
-        "hybrid": bo.calibrate(box, X, Y, priors=PRIORS, **options),
+        "hybrid": bo.calibrate(box, X, Y, priors=PRIORS, positive=True, noise_sd=NOISE_SD, **options),
         "fitted": bo.HybridModel(box, draws=pd.DataFrame([parameters(fit.x)]), units=box.units),
     }
 
@@ -195,31 +208,27 @@ def designs(predictors: dict[str, bo.Predictor]) -> pd.DataFrame:
     found = {
         "true optimum": true_optimum(),
         "hybrid": decide(predictors["hybrid"]),
-        "deterministic": decide(predictors["fitted"], level=None),
+        "deterministic": decide(predictors["fitted"], factor=1.0),
     }
-    return pd.DataFrame(found).T
+    return pd.concat(found, names=["design"]).swaplevel().sort_index(level=0, sort_remaining=False)
 
 
 def study(replicates: int) -> pd.DataFrame:
     """The mean and standard error of each design's cost, and of its chance of meeting the limit."""
     tables = [designs(learn(*experiments(seed), seed)) for seed in tqdm(range(replicates), disable=None)]
-    return pd.concat(tables)[["cost", "meets limit"]].groupby(level=0, sort=False).agg(["mean", "sem"])
+    return pd.concat(tables)[["cost", "meets limit"]].groupby(level=[0, 1], sort=False).agg(["mean", "sem"])
 
 
 def plot_reactor(predictors: dict[str, bo.Predictor], temperature: float):
-    import matplotlib.pyplot as plt
-
     X = pd.DataFrame({"T": temperature, "V": np.linspace(*INPUT_BOUNDS["V"], 40)})
-    litres, (lower, upper) = 1000 * X["V"], predictors["hybrid"].predict(X).interval(0.9)
-    figure, axis = plt.subplots(figsize=(6, 4), layout="constrained")
-    axis.fill_between(litres, lower["ester"], upper["ester"], alpha=0.3, lw=0, label="hybrid, 90% interval")
-    axis.plot(litres, predictors["fitted"].predict(X).mean, "C1--", label="fitted glass box")
-    axis.plot(litres, plant(X), "k", label="plant")
+    axis = bo.plots.prediction_band(predictors["hybrid"], X, along="V")
+    axis.plot(X["V"], predictors["fitted"].predict(X).mean, "C1--", label="fitted glass box")
+    axis.plot(X["V"], plant(X), "k", label="plant")
     axis.set(
-        xlabel="volume (L)", ylabel="ester (mol/m³)", title=f"Reactor outlet, fed at {temperature:.0f} K"
+        xlabel="volume (m³)", ylabel="ester (mol/m³)", title=f"Reactor outlet, fed at {temperature:.0f} K"
     )
     axis.legend()
-    return figure
+    return axis.figure
 
 
 def main() -> None:
@@ -232,7 +241,9 @@ def main() -> None:
     table = designs(predictors)
     print(predictors["hybrid"], table.round(4), sep="\n\n")
     Path("results").mkdir(exist_ok=True)
-    plot_reactor(predictors, table.loc["hybrid", "T"]).savefig("results/flowsheet.png", dpi=150)
+    plot_reactor(predictors, table.loc[(HEAT_PRICES[1], "hybrid"), "T"]).savefig(
+        "results/flowsheet.png", dpi=150
+    )
 
 
 if __name__ == "__main__":
