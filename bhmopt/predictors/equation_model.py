@@ -23,6 +23,7 @@ from bhmopt.tables import listing, numeric_table
 
 # Solvers end slightly outside a bound, and finite differences step across it.
 _INPUT_SLACK = 1e-4
+_FEWEST_TO_SORT = 10_000
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -182,7 +183,13 @@ class EquationModel(Report):
 
         With a `BlockAlgebra` they are Vars, in an initialised copy of the equations for each draw and point.
         """
-        return self._declare(x, theta, xp) if xp.symbolic else self._solve(x, theta)[0]
+        if xp.symbolic:
+            return self._declare(x, theta, xp)
+        if len(x) * len(theta) < _FEWEST_TO_SORT:
+            return self._solve(x, theta)[0]
+        # Resampled posteriors repeat draws, and tables repeat rows.
+        (x, rows), (theta, draws) = (np.unique(a, axis=0, return_inverse=True) for a in (x, theta))
+        return self._solve(x, theta)[0][draws.ravel()][:, rows.ravel()]
 
     def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and their exact derivatives in θ as (draws, points, outputs, parameters)."""

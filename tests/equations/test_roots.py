@@ -152,3 +152,9 @@ def test_threads_can_share_a_model():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda k: model.values(x, column(k))[0], range(1, 200)))
     assert_allclose(found, [tank_root(x, k) for k in range(1, 200)], rtol=1e-8)
+
+
+def test_repeated_draws_and_rows_keep_their_places():
+    random = np.random.default_rng(2)
+    x, k = random.choice([3.0, 1, np.nan, 2], (30, 1)), random.choice(random.lognormal(size=50), (400, 1))
+    assert_allclose(one_equation(tank).values(x, k)[..., 0], tank_root(x.T, k), rtol=1e-8)
