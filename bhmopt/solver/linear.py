@@ -1,4 +1,6 @@
-"""Prove a model infeasible from its linear equations and its bounds, as a linear presolve would."""
+"""Two uses of a model's linear equations after a failed solve, in place of a linear presolve."""
+
+from typing import Any
 
 import casadi as ca
 import numpy as np
@@ -8,25 +10,49 @@ from bhmopt.solver.problem import CompiledProblem
 _INFEASIBLE = 2  # linprog's status
 
 
+def consistent_start(problem: CompiledProblem, x: np.ndarray) -> np.ndarray | None:
+    """The point nearest `x` that meets the linear equations in one or two variables; None if `x` does.
+
+    Newton's steps keep such equations satisfied, much as if their variables had been eliminated.
+    """
+    from scipy.sparse.linalg import lsqr
+
+    matrix, right_side = _linear_equations(problem)
+    short = np.isin(np.diff(matrix.indptr), (1, 2))
+    matrix, right_side = matrix[short], right_side[short]
+    lengths = np.sqrt(matrix.power(2) @ np.ones(len(x)))
+    residuals = (right_side - matrix @ x) / lengths
+    if not np.abs(residuals).max(initial=0.0) > 1e-6:
+        return None
+    return (
+        x + lsqr(matrix.multiply(1 / lengths[:, None]), residuals, atol=1e-12, btol=1e-12, iter_lim=1000)[0]
+    )
+
+
 def linear_equations_contradict(problem: CompiledProblem) -> bool:
-    """Whether no point within the variables' bounds meets the linear equality constraints."""
+    """Whether no point within the variables' bounds meets the linear equations."""
     from scipy.optimize import linprog
 
-    p, origin = problem.parameter_values(), np.zeros(len(problem.variables))
-    lower, upper = problem.bounds(p)[1]
-    rows = np.flatnonzero((lower == upper) & _is_affine(problem))
-    g, jacobian = problem.functions.jacobian(origin, p)
-    matrix, right_side = jacobian.sparse().tocsr()[rows], upper[rows] - g.full()[rows, 0]
+    matrix, right_side = _linear_equations(problem)
     # HiGHS reads tiny coefficients as zero and huge ones as infinite.
-    sizes = np.abs(matrix.data[matrix.data != 0])
-    if not (len(rows) and np.isfinite(right_side).all() and ((sizes > 1e-8) & (sizes < 1e12)).all()):
+    sizes = np.abs(matrix.data)
+    if not (len(right_side) and ((sizes > 1e-8) & (sizes < 1e12)).all()):
         return False
     bounds = np.transpose(problem.variable_bounds())
-    return linprog(origin, A_eq=matrix, b_eq=right_side, bounds=bounds).status == _INFEASIBLE
+    return linprog(np.zeros(len(bounds)), A_eq=matrix, b_eq=right_side, bounds=bounds).status == _INFEASIBLE
 
 
-def _is_affine(problem: CompiledProblem) -> np.ndarray:
-    function = problem.functions.g.expand()
-    x, p = function.sx_in()
-    nonlinear_part = ca.separate_linear(function(x, p), x, p)[2]
-    return np.array([entry.is_zero() for entry in ca.vertsplit(nonlinear_part)], dtype=bool)
+def _linear_equations(problem: CompiledProblem) -> tuple[Any, np.ndarray]:
+    """(A, b) of the equality constraints that are A x = b at the present values of the parameters."""
+    values = problem.parameter_values()
+    lower, upper = problem.bounds(values)[1]
+    g, jacobian = problem.functions.jacobian(0, values)
+    right_side = np.where(lower == upper, upper, np.nan) - g.full().ravel()
+    linear = np.isfinite(right_side)
+    if linear.any():
+        function = problem.functions.g.expand()
+        x, p = function.sx_in()
+        linear &= [part.is_zero() for part in ca.vertsplit(ca.separate_linear(function(x, p), x, p)[2])]
+    matrix = jacobian.sparse().tocsr()[linear]
+    matrix.eliminate_zeros()
+    return matrix, right_side[linear]

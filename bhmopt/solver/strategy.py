@@ -9,17 +9,25 @@ import numpy as np
 
 from bhmopt.solver.components import leaf_values, require_continuous, variable_bounds
 from bhmopt.solver.diagnostics import Slopes
+from bhmopt.solver.linear import consistent_start
 from bhmopt.solver.options import TIME_LIMITS
 from bhmopt.solver.problem import CompiledProblem
 from bhmopt.solver.scaling import Scaling
 from bhmopt.solver.solution import CONTRADICTION, ArraySolution, fixed_values_miss
 
 NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
+_LOST = (
+    "Infeasible_Problem_Detected",
+    "Restoration_Failed",
+    "Error_In_Step_Computation",
+    "Invalid_Number_Detected",
+)
 _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
 # Relative errors at which a point is solved again, and at which it is rejected.
 _DOUBTFUL, _WRONG = 1e-5, 1e-2
 _TINY = 1e-4  # an objective's size
 _FINAL = (CONTRADICTION, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
+_UNPUSHED = {"bound_push": 1e-10, "bound_frac": 1e-10, "mu_init": 1e-6}
 _STAY_CLOSE = {
     "warm_start_init_point": "yes",
     "mu_init": 1e-6,
@@ -98,12 +106,29 @@ class _Attempts:
             # Some equations may only repeat others. Those left out are checked like the rest.
             second = self._run(self.start, scaling, options | {"dependency_detector": "mumps"}, (None, None))
             attempt = second if second.solution.optimal else attempt
+        elif self._is_lost(solution) and (start := self._second_start()) is not None:
+            second = self._run(start, scaling, _UNPUSHED | _with_time_left(options, self.began), (None, None))
+            attempt = second if second.solution.optimal else attempt
         asked_to_stop_early = any(name.startswith("acceptable_") for name in options)
         if solution.status in NEARLY_CONVERGED and not solution.optimal and not asked_to_stop_early:
             attempt = self._continue(attempt, scaling, {"acceptable_iter": 0})
         if attempt.solution.status == "Solve_Succeeded" and (rescaling := self._rescaling(attempt)):
             attempt = self._continue(attempt, rescaling, {"nlp_scaling_method": "gradient-based"})
         return self._without_drift(attempt) if attempt.solution.optimal else attempt.solution
+
+    def _is_lost(self, solution: ArraySolution) -> bool:
+        """Whether another start might help. A low limit on iterations is taken as a wish to stop."""
+        if solution.status == "Maximum_Iterations_Exceeded":
+            return solution.iterations >= 100 and not solution.feasible
+        return solution.status in _LOST
+
+    def _second_start(self) -> np.ndarray | None:
+        start = consistent_start(self.problem, self.start)
+        if start is not None or self.problem.has_objective:
+            return start
+        # Ipopt moves a start 0.01 inside its bounds, which ruins a simulation with trace flows.
+        lower, upper = self.bounds
+        return self.start if (np.minimum(self.start - lower, upper - self.start) < 0.01).any() else None
 
     def _rescaling(self, attempt: _Attempt) -> Scaling | None:
         """Factors at which Ipopt would see what its absolute tolerances let through, if there is any."""

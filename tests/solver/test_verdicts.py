@@ -248,6 +248,22 @@ def test_an_unbounded_problem_is_not_optimal(solver, m):
     assert solver.solve(m).solver.termination_condition == pyo.TerminationCondition.unbounded
 
 
+def test_a_failed_solve_starts_again_from_its_linear_equations(solver, m):
+    m.z = pyo.Var()
+    m.given, m.copy = pyo.Constraint(expr=m.z == 2), pyo.Constraint(expr=m.x == m.z)
+    m.undefined_at_the_start = pyo.Constraint(expr=m.y == pyo.log(m.x - 1))
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.x.value, m.y.value) == approx((2, 0))
+
+
+def test_a_simulation_with_a_trace_amount_is_not_pushed_off_its_start(solver):
+    m = pyo.ConcreteModel()
+    m.trace = pyo.Var(bounds=(0, None), initialize=1e-5)
+    m.saturation = pyo.Constraint(expr=pyo.log(1 - 1e3 * m.trace) == np.log(0.9))
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert m.trace.value == approx(1e-4)
+
+
 def test_a_repeated_equation_does_not_count(solver, m):
     m.equations = pyo.Constraint([1, 2], rule=lambda m, i: i * m.x == i * m.y)
     m.curve = pyo.Constraint(expr=m.x**2 + m.y == 2)
