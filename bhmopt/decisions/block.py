@@ -33,6 +33,8 @@ class UncertainBlockData(BlockData):
     which may use the model's own Vars and Params. It returns a named Expression.
     """
 
+    _shared: Normals | None
+
     def expectation(self, function: Function | Recourse) -> Any:
         """E f(y), or the expected cost of a `recourse`."""
         if isinstance(function, Recourse):
@@ -144,7 +146,7 @@ class UncertainBlockData(BlockData):
     def _connect(self, source: Source, extensive: tuple[int, Callable[..., Any] | None] | None) -> None:
         self.source = source
         self.risks: dict[str, Risk] = {}
-        self._shared: Normals | None = None
+        self._shared = None
         self.extensive = ExtensiveForm(self, *extensive) if extensive else None
 
     def _trace(self, function: Function, method: str) -> tuple[Formula, Any]:
@@ -293,7 +295,7 @@ class UncertainBlock(pyo.Block):
 class ScalarUncertainBlock(UncertainBlockData, UncertainBlock):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._suppress_ctypes: set[type] = set()
-        UncertainBlockData.__init__(self, component=self)
+        BlockData.__init__(self, component=self)
         UncertainBlock.__init__(self, *arguments, **options)
         self._data[None] = self
         self._index = None

@@ -80,7 +80,8 @@ def transported(normals: Normals, scores: np.ndarray) -> Draw:
 
 def _transported(normals: Normals, scores: np.ndarray) -> Draw:
     shares = np.repeat(normals.weights[:, None], len(scores), axis=1)
-    values, residuals = np.empty(scores.shape), []
+    values = np.empty(scores.shape)
+    residuals: list[np.ndarray] = []
     for i, row in enumerate(normals.cholesky):
         mean, std = normals.mean[..., i] + sum(a * r for a, r in zip(row, residuals, strict=False)), row[i]
         values[:, i] = _quantiles(shares, mean, std, scores[:, i])

@@ -37,7 +37,7 @@ class ProgressiveHedging:
 
     bundles: int | None = None
     rho: float = 1.0
-    tolerance: float = 1e-4
+    tolerance: float = 1e-5
     iterations: int = 1000
     solver: str = "bhmopt_ipopt"
 

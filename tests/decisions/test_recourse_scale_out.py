@@ -35,7 +35,7 @@ def test_two_ranks_match_the_extensive_form(tmp_path):
 
 def test_cvar_in_bundles_on_one_rank():
     hedged, whole = (newsvendor(demand(), level=0.8, money=1e4) for _ in range(2))
-    found = bo.solve(hedged, solver=bo.ProgressiveHedging(bundles=3))
+    found = bo.solve(hedged, solver=bo.ProgressiveHedging(bundles=3, tolerance=1e-4))
     assert found.objective == pytest.approx(bo.solve(whole).objective, rel=1e-4)
     assert hedged.cost() == pytest.approx(whole.cost(), rel=1e-3)
 
