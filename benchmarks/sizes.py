@@ -163,8 +163,8 @@ def control(step, horizon, robust_horizon, rows):
 def solver(step, size):
     """A hanging chain."""
     m = pyo.ConcreteModel()
-    m.slope = pyo.Var(range(size), initialize=0.1)
-    m.height = pyo.Var(range(size + 1), initialize=1.0)
+    m.slope = pyo.Var(range(size), initialize=lambda m, i: 8 * i / size - 2)
+    m.height = pyo.Var(range(size + 1), initialize=lambda m, i: 4 * (i / size) ** 2 - 2 * i / size + 1)
     m.height[0].fix(1), m.height[size].fix(3)
     m.rise = pyo.Constraint(range(size), rule=lambda m, i: m.height[i + 1] - m.height[i] == m.slope[i] / size)
     m.length = pyo.Constraint(expr=sum(pyo.sqrt(1 + s**2) for s in m.slope.values()) / size == 4)

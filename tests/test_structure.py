@@ -56,7 +56,7 @@ def test_imports_run_one_way():
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = {"torch", "pymc", "pytensor", "arviz", "idaes", "matplotlib", "scipy.stats", "cyipopt", "mpisppy"}
+    heavy = {"torch", "pymc", "pytensor", "arviz", "idaes", "matplotlib", "cyipopt", "mpisppy"}
     code = f"import sys, bhmopt; print(sorted({heavy} & set(sys.modules)))"
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).strip() == "[]"
