@@ -122,6 +122,8 @@ class CompactRisk(Risk):
                 normals = replace(self.owner.every_member(), xp=self.xp)
             else:
                 normals = selection.source.expressions(selection.rows, selection.weights, self.xp)
+            if len(guards := np.setdiff1d(selection.guards, selection.rows)):
+                selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), self.xp)
             self.normals = selection.prepared(normals)
             estimate = selection.measure.estimate(
                 Integrals(self.normals, selection.rule), self._leaves(), self.unknowns

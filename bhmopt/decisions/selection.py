@@ -64,6 +64,8 @@ class Selection:
         self.candidates, self.candidate_weights = np.arange(len(source.members)), source.weights
         self.rows, self.weights = self.candidates, self.candidate_weights
         self.anchors: list[np.ndarray] = []
+        #: Members whose equations had no solution at an anchor. Each gets a copy with no weight.
+        self.guards = np.zeros(0, dtype=int)
         self._measure_ranges()
         probes = np.vstack([self.point(), self._survey(0, 7)])
         normals = self._normals(probes, None, source.weights)
@@ -104,7 +106,10 @@ class Selection:
         estimate, influence, scale = self._near_point()
         value = estimate.value[0]
         if not np.isfinite(influence).all():
-            raise self._no_value(point[0])
+            if not len(self._unsolved()):
+                raise self._no_value(point[0])
+            in_model = self.on_scenarios()[0]
+            return Assessment(in_model, in_model, np.inf, False, np.zeros(len(weights)))
         if self.by_rule:
             value = self._estimate(point, None, weights, _finer(self.rule)).value[0]
         in_model = self.on_scenarios()[0]
@@ -118,6 +123,9 @@ class Selection:
     def anchor(self, *, required: bool = True) -> None:
         """Have the next choice match the measure and its slopes at the current point."""
         point = self.point()[None]
+        if required and len(unsolved := self._unsolved()):
+            self.guards = np.union1d(self.guards, unsolved[:: 1 + len(unsolved) // 8])
+            return
         if self.by_rule and required:
             self._fit_rule(point, self.rows, self.weights, self.measure.tolerance / 2, 10_000)
         estimate, influence, scale = self._near_point()
@@ -154,6 +162,13 @@ class Selection:
             if error <= _SURVEY_TOLERANCE * min(1, count / 128) ** 2:
                 return
             fitted, count = np.column_stack([fitted, fresh]), 2 * count
+
+    def _unsolved(self) -> np.ndarray:
+        """The members with no copy yet whose equations have no solution at the current point."""
+        if not self.source.predictor.needs_solve:
+            return self.guards[:0]
+        mean = self._normals(self.point()[None], None, self.source.weights).mean
+        return np.setdiff1d(np.flatnonzero(~np.isfinite(mean).all(axis=(1, 2))), [*self.rows, *self.guards])
 
     def _no_value(self, point: np.ndarray) -> ModelError:
         at = dict(zip(self.source.predictor.inputs, point.tolist(), strict=False))
@@ -240,6 +255,8 @@ class Selection:
         steps = np.diag(inward * _STEP * (self.high - self.low))[self.low < self.high]
         estimate = self._estimate(np.vstack([point, point + steps]), None, weights, self.rule)
         influence = estimate.influence()
+        # A step may leave the region where the model has a value.
+        influence = np.where(np.isfinite(influence).all(axis=0), influence, influence[:, :1])
         return estimate, influence, self._scale(estimate.value, influence, weights, survey=False)[0]
 
     def _survey_features(self, start: int, stop: int, weights: np.ndarray) -> np.ndarray:
