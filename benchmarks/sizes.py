@@ -51,10 +51,8 @@ def decision(predictor):
 
 
 def use(step, predictor, X):
-    step(
-        "predict with interval, 1,000 rows",
-        lambda: predictor.predict(X.sample(1000, replace=True, random_state=0)).interval(),
-    )
+    fresh = pd.DataFrame(np.random.default_rng(1).random((100, X.shape[1])), columns=X.columns)
+    step("predict with interval, 100 rows", lambda: predictor.predict(fresh).interval())
     m = step("UncertainBlock, 2 measures", lambda: decision(predictor))
     step("solve, default starts", lambda: bo.solve(m))
     with tempfile.TemporaryDirectory() as folder:

@@ -3,7 +3,7 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -173,10 +173,11 @@ class Predictor(Report, ABC):
 
     def moments(self, x: np.ndarray, *, noise: bool = True) -> Moments:
         """The mixture's moments at `x`, of shape (points, inputs)."""
-        parts = [
-            mixture_moments(self.gaussians(x[rows]), self.weights, self.signature.logarithmic, noise)
-            for rows in self.chunks(len(x))
-        ]
+        return self.moments_of((self.gaussians(x[rows]) for rows in self.chunks(len(x))), noise)
+
+    def moments_of(self, chunks: Iterable[Gaussians], noise: bool) -> Moments:
+        """The same, from every member's Gaussians at consecutive runs of points."""
+        parts = [mixture_moments(chunk, self.weights, self.signature.logarithmic, noise) for chunk in chunks]
         return Moments(*(np.concatenate(pieces) for pieces in zip(*parts, strict=True)))
 
     def linearize(self, x: np.ndarray) -> Linearization:

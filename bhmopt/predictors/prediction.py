@@ -1,7 +1,8 @@
 """A predictor's distribution at the rows of a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from scipy.special import ndtr, ndtri
 
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
-from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.base import Gaussians, Predictor
 from bhmopt.tables import paired_tables
 
 _PAIRINGS = 16
+_KEPT_CHUNKS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -28,13 +30,17 @@ class Prediction(Report):
     X: pd.DataFrame
     predictor: Predictor
     noise: bool
+    # The Gaussians of the first rows, as many as is cheap to keep, for intervals and scores.
+    _kept: list[Gaussians]
 
     @classmethod
     def of(cls, predictor: Predictor, X: pd.DataFrame, noise: bool) -> "Prediction":
         def table(values: np.ndarray) -> pd.DataFrame:
             return pd.DataFrame(values, index=X.index, columns=list(predictor.outputs))
 
-        moments = predictor.moments(X.to_numpy(), noise=noise)
+        chunks = _gaussians(predictor, X, [])
+        kept = list(islice(chunks, _KEPT_CHUNKS))
+        moments = predictor.moments_of(chain(kept, chunks), noise)
         if not np.isfinite(moments.mean).all():
             row, output = np.argwhere(~np.isfinite(moments.mean))[0]
             raise DataError(
@@ -45,7 +51,7 @@ class Prediction(Report):
         covariances = (moments.between_members, moments.within_members, moments.noise)
         parts = [np.diagonal(covariance, axis1=1, axis2=2) for covariance in covariances]
         variance = pd.concat(map(table, parts), axis=1, keys=sources)
-        return cls(table(moments.mean), table(np.sqrt(sum(parts))), variance, X, predictor, noise)
+        return cls(table(moments.mean), table(np.sqrt(sum(parts))), variance, X, predictor, noise, kept)
 
     def interval(self, level: float = 0.9) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The central interval that holds `level` of the probability, from the mixture's own quantiles."""
@@ -54,6 +60,7 @@ class Prediction(Report):
         return lower, upper
 
     def quantile(self, level: float) -> pd.DataFrame:
+        """The value that each output stays at or below with probability `level`."""
         check_level(level)
         return self._quantiles(level)[0]
 
@@ -97,9 +104,8 @@ class Prediction(Report):
         return self._tables(solve, len(levels))
 
     def _tables(self, compute: Callable[..., list[np.ndarray]], count: int) -> list[pd.DataFrame]:
-        x, values = self.X.to_numpy(), np.empty((count, *self.mean.shape))
-        for rows in self.predictor.chunks(len(x)):
-            gaussians = self.predictor.gaussians(x[rows])
+        values, chunks = np.empty((count, *self.mean.shape)), _gaussians(self.predictor, self.X, self._kept)
+        for rows, gaussians in zip(self.predictor.chunks(len(self.X)), chunks, strict=True):
             covariance = gaussians.covariance(self.noise)
             for output, log in enumerate(self.predictor.signature.logarithmic):
                 mean = gaussians.mean[..., output]
@@ -110,6 +116,12 @@ class Prediction(Report):
     def _report(self) -> list[str | pd.DataFrame]:
         what = "the next observation" if self.noise else "the underlying response"
         return [f"Prediction of {what}", pd.concat({"mean": self.mean, "std": self.std}, axis=1)]
+
+
+def _gaussians(predictor: Predictor, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
+    x = X.to_numpy()
+    yield from kept
+    yield from (predictor.gaussians(x[rows]) for rows in islice(predictor.chunks(len(x)), len(kept), None))
 
 
 def check_level(level: float) -> None:
