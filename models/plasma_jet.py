@@ -121,16 +121,7 @@ def plot_runs(runs):
         4, len(runs), figsize=(11, 8), sharex="col", sharey="row", layout="constrained"
     )
     for column, (name, own) in zip(axes.T, runs.items(), strict=True):
-        for panel, variable in zip(column, labels, strict=True):
-            for run in own[:3]:
-                panel.plot(
-                    run["time"],
-                    run[variable],
-                    lw=0.9,
-                    drawstyle="steps-post" if variable in jet.INPUTS else "default",
-                )
-            for limit in (jet.STATES | jet.INPUTS)[variable]:
-                panel.axhline(limit, color="black", linestyle="--", lw=0.8)
+        bo.plots.closed_loop({f"run {k}": run for k, run in enumerate(own, 1)}, list(labels), ax=column)
         column[0].set_title(name)
         column[-1].set_xlabel("time (s)")
     for panel, label in zip(axes[:, 0], labels.values(), strict=True):

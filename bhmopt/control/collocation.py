@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def collocate(
     matrix = length * radau_matrix(points)
     inner = np.repeat(start[:, None], points, axis=1)
     probes = np.vstack([np.zeros(size), np.eye(size)])[:, None, None]
-    settled = np.zeros(rows, dtype=bool)
+    settled: Any = np.zeros(rows, dtype=bool)
     with np.errstate(all="ignore"):
         for _ in range(_ITERATIONS):
             magnitude = np.abs(inner).max(axis=1, keepdims=True)

@@ -33,8 +33,8 @@ def missing_margins(
     ]
     if not sides:
         return np.zeros(0), np.zeros(0)
-    nodes = np.concatenate([at for *_, at in sides])
-    gradients = [np.vstack([goals.gradient(*side, values[at], 1e-4 * scales.states) for *side, at in sides])]
+    nodes, steps = np.concatenate([at for *_, at in sides]), 1e-4 * scales.states
+    gradients = [np.vstack([goals.gradient(limit, side, values[at], steps) for limit, side, at in sides])]
     for _ in range(1, tree.horizon):
         gradients.append(gradients[-1] @ slopes[:, :size])
     by_lag = np.array(gradients)

@@ -220,27 +220,32 @@ class ScenarioTreeMPC(Report):
         memory, system = self._memory, self.system
         measured = vector(state, list(system.states), "The state")
         schedule = memory.parameters if parameters is None else self._schedule(parameters)
-        if applied is not None:
-            acted = finite_vector(applied, list(system.inputs), "applied")
-            if memory.record is None:
-                memory.record = self._at_rest(measured, acted, schedule)
+        acted = None if applied is None else finite_vector(applied, list(system.inputs), "applied")
+        gaps = not_finite(measured, list(system.states)) + not_finite(schedule, list(system.parameters))
+        if acted is not None and memory.record is not None:
             memory.record[-1, self._inputs] = acted
+        elif acted is not None and not gaps:
+            memory.record = self._at_rest(measured, acted, schedule)
         self._optimizer.solves = 0
-        if not np.isfinite(measured.sum() + schedule.sum()):
-            gaps = not_finite(measured, list(system.states)) + not_finite(schedule, list(system.parameters))
+        if gaps:
             known = np.where(np.isfinite(schedule), schedule, memory.parameters)
             return self._fall_back(
                 "bad measurement", f"{listing(gaps)} has no finite value.", measured, known
             )
-        estimate, tracker = measured, self._treatment.tracker
-        if tracker and memory.measured and memory.record is not None:
-            estimate = tracker.observe(memory.record, measured)
-        elif tracker:
-            tracker.lose_track()
         try:
-            return self._optimize(estimate, schedule)
-        except SolveError as error:
-            return self._fall_back("solve failed", str(error), estimate, schedule)
+            # A wild reading may overflow on its way to a failed solve, which is then reported.
+            with np.errstate(all="ignore"):
+                return self._optimize(self._estimate(measured), schedule)
+        except (SolveError, DataError, np.linalg.LinAlgError) as error:
+            return self._fall_back("solve failed", str(error), measured, schedule)
+
+    def _estimate(self, measured: np.ndarray) -> np.ndarray:
+        tracker, memory = self._treatment.tracker, self._memory
+        if tracker and memory.measured and memory.record is not None:
+            return tracker.observe(memory.record, measured)
+        if tracker:
+            tracker.lose_track()
+        return measured
 
     def _optimize(self, state: np.ndarray, schedule: np.ndarray) -> Step:
         memory, block = self._memory, self._block

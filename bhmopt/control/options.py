@@ -21,7 +21,12 @@ from bhmopt.tables import listing
 
 #: The options that each treatment takes, with their defaults.
 _COMMON: dict[str, Any] = {"branches": 3, "multiplier": 3.0, "noise": True}
-_ADAPTIVE = _COMMON | {"risk": None, "bias_gain": BIAS_GAIN, "widen": True, "sensor_noise": {}}
+_ADAPTIVE: dict[str, Any] = _COMMON | {
+    "risk": None,
+    "bias_gain": BIAS_GAIN,
+    "widen": True,
+    "sensor_noise": {},
+}
 OPTIONS = {
     "linearized": _ADAPTIVE | {"update_every": None},
     "embedded": _ADAPTIVE,
@@ -64,7 +69,7 @@ def _learned(
     system: System, predictor: Predictor, treatment: str, given: dict[str, Any]
 ) -> tuple[Fixed, RiskCalibration | None]:
     frozen, outputs = treatment == "frozen", predictor.outputs
-    options = (
+    options: dict[str, Any] = (
         {"bias_gain": 0.0, "widen": False, "sensor_noise": {}, "update_every": None}
         | OPTIONS[treatment]
         | given

@@ -207,7 +207,7 @@ class System(Report):
         limits = {}
         for name, pair in by_name(given, role).items():
             pair = (None, None) if pair is None else pair
-            if np.shape(pair) != (2,):
+            if np.asarray(pair, dtype=object).shape != (2,):
                 raise ModelError(f"The limits of {name!r} must be (lower, upper) or None, not {pair!r}.")
             limits[name] = (self._bound(pair[0], name, -math.inf), self._bound(pair[1], name, math.inf))
         lower, upper = self.bounds(limits, np.array(list(self.parameters.values())))

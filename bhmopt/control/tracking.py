@@ -118,10 +118,15 @@ class Tracker:
         score = self._score(error / std)
         alarmed = (self.widening > 1) & (tuning.bias_gain > 0)
         self.bias = self.bias + np.maximum(tuning.bias_gain, BIAS_GAIN * alarmed) * score * std
-        estimate = self._filter(measured, error, variance) if tuning.sensor_variance.any() else measured
+        if tuning.sensor_variance.any():
+            # After a wild error the prediction is worth nothing, and the filter must not lean on it.
+            wild = np.abs(error) > _LARGEST_SURPRISE * std
+            measured = self._filter(
+                measured, error, np.where(wild, error**2, variance + self._excess(variance))
+            )
         if tuning.update_every:
             self._learn(np.concatenate([features, mismatch]))
-        return estimate
+        return measured
 
     def _excess(self, variances: np.ndarray) -> np.ndarray:
         return (self.widening**2 - 1) * (variances + self.tuning.sensor_variance)
@@ -138,7 +143,7 @@ class Tracker:
 
     def _filter(self, measured: np.ndarray, error: np.ndarray, variance: np.ndarray) -> np.ndarray:
         prior = self._transition @ self._covariance @ self._transition.T
-        np.fill_diagonal(prior, variance + self._excess(variance))
+        np.fill_diagonal(prior, variance)
         sensor = np.diag(self.tuning.sensor_variance)
         distrust = sensor @ np.linalg.inv(prior + sensor)
         self._covariance = distrust @ prior

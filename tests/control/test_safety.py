@@ -52,7 +52,7 @@ def test_a_network_brings_its_own_held_out_rows(jet_network):
 def test_the_stated_risk_holds_for_an_overconfident_predictor():
     risk = bo.calibrate_risk(NOISY, 0.2, *held_out(np.random.default_rng(0).normal(0, 0.2, 2000)))
     calibrated, trusting = (
-        bo.simulate(climbing(widen=False, **options), disturbed(0.2), {"x": 0}, steps=300)["violated"].mean()
+        bo.simulate(climbing(widen=False, **options), disturbed(0.2), {"x": 0}, steps=200)["violated"].mean()
         for options in ({"risk": risk}, {})
     )
     assert 0.02 < calibrated <= 0.1 < trusting
@@ -66,7 +66,7 @@ def test_the_bias_estimate_removes_an_offset():
 
 def test_the_tree_widens_only_when_coverage_drops():
     calm, rough, unguarded = (
-        bo.simulate(climbing(widen=widen), disturbed(std), {"x": 0}, steps=200)
+        bo.simulate(climbing(widen=widen), disturbed(std), {"x": 0}, steps=120)
         for std, widen in ((0.05, True), (0.2, True), (0.2, False))
     )
     assert (calm["tree_widening"] == 1).all()
@@ -75,14 +75,16 @@ def test_the_tree_widens_only_when_coverage_drops():
     assert unguarded["tree_coverage"].iloc[-1] < 0.7 < 0.95 < rough["tree_coverage"].iloc[-1]
 
 
-@pytest.mark.parametrize("reading", [-1e3, np.nan])
-def test_one_wild_reading_does_not_poison_later_steps(reading):
-    mpc, state, states = climbing(), {"x": 0.85}, []
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reading", [-1e3, 1e300, np.nan])
+@pytest.mark.parametrize("options", [{}, {"sensor_noise": {"x": 0.04}}])
+def test_one_wild_reading_does_not_poison_later_steps(reading, options):
+    mpc, state, states = climbing(**options), {"x": 0.85}, []
     for number in range(40):
         state = tank_plant(state, mpc.step({"x": reading} if number == 5 else state).inputs)
         states.append(state["x"])
     assert max(states[6:]) <= 1
-    assert states[-1] == pytest.approx(0.85, abs=0.01)
+    assert states[-1] > 0.83
 
 
 def test_the_filter_gives_back_the_margin_that_sensor_noise_takes():

@@ -1,0 +1,29 @@
+"""The jet's targets, on fewer runs than models/plasma_jet_risk.py makes."""
+
+import pytest
+
+import bhmopt as bo
+from models import plasma_jet_plant as jet
+from models.plasma_jet import TARGET, controller, dose_delivered, training_data
+
+pytestmark = pytest.mark.study
+
+
+@pytest.fixture(scope="module")
+def network():
+    return bo.fit_bnn(*training_data()[0], seed=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "start", "seconds"),
+    [({}, jet.START, 220), ({}, jet.random_start, 220), ({"sensor_noise": jet.NOISE}, jet.START, 165)],
+)
+def test_the_dose_is_delivered_in_time_with_no_violation(network, options, start, seconds):
+    controllers = {"tree": controller(network, **options)}
+    runs = bo.compare_controllers(
+        controllers, jet.plant, start, runs=10, steps=500, noise=jet.NOISE, until=dose_delivered, seed=1
+    ).runs
+    assert runs["recursively_feasible"].all()
+    assert not runs["violated"].any()
+    assert runs["time"].median() <= seconds
+    assert runs["dose_final"].to_numpy() == pytest.approx(TARGET, rel=0.03)
