@@ -15,10 +15,10 @@ from bhmopt.solver.calls import BufferedFunction
 from bhmopt.solver.derivatives import NlpFunctions
 
 _ITERATIONS, _TOLERANCE = 40, 5e-9
-_LEAST_MU, _RAISED_MU = 1e-9, 1e-4
-_SHORT_STEP, _TO_BOUNDARY = 0.3, 0.995
+_LEAST_MU, _RAISED_MUS = 1e-9, (1e-6, 1e-3)
+_SHORT_STEP, _TO_BOUNDARY = 0.1, 0.995
 # Shifts let the multipliers be eliminated, leaving a matrix that is positive definite at a minimum.
-_DUAL_SHIFT, _PRIMAL_SHIFT, _ROUNDING = 1e-9, 1e-8, 1e-15
+_DUAL_SHIFT, _PRIMAL_SHIFT, _ROUNDING = 1e-7, 1e-8, 1e-15
 _FIRST_CORRECTION, _CORRECTION_GROWTH, _LAST_CORRECTION = 1e-5, 30.0, 1e6
 # Eliminating a constraint couples all of its variables, so this bounds the size of that matrix.
 _MOST_COUPLINGS = 2_000_000
@@ -85,7 +85,7 @@ class NewtonPredictor:
         sides = _Sides(bounds)
         if (len(sides.at), len(sides.equal)) != (len(self._leaning), len(self._multipliers)):
             return None
-        mu, raised, correction = _LEAST_MU, False, 0.0
+        mu, raises, correction = _LEAST_MU, list(_RAISED_MUS), 0.0
         s, z = _centred(self._leaning, mu)
         of_equalities = self._multipliers * sides.equal
         for iteration in range(_ITERATIONS):
@@ -114,8 +114,8 @@ class NewtonPredictor:
             ds = room - s - move + _DUAL_SHIFT * dz
             primal, dual = _step_length(s, ds), _step_length(z, dz)
             length = min(primal, dual)
-            if length < _SHORT_STEP and not raised:
-                mu, raised = _RAISED_MU, True
+            if length < _SHORT_STEP and raises:
+                mu = max(mu, raises.pop(0))
                 s, z = _centred(z - s, mu)
                 continue
             x, s, z = x + primal * change[: self._size], s + primal * ds, z + dual * dz
