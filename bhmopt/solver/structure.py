@@ -72,13 +72,13 @@ class Structure:
                 f"The model has several active objectives ({names}). Keep one active."
             )
         self.objective: Any = objectives[0] if objectives else None
-        self.sense = int(self.objective.sense) if objectives else 1
+        self.sense = int(objectives[0].sense) if objectives else 1
         self.constraints = constraints
         self.varying_bounds: dict[int, Any] = {}
         self._sources = _sources(objectives, constraints)
         count = len(constraints)
         bounds = [-np.inf] * count + [np.inf] * count
-        bodies = [self.objective.arg(0) if objectives else 0.0]
+        bodies = [objectives[0].arg(0) if objectives else 0.0]
         with PauseGC():
             for i, constraint in enumerate(constraints):
                 lower, body, upper = constraint.to_bounded_expression()
