@@ -7,6 +7,8 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 
+from docs import write_api
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,3 +43,7 @@ def test_links_lead_somewhere(page):
         r"\]\((?!http|#)([^)#\s]+)[^)]*\)", re.sub(r"`+[^`]*`+", "", page.read_text(encoding="utf-8"))
     )
     assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def test_the_api_reference_is_current():
+    assert write_api.PAGE.read_text(encoding="utf-8") == write_api.page(), "Run python docs/write_api.py"
