@@ -1,11 +1,95 @@
 """Optimise with a physics model that is wrong."""
 
-from bhmopt import idaes, plots  # noqa: F401
-from bhmopt.control import *  # noqa: F403
-from bhmopt.decisions import *  # noqa: F403
-from bhmopt.errors import *  # noqa: F403
-from bhmopt.expressions import maximum, minimum  # noqa: F401
-from bhmopt.learning import *  # noqa: F403
-from bhmopt.predictors import *  # noqa: F403
-from bhmopt.scenarios import *  # noqa: F403
-from bhmopt.solver import *  # noqa: F403
+from bhmopt import idaes, plots
+from bhmopt.control import (
+    FixedScenarios,
+    ScenarioTreeMPC,
+    Step,
+    Study,
+    System,
+    calibrate_risk,
+    compare_controllers,
+    simulate,
+    trajectory_envelope,
+)
+from bhmopt.decisions import (
+    ProgressiveHedging,
+    Solution,
+    StochasticValue,
+    UncertainBlock,
+    objective_surface,
+    solve,
+    value_of_stochastic_solution,
+)
+from bhmopt.errors import BhmoptError, DataError, FitError, LimitError, ModelError, SolveError
+from bhmopt.expressions import maximum, minimum
+from bhmopt.learning import Validation, calibrate, cross_validate, fit_affine, fit_bnn, fit_gp
+from bhmopt.predictors import (
+    EquationModel,
+    GaussianProcess,
+    HybridModel,
+    Network,
+    Prediction,
+    Predictor,
+    load,
+)
+from bhmopt.scenarios import (
+    Branches,
+    MomentMatch,
+    ScenarioGrid,
+    corner_branches,
+    fewest_branches,
+    match_moments,
+    sigma_branches,
+)
+from bhmopt.solver import use_as_ipopt
+
+__all__ = [
+    "BhmoptError",
+    "Branches",
+    "DataError",
+    "EquationModel",
+    "FitError",
+    "FixedScenarios",
+    "GaussianProcess",
+    "HybridModel",
+    "LimitError",
+    "ModelError",
+    "MomentMatch",
+    "Network",
+    "Prediction",
+    "Predictor",
+    "ProgressiveHedging",
+    "ScenarioGrid",
+    "ScenarioTreeMPC",
+    "Solution",
+    "SolveError",
+    "Step",
+    "StochasticValue",
+    "Study",
+    "System",
+    "UncertainBlock",
+    "Validation",
+    "calibrate",
+    "calibrate_risk",
+    "compare_controllers",
+    "corner_branches",
+    "cross_validate",
+    "fewest_branches",
+    "fit_affine",
+    "fit_bnn",
+    "fit_gp",
+    "idaes",
+    "load",
+    "match_moments",
+    "maximum",
+    "minimum",
+    "objective_surface",
+    "plots",
+    "sigma_branches",
+    "simulate",
+    "solve",
+    "trajectory_envelope",
+    "use_as_ipopt",
+    "value_of_stochastic_solution",
+]

@@ -51,7 +51,9 @@ def markdown(item):
 
 def fields(kind):
     """A result's fields, each with the `#:` comment above it."""
-    found = re.findall(r"((?:^    #: .*\n)*)^    ([a-zA-Z]\w*): ", inspect.getsource(kind), flags=re.MULTILINE)
+    found = re.findall(
+        r"((?:^    #: .*\n)*)^    ([a-zA-Z]\w*): ", inspect.getsource(kind), flags=re.MULTILINE
+    )
     names = {field.name for field in dataclasses.fields(kind)}
     return "\n".join(
         f"- `{name}`: {' '.join(comment.replace('#:', '').split())}".removesuffix(": ")
@@ -80,13 +82,18 @@ def page():
     for name in bo.__all__:
         item = getattr(bo, name)
         if inspect.ismodule(item):
-            own = {k: v for k, v in vars(item).items() if inspect.isfunction(v) and v.__module__ == item.__name__}
+            own = {
+                k: v for k, v in vars(item).items() if inspect.isfunction(v) and v.__module__ == item.__name__
+            }
             sections[f"`bo.{name}`"] = [entry(k, v) for k, v in own.items() if not k.startswith("_")]
         else:
             topic = "errors" if item.__module__.endswith("errors") else item.__module__.split(".")[1]
             sections[TOPICS[topic]].append(entry(name, item))
-    head = "# API reference\n\nWritten from the docstrings by `python docs/write_api.py`. Every name is in `bhmopt`."
-    return "\n\n".join([head, *(f"## {title}\n\n" + "\n\n".join(parts) for title, parts in sections.items())]) + "\n"
+    head = "# API reference\n\nWritten from the docstrings by `python docs/write_api.py`."
+    return (
+        "\n\n".join([head, *(f"## {title}\n\n" + "\n\n".join(parts) for title, parts in sections.items())])
+        + "\n"
+    )
 
 
 if __name__ == "__main__":
