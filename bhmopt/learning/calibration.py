@@ -104,12 +104,16 @@ def calibrate(
         # Here the noise stands for the whole misfit, so a known sensor noise goes to the kriging instead.
         likelihoods = fit.noise([None] * len(data) if discrepancy else known, GammaNoise)
     posterior = fit.with_likelihoods(likelihoods)
+    if joint and discrepancy:
+        posterior = fit.anchored(posterior)
     modes = problem.joint_modes(posterior, fit, thorough=max(rows) <= SHARED_ABOVE or not discrepancy)
     if joint and discrepancy and shared:
         posterior = posterior.given(modes.points[0])
         modes = climb(posterior, np.concatenate([modes.points[:, : posterior.dimension], fit.points]))
     z, theta, diagnostics = sample(posterior, modes, sampler, draws, rng)
 
+    # Anchors come after the outputs' own likelihoods, and have done their part.
+    posterior = fit.with_likelihoods(posterior.likelihoods[: len(data)])
     table = _draws_table(posterior, z, theta, signature)
     if discrepancy and not joint:
         mean = theta.mean(axis=0, keepdims=True)

@@ -66,9 +66,11 @@ def _fit(
         (data,),
         np.array([data.spread]),
     )
-    # More rows can afford a vaguer prior, which lets an input that does not matter drop out.
-    length_width = np.clip(rows / (8 * inputs), 0.5, 3)
-    (likelihood,) = fit.discrepancies([noise], kernel, spans, length_width)
+    # Distances grow with the root of the number of inputs, and so must length scales.
+    (likelihood,) = fit.discrepancies([noise], kernel, spans * np.sqrt(max(1, inputs / 2)))
+    # More rows can afford vaguer priors, which let an input that does not matter drop out.
+    vagueness = np.clip(rows / 12, 1, 12)
+    likelihood = replace(likelihood, width=likelihood.width * [*[vagueness] * inputs, vagueness**0.8, 1])
     posterior = fit.with_likelihoods([likelihood])
     few = rows <= max(30, _FEW_ROWS_AN_INPUT * inputs)
     modes = problem.joint_modes(posterior, fit, thorough=few)
@@ -85,7 +87,7 @@ def _fit(
         prior_mean=posterior.parameters(z[None])[0].item(),
         variance=inflation * process.variance,
         noise_variance=(inflation if noise is None else 1) * process.noise_variance,
-    )
+    ).with_low_rank()
 
 
 def _closest_member(

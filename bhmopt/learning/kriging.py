@@ -49,4 +49,6 @@ def krige(
     ]
     fits = [minimize(objective, start, jac=True, bounds=[(None, None), *bounds]) for start in starts]
     mean, *logs = to_logs @ min(fits, key=lambda fit: fit.fun).x
-    return replace(likelihood.error(data.y[None], np.array([logs])), prior_mean=float(offset + scale * mean))
+    return replace(
+        likelihood.error(data.y[None], np.array([logs])), prior_mean=float(offset + scale * mean)
+    ).with_low_rank()

@@ -235,7 +235,7 @@ class SharedDiscrepancy(Likelihood):
         return _assemble(value, whitened, self._whitening.T @ jacobian, none[:, 0], none)
 
     def error(self, residuals: np.ndarray, z: np.ndarray) -> Process:
-        return replace(self.process, residuals=residuals)
+        return self.process.with_changes(residuals=residuals).with_low_rank()
 
 
 def _normal(whitened: np.ndarray, pivots: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -52,19 +52,27 @@ def ascend(
 
     z = starts.copy()
     value, gradient, curvature = reached = tilted(z, tilts)
-    damping = np.full(len(z), 1e-3)
+    # Unlike `curvature`, this is corrected by how the gradient changed in the last step.
+    model, metric, damping = curvature.copy(), posterior.scales**2, np.zeros((len(z), 1))
     moving = np.flatnonzero(np.isfinite(value))
     for _ in range(steps):
-        promise = np.sum(_solve(curvature[moving], gradient[moving], 1e-14) * gradient[moving], axis=1) / 2
-        moving = moving[(promise > tolerance) & (damping[moving] < 1e6)]
+        step = _solve(model[moving], gradient[moving], damping[moving] * metric)
+        promising = np.sum(step * gradient[moving], axis=1) > 2 * tolerance
+        # Heavy damping hides what a full step would gain, and means a kink or a wall only if it persists.
+        promising |= (damping[moving, 0] > 1) & (np.sum(step * gradient[moving], axis=1) > tolerance / 100)
+        moving, step = moving[promising], step[promising]
         if not len(moving):
             break
-        step = _solve(curvature[moving], gradient[moving], damping[moving, None])
-        step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True) / _LONGEST_STEP)
+        step /= np.maximum(1, np.abs(step * posterior.scales).max(axis=1, keepdims=True) / _LONGEST_STEP)
         trial = tilted(z[moving] + step, tilts[moving])
         better = trial.value > value[moving]
-        damping[moving] = np.where(better, np.maximum(damping[moving] / 10, 1e-14), damping[moving] * 20)
+        # This much damping about halves a rejected step.
+        halving = np.sum(step * gradient[moving], axis=1) / (step**2 @ metric)
+        damping[moving, 0] = np.where(better, damping[moving, 0] / 5, 2 * damping[moving, 0] + 2 * halving)
         improved = moving[better]
+        model[improved] = _secant(
+            trial.curvature[better], step[better], gradient[improved] - trial.gradient[better]
+        )
         z[improved] += step[better]
         value[improved], gradient[improved], curvature[improved] = (part[better] for part in trial)
     return z, reached
@@ -79,7 +87,18 @@ def covariance_factors(curvatures: np.ndarray) -> np.ndarray:
     return root / scale[:, :, None]
 
 
-def _solve(curvature: np.ndarray, gradient: np.ndarray, damping: float | np.ndarray) -> np.ndarray:
+def _secant(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """The BFGS update, where the gradient's `change` shows a curvature not far from the predicted one."""
+    predicted = (curvature @ step[..., None])[..., 0]
+    expected, found = np.sum(step * predicted, axis=1), np.sum(step * change, axis=1)
+    near = (expected / 4 < found) & (found < 4 * expected) & (expected < 20)
+    updated = curvature.copy()
+    for vector, size, sign in ((change, found, 1), (predicted, expected, -1)):
+        updated[near] += sign * vector[near, :, None] * vector[near, None, :] / size[near, None, None]
+    return updated
+
+
+def _solve(curvature: np.ndarray, gradient: np.ndarray, damping: np.ndarray) -> np.ndarray:
     damped = curvature.copy()
-    diagonal(damped)[...] *= 1 + damping
+    diagonal(damped)[...] = diagonal(damped) * (1 + 1e-14) + damping
     return np.linalg.solve(damped, gradient[..., None])[..., 0]

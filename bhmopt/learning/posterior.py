@@ -41,6 +41,11 @@ class Posterior:
     def dimension(self) -> int:
         return len(self.priors) + sum(map(len, self.blocks))
 
+    @cached_property
+    def scales(self) -> np.ndarray:
+        """How far a unit step in each coordinate goes: a prior's spread, or this much in a logarithm."""
+        return np.concatenate([np.ones(len(self.priors)), *(one.width[one.free] for one in self.likelihoods)])
+
     def parameters(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ, and dθ/dz."""
         values, slopes = zip(*(prior.value(z[:, i]) for i, prior in enumerate(self.priors)), strict=True)

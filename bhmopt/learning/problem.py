@@ -20,6 +20,7 @@ from bhmopt.tables import listing
 # A fit closer than this share of an output's spread counts as perfect.
 _RESOLUTION = 1e-6
 _MOST_FITS = 8
+ANCHORED_ABOVE = 50
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,22 @@ class Fit:
     def with_likelihoods(self, likelihoods: Sequence[Likelihood]) -> Posterior:
         return replace(self.posterior, likelihoods=tuple(likelihoods))
 
+    def anchored(self, posterior: Posterior) -> Posterior:
+        """With many rows, add the prior belief that the discrepancy is no larger than it has to be.
+
+        Without it, dense data let the parameters chase fine detail while a huge discrepancy absorbs the
+        trend, and extrapolation becomes far worse than the glass box's own. The factor is
+        exp(−λ · mean(r²) / 2s₀²), after the scaled Gaussian process of Gu and Wang (2018).
+        """
+        columns, likelihoods = list(posterior.columns), list(posterior.likelihoods)
+        for column, data, scale in zip(posterior.columns, self.data, self.scales, strict=True):
+            if strength := _anchoring(data):
+                columns.append(column)
+                likelihoods.append(
+                    Noise(data, np.log([scale]) + np.log(data.counts.sum() / strength) / 2, np.zeros(1))
+                )
+        return replace(posterior, columns=tuple(columns), likelihoods=tuple(likelihoods))
+
     def noise(self, known: Sequence[float | None], kind: type[Noise] = Noise) -> list[Noise]:
         """Independent noise: log-normal around s₀."""
         priors = (_noise_prior(*one, 1.0) for one in zip(self.data, self.scales, known, strict=True))
@@ -45,17 +62,20 @@ class Fit:
         ]
 
     def discrepancies(
-        self, known: Sequence[float | None], kernel: str, spans: np.ndarray, length_width: float = 0.5
+        self, known: Sequence[float | None], kernel: str, spans: np.ndarray
     ) -> list[Discrepancy]:
         """Log-normal priors: length scales around half the span, sd around 1.5 s₀, noise around 0.3 s₀."""
         found = []
         for data, scale, given in zip(self.data, self.scales, known, strict=True):
             noise, width = _noise_prior(data, scale, given, 0.3)
             centre = np.log([*(spans / 2), 1.5 * max(scale, noise), noise])
-            found.append(
-                Discrepancy(data, centre, np.array([*[length_width] * len(spans), 1, width]), kernel)
-            )
+            found.append(Discrepancy(data, centre, np.array([*[0.5] * len(spans), 1, width]), kernel))
         return found
+
+
+def _anchoring(data: Observations) -> float:
+    """λ: zero up to 50 rows, and never more than half the distinct rows."""
+    return min(2 * math.sqrt(max(0, data.counts.sum() - ANCHORED_ABOVE)), len(data.y) / 2)
 
 
 def _noise_prior(data: Observations, scale: float, known: float | None, share: float) -> tuple[float, float]:
@@ -154,7 +174,7 @@ def joint_modes(posterior: Posterior, fit: Fit, *, thorough: bool = True) -> Mod
             noisy[block[-2:]] = -1.5, 0.8
     if thorough and noisy.any():
         starts = np.concatenate([starts, starts + noisy])
-    return climb(posterior, starts, tolerance=1e-3 if thorough else 0.02)
+    return climb(posterior, starts, tolerance=0.02)
 
 
 def input_spans(x: pd.DataFrame, input_bounds: Mapping[str, Any] | None) -> np.ndarray:

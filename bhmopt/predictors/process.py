@@ -1,11 +1,12 @@
 """A Gaussian process for one output, conditioned on data: the formula behind GPs and hybrid models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 from scipy.linalg.lapack import dtrtri
 
 from bhmopt.errors import LimitError
@@ -13,6 +14,11 @@ from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
 
 MAX_ROWS = 4000
+MAX_RANK = 240
+MAX_TERMS = 3_000_000
+_ALWAYS_EXACT = 100
+# The share by which a low rank may add to the typical leave-one-out variance.
+_RANK_TOLERANCE = 0.3
 # The least noise, as a share of the kernel's variance. It keeps the covariance positive definite.
 JITTER = 1e-9
 # Work arrays of this many numbers stay in the processor's cache.
@@ -42,6 +48,8 @@ class Process:
     #: (members,)
     noise_variance: np.ndarray
     prior_mean: float = 0.0
+    #: If given, the variance depends on the kernel at these rows alone: see `with_low_rank`.
+    support: np.ndarray | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The factors are far larger than the data they come from.
@@ -53,6 +61,7 @@ class Process:
         """Mean, variance and noise variance, each (members, points), with length 1 on a shared axis."""
         noise = of_members(self.noise_variance, members)[:, None]
         if xp.symbolic:
+            self._check_terms(len(noise) * len(x))
             return *self._formula(x, members, xp), noise
         count = len(of_members(self.residuals[:, 0], members))
         mean, variance = np.empty((count, len(x))), np.empty((len(noise), len(x)))
@@ -67,10 +76,59 @@ class Process:
                 mean[part, points], variance[part, points] = self._formula(x[points], chosen, xp)
         return mean, variance, noise
 
+    def with_low_rank(self) -> "Process":
+        """This process, which must have one set of hyperparameters, with a variance of fewer terms.
+
+        The exact variance has rows²/2 terms. Here k(x) is replaced in it by its projection on the kernels of
+        a few support rows. What those cannot represent keeps its prior variance, so intervals widen a little
+        on the whole. The mean stays exact.
+        """
+        rows = len(self.x)
+        if rows <= _ALWAYS_EXACT:
+            return self
+        left_out = 1 / np.sum(self.inverse_factors[0] ** 2, axis=1) - self._nugget[0]
+        columns, unexplained, support = np.zeros((min(rows, MAX_RANK), rows)), np.ones(rows), []
+        # Cholesky with pivoting: each step takes the row that the support so far explains least.
+        for rank in range(len(columns)):
+            if unexplained.sum() / (rows - rank) <= max(_RANK_TOLERANCE * np.median(left_out), 10 * JITTER):
+                break
+            support.append(pivot := unexplained.argmax())
+            column = self._correlations([pivot])[0] - columns[:rank, pivot] @ columns[:rank]
+            columns[rank] = column / np.sqrt(unexplained[pivot])
+            unexplained = unexplained - columns[rank] ** 2
+        if len(support) > 0.9 * rows:
+            return self
+        return self.with_changes(support=np.array(support))
+
+    def with_changes(self, **changes: Any) -> "Process":
+        """A copy with other residuals, prior mean or support, which keeps the factorisation."""
+        twin = replace(self, **changes)
+        vars(twin).update(inverse_factors=self.inverse_factors)
+        return twin
+
+    def _check_terms(self, variances: int) -> None:
+        rank = len(self.x if self.support is None else self.support)
+        if (terms := variances * rank**2 // 2) > MAX_TERMS:
+            raise LimitError(
+                f"This GP's variance would take {terms:,} Pyomo terms, and the limit is {MAX_TERMS:,}. "
+                'Learn it with bo.fit_gp, or bo.calibrate with hyperparameters="shared": both lower its rank.'
+            )
+
+    def _correlations(self, rows: Any) -> np.ndarray:
+        """Between `rows` and all the data, under the first set of hyperparameters."""
+        scaled = self.x / self.length_scales[0]
+        return correlation(self.kernel, np.sum((scaled[rows, None] - scaled) ** 2, axis=2))
+
     def _formula(self, x: np.ndarray, members: Any, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
         length_scales, variance, factor, alpha, ceiling = (
             of_members(array, members)
-            for array in (self.length_scales, self.variance, self.inverse_factors, self._alpha, self._ceiling)
+            for array in (
+                self.length_scales,
+                self.variance,
+                self._variance_factors,
+                self._alpha,
+                self._ceiling,
+            )
         )
         gaps = (x.T[:, :, None] - self.x.T[:, None, :]).reshape(x.shape[1], -1) ** 2
         if len(variance) > 1:
@@ -78,7 +136,7 @@ class Process:
         r2 = xp.matmul(length_scales**-2.0, gaps).reshape(len(variance), len(x), -1)
         k = xp.named("correlation", correlation(self.kernel, r2, xp))
         mean = xp.matmul(alpha, k[0].T) if len(k) == 1 else xp.matmul(k, alpha[:, :, None])[..., 0]
-        whitened = xp.matmul(k, factor)
+        whitened = xp.matmul(k if self.support is None else k[..., self.support], factor)
         explained = xp.matmul(whitened**2, np.ones((1, factor.shape[2], 1)))[..., 0]
         return (
             xp.named("gp_mean", mean + self.prior_mean),
@@ -90,11 +148,23 @@ class Process:
         # Without noise the variance at a training point is zero, and rounding could take it below.
         return 1 + JITTER * (self.noise_variance < 100 * JITTER * self.variance)
 
+    @property
+    def _nugget(self) -> np.ndarray:
+        return np.maximum(self.noise_variance / self.variance, JITTER)[:, None] / self.counts
+
+    @cached_property
+    def _variance_factors(self) -> np.ndarray:
+        """Triangular F such that the data explain the share |Fᵀk|² of the variance, with k at the support."""
+        if self.support is None:
+            return self.inverse_factors
+        across = self._correlations(self.support)
+        projected = cho_solve(cho_factor(across[:, self.support]), across) @ self.inverse_factors[0]
+        return np.linalg.qr(projected.T, mode="r").T[None]
+
     @cached_property
     def inverse_factors(self) -> np.ndarray:
         """L⁻ᵀ, where L Lᵀ = K / variance."""
-        rows = len(self.x)
-        nugget = np.maximum(self.noise_variance / self.variance, JITTER)[:, None] / self.counts
+        rows, nugget = len(self.x), self._nugget
         factor = np.empty((len(nugget), rows, rows))
         for part in batches(len(nugget), rows**2):
             covariance = correlation(self.kernel, squared_distances(self.x, self.length_scales[part]))

@@ -1,0 +1,72 @@
+"""Do the intervals hold over replicate data sets? Run with `-s` to see the figures."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import qmc
+
+import bhmopt as bo
+from benchmarks.calibration_problems import Problem, coverage
+from models.ballistics import INPUT_BOUNDS, NOISE_SD, shot, true_range
+
+pytestmark = pytest.mark.study
+
+
+def shots(unit_points):
+    X = pd.DataFrame(
+        qmc.scale(unit_points, *np.transpose(list(INPUT_BOUNDS.values()))), columns=list(INPUT_BOUNDS)
+    )
+    return X, true_range(X["v0"], X["psi"]).to_frame("y")
+
+
+def test_six_random_shots():
+    new, truth = shots(qmc.Sobol(2, rng=0).random(128))
+    scores = {}
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        X, Y = shots(qmc.LatinHypercube(2, rng=rng).random(6))
+        Y += rng.normal(0, NOISE_SD, (6, 1))
+        common = {"input_bounds": INPUT_BOUNDS, "seed": seed}
+        options = {"priors": {"inv_g": (0.001, 1)}, "draws": 1000, **common}
+        models = {
+            "joint": bo.calibrate(shot, X, Y, **options),
+            # The samplers agree, and this one is the faster.
+            "sequential": bo.calibrate(shot, X, Y, method="sequential", sampler="importance", **options),
+            "glass box": bo.calibrate(shot, X, Y, discrepancy=False, **options),
+            "GP": bo.fit_gp(X, Y, **common),
+        }
+        for name, model in models.items():
+            prediction = model.predict(new, noise=False)
+            scores[name, seed] = {
+                "coverage": coverage(prediction, truth),
+                "CRPS": prediction.crps(truth)["y"].mean(),
+            }
+    means = pd.DataFrame(scores).T.groupby(level=0).mean()
+    print(f"\n{means.round(3)}")
+    assert 0.85 <= means.loc["joint", "coverage"] <= 0.98
+    assert 0.85 <= means.loc["GP", "coverage"] <= 0.98
+    assert means.loc["joint", "CRPS"] <= 0.6 * means.loc["sequential", "CRPS"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem", "replicates"),
+    [
+        (6, Problem(2, 1, 1), 20),
+        (6, Problem(8, 10, 3), 4),
+        (60, Problem(4, 4, 1), 6),
+        (100, Problem(4, 4, 2), 10),
+        (600, Problem(2, 1, 1), 4),
+        (600, Problem(8, 10, 3), 2),
+    ],
+    ids=str,
+)
+def test_other_sizes(rows, problem, replicates):
+    new, observed, truth = problem.data(200, seed=1000)
+    hybrids = (
+        problem.calibrate(*problem.data(rows, seed)[:2], draws=400, seed=0) for seed in range(replicates)
+    )
+    shares = [
+        (coverage(h.predict(new), observed), coverage(h.predict(new, noise=False), truth)) for h in hybrids
+    ]
+    print(f"\n{rows} rows, {problem}: observations, response {np.mean(shares, axis=0).round(3)}")
+    assert np.mean(shares, axis=0).min() >= 0.85
