@@ -35,7 +35,7 @@ class Flow:
     @classmethod
     def fitted(cls, start: Mixture, z: np.ndarray, weights: np.ndarray) -> "Flow":
         """Correct the Laplace approximation `start` by the terms that weighted draws show to be needed."""
-        factor = np.linalg.qr(start.factors[start.weights.argmax()].T[:, ::-1], mode="r").T[::-1, ::-1]
+        factor = np.linalg.qr(start.factors[start.weights.argmax()].T[:, ::-1]).R.T[::-1, ::-1]
         base = Mixture(np.ones(1), (weights @ z)[None], factor[None])
         u, error = _whitened(base, z), weights @ weights
         features = _features(base, u)

@@ -159,7 +159,7 @@ class Process:
             return self.inverse_factors
         across = self._correlations(self.support)
         projected = cho_solve(cho_factor(across[:, self.support]), across) @ self.inverse_factors[0]
-        return np.linalg.qr(projected.T, mode="r").T[None]
+        return np.linalg.qr(projected.T).R.T[None]
 
     @cached_property
     def inverse_factors(self) -> np.ndarray:
