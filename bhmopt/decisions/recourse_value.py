@@ -86,7 +86,8 @@ def _judged(program: Program, variables: list[Any], options: dict[str, Any]) -> 
         for variable in variables:
             room = 1e-6 * (abs(variable.value) or 1)
             held.add((variable.value - room, variable, variable.value + room))
-        return solve(program.model, **dict(options, starts=1)).objective, ""
+        options = options | {"starts": 1}
+        return solve(program.model, **options).objective, ""
     except SolveError:
         return program.sense * np.inf, f"{violations[0]}."
     finally:
