@@ -38,7 +38,8 @@ BYPASS = 0.08
 #: The reactor's inlet temperature in K, and its volume in m³.
 INPUT_BOUNDS = {"T": (299.0, 320.0), "V": (0.0005, 0.012)}
 PRIORS = {"A": st.lognorm(3.0, scale=3e6), "E": (30_000, 55_000)}
-RUNS = 12
+#: Runs spread over the bounds, and then trial runs at each first design.
+RUNS, TRIALS = 12, 2
 #: The relative scatter of the ester's concentration from run to run, which is known.
 NOISE_SD = 0.03
 #: The product may hold this much ester, in mol/m³, and must do so with this probability.
@@ -102,7 +103,11 @@ def experiments(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     random = np.random.default_rng(seed)
     design = st.qmc.LatinHypercube(2, rng=random).random(RUNS)
     X = pd.DataFrame(st.qmc.scale(design, *np.transpose(list(INPUT_BOUNDS.values()))), columns=["T", "V"])
-    return X, plant(X) * random.lognormal(0, NOISE_SD, (RUNS, 1))
+    return X, measure(X, random)
+
+
+def measure(X: pd.DataFrame, random: np.random.Generator) -> pd.DataFrame:
+    return plant(X) * random.lognormal(0, NOISE_SD, (len(X), 1))
 
 
 def design_model(predictor: bo.Predictor, factor: float | None = None) -> pyo.ConcreteModel:
@@ -204,9 +209,15 @@ def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor
     }
 
 
-def designs(predictors: dict[str, bo.Predictor]) -> pd.DataFrame:
+def designs(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """An optimiser favours where a model errs on the hopeful side, so the first designs are put on trial."""
+    first = decide(learn(X, Y, seed)["hybrid"])
+    trials = pd.concat([first[["T", "V"]]] * TRIALS, ignore_index=True)
+    results = measure(trials, np.random.default_rng([seed, 1]))
+    predictors = learn(*(pd.concat(rows, ignore_index=True) for rows in ((X, trials), (Y, results))), seed)
     found = {
         "true optimum": true_optimum(),
+        "hybrid, before trials": first,
         "hybrid": decide(predictors["hybrid"]),
         "deterministic": decide(predictors["fitted"], factor=1.0),
     }
@@ -215,7 +226,7 @@ def designs(predictors: dict[str, bo.Predictor]) -> pd.DataFrame:
 
 def study(replicates: int) -> pd.DataFrame:
     """The mean and standard error of each design's cost, and of its chance of meeting the limit."""
-    tables = [designs(learn(*experiments(seed), seed)) for seed in tqdm(range(replicates), disable=None)]
+    tables = [designs(*experiments(seed), seed) for seed in tqdm(range(replicates), disable=None)]
     return pd.concat(tables)[["cost", "meets limit"]].groupby(level=[0, 1], sort=False).agg(["mean", "sem"])
 
 
@@ -238,7 +249,7 @@ def main() -> None:
         print(study(replicates).round(3).to_string())
         return
     predictors = learn(*experiments(0), seed=0)
-    table = designs(predictors)
+    table = designs(*experiments(0), seed=0)
     print(predictors["hybrid"], table.round(4), sep="\n\n")
     Path("results").mkdir(exist_ok=True)
     plot_reactor(predictors, table.loc[(HEAT_PRICES[1], "hybrid"), "T"]).savefig(
