@@ -115,6 +115,9 @@ def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.n
     """Anchor the scenarios at the best few optima and solve again, until those agree with the posterior."""
     others: list[_Optimum] = []
     for remaining in reversed(range(_ROUNDS)):
+        if program.risks and not any(attempt.outcome.optimal for attempt in attempts):
+            # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
+            attempts = _again(program, solver, attempts[:_REFINED_OPTIMA]) + attempts[_REFINED_OPTIMA:]
         if not any(attempt.outcome.optimal for attempt in attempts):
             break
         optima = [_assessed(program, attempt) for attempt in _distinct(attempts, spans)]
@@ -130,9 +133,13 @@ def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.n
                 risk.anchor()
         for risk in loose or program.risks:
             risk.rebuild()
-        again = solve_each(program, solver, [Start(optimum.attempt.state) for optimum in leaders])
-        attempts = [replace(new, starts=old.attempt.starts) for new, old in zip(again, leaders, strict=True)]
+        attempts = _again(program, solver, [optimum.attempt for optimum in leaders])
     raise _failure(program, attempts)
+
+
+def _again(program: Program, solver: Any, attempts: list[Attempt]) -> list[Attempt]:
+    again = solve_each(program, solver, [Start(attempt.state) for attempt in attempts])
+    return [replace(new, starts=old.starts) for new, old in zip(again, attempts, strict=True)]
 
 
 def _differ(first: Attempt, second: Attempt, spans: np.ndarray) -> bool:

@@ -153,7 +153,7 @@ def test_downstream_units_respond_in_each_scenario():
 
 
 def test_the_case_study_on_one_data_set():
-    table = flowsheet.designs(flowsheet.learn(*flowsheet.experiments(0), seed=0))
+    table = flowsheet.designs(*flowsheet.experiments(0), seed=0)
     chances, costs = (table[column].unstack() for column in ("meets limit", "cost"))
     assert_allclose(chances["true optimum"], flowsheet.LEVEL, atol=1e-4)
     assert chances["hybrid"].mean() > 0.5 > chances["deterministic"].mean()
