@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, LimitError, ModelError
+from bhmopt.errors import DataError, FitError, LimitError, ModelError
 from bhmopt.learning import problem
 from bhmopt.learning.kriging import GammaNoise, krige
 from bhmopt.learning.likelihood import Likelihood
@@ -116,10 +116,15 @@ def calibrate(
     posterior = fit.with_likelihoods(posterior.likelihoods[: len(data)])
     table = _draws_table(posterior, z, theta, signature)
     if discrepancy and not joint:
-        mean = theta.mean(axis=0, keepdims=True)
+        at_the_mean = posterior.residuals(theta.mean(axis=0, keepdims=True))
+        if not all(np.isfinite(residuals).all() for residuals in at_the_mean):
+            raise FitError(
+                "The glass box has no value at the parameters' posterior mean, where the sequential scheme "
+                'takes its residuals. Use method="joint".'
+            )
         errors: list[Any] = [
             krige(replace(own, y=residuals[0]), spans, kernel, noise, rng)
-            for own, residuals, noise in zip(data, posterior.residuals(mean), known, strict=True)
+            for own, residuals, noise in zip(data, at_the_mean, known, strict=True)
         ]
     else:
         # Resampling repeats draws, and the glass box may be dear.

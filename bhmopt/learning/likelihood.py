@@ -10,6 +10,8 @@ import numpy as np
 from bhmopt.predictors.kernels import correlation, decay, diagonal, squared_distances
 from bhmopt.predictors.process import JITTER, Process, batches, invert_lower
 
+_LEAST_CEILING = 1.0
+
 
 class Derivatives(NamedTuple):
     """A log density at several points, its gradients, and positive definite stand-ins for −Hessian."""
@@ -79,7 +81,15 @@ class Likelihood(ABC):
 
     def log_prior(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log prior density of z, and its gradient."""
-        return -0.5 * np.sum(z**2, axis=1), -z
+        value, gradient = -0.5 * np.sum(z**2, axis=1), -z
+        if not self.data.logarithmic:
+            return value, gradient
+        # E exp(sd²/2) is infinite for a log-normal sd, and a few draws would rule a positive output's mean.
+        # The factor exp(−(sd / ceiling)⁴) on both standard deviations keeps every moment finite.
+        ceiling = max(_LEAST_CEILING, 1.5 * np.exp(self.centre[-2:].max()))
+        is_sd = self.free >= len(self.centre) - 2
+        penalty = is_sd * (self.hyperparameters(z)[:, self.free] / ceiling) ** 4
+        return value - penalty.sum(axis=1), gradient - 4 * self.width[self.free] * penalty
 
     @abstractmethod
     def log_likelihood(self, residuals: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from bhmopt.learning.likelihood import Derivatives
 from bhmopt.learning.mixture import Mixture
@@ -55,7 +56,7 @@ def ascend(
     # Unlike `curvature`, this is corrected by how the gradient changed in the last step.
     model, metric, damping = curvature.copy(), posterior.scales**2, np.zeros((len(z), 1))
     moving = np.flatnonzero(np.isfinite(value))
-    for _ in range(steps):
+    for _ in tqdm(range(steps), "Finding modes", disable=None, leave=False, delay=2):
         step = _solve(model[moving], gradient[moving], damping[moving] * metric)
         promising = np.sum(step * gradient[moving], axis=1) > 2 * tolerance
         # Heavy damping hides what a full step would gain, and means a kink or a wall only if it persists.

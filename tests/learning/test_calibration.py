@@ -106,11 +106,20 @@ def test_replicates_reveal_the_noise_but_copied_rows_do_not():
 
 
 def test_a_positive_output_is_the_plain_model_of_its_logarithm():
-    positive = calibrate_shots(positive="y")
-    logs = calibrate_shots(X, np.log(Y), lambda v0, psi, inv_g: pyo.log(shot(v0, psi, inv_g)))
-    new = {"v0": [40.0], "psi": [5.7]}
+    options = {"priors": {"a": (1, 3)}, "seed": 0}
+    positive = bo.calibrate(lambda x, a: a * x, LINE, SLOPE, positive="y", **options)
+    logs = bo.calibrate(lambda x, a: pyo.log(a * x), LINE, np.log(SLOPE), **options)
+    new = {"x": [0.05, 1.5]}
     for own, other in zip(positive.predict(new).interval(0.9), logs.predict(new).interval(0.9), strict=True):
-        np.testing.assert_allclose(np.log(own), other, atol=0.03)
+        np.testing.assert_allclose(np.log(own), other, atol=0.003)
+
+
+def test_a_positive_outputs_mean_is_not_ruled_by_a_few_draws():
+    poor = {"glass_box": lambda psi, inv_g: inv_g * psi, "priors": {"inv_g": (0, 50)}, "positive": True}
+    predictions = [calibrate_shots(seed=seed, **poor).predict({"v0": [45], "psi": [70]}) for seed in (0, 1)]
+    first, second = (prediction.mean.iloc[0, 0] for prediction in predictions)
+    assert first == pytest.approx(second, rel=0.1)
+    assert first < predictions[0].quantile(0.9).iloc[0, 0]
 
 
 @settings(derandomize=True, max_examples=4, deadline=None)

@@ -41,6 +41,16 @@ def calibrate(glass_box=shot, x=X, y=Y, **options):
         ({"glass_box": lambda psi, inv_g: inv_g * pyo.log(80 - psi)}, bo.FitError, r"row 5 of X.*log\(-5\)"),
         ({"glass_box": lambda inv_g: -inv_g, "positive": True}, bo.FitError, "'y' is not positive"),
         ({"y": Y - 50, "positive": ["y"]}, bo.DataError, "declared positive.*row 5"),
+        (
+            {
+                "glass_box": lambda v0, a: v0 * pyo.sqrt(a**2 - 1),
+                "priors": {"a": (-9, 9)},
+                "method": "sequential",
+                "sampler": "importance",
+            },
+            bo.FitError,
+            "no value at the parameters' posterior mean",
+        ),
         ({"positive": "z"}, bo.ModelError, "positive names 'z'"),
         ({"input_bounds": {"angle": (0, 1)}}, bo.ModelError, "'angle'"),
         ({"input_bounds": {"psi": (90, 0)}}, bo.ModelError, "input_bounds of 'psi'"),

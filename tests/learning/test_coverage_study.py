@@ -20,14 +20,15 @@ def shots(unit_points):
 
 
 def test_six_random_shots():
+    """The ratio of CRPS over 30 data sets varies by about 0.05, so this takes eight times as many."""
     new, truth = shots(qmc.Sobol(2, rng=0).random(128))
     scores = {}
-    for seed in range(30):
+    for seed in range(240):
         rng = np.random.default_rng(seed)
         X, Y = shots(qmc.LatinHypercube(2, rng=rng).random(6))
         Y += rng.normal(0, NOISE_SD, (6, 1))
         common = {"input_bounds": INPUT_BOUNDS, "seed": seed}
-        options = {"priors": {"inv_g": (0.001, 1)}, "draws": 1000, **common}
+        options = {"priors": {"inv_g": (0.001, 1)}, "draws": 200, **common}
         models = {
             "joint": bo.calibrate(shot, X, Y, **options),
             # The samplers agree, and this one is the faster.
@@ -42,7 +43,8 @@ def test_six_random_shots():
                 "CRPS": prediction.crps(truth)["y"].mean(),
             }
     means = pd.DataFrame(scores).T.groupby(level=0).mean()
-    print(f"\n{means.round(3)}")
+    thirties = pd.DataFrame(scores).T["CRPS"].unstack(0).groupby(lambda seed: seed // 30).mean()
+    print(f"\n{means.round(3)}\nRatio in each 30: {(thirties.joint / thirties.sequential).round(2).tolist()}")
     assert 0.85 <= means.loc["joint", "coverage"] <= 0.98
     assert 0.85 <= means.loc["GP", "coverage"] <= 0.98
     assert means.loc["joint", "CRPS"] <= 0.6 * means.loc["sequential", "CRPS"]
