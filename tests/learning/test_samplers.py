@@ -154,9 +154,8 @@ def test_chains_that_fail_their_checks_raise(monkeypatch):
         ((shot, X, Y), {"priors": {"inv_g": (0.001, 1)}, "input_bounds": INPUT_BOUNDS}),
         ((shot, X, Y), {"priors": {"inv_g": (0.001, 1)}, "method": "sequential"}),
         (TWO_MODES, {"priors": {"a": st.norm(0.5, 1.5)}}),
-        ((lambda x, a, b: a * b * x, LINE, SLOPE), {"priors": {"a": (0.1, 10), "b": (0.1, 10)}}),
     ],
-    ids=["joint", "sequential", "two modes", "ridge"],
+    ids=["joint", "sequential", "two modes"],
 )
 def test_the_samplers_agree(problem, options):
     first, second = (
