@@ -52,13 +52,14 @@ def heat_balance(Ua, Cp, **values):
     return (0.032 * values["Q"] / Ua - values["above ambient"]) * (1 - pyo.exp(-10 * Ua / Cp))
 
 
-def heater(folder, *, by_run, **model):
+def heater(folder, *, by_run, lagged=True, **model):
     """One test predicts the other or, by time, the first two thirds of both predict their last."""
     runs = [heater_run(folder / f"tclab_{name}.csv") for name in ("step_test", "sine_test_5min_period")]
     table = pd.concat(runs, ignore_index=True)
     late = np.concatenate([last_third(len(run)) for run in runs])
     split = {"runs": table["run"]} if by_run else {"runs": late, "forward": True}
-    return bo.cross_validate(table.drop(columns=["rise", "run"]), table[["rise"]], **split, **model)
+    inputs = ["above ambient", "Q", *["previous Q"] * lagged]
+    return bo.cross_validate(table[inputs], table[["rise"]], **split, **model)
 
 
 def ball_drop(path):
@@ -94,16 +95,25 @@ def validations(folder):
     for split, by_run in (("time", False), ("run", True)):
         for model in ({}, physics):
             yield f"TCLab, by {split}", heater(folder / "tclab", by_run=by_run, **model)
+    physics["input_bounds"] = {"Q": (0, 100)}
+    yield "TCLab, by run, no lag", heater(folder / "tclab", by_run=True, lagged=False, **physics)
     yield "Ball drop", ball_drop(folder / "ball-drop" / "ball_drop.csv")
     yield "Misra1a", adsorption(folder / "nist" / "misra1a.csv")
+
+
+def worst_coverage(validation, model, output):
+    """The coverage of the 90% intervals in the fold where it is least, which an average can hide."""
+    rows = validation.predictions.xs((model, output), level=("model", "output"))
+    return rows["cdf"].between(0.05, 0.95).groupby(rows["fold"]).mean().min()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    print("| Data | Output | Model, baseline | RMSE | RMSE ratio | CRPS ratio | 90% coverage | Helps |")
-    print("|---" * 8 + "|")
+    measures = "RMSE | RMSE ratio | CRPS ratio | 90% coverage | In the model's worst fold"
+    print(f"| Data | Output | Model, baseline | {measures} | Helps |")
+    print("|---" * 9 + "|")
     for name, validation in validations(folder):
         for output, helps in validation.helps.items():
             scores = validation.scores.loc[output]
@@ -112,7 +122,8 @@ def main():
                 f"| {name} | {output} | {model.name}, {baseline.name} "
                 f"| {model.rmse:.3g}, {baseline.rmse:.3g} "
                 f"| {model.rmse / baseline.rmse:.2f} | {model.crps / baseline.crps:.2f} "
-                f"| {model.coverage:.0%}, {baseline.coverage:.0%} | {'yes' if helps else 'no'} |",
+                f"| {model.coverage:.0%}, {baseline.coverage:.0%} "
+                f"| {worst_coverage(validation, model.name, output):.0%} | {'yes' if helps else 'no'} |",
                 flush=True,
             )
 

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.holdout import block_means, standard_error
+from bhmopt.learning.holdout import block_means, is_short_log, standard_error
 from bhmopt.learning.last_layer import fit_last_layer, mixture_at, triangular
+from bhmopt.learning.memory import input_memory
 from bhmopt.learning.network_data import Fit, TrainingData
 from bhmopt.learning.network_training import Schedule, hidden_layers, train_members
 from bhmopt.predictors.layers import HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 
 _SHARES = np.r_[0.0, np.arange(2, 9) / 10, 1.0]
+# The evidence that choosing the best of many checkpoints and shares can show by luck.
+_LUCK = 6.0
 _CHECKPOINTS = 8
 _CHECKPOINT_ROWS = 5000
 
@@ -61,7 +64,7 @@ def fit_ensemble(
     hidden = best.of_members(np.arange(members) % len(folds) * members + np.arange(members))
     curved = Fit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
 
-    shares = _network_shares(curved, affine)
+    shares = np.minimum(_network_shares(curved, affine), _supported_shares(curved, affine, data))
     chosen = _blend(shares, curved, affine) if shares.any() else affine
     network = data.network("ensemble", chosen, affine=affine, curved=curved)
     losers = tuple(name for name, share in zip(network.outputs, shares, strict=True) if share == 0)
@@ -80,6 +83,20 @@ def _network_shares(curved: Fit, affine: Fit) -> np.ndarray:
     excess = losses - best
     allowed = np.minimum(standard_error(excess, axis=1), best.mean(axis=0) / 5)
     return _SHARES[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
+
+
+def _supported_shares(curved: Fit, affine: Fit, data: TrainingData) -> np.ndarray:
+    """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
+
+    n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
+    a few of them does not carry over to the next.
+    """
+    errors = (affine.errors + share * (curved.errors - affine.errors) for share in _SHARES)
+    losses = np.array([(each[curved.held] ** 2).mean(axis=0) for each in errors]) + 1e-12
+    rows, memory = len(data.z), input_memory(data.z)
+    points = rows / memory if is_short_log(rows, memory) else rows
+    evidence = (points - data.z.shape[1] - 1) * (losses[0] / losses.min(axis=0) - 1)
+    return _SHARES[abs(_SHARES[:, None] - (1 - _LUCK / np.maximum(evidence, _LUCK))).argmin(axis=0)]
 
 
 def _blend(shares: np.ndarray, curved: Fit, affine: Fit) -> Fit:

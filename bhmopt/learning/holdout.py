@@ -36,6 +36,19 @@ def held_out_folds(rows: int, *, cross_fit: bool) -> list[np.ndarray]:
     return [np.isin(blocks, (0, 1, 8, 14) if blocks.max() >= 14 else (0, 5))]
 
 
+def is_short_log(rows: int, memory: float) -> bool:
+    """Whether the inputs take longer to move on than a block lasts, so that its neighbours give it away."""
+    return bool(memory > rows / (time_blocks(rows).max() + 1))
+
+
+def calibration_folds(rows: int, memory: float) -> list[np.ndarray]:
+    """The folds that judge a fit. A short log is cut into five unbroken stretches."""
+    if not is_short_log(rows, memory):
+        return held_out_folds(rows, cross_fit=rows < CROSS_FIT_ROWS)
+    stretches = (np.arange(rows) * FOLDS // rows)[::-1]
+    return [stretches == fold for fold in range(FOLDS)]
+
+
 def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
     """The mean of `values` (rows, outputs) in each block of time that is `held` out."""
     blocks = time_blocks(len(values))

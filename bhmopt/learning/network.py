@@ -34,7 +34,8 @@ def fit_bnn(
     `method="ensemble"` trains `members` (5) tanh networks with `hidden` units (32, 16; more above four
     outputs), each with an exact Bayesian last layer. A noise term, which may vary with the inputs, is
     calibrated on held-out blocks of time. An output on which the networks do not clearly beat an affine fit
-    there falls back to that fit, and is listed in `affine_outputs`.
+    there falls back to that fit, and is listed in `affine_outputs`. A log whose inputs move slowly counts for
+    its operating points and not its rows, so shuffle a designed table that is not in time order.
 
     `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
     its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian

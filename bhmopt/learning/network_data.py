@@ -8,13 +8,19 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import DataError
-from bhmopt.learning.holdout import CROSS_FIT_ROWS, calibrated_noise, held_out_folds
+from bhmopt.learning.holdout import calibrated_noise, calibration_folds
 from bhmopt.learning.last_layer import fit_last_layer, mixture_at
+from bhmopt.learning.memory import input_memory, memory
 from bhmopt.learning.problem import positive_outputs
 from bhmopt.predictors.base import Signature
 from bhmopt.predictors.layers import Extrapolation, HiddenLayers, LastLayer
 from bhmopt.predictors.network import Network
 from bhmopt.tables import paired_tables
+
+# With fewer operating points than this, held-out rows cannot vouch for the noise at the next one.
+_ENOUGH_POINTS = 25
+# With this many, the doubt beyond the data is doubled.
+_FEW_POINTS = 10
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class TrainingData:
         return cls(signature, z, y, *x_units, *y_units)
 
     def folds(self) -> list[np.ndarray]:
-        return held_out_folds(len(self.z), cross_fit=len(self.z) < CROSS_FIT_ROWS)
+        return calibration_folds(len(self.z), input_memory(self.z))
 
     def judge(
         self, models: Sequence[tuple[HiddenLayers, LastLayer]], folds: Sequence[np.ndarray]
@@ -109,7 +115,7 @@ class TrainingData:
         mean = fit.last.mean * self.y_scale[:, None]
         mean[..., -1] += self.y_centre
         compared = {"affine": affine} if curved is None else {"network": curved, "affine": affine}
-        return Network(
+        network = Network(
             signature=self.signature,
             centre=self.x_centre,
             scale=self.x_scale,
@@ -120,6 +126,24 @@ class TrainingData:
             method=method,
             held_out_scores=scores,
             held_out_rmse={name: other.rmse * self.y_scale for name, other in compared.items()},
+        )
+        return network if method == "variational" else self._widened_for_memory(network, fit.errors)
+
+    def _widened_for_memory(self, network: Network, errors: np.ndarray) -> Network:
+        """Allow for rows that repeat their neighbours. With independent rows next to nothing changes.
+
+        Errors that last τ rows leave the weights τ times the variance. Inputs that visit few operating points
+        understate the curvature beyond them, and the error between them, which may be the affine fit's.
+        """
+        per_point = (input_memory(self.z) - 1) / len(self.z)
+        last, beyond, noise = network.last, network.extrapolation, network.noise
+        least = network.held_out_rmse["affine"] ** 2 * np.clip(_ENOUGH_POINTS * per_point - 1, 0, 1)
+        shortfall = np.maximum(least / (noise.std(self.z) ** 2).mean(axis=0), 1)
+        return replace(
+            network,
+            last=replace(last, factor=last.factor * np.sqrt(memory(errors))[:, None, None]),
+            extrapolation=replace(beyond, growth=beyond.growth * (1 + _FEW_POINTS * per_point)),
+            noise=replace(noise, level=noise.level * np.sqrt(shortfall)),
         )
 
 
