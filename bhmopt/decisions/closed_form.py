@@ -116,11 +116,8 @@ class _Integrator:
 
     def _ends(self, interval: Interval) -> list[Any]:
         """The standard scores of the interval's ends; None where it is open."""
-        low = reduce(self.xp.maximum, interval.lowers) if interval.lowers else None
-        high = reduce(self.xp.minimum, interval.uppers) if interval.uppers else None
-        if low is not None and high is not None:
-            high = self.xp.maximum(high, low)
-        return [None if end is None else self._score(end, interval.direction) for end in (low, high)]
+        ends = interval.ends(self.xp)
+        return [None if end is None else self._score(end, interval.direction) for end in ends]
 
     def _score(self, end: Any, direction: Direction) -> Any:
         def score(value: Any) -> Any:

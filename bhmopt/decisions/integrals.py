@@ -1,6 +1,6 @@
 """Integrals of a function of the outputs under each Gaussian: in closed form if it has one, else by rule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from bhmopt.decisions.closed_form import closed_form_mean, normal_density
 from bhmopt.decisions.normals import Normals
 from bhmopt.decisions.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
-from bhmopt.expressions.algebra import NUMBERS, Algebra, plus
+from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
 from bhmopt.scenarios.quadrature import MAX_NODES, sparse_grid, sparse_grid_size
 
 Function = Callable[[Mapping[str, Any], Algebra], Any]
@@ -59,12 +59,25 @@ class Integrals:
                 remaining.append(term)
         return plus(*exact, self._quadrature(remaining) if remaining else 0.0)
 
-    def probability(self, condition: Function, margin: Function, *, strict: bool = False) -> Any:
-        """P(condition), which holds where `margin` is negative or, unless `strict`, zero."""
+    def probability(
+        self,
+        condition: Function,
+        margin: Function,
+        *,
+        strict: bool = False,
+        compositions: Iterable[tuple[Function, Function]] = (),
+    ) -> Any:
+        """P(condition), which holds where `margin` is negative or, unless `strict`, zero.
+
+        `compositions` are ways to write the condition as outer(inner), as `Formula.compositions` gives.
+        """
         with suppress(NoClosedForm):
             return closed_form_mean(
                 self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0)), self.normals
             )
+        for outer, inner in compositions:
+            with suppress(NoClosedForm):
+                return self._probability_of_intervals(outer, inner)
         return self._along_lines(margin, lambda line: line.probability_below(strict))
 
     def excess(self, function: Function) -> Any:
@@ -72,6 +85,36 @@ class Integrals:
         with suppress(NoClosedForm):
             return closed_form_mean(self.pieces(lambda y, xp: xp.maximum(function(y, xp), 0.0)), self.normals)
         return self._along_lines(function, _Line.excess)
+
+    def _probability_of_intervals(self, outer: Function, inner: Function) -> Any:
+        """Differences of the distribution function of `inner`, at the ends of where `outer` holds.
+
+        The margin of a narrow interval dips below zero between two knots, where a broken line misses it.
+        """
+        pieces = outer({"": Piecewise.output(0, 1)}, PiecewiseAlgebra(self.xp)).regions
+        whole, signed_ends = 0.0, {}
+        for region in (region for region, holds in pieces if holds):
+            low, high = (
+                next(iter(region.intervals.values())).ends(self.xp) if region.intervals else (None,) * 2
+            )
+            whole = plus(whole, region.gate if high is None else 0.0)
+            for end, sign in ((low, -1.0), (high, 1.0)):
+                if end is not None:
+                    # Where two intervals meet, their terms cancel.
+                    key = ("value", end) if is_number(end) else id(end)
+                    signed_ends[key] = (
+                        end,
+                        plus(signed_ends.get(key, (end, 0.0))[1], times(sign, region.gate)),
+                    )
+
+        def below(end: Any) -> Any:
+            return self._along_lines(
+                lambda y, xp: inner(y, xp) - end, lambda line: line.probability_below(False)
+            )
+
+        return plus(
+            whole, *(times(sign, below(end)) for end, sign in signed_ends.values() if not is_zero(sign))
+        )
 
     def _quadrature(self, terms: list[Function]) -> Any:
         dimension = len(self.normals.outputs)
@@ -142,17 +185,20 @@ class _Line:
         self.bend[1:-1] = (rise[2:] - rise[:-2]) / 4
         rise = xp.named("nonzero_rise", xp.where(self.flat, 1e-100, rise))
         least, most = ((edge - self.knots) / self.width for edge in (self.low, self.high))
-        fraction = xp.named("fraction", xp.minimum(xp.maximum(-self.start / rise, least), most))
+        # `pyo.value` computes an expression anew at each mention, so the long ones are mentioned sparingly.
+        zero = xp.named("zero", -self.start / rise)
+        inside = xp.where(xp.less_equal(zero, most), zero, most)
+        fraction = xp.named("fraction", xp.where(xp.less_equal(zero, least), least, inside))
         # The bounded shift keeps the crossing in its segment, and moving one way, beside a kink.
         shift = xp.sin(xp.arctan(self.bend[1:-1] / rise[1:-1]))
-        fraction[1:-1] += fraction[1:-1] * (1 - fraction[1:-1]) * shift
+        fraction[1:-1] *= 1 + (1 - fraction[1:-1]) * shift
         self.root = xp.named("crossing", self.knots + self.width * fraction)
-        self.root_cdf = xp.normal_cdf(self.root)
+        self.root_cdf, self.sign = xp.normal_cdf(self.root), xp.where(self.rises, 1.0, -1.0)
 
     def probability_below(self, strict: bool) -> Any:
         xp, low, high = self.xp, ndtr(self.low), ndtr(self.high)
         level = xp.where((xp.less if strict else xp.less_equal)(self.start, 0.0), high - low, 0.0)
-        crossing = xp.where(self.rises, self.root_cdf - low, high - self.root_cdf)
+        crossing = self.sign * self.root_cdf + xp.where(self.rises, -low, high)
         return xp.sum(xp.where(self.flat, level, crossing), axis=0)
 
     def excess(self) -> Any:
@@ -167,4 +213,4 @@ class _Line:
 
         at_root = xp.named("partial_mean", antiderivative(self.root_cdf, self.root, xp))
         at_low, at_high = (antiderivative(ndtr(z), z, NUMBERS) for z in (self.low, self.high))
-        return xp.sum(xp.where(self.rises, at_high - at_root, at_root - at_low), axis=0)
+        return xp.sum(xp.where(self.rises, at_high, -at_low) - self.sign * at_root, axis=0)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -126,9 +127,26 @@ class Probability(Measure):
         return _bind(self.formula.margin(), leaves)
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        strict = self.formula.steps[self.formula.results[""]][0] == "less"
-        summands = integrals.probability(_bind(self.formula, leaves), self.function(leaves), strict=strict)
+        summands = integrals.probability(
+            _bind(self.formula, leaves),
+            self.function(leaves),
+            strict=self._is_strict(self.formula.results[""]),
+            compositions=[
+                (_bind(outer, leaves), _bind(inner, leaves)) for outer, inner in self._compositions
+            ],
+        )
         return _average(integrals, summands)
+
+    @cached_property
+    def _compositions(self) -> list[tuple[Formula, Formula]]:
+        return self.formula.compositions()
+
+    def _is_strict(self, position: int, negated: bool = False) -> bool:
+        """Whether any comparison leaves out its boundary, which matters where a function is flat there."""
+        operation, *operands = self.formula.steps[position]
+        if operation in ("less", "less_equal"):
+            return (operation == "less") != negated
+        return any(self._is_strict(operand, negated != (operation == "logical_not")) for operand in operands)
 
     def error_scale(self, value: np.ndarray, spread: np.ndarray) -> np.ndarray:
         return np.maximum(np.minimum(value, 1 - value), 1e-6)

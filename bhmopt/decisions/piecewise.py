@@ -7,6 +7,7 @@ a plain number when it is constant, and otherwise an array, of numbers or of Pyo
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from bhmopt.expressions.algebra import Algebra, is_number, is_zero, plus, times
@@ -121,6 +122,12 @@ class Interval:
             _tightest(self.uppers + other.uppers, min),
         )
         return Interval(self.direction, lowers, uppers)
+
+    def ends(self, xp: Algebra) -> tuple[Any, Any]:
+        """The lower and upper end; None where it is open."""
+        low = reduce(xp.maximum, self.lowers) if self.lowers else None
+        high = reduce(xp.minimum, self.uppers) if self.uppers else None
+        return low, high if low is None or high is None else xp.maximum(high, low)
 
     @property
     def is_empty(self) -> bool:

@@ -16,6 +16,7 @@ from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.selection import Assessment
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
+from bhmopt.expressions.algebra import is_number
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,32 @@ class Program:
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
         # One block's measure can feed another block, but its own variables are no decisions.
         self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
+
+    def require_used_blocks(self) -> None:
+        """Outside the solve, a measure would lose its equations and its check against the posterior."""
+        solved = set(map(id, self.blocks))
+        absent = {
+            id(risk.expression): risk
+            for block in self.model.model().block_data_objects()
+            if isinstance(block, UncertainBlockData) and id(block) not in solved
+            for risk in block.risks.values()
+        }
+        if not absent:
+            return
+        stack = [
+            c.expr for c in self.model.component_data_objects((pyo.Objective, pyo.Constraint), active=True)
+        ]
+        seen = {}
+        while stack:
+            node = stack.pop()
+            if risk := absent.get(id(node)):
+                raise ModelError(
+                    f"'{risk.expression.name}' is in use, but '{risk.owner.name}' is deactivated or outside "
+                    f"'{self.model.name}'. Include the block in the solve, or deactivate what uses it."
+                )
+            if id(node) not in seen and not is_number(node) and node.is_expression_type():
+                seen[id(node)] = node
+                stack.extend(node.args)
 
     def state(self) -> State:
         variables = list(ComponentSet([*self.decisions, *self.model.component_data_objects(pyo.Var)]))

@@ -22,7 +22,7 @@ _ROUNDS = 8
 _REFINED_OPTIMA = 3
 #: By default the search ends early if this many starts all reach one optimum.
 _AGREEING_STARTS = 8
-#: Two optima are the same if no decision differs by this share of its range.
+#: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
 _SAME = 5e-3
 
 
@@ -62,6 +62,7 @@ def solve(
     if starts is not None and not (isinstance(starts, int | np.integer) and starts >= 1):
         raise ModelError(f"starts must be a whole number of at least 1, not {starts!r}.")
     program = Program(model)
+    program.require_used_blocks()
     before = program.state()
     try:
         ranges = program.ranges()
@@ -143,7 +144,8 @@ def _again(program: Program, solver: Any, attempts: list[Attempt]) -> list[Attem
 
 
 def _differ(first: Attempt, second: Attempt, spans: np.ndarray) -> bool:
-    return bool((np.abs(first.decision - second.decision) > _SAME * spans).any())
+    sizes = np.clip(np.maximum(np.abs(first.decision), np.abs(second.decision)), 1e-3 * spans, spans)
+    return bool((np.abs(first.decision - second.decision) > _SAME * sizes).any())
 
 
 def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:

@@ -120,7 +120,8 @@ def bounds_of(expression: Any) -> tuple[float, float]:
     """The range of `expression` over its variables' bounds. Fixed ones count: they may be freed later."""
     variables = list(identify_variables(expression))
     if not variables:
-        return (pyo.value(expression),) * 2
+        (value,) = current_values([expression])
+        return (-np.inf, np.inf) if np.isnan(value) else (value, value)
     if expression is variables[0]:
         return variable_bounds(expression)
     low, high = np.transpose([variable_bounds(variable) for variable in variables])

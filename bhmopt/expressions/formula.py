@@ -29,6 +29,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "negative": operator.neg,
 }
 CONDITIONS = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
+_KINKED = (*CONDITIONS, "abs", "ceil", "floor")
 #: Every other operation is the function of this name in the algebra.
 FUNCTIONS = (
     *("exp", "log", "log10", "sqrt", "abs", "ceil", "floor", "where", *CONDITIONS),
@@ -178,6 +179,21 @@ class Formula:
                 term = Formula(self.steps, {"": position}, self.leaves).pruned()
                 terms.append(term if factor == 1 else term.scaled(factor))
         return terms
+
+    def compositions(self) -> list[tuple["Formula", "Formula"]]:
+        """Each way to write the single result as outer(inner) with a smooth inner, innermost first.
+
+        The outer formula's only argument is `""`.
+        """
+        found = []
+        for position in range(len(self.steps)):
+            steps = (*self.steps[:position], ("argument", ""), *self.steps[position + 1 :])
+            outer = Formula(steps, self.results, self.leaves).pruned()
+            if outer.arguments == ("",):
+                inner = Formula(self.steps, {"": position}, self.leaves).pruned()
+                if not any(step[0] in _KINKED for step in inner.steps):
+                    found.append((outer, inner))
+        return found
 
     def pruned(self) -> "Formula":
         """The same formula without the steps that no result needs."""

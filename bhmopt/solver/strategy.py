@@ -26,6 +26,7 @@ _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
 # Relative errors at which a point is solved again, and at which it is rejected.
 _DOUBTFUL, _WRONG = 1e-5, 1e-2
 _TINY = 1e-4  # an objective's size
+_TINY_BOUNDS = 1e-3
 _FINAL = (CONTRADICTION, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
 _UNPUSHED = {"bound_push": 1e-10, "bound_frac": 1e-10, "mu_init": 1e-6}
 _STAY_CLOSE = {
@@ -99,7 +100,7 @@ class _Attempts:
             return problem.unsolved(self.start, self.p, CONTRADICTION)
         if not problem.variables:
             return problem.solve(self.start, self.p)
-        scaling = self.request.scaling(problem)
+        scaling = self.request.scaling(problem) or self._in_own_units()
         attempt = self._run(self.start, scaling, options, self.request.multipliers(problem))
         solution = attempt.solution
         if solution.status == "Not_Enough_Degrees_Of_Freedom":
@@ -115,6 +116,15 @@ class _Attempts:
         if attempt.solution.status == "Solve_Succeeded" and (rescaling := self._rescaling(attempt)):
             attempt = self._continue(attempt, rescaling, {"nlp_scaling_method": "gradient-based"})
         return self._without_drift(attempt) if attempt.solution.optimal else attempt.solution
+
+    def _in_own_units(self) -> Scaling | None:
+        """Factors for variables with tiny bounds, which Ipopt would relax and push beyond recognition."""
+        factors = self._variable_factors()
+        return Scaling(1.0, factors, np.ones(len(self.problem.constraints))) if (factors != 1).any() else None
+
+    def _variable_factors(self) -> np.ndarray:
+        sizes = np.abs(self.bounds).max(axis=0)
+        return 1 / np.where((sizes > 1e-30) & (sizes < _TINY_BOUNDS), sizes, 1)
 
     def _is_lost(self, solution: ArraySolution) -> bool:
         """Whether another start might help. A low limit on iterations is taken as a wish to stop."""
@@ -142,7 +152,7 @@ class _Attempts:
             return None
         sizes = attempt.slopes.constraint_sizes
         return Scaling(
-            objective, np.ones(len(self.start)), 1 / np.where(sizes > 1e-30, np.minimum(sizes, 1), 1)
+            objective, self._variable_factors(), 1 / np.where(sizes > 1e-30, np.minimum(sizes, 1), 1)
         )
 
     def _run(

@@ -95,6 +95,9 @@ def test_the_lower_tail_is_the_mean_of_the_lowest(predictor, function):
         (INDEPENDENT, lambda a, b: pyo.lor(a <= 0, b >= 1), True),
         (TWO, lambda a, b: pyo.land(a <= 2, b >= -1), False),
         (ONE, lambda y: y**3 + y <= 10, False),
+        (ONE, lambda y: pyo.lnot(bo.maximum(y**3 - 1, 0) <= 0), False),
+        (ONE, lambda y: pyo.land(bo.maximum(y**3 - 1, 0) > 0, y <= 9), False),
+        (THREE, lambda a, b, c: pyo.inequality(0.3, b / (a + b + c), 0.31), False),
         (THREE, lambda a, b, c: b / (a + b + c) >= 0.2, False),
     ],
 )
@@ -102,6 +105,21 @@ def test_probabilities_match_sampling(predictor, condition, closed):
     m = block_on(predictor)
     assert value(m.u.probability(condition)) == pytest.approx(sampled(predictor, condition).mean(), abs=0.003)
     assert uses_a_rule(m) != closed
+
+
+@pytest.mark.parametrize("form", ["inequality", "abs", "square", "variable"])
+def test_a_narrow_band_of_a_curved_function_is_not_missed(form):
+    single = mixture(members=1)
+    m, prediction = block_on(single), single.predict({"x": X})
+    m.centre = pyo.Var(bounds=(1, 1.4), initialize=1.2)
+    condition = {
+        "inequality": lambda y: pyo.inequality(1.19, pyo.exp(y / 3), 1.21),
+        "abs": lambda y: abs(pyo.exp(y / 3) - 1.2) <= 0.01,
+        "square": lambda y: (pyo.exp(y / 3) - 1.2) ** 2 <= 1e-4,
+        "variable": lambda y: abs(pyo.exp(y / 3) - m.centre) <= 0.01,
+    }[form]
+    low, high = (prediction.cdf({"y": 3 * np.log(end)}).squeeze() for end in (1.19, 1.21))
+    assert value(m.u.probability(condition)) == pytest.approx(high - low, rel=0.01)
 
 
 @pytest.mark.parametrize(

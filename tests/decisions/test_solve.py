@@ -121,6 +121,53 @@ def test_the_scale_of_the_objective_does_not_matter(scale):
     assert len(solution.local_optima) == 2
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-6, 1e9])
+@pytest.mark.parametrize("chance", [True, False])
+def test_the_units_of_a_decision_do_not_matter(unit, chance):
+    def best(unit):
+        m = pyo.ConcreteModel()
+        m.x = pyo.Var(bounds=(-unit, 4 * unit))
+        m.u = bo.UncertainBlock(mixture(), inputs={"x": m.x / unit})
+        m.cost = pyo.Objective(expr=-m.x if chance else m.u.expectation(lambda y: abs(y - 2)))
+        m.safe = pyo.Constraint(expr=m.u.probability(lambda y: y <= (4 if chance else 40)) >= 0.95)
+        return bo.solve(m, starts=2).decision.item() / unit
+
+    assert best(unit) == pytest.approx(best(1), rel=1e-4)
+
+
+def test_wide_bounds_do_not_merge_optima():
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(bounds=(0, 1e4), initialize=1)
+    m.u = bo.UncertainBlock(mixture(), inputs={"x": m.x**2})
+    m.cost = pyo.Objective(expr=(m.x - 1) ** 2 * (m.x - 9) ** 2 - 1e-2 * m.u.mean("y"))
+    assert bo.solve(m).decision.item() == pytest.approx(9, abs=0.01)
+
+
+def test_a_measure_of_a_block_that_is_left_out_is_refused():
+    m = block_on(mixture())
+    m.part = pyo.Block()
+    m.part.gain = pyo.Objective(expr=-m.x)
+    m.part.safe = pyo.Constraint(expr=m.u.quantile("y", level=0.95) <= 2)
+    with pytest.raises(bo.ModelError, match=r"'u\.quantile_1' is in use.* outside 'part'"):
+        bo.solve(m.part)
+    m.u.deactivate()
+    with pytest.raises(bo.ModelError, match="'u' is deactivated"):
+        bo.solve(m)
+    m.part.safe.deactivate()
+    assert bo.solve(m, starts=1).objective == pytest.approx(-1)
+
+
+def test_a_param_may_be_set_late_and_changed_between_solves():
+    single = mixture(members=1)
+    m = block_on(single)
+    m.target = pyo.Param(mutable=True)
+    m.miss = pyo.Objective(expr=m.u.cvar(lambda y: abs(y - m.target), level=0.9))
+    for x in (0.7, -0.5):
+        m.target = single.predict({"x": x}).mean.squeeze()
+        assert bo.solve(m, starts=1).objective == pytest.approx(pyo.value(m.miss), rel=1e-5)
+        assert m.x.value == pytest.approx(x, abs=1e-5)
+
+
 def test_an_indexed_block_has_an_entry_for_each_member():
     predictor, m = mixture(members=50), pyo.ConcreteModel()
     m.time = pyo.Set(initialize=[0.0, 1.0, 2.0])
