@@ -54,7 +54,7 @@ def paired_tables(
     x = numeric_table(X, "X", columns=inputs, keep_empty_rows=True)
     y = numeric_table(Y, "Y", columns=outputs, allow_missing=True, keep_empty_rows=True)
     if not x.index.equals(y.index):
-        x, y = x.dropna(how="all"), y.dropna(how="all")
+        x, y = _without_blank_lines(x, y), _without_blank_lines(y, x)
         _refuse_different_rows(x, y)
     used = x.notna().any(axis=1).to_numpy() | y.notna().any(axis=1).to_numpy()
     x, y = x[used], y[used]
@@ -180,6 +180,11 @@ def _refuse_gaps(table: pd.DataFrame, role: str) -> None:
             f"Column {table.columns[position]!r} of {role} has no value (NaN) in row {table.index[row]}"
             f"{more}. Fill it or drop the row."
         )
+
+
+def _without_blank_lines(table: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """An empty row whose label has values in `other` is a gap, and stays."""
+    return table[table.notna().any(axis=1).to_numpy() | table.index.isin(other.dropna(how="all").index)]
 
 
 def _refuse_different_rows(x: pd.DataFrame, y: pd.DataFrame) -> None:

@@ -92,8 +92,11 @@ class Prediction(Report):
         return self._score(Y, score)
 
     def _score(self, Y: Any, score: Callable[..., np.ndarray]) -> pd.DataFrame:
-        _, y = paired_tables(self.X, Y, outputs=self.predictor.outputs, allow_missing_outputs=True)
-        observed = (y if len(y) == len(self.X) else y.reindex(self.X.index)).to_numpy()
+        # Rows are followed by position, since their labels may repeat.
+        rows = pd.DataFrame({"position": range(len(self.X))}, index=self.X.index)
+        rows, y = paired_tables(rows, Y, outputs=self.predictor.outputs, allow_missing_outputs=True)
+        observed = np.full(self.mean.shape, np.nan)
+        observed[rows["position"].to_numpy(dtype=int)] = y
         return self._tables(lambda mean, std, cells, log: [score(mean, std, observed[cells], log)], 1)[0]
 
     def _quantiles(self, *levels: float) -> list[pd.DataFrame]:
