@@ -150,6 +150,14 @@ class Program:
                         )
         return sorted(found, reverse=True)
 
+    def misfixed(self) -> str:
+        """Names a variable that is fixed outside its own bounds, if there is one."""
+        for variable in self.model.component_data_objects(pyo.Var, active=True):
+            low, high = variable_bounds(variable)
+            if variable.fixed and variable.value is not None and not low <= variable.value <= high:
+                return f"'{variable.name}' is fixed at {variable.value:g}, outside its bounds ({low:g}, {high:g})."
+        return ""
+
     def outside_data(self) -> pd.DataFrame:
         rows = []
         for block in self.blocks:

@@ -104,6 +104,14 @@ class CompactRisk(Risk):
         self.selection.choose()
         self._build()
 
+    def obstacle(self) -> str:
+        if not (self.selection.is_discrete and self.measure.name in ("probability", "quantile")):
+            return ""
+        return (
+            f"'{self.expression.name}' moves in jumps, which a solver cannot follow: the predictor has "
+            f"{self.scenarios} exact value(s) and no spread. Give it noise or more draws, or use cvar."
+        )
+
     def margin_score(self, *, symbolic: bool) -> Any:
         """For a probability: by how many standard deviations its condition holds."""
         if not symbolic:

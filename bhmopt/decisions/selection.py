@@ -195,6 +195,8 @@ class Selection:
         bare = np.diagonal(within < (_BANDWIDTH / 5) ** 2 * between, axis1=1, axis2=2).mean(axis=0) > 0.5
         if self.source.predictor.members_are_draws and len(normals.mean) > FEW_MEMBERS and bare.any():
             self.bandwidth = _BANDWIDTH
+        #: Whether some output takes only a few exact values.
+        self.is_discrete = not (self.bandwidth or np.diagonal(within, axis1=1, axis2=2).any(axis=0).all())
         integrals, leaves = self._integrals(probes, rows, weights, self.rule)
         if not np.isfinite(integrals.normals.mean).all(axis=(0, 2)).any():
             raise self._no_value(probes[0])

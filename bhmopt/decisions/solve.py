@@ -201,14 +201,10 @@ def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
     reasons = ", ".join(dict.fromkeys(attempt.outcome.reason for attempt in attempts))
     message = f"No start gave a solution ({reasons})."
     obstacle = " ".join(dict.fromkeys(filter(None, (risk.obstacle() for risk in program.risks))))
-    if obstacle:
-        message = f"{message} {obstacle}"
-        if len(nearest) < len(attempts):
-            return SolveError(message)
     if len(nearest) < len(attempts):
-        return SolveError(
-            f"{message} Check that the objective is bounded, and the model defined, within the bounds."
-        )
+        advice = "Check that the objective is bounded, and the model defined, within the bounds."
+        return SolveError(f"{message} {obstacle or program.misfixed() or advice}")
+    message = f"{message} {obstacle}".strip()
     violations, decision = min(nearest, key=lambda entry: entry[0][0][0])
     at = ", ".join(f"{v.name} = {value:.6g}" for v, value in zip(program.decisions, decision, strict=True))
     return SolveError(

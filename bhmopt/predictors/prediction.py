@@ -11,6 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
+from bhmopt.expressions.algebra import is_number
 from bhmopt.predictors.base import Gaussians, Predictor
 from bhmopt.tables import paired_tables
 
@@ -128,8 +129,9 @@ def _gaussians(predictor: Predictor, X: pd.DataFrame, kept: list[Gaussians]) -> 
 
 
 def check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise ModelError(f"level must lie strictly between 0 and 1 (0.9 for 90%), not {level}.")
+    if not (is_number(level) and 0 < level < 1):
+        shown = level if is_number(level) else f"a {type(level).__name__}"
+        raise ModelError(f"level must be a number strictly between 0 and 1 (0.9 for 90%), not {shown}.")
 
 
 def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:

@@ -45,6 +45,7 @@ def test_bad_inputs_are_named_and_leave_no_block(inputs, message):
         (lambda b: b.probability(lambda y: y), "must return an inequality"),
         (lambda b: b.probability(lambda y: y == 1), "must return an inequality"),
         (lambda b: b.quantile("y", level=95), "between 0 and 1"),
+        (lambda b: b.quantile("y", level=b.model().v0), "not a ScalarVar"),
         (lambda b: b.cvar("y", level=0.9, tail="left"), "tail must be"),
         (lambda b: b.expectation(lambda y: pyo.log(y - 1e4)), "no value"),
     ],

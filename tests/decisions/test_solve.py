@@ -103,6 +103,19 @@ def test_draws_with_no_spread_of_their_own_give_no_staircase():
     assert stats.norm(0.02, 0.002).sf(120 / m.v0.value**2) == pytest.approx(0.05, rel=0.01)
 
 
+def test_a_failure_names_a_staircase_or_a_variable_fixed_out_of_bounds():
+    m = firing_model(bo.HybridModel(shot, draws=pd.DataFrame({"inv_g": [0.02, 0.021]})))
+    m.psi.fix(45)
+    m.speed = pyo.Objective(expr=-m.v0)
+    m.v0.fix(30, skip_validation=True)
+    with pytest.raises(bo.SolveError, match="'v0' is fixed at 30, outside"):
+        bo.solve(m)
+    m.v0.unfix()
+    m.safe = pyo.Constraint(expr=m.shot.probability(lambda y: y <= 120) >= 0.9)
+    with pytest.raises(bo.SolveError, match=r"'shot\.probability_1' moves in jumps"):
+        bo.solve(m, starts=1, solver=pyo.SolverFactory("bhmopt_ipopt", options={"max_iter": 20}))
+
+
 def test_an_infeasible_chance_constraint_is_named_and_nothing_changes():
     m = least_miss_model(HYBRID)
     m.v0 = 50
