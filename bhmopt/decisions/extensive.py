@@ -28,7 +28,7 @@ class ExtensiveForm:
     def __init__(self, block: Any, nodes: int, combine: Callable[..., Any] | None) -> None:
         self.block, self.source = block, block.source
         hybrid = self.source.predictor
-        self.discrepancy = getattr(hybrid, "shared_discrepancy", None)
+        self.discrepancy: Any = getattr(hybrid, "shared_discrepancy", None)
         if self.discrepancy is None or len(hybrid.outputs) > 1:
             raise ModelError(
                 'formulation="extensive" needs a hybrid model with one output, and one discrepancy that all '

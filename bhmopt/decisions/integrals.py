@@ -1,6 +1,6 @@
 """Integrals of a function of the outputs under each Gaussian: in closed form if it has one, else by rule."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +92,8 @@ class Integrals:
         The margin of a narrow interval dips below zero between two knots, where a broken line misses it.
         """
         pieces = outer({"": Piecewise.output(0, 1)}, PiecewiseAlgebra(self.xp)).regions
-        whole, signed_ends = 0.0, {}
+        whole = 0.0
+        signed_ends: dict[Hashable, tuple[Any, Any]] = {}
         for region in (region for region, holds in pieces if holds):
             low, high = (
                 next(iter(region.intervals.values())).ends(self.xp) if region.intervals else (None,) * 2

@@ -78,7 +78,7 @@ class Normals:
         if not xp.symbolic:
             return self
         covariance = np.zeros(self.covariance.shape, dtype=object)
-        for i, j in itertools.product(outputs, outputs):
+        for i, j in itertools.product(range(len(outputs)), repeat=2):
             correlation = (
                 1.0 if i == j else times(self.entry(i, j), (variance[..., i] * variance[..., j]) ** -0.5)
             )

@@ -17,6 +17,7 @@ from bhmopt.decisions.selection import Assessment
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import is_number
+from bhmopt.solver.solution import fixed_values_miss
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Program:
             names = ", ".join(objective.name for objective in objectives)
             raise ModelError(f"The model has several active objectives ({names}). Deactivate all but one.")
         self.objective = objectives[0] if objectives else None
-        self.sense = int(self.objective.sense) if objectives else 1
+        self.sense = int(objectives[0].sense) if objectives else 1
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
         # One block's measure can feed another block, but its own variables are no decisions.
         self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
@@ -124,7 +125,8 @@ class Program:
     def monte_carlo_error(self, assessments: Mapping[Risk, Assessment]) -> float:
         """Measures of one predictor share its draws, so their errors add draw by draw."""
         values = {risk: found.whole_posterior for risk, found in assessments.items()}
-        centre, by_sample = self.objective_value(values), {}
+        centre = self.objective_value(values)
+        by_sample: dict[tuple[int, int], Any] = {}
         for risk, found in assessments.items():
             step = float(np.linalg.norm(found.noise)) or 1e-6 * (abs(values[risk]) or 1)
             if change := self.objective_value(values | {risk: values[risk] + step}) - centre:
@@ -153,9 +155,9 @@ class Program:
     def misfixed(self) -> str:
         """Names a variable that is fixed outside its own bounds, if there is one."""
         for variable in self.model.component_data_objects(pyo.Var, active=True):
-            low, high = variable_bounds(variable)
-            if variable.fixed and variable.value is not None and not low <= variable.value <= high:
-                return f"'{variable.name}' is fixed at {variable.value:g}, outside its bounds ({low:g}, {high:g})."
+            value, bounds = variable.value, variable_bounds(variable)
+            if variable.fixed and value is not None and fixed_values_miss(np.array(value), *np.array(bounds)):
+                return f"'{variable.name}' is fixed at {value:g}, outside its bounds {variable.bounds}."
         return ""
 
     def outside_data(self) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """The expectation and the CVaR of a second stage's cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,9 +10,9 @@ from pyomo.common.collections import ComponentSet
 
 from bhmopt.decisions.measures import Measure
 from bhmopt.decisions.recourse import Recourse
-from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.risk import Risk, own_rows
 from bhmopt.decisions.selection import Assessment
-from bhmopt.decisions.source import Source, current_values, free_variables
+from bhmopt.decisions.source import current_values, free_variables
 from bhmopt.decisions.unknowns import assign
 from bhmopt.errors import LimitError, ModelError
 
@@ -165,7 +165,9 @@ class RecourseRisk(Risk):
 
     def _misuse(self, *, certain: bool) -> str:
         """Names what gains from a worse second stage or, unless `certain`, what may."""
-        users = [(user, body, gain) for user, body, gain in _users(self.owner.model()) if gain or not certain]
+        users = [
+            (user, body, gain) for user, body, gain in own_rows(self.owner.model()) if gain or not certain
+        ]
         here, values = np.nan_to_num(self.value()), []
         for value in (here, here + 1e-3 * (self.scale + abs(here))):
             with self.replaced_by(value):
@@ -180,17 +182,6 @@ class RecourseRisk(Risk):
                     f"choose the best second stage. Its rule returns {advice}"
                 )
         return ""
-
-
-def _users(block: Any) -> Iterator[tuple[Any, Any, int]]:
-    """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
-    for row in block.component_data_objects(pyo.Constraint, active=True, descend_into=False):
-        yield row, row.body, int(row.has_lb()) - int(row.has_ub())
-    for objective in block.component_data_objects(pyo.Objective, active=True, descend_into=False):
-        yield objective, objective.expr, -int(objective.sense)
-    for part in block.component_data_objects(pyo.Block, active=True, descend_into=False):
-        if not isinstance(vars(part).get("source"), Source):
-            yield from _users(part)
 
 
 def recourse_risks(program: Any, caller: str) -> list[RecourseRisk]:

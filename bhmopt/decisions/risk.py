@@ -12,7 +12,9 @@ from pyomo.common.gc_manager import PauseGC
 
 from bhmopt.decisions.integrals import Integrals
 from bhmopt.decisions.measures import Measure, margin_score
+from bhmopt.decisions.normals import Normals
 from bhmopt.decisions.selection import FEW_MEMBERS, Assessment, Selection
+from bhmopt.decisions.source import Source
 from bhmopt.decisions.unknowns import Variables
 from bhmopt.expressions import BlockAlgebra, objects
 
@@ -77,6 +79,9 @@ class Risk(ABC):
 class CompactRisk(Risk):
     """A few weighted members, each integrated in closed form or by a rule."""
 
+    normals: Normals
+    _score: Any
+
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         self.selection = Selection(owner.source, measure)
         super().__init__(owner, name, factor, measure)
@@ -124,7 +129,7 @@ class CompactRisk(Risk):
     def _build(self) -> None:
         selection, self.xp = self.selection, self.fresh_algebra()
         self.unknowns = Variables(self.xp)
-        self._score: Any = None
+        self._score = None
         with PauseGC():
             if len(selection.source.members) <= FEW_MEMBERS:
                 normals = replace(self.owner.every_member(), xp=self.xp)
@@ -141,3 +146,14 @@ class CompactRisk(Risk):
 
     def _leaves(self) -> list[np.ndarray]:
         return [objects([leaf]) for leaf in self.selection.measure.formula.leaves]
+
+
+def own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:
+    """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
+    for row in block.component_data_objects(pyo.Constraint, active=True, descend_into=False):
+        yield row, row.body, int(row.has_lb()) - int(row.has_ub())
+    for objective in block.component_data_objects(pyo.Objective, active=True, descend_into=False):
+        yield objective, objective.expr, -int(objective.sense)
+    for part in block.component_data_objects(pyo.Block, active=True, descend_into=False):
+        if not isinstance(vars(part).get("source"), Source):
+            yield from own_rows(part)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bhmopt.decisions.measures import Probability
 from bhmopt.decisions.program import Program
-from bhmopt.decisions.risk import CompactRisk, Risk
+from bhmopt.decisions.risk import CompactRisk, Risk, own_rows
 from bhmopt.decisions.source import current_values
 from bhmopt.expressions import NUMBERS, Algebra
 
@@ -50,11 +50,8 @@ def _ramps(score: Any, push: int, xp: Algebra) -> Any:
 
 def _push(program: Program, risk: Risk) -> int:
     """1 if objective and constraints all gain from a higher value, −1 if from a lower one, else 0."""
-    constraints = program.own_constraints()
-    bodies = [constraint.body for constraint in constraints]
-    likes = [int(constraint.has_lb()) - int(constraint.has_ub()) for constraint in constraints]
-    if program.objective is not None:
-        bodies, likes = [*bodies, program.objective.expr], [*likes, -program.sense]
+    rows = list(own_rows(program.model))
+    bodies, likes = [body for _, body, _ in rows], [like for _, _, like in rows]
 
     def at(value: float) -> np.ndarray:
         with program.substituted(dict.fromkeys(program.risks, 0.5) | {risk: value}):

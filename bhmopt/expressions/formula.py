@@ -66,12 +66,7 @@ class Formula:
 
     @classmethod
     def trace(
-        cls,
-        function: Callable[..., Any],
-        names: Iterable[str],
-        *,
-        role: str = "the function",
-        allow_leaves: bool = False,
+        cls, function: Callable[..., Any], names: Iterable[str], *, role: str = "the function"
     ) -> "Formula":
         """Call `function` on a symbol for each of `names` that it asks for, and record what it computes.
 
@@ -81,7 +76,7 @@ class Formula:
         for symbol in symbols.values():
             symbol.construct()
         result = call_by_name(function, symbols, role=role)
-        return cls.record(result, symbols, role=role, allow_leaves=allow_leaves)
+        return cls.record(result, symbols, role=role)
 
     @classmethod
     def record(

@@ -37,7 +37,8 @@ def sparse_grid(dimension: int, order: int) -> tuple[np.ndarray, np.ndarray]:
             f"Integrating over {dimension} outputs needs {size:,} nodes, and the limit is {MAX_NODES:,}. "
             "Split the function into a sum of risk measures of fewer outputs."
         )
-    nodes, weights = [], []
+    nodes: list[tuple[float, ...]] = []
+    weights = []
     for extra in _extras(dimension, order):
         gap = order - 1 - extra
         coefficient = (-1) ** gap * math.comb(dimension - 1, gap)
@@ -47,7 +48,7 @@ def sparse_grid(dimension: int, order: int) -> tuple[np.ndarray, np.ndarray]:
             weights += [
                 coefficient * math.prod(row) for row in itertools.product(*(rule[1] for rule in rules))
             ]
-    distinct, owner = np.unique(np.round(nodes, 14) + 0.0, axis=0, return_inverse=True)
+    distinct, owner = np.unique(np.array(nodes).round(14) + 0.0, axis=0, return_inverse=True)
     merged = np.bincount(owner.ravel(), weights)
     kept = np.abs(merged) > 1e-18
     return distinct[kept], merged[kept]

@@ -178,7 +178,6 @@ class CompiledProblem:
         p: np.ndarray,
         *,
         x_bounds: Bounds | None = None,
-        g_bounds: Bounds | None = None,
         x_multipliers: np.ndarray | None = None,
         g_multipliers: np.ndarray | None = None,
         options: Mapping[str, Any] | None = None,
@@ -194,8 +193,6 @@ class CompiledProblem:
         own_x_bounds, all_g_bounds = self._all_bounds(p)
         if x_bounds is not None:
             own_x_bounds[0], own_x_bounds[1] = x_bounds
-        if g_bounds is not None:
-            all_g_bounds[:, self.rows] = g_bounds
         (x_lower, x_upper), (g_lower, g_upper) = own_x_bounds, all_g_bounds[:, self.rows]
         if (
             _crossed(x_lower, x_upper)

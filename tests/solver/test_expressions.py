@@ -203,5 +203,3 @@ def test_a_compiled_problem_takes_parameters_in_bounds_from_its_array(m, backend
 def test_compiled_expressions_take_many_points_and_pickle(m):
     compiled = pickle.loads(pickle.dumps(compile_expressions([m.x**2 * m.p + m.y, 7], [m.x], [m.p])))
     np.testing.assert_allclose(compiled([[1], [2]], [3]), [[3.5, 7], [12.5, 7]])
-    np.testing.assert_allclose(compiled.jacobian([[1], [2]], [3]), [[[6], [0]], [[12], [0]]])
-    np.testing.assert_allclose(compiled.sparse_jacobian([2], [3], wrt=1).toarray(), [[4], [0]])

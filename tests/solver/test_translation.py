@@ -112,7 +112,7 @@ def test_values_and_derivatives_match_pyomo(seed, scalars):
     ours = np.vstack([problem.sense * gradient.full().T, jacobian.full()])
     np.testing.assert_allclose(ours, expected, atol=1e-10)
     compiled = compile_expressions([m.o.expr, *bodies], problem.variables)
-    np.testing.assert_allclose(compiled.jacobian(x), expected, atol=1e-10)
+    np.testing.assert_allclose(compiled(x), [pyo.value(m.o), *g.full().ravel()], atol=1e-10)
 
 
 @settings(derandomize=True, max_examples=70, deadline=None, database=None)
