@@ -48,7 +48,7 @@ class NlpFunctions:
         )
 
 
-def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int, *, expand: bool) -> NlpFunctions:
+def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int) -> NlpFunctions:
     """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
     x, p = graph.arguments
     kind, (f, g) = type(x), graph.outputs
@@ -64,7 +64,4 @@ def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int, *, e
         jacobian = chain.derivative(constraints, rows)
         parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
         hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
-    functions = NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)
-    return (
-        NlpFunctions(*(function.expand() for function in vars(functions).values())) if expand else functions
-    )
+    return NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)

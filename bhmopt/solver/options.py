@@ -114,4 +114,4 @@ def _parabola() -> NlpFunctions:
     x = Var()
     x.construct()
     graph = ScalarGraph(schedule(Tape([(x - 1) ** 2]), [0], (1, 0), (1, 0)))
-    return nlp_functions(graph, np.arange(0), 1, expand=False)
+    return nlp_functions(graph, np.arange(0), 1)

@@ -46,8 +46,7 @@ class CompiledProblem:
         problem.load(again.x)
 
     `solve` never touches Pyomo. After fixing or freeing a variable, or changing an expression or the
-    set of active constraints, compile again. `expand=True` asks for scalar operations, which take
-    longer to build and may be quicker to evaluate.
+    set of active constraints, compile again.
 
     Attributes
     ----------
@@ -65,10 +64,9 @@ class CompiledProblem:
         The Pyomo objective or None, and +1 to minimise or −1 to maximise.
     """
 
-    def __init__(self, block: Any, *, expand: bool = False) -> None:
+    def __init__(self, block: Any) -> None:
         structure = block if isinstance(block, Structure) else Structure(*active_parts(block)[:2])
         self.structure, self.objective, self.sense = structure, structure.objective, structure.sense
-        self._expand = expand
         leaves = structure.tape.leaves
         self.variables = [leaf for leaf in leaves if not leaf.is_fixed()]
         require_continuous(self.variables)
@@ -109,7 +107,7 @@ class CompiledProblem:
     def functions(self) -> NlpFunctions:
         """The CasADi functions and derivatives. For use inside `bhmopt.solver` only."""
         with PauseGC():
-            return nlp_functions(self._graph, self.rows, self.sense, expand=self._expand)
+            return nlp_functions(self._graph, self.rows, self.sense)
 
     @cached_property
     def _scaled_functions(self) -> NlpFunctions:
