@@ -54,9 +54,25 @@ def solve_starts(
 
 
 def solve_each(program: Program, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
-    """All starts share one form of the model at a time, so that a solver need not translate it for each."""
+    """A start that fails may have leapt the limit of a flat probability, so it is led back there."""
     starts[0].load(program)
-    slopes, attempts, unfinished = Slopes(program), [], []
+    slopes = Slopes(program)
+    attempts = _solve_with(slopes, program, solver, starts)
+    failed = [i for i, attempt in enumerate(attempts) if slopes.pushes and not attempt.outcome.optimal]
+    with program.substituted(slopes.lines()):
+        rough = {position: _solve_from(program, solver, starts[position]) for position in failed}
+    nearer = {position: Start(found.state) for position, found in rough.items() if found.outcome.optimal}
+    for position, attempt in zip(
+        nearer, _solve_with(slopes, program, solver, [*nearer.values()]), strict=True
+    ):
+        if attempt.outcome.optimal:
+            attempts[position] = attempt
+    return attempts
+
+
+def _solve_with(slopes: Slopes, program: Program, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
+    """All starts share one form of the model at a time, so that a solver need not translate it for each."""
+    attempts, unfinished = [], []
     with program.substituted(slopes.stand_ins()):
         for start in tqdm(starts, desc="Starts", disable=None, leave=False, delay=2):
             attempts.append(_solve_from(program, solver, start))

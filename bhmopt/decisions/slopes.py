@@ -32,6 +32,10 @@ class Slopes:
             for risk, push in self.pushes.items()
         }
 
+    def lines(self) -> dict[Risk, Any]:
+        """Stand-ins that are flat nowhere: straight in the margin's score, and about right at 5% and 95%."""
+        return {risk: 0.5 + 0.45 / 1.645 * risk.margin_score(symbolic=True) for risk in self.pushes}
+
     def are_exact(self) -> bool:
         """Whether every stand-in equals its probability at the current point."""
         return not any(

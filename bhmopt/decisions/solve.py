@@ -1,11 +1,13 @@
 """Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
 
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyomo.environ as pyo
 
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.multistart import Attempt, Start, solve_each, solve_starts
@@ -24,6 +26,7 @@ _REFINED_OPTIMA = 3
 _AGREEING_STARTS = 8
 #: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
 _SAME = 5e-3
+_TINY = 1e-2
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,10 @@ def solve(
         raise ModelError(f"starts must be a whole number of at least 1, not {starts!r}.")
     program = Program(model)
     program.require_used_blocks()
-    before = program.state()
+    before, undo = program.state(), ExitStack()
     try:
         ranges = program.ranges()
+        _scale_tiny_decisions(program, ranges, undo)
         points = _starting_points(program, ranges, starts, seed)
         solver = _scaled_ipopt(program, points) if solver is None else available_solver(solver)
         spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
@@ -80,6 +84,8 @@ def solve(
         before.restore()
         program.initialize()
         raise
+    finally:
+        undo.close()
     best, names = optima[0], [variable.name for variable in program.decisions]
     rows = [(*optimum.attempt.decision, optimum.objective, optimum.attempt.starts) for optimum in optima]
     return Solution(
@@ -99,6 +105,16 @@ def _starting_points(program: Program, ranges: np.ndarray, starts: int | None, s
     count = (starts or min(4 + 4 * len(own), 20)) if len(own) else 1
     cube = spread_points(count - 1, len(own), shift=np.random.default_rng(seed).random(len(own)))
     return [np.where(np.isnan(own), (low + high) / 2, own), *(low + cube * (high - low))]
+
+
+def _scale_tiny_decisions(program: Program, ranges: np.ndarray, undo: ExitStack) -> None:
+    """Ipopt starts 0.01 inside a bound, which is far from the data in tiny units. A user's scaling stands."""
+    sizes, model = np.abs(ranges).max(axis=0), program.model
+    tiny = np.flatnonzero((sizes > 0) & (sizes < _TINY))
+    if len(tiny) and not hasattr(model, "scaling_factor"):
+        model.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+        undo.callback(model.del_component, model.scaling_factor)
+        model.scaling_factor.update([(program.decisions[i], float(1 / sizes[i])) for i in tiny])
 
 
 def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:

@@ -148,6 +148,30 @@ def test_the_units_of_a_decision_do_not_matter(unit, chance):
     assert best(unit) == pytest.approx(best(1), rel=1e-4)
 
 
+def test_a_tiny_decision_needs_no_upper_bound():
+    m = pyo.ConcreteModel()
+    m.v0 = pyo.Var(bounds=(0, None), initialize=5e-7)
+    m.shot = bo.UncertainBlock(HYBRID, inputs={"v0": 1e8 * m.v0, "psi": 20})
+    m.speed = pyo.Objective(expr=-m.v0)
+    m.safe = pyo.Constraint(expr=m.shot.probability(lambda y: y <= 120) >= 0.95)
+    bo.solve(m, starts=2)
+    reach = HYBRID.predict({"v0": 1e8 * m.v0.value, "psi": 20}).quantile(0.95).squeeze()
+    assert reach == pytest.approx(120, rel=1e-3)
+    assert not list(m.component_objects(pyo.Suffix))
+
+
+@pytest.mark.parametrize("level", [0.95, 0.9999])
+def test_a_start_on_the_safe_side_does_not_leap_the_limit(level):
+    draws = pd.DataFrame({"k": stats.norm(1, 0.05).ppf((np.arange(60) + 0.5) / 60)})
+    square, m = bo.HybridModel(lambda x, k: k * x**2, draws=draws, noise_variance=0.03), pyo.ConcreteModel()
+    m.x = pyo.Var(bounds=(0, None), initialize=2)
+    m.u = bo.UncertainBlock(square, inputs={"x": m.x})
+    m.gain = pyo.Objective(expr=-m.x)
+    m.safe = pyo.Constraint(expr=m.u.probability(lambda y: y <= 9) >= level)
+    bo.solve(m, starts=1)
+    assert 1 - square.predict({"x": m.x.value}).cdf({"y": 9}).squeeze() == pytest.approx(1 - level, rel=0.01)
+
+
 def test_wide_bounds_do_not_merge_optima():
     m = pyo.ConcreteModel()
     m.x = pyo.Var(bounds=(0, 1e4), initialize=1)
