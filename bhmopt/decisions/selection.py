@@ -71,7 +71,7 @@ class Selection:
         normals = self._normals(probes, None, source.weights)
         self._adapt_to(probes, normals)
         if len(self.candidates) > self.effort.candidates:
-            responses = normals.mean.reshape(len(normals.mean), -1)
+            responses = normals.mean.reshape(len(normals.mean), -1, order="F")
             self.candidates, self.candidate_weights = thin(responses, source.weights, self.effort.candidates)
         if not np.isnan(current_values(self._coordinates)).any():
             self.anchor(required=False)

@@ -1,6 +1,7 @@
 """A predictor tied to the Pyomo expressions that feed it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,9 @@ class Source:
         members = self.members if rows is None else self.members[rows]
         everyone = len(members) == len(self.predictor.weights)
         gaussians = self.predictor.gaussians(x, None if everyone else members)
+        if len(members) > 100 * len(x):
+            # NumPy broadcasts several times faster with the long axis innermost.
+            gaussians = replace(gaussians, mean=np.asfortranarray(gaussians.mean))
         return Normals.of(gaussians, weights, self.predictor.signature, self.noise)
 
     def expressions(self, rows: np.ndarray, weights: np.ndarray, xp: BlockAlgebra) -> Normals:

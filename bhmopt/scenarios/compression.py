@@ -48,10 +48,13 @@ def thin(responses: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.nda
 
     Outlying members are kept more often, at lower weight, because they decide the tails.
     """
-    centred = np.nan_to_num(responses - np.nanmean(responses, axis=0))
-    scores = centred / (np.sqrt(weights @ centred**2) + 1e-300)
-    order = np.argsort(scores @ np.linalg.eigh(scores.T @ scores)[1][:, -1])
-    appeal = weights * (1 + np.mean(scores**2, axis=1))
+    centred = (responses - weights @ responses).T
+    centred = centred[np.isfinite(centred).all(axis=1)]
+    squares = centred**2
+    precision = 1 / (squares @ weights + 1e-300)
+    correlation = centred @ centred.T * np.sqrt(precision) * np.sqrt(precision)[:, None]
+    order = np.argsort((np.sqrt(precision) * np.linalg.eigh(correlation)[1][:, -1:].sum(axis=1)) @ centred)
+    appeal = weights * (1 + precision @ squares / max(len(centred), 1))
     chance = np.minimum(appeal * count / appeal.sum(), 1)
     kept = np.sort(order[np.diff(np.floor(np.cumsum(chance[order]) + 0.5), prepend=0) > 0])
     kept_weights = weights[kept] / chance[kept]
