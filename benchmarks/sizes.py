@@ -161,18 +161,17 @@ def control(step, horizon, robust_horizon, rows):
 def solver(step, size):
     """A hanging chain."""
     m = pyo.ConcreteModel()
-    m.slope = pyo.Var(range(size), initialize=lambda m, i: 8 * i / size - 2)
-    m.height = pyo.Var(range(size + 1), initialize=lambda m, i: 4 * (i / size) ** 2 - 2 * i / size + 1)
-    m.height[0].fix(1), m.height[size].fix(3)
-    m.rise = pyo.Constraint(range(size), rule=lambda m, i: m.height[i + 1] - m.height[i] == m.slope[i] / size)
-    m.length = pyo.Constraint(expr=sum(pyo.sqrt(1 + s**2) for s in m.slope.values()) / size == 4)
-    m.energy = pyo.Objective(
-        expr=sum(m.height[i] * pyo.sqrt(1 + m.slope[i] ** 2) for i in range(size)) / size
-    )
+    m.x = pyo.Var(range(size + 1), initialize=lambda m, i: i / size)
+    m.y = pyo.Var(range(size + 1), initialize=0.0)
+    for end in (m.x[0], m.y[0], m.x[size], m.y[size]):
+        end.fix()
+    stretch = [size**2 * ((m.x[i + 1] - m.x[i]) ** 2 + (m.y[i + 1] - m.y[i]) ** 2) for i in range(size)]
+    m.link = pyo.Constraint(range(size), rule=lambda m, i: stretch[i] <= 4)
+    m.energy = pyo.Objective(expr=sum(m.y.values()))
     ipopt = pyo.SolverFactory("bhmopt_ipopt")
-    step("first solve", lambda: ipopt.solve(m))
-    m.height[size].fix(2.9)
-    step("solve again", lambda: ipopt.solve(m))
+    step("first solve", lambda: pyo.assert_optimal_termination(ipopt.solve(m)))
+    m.y[size].fix(0.1)
+    step("solve again", lambda: pyo.assert_optimal_termination(ipopt.solve(m)))
 
 
 GROUPS = {

@@ -125,7 +125,9 @@ def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:
         sizes.append(abs(program.objective_value({risk: risk.value() for risk in program.risks})))
     state.restore()
     typical = np.median([size for size in sizes if 0 < size < np.inf] or [np.inf])
-    return Ipopt(solver_options={"obj_scaling_factor": min(10 / typical, 1e8)} if typical < 10 else {})
+    factor = float(np.clip(10 / typical, 1, 1e8))
+    # Rounding in a large GP keeps Ipopt from its usual 1e-8, which a well scaled objective does not need.
+    return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": 1e-6 if factor < 1e8 else 1e-8})
 
 
 def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.ndarray) -> list[_Optimum]:

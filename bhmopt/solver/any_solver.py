@@ -33,15 +33,19 @@ def available_solver(solver: Any) -> Any:
 
 def run_solver(solver: Any, model: Any) -> Outcome:
     """Solve, and load the point where the solver stopped, if it gives one, whether optimal or not."""
+    # Solvers log a warning for what may be only one failed start. The caller reports what matters.
+    with LoggingIntercept(module="pyomo"), LoggingIntercept(module="bhmopt.solver"):
+        return _run(solver, model)
+
+
+def _run(solver: Any, model: Any) -> Outcome:
     if _is_modern(solver):
         results = solver.solve(model, load_solutions=False, raise_exception_on_nonoptimal_result=False)
         if results.solution_status != SolutionStatus.noSolution:
             results.solution_loader.load_solution()
         return Outcome(results.solution_status == SolutionStatus.optimal, results.termination_condition.name)
     try:
-        # The legacy interface logs a warning, or raises, for what is only a failed start.
-        with LoggingIntercept(module="pyomo"):
-            results = solver.solve(model)
+        results = solver.solve(model)
     except BhmoptError:
         raise
     except (ApplicationError, PyomoException, ValueError) as error:

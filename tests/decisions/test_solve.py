@@ -10,6 +10,7 @@ from pyomo.contrib.solver.common.factory import SolverFactory as ModernSolverFac
 from scipy import optimize, special, stats
 
 import bhmopt as bo
+from benchmarks import sizes
 from models.ballistics import firing_model, least_miss_model, published_model, shot
 from tests.decisions.test_measures import CLOSED_FORMS, OTHERS, block_on, sampled
 from tests.mixtures import mixture
@@ -274,3 +275,8 @@ def test_a_model_with_no_uncertain_block_is_just_solved():
 def test_an_unknown_solver_is_named():
     with pytest.raises(bo.SolveError, match="'no_such_solver' is not available"):
         bo.solve(least_miss_model(HYBRID), solver="no_such_solver")
+
+
+def test_rounding_in_a_large_gp_fails_no_start():
+    X, Y, _, _ = sizes.process_data(600, 3, 3, 1)
+    assert bo.solve(sizes.decision(bo.fit_gp(X, Y, seed=0))).failed_starts == 0
