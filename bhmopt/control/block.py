@@ -44,7 +44,7 @@ class TreeBlock:
 
         min  cost_weight · Σₙ probability[n] · (cost + move penalty) + weight · Σ slack
         s.t. state[n] = f(state[parent], input[parent], parameter) + B_d · mismatch[n]
-             limit(state[n], input[n]) + margin[n] ≤ slack[n]
+             limit(state[n] + margin[n], input[n]) ≤ slack[n]
 
     A node has one input for all its children, so no decision can anticipate its branch.
     """
@@ -57,7 +57,7 @@ class TreeBlock:
         self.states = self.variable("state", self.nodes, system.states)
         self.inputs = self.variable("input", self.decisions, system.inputs)
         self.parameters = self.parameter("parameter", range(tree.horizon + 1), system.parameters)
-        self.parameters.write(list(system.parameters.values()))
+        self.parameters.write(system.defaults)
         self.probabilities = self.parameter("probability", self.nodes)
         self.state_scales = self.parameter("state_scale", system.states, value=1.0)
         m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
@@ -104,14 +104,20 @@ class TreeBlock:
     def set_root(self, state: np.ndarray) -> None:
         write_values(self.states.items, state)
 
+    def set_margins(self, shifts: np.ndarray) -> None:
+        """Hold each row of `model.limit` at its states plus `shifts` (rows, states)."""
+        self._margins.write(shifts[self._shifted])
+
     def pull_towards(self, values: np.ndarray, weights: np.ndarray) -> None:
         """Penalise each input's squared distance from the plan `values` by its weight."""
         self.anchors.write(values[self.decisions, self.system.input_columns])
         self.damping.write(weights)
 
     def start_from(self, values: np.ndarray) -> None:
-        """Set every variable from the `values` (nodes, names) of a plan."""
+        """Set the root, and every variable that the user has not fixed, from a plan (nodes, names)."""
         size = len(self.system.states)
+        fixed = [variable for variable in self.model.component_data_objects(pyo.Var) if variable.fixed]
+        kept = read_values(fixed)
         self.states.write(values[:, :size])
         self.inputs.write(values[self.decisions, self.system.input_columns])
         self.slacks.write(0.0)
@@ -120,14 +126,19 @@ class TreeBlock:
             self.inner_states.write(
                 np.where(np.isnan(inner), values[self.decisions, None, None, :size], inner)
             )
+        write_values(fixed, kept)
+        self.set_root(values[0, :size])
         self.algebra.initialize()
 
     def scale_variables(self, states: np.ndarray, inputs: np.ndarray) -> None:
         self.state_scales.write(states)
-        groups = [(self.states, states), (self.inputs, inputs)]
-        for cells, scales in groups + ([(self.inner_states, states)] if self.system.continuous else []):
-            factors = np.broadcast_to(1 / scales, cells.symbols.shape).ravel().tolist()
-            self.model.scaling_factor.update(zip(cells.items, factors, strict=True))
+        # The root is fixed, and Pyomo's writer warns of a factor on a fixed variable.
+        groups = [(self.states.symbols[1:], states), (self.inputs.symbols, inputs)]
+        for symbols, scales in groups + (
+            [(self.inner_states.symbols, states)] if self.system.continuous else []
+        ):
+            factors = np.broadcast_to(1 / scales, symbols.shape).ravel().tolist()
+            self.model.scaling_factor.update(zip(symbols.flat, factors, strict=True))
 
     def _declare(self, name: str, component: Any, axes: Sequence[Any]) -> Cells:
         self.model.add_component(name, component)
@@ -176,22 +187,37 @@ class TreeBlock:
         self.limit_scales = self.parameter("limit_scale", [limit.name for limit in limits], value=1.0)
         self.slacks = self.variable("slack", self.places)
         m.slack.setlb(0.0)
+        sides = [(side, len(nodes)) for limit, nodes in pairs for side in limit.sides.values()]
+        values = self.symbols[[node for node, *_ in rows]]
         if margins:
-            self.margins = self.parameter("margin", rows)
+            self._add_margins(values, rows, [side for side, count in sides for _ in range(count)])
+        groups = np.split(values, np.cumsum([count for _, count in sides], dtype=int))
         excesses = (
             excess
-            for limit, nodes in pairs
-            for side in limit.sides.values()
-            for excess in self._evaluate(side, self.symbols[nodes])[""]
+            for (side, _), at in zip(sides, groups, strict=False)
+            for excess in self._evaluate(side, at)[""]
         )
-        inequalities = {}
-        for row, excess in zip(rows, excesses, strict=True):
-            tightened = excess + m.margin[row] if margins else excess
-            inequalities[row] = tightened / m.limit_scale[row[1]] - m.slack[row[:2]] / PERCENT <= 0
+        inequalities = {
+            row: excess / m.limit_scale[row[1]] - m.slack[row[:2]] / PERCENT <= 0
+            for row, excess in zip(rows, excesses, strict=True)
+        }
         m.limit = pyo.Constraint(rows, rule=inequalities)
         stages = tree.stage[[node for node, _ in self.places]]
         self.slack_weights = _SLACK_WEIGHT * np.where(stages <= 1, _FIRST_STAGE_PRIORITY, 1.0)
         return list(self.slack_weights * self.slacks.symbols)
+
+    def _add_margins(self, values: np.ndarray, rows: list[Any], formulas: list[Formula]) -> None:
+        """Add a parameter to each state in `values` (rows, names) that its row's formula uses."""
+        states = list(self.system.states)
+        used = [
+            (k, j)
+            for k, side in enumerate(formulas)
+            for j, name in enumerate(states)
+            if name in side.arguments
+        ]
+        self._shifted = tuple(np.array(used, dtype=int).reshape(-1, 2).T)
+        self._margins = self.parameter("margin", [(*rows[k], states[j]) for k, j in used])
+        values[self._shifted] += self._margins.symbols
 
     def _costs(self, damping: bool) -> list[Any]:
         names, count = self.system.inputs, self.tree.decisions

@@ -62,17 +62,13 @@ def trajectory_envelope(
     """
     whole_number(samples, "samples", least=2)
     state = finite_vector(start, list(system.states), "start")
-    given = [name for name in named_table(inputs, "inputs") if name in system.parameters]
-    table = numeric_table(inputs, "inputs", columns=[*system.inputs, *given])
+    table = numeric_table(inputs, "inputs", columns=[*system.inputs, *system.logged_parameters(inputs)])
     if (entries := samples * len(table) * len(system.names)) > MAX_ENTRIES:
         raise LimitError(
             f"{samples:,} trajectories of {len(table):,} steps hold {entries:,} numbers, over the limit of "
             f"{MAX_ENTRIES:,}. Take fewer samples or a shorter log."
         )
-    table = table.assign(**{name: value for name, value in system.parameters.items() if name not in given})
-    moves, parameters = (
-        table[list(names)].to_numpy(dtype=float) for names in (system.inputs, system.parameters)
-    )
+    _, moves, parameters = np.hsplit(system.values(table), [len(state), system.input_columns.stop])
     features, matrix = Features.of(system, predictor.inputs), system.mismatch_matrix(predictor.outputs)
     rng = np.random.default_rng(seed)
 

@@ -95,12 +95,16 @@ class _PyomoSolver:
     """Any solver of Pyomo's, by name or as an object, behind the calls of `ParametricSolver`."""
 
     def __init__(self, model: Any, solver: Any) -> None:
-        self.model = model
+        self.model, self.given = model, solver
         self.solver = (
             solver
             if hasattr(solver, "solve") and not hasattr(solver, "available")
             else available_solver(solver)
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Some of Pyomo's solvers cannot be pickled, but their names can.
+        return type(self), (self.model, self.given)
 
     def restart(self) -> None:
         """Such a solver keeps nothing between solves."""

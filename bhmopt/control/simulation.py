@@ -14,9 +14,18 @@ from bhmopt.control.checks import by_name, deviations, finite_vector, vector, wh
 from bhmopt.control.mpc import ScenarioTreeMPC
 from bhmopt.errors import ModelError
 from bhmopt.expressions.formula import call_by_name
+from bhmopt.tables import listing
 
 Plant = Callable[..., Mapping[str, Any]]
 Schedule = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
+#: A run's columns that come from each `Step`.
+_FLAGS = {
+    "ok": "ok",
+    "status": "status",
+    "tree_coverage": "coverage",
+    "tree_widening": "widening",
+    "data_distance": "distance",
+}
 
 
 def simulate(
@@ -64,6 +73,8 @@ def closed_loop(
     finite_vector(start, names, "start")
     if not callable(plant):
         raise ModelError(f"plant must be a function of (state, inputs), not {type(plant).__name__}.")
+    if taken := [name for name in system.names if name in (*_FLAGS, "violated")]:
+        raise ModelError(f"A run has its own column {listing(taken)}. Give the system another name for it.")
     # The sensors and the plant draw from separate streams, so that controllers meet the same noise.
     sensor_rng, plant_rng = np.random.default_rng(seed).spawn(2)
     extra = {"rng": plant_rng} if "rng" in inspect.signature(plant).parameters else {}
@@ -77,15 +88,17 @@ def closed_loop(
         step = mpc.step(measured, parameters=changes)
         seconds.append(time.perf_counter() - clock)
         sensors = {f"{name}_measured": measured[name] for name, size in zip(names, std, strict=True) if size}
-        flags = {"ok": step.ok, "status": step.status, "tree_coverage": step.coverage}
-        flags |= {"tree_widening": step.widening, "data_distance": step.distance}
+        flags = {column: getattr(step, field) for column, field in _FLAGS.items()}
         rows.append({"time": number * system.dt} | state | sensors | step.inputs | step.parameters | flags)
         if (finished := until is not None and _is_met(until, state)) or number == steps:
             break
         state = by_name(plant(dict(state), dict(step.inputs), **extra), "The plant's next state")
         advance()
     run = pd.DataFrame(rows).rename_axis("step")
-    run["violated"] = (mpc.excess(run) > 0).any(axis=1)
+    # A plant that has run away to NaN or infinity is not within its limits.
+    run["violated"] = (mpc.excess(run[list(system.names)].replace([np.inf, -np.inf], np.nan)) != 0).any(
+        axis=1
+    )
     run.attrs = {
         "limits": system.states | system.inputs,
         "recursively_feasible": bool(run["ok"].all()),

@@ -66,6 +66,21 @@ class System(Report):
     def input_columns(self) -> slice:
         return slice(len(self.states), len(self.states) + len(self.inputs))
 
+    @property
+    def defaults(self) -> np.ndarray:
+        return np.array(list(self.parameters.values()))
+
+    def logged_parameters(self, log: Any) -> list[str]:
+        """The parameters that `log` has a column for."""
+        present = [str(label).strip() for label in getattr(log, "keys", tuple)()]
+        return [name for name in self.parameters if name in present]
+
+    def values(self, table: pd.DataFrame) -> np.ndarray:
+        """A clean `table` as (rows, names). A parameter that it lacks has its default, and a state 1."""
+        filler = dict.fromkeys(self.states, 1.0) | self.parameters
+        absent = {name: filler[name] for name in self.names if name not in table}
+        return table.assign(**absent)[list(self.names)].to_numpy()
+
     def with_parameters(self, parameters: Mapping[str, float] | None) -> "System":
         """A copy with more parameters, or other defaults."""
         twin = copy.copy(self)
@@ -141,16 +156,13 @@ class System(Report):
         chosen = list(self.states if states is None else [states] if isinstance(states, str) else states)
         if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(self.states):
             raise ModelError(f"states must be distinct names from {listing(self.states)}, not {chosen}.")
-        present = [str(label).strip() for label in getattr(log, "keys", tuple)()]
-        features = [*chosen, *self.inputs, *(name for name in self.parameters if name in present)]
+        features = [*chosen, *self.inputs, *self.logged_parameters(log)]
         needed = [name for name in self._sources(chosen) if name in self.states and name not in chosen]
         table = numeric_table(log, "log", columns=features + needed, keep_empty_rows=True)
         starts = _step_starts(table, None if run is None else named_table(log, "log", columns=[run]), lags)
 
-        # A state that the log lacks cannot affect the chosen ones, but must be a number.
-        filler = dict.fromkeys(self.states, 1.0) | self.parameters
-        values = table.assign(**{name: filler[name] for name in self.names if name not in table})
-        predicted = self.advance(values[list(self.names)].to_numpy()[starts])
+        # A state that the log lacks cannot affect the chosen ones.
+        predicted = self.advance(self.values(table)[starts])
         errors = table[chosen].to_numpy()[starts + 1] - predicted[:, [self.names.index(s) for s in chosen]]
         if not np.isfinite(errors).all():
             row = table.index[starts[np.isfinite(errors).all(axis=1).argmin()]]
@@ -210,7 +222,7 @@ class System(Report):
             if np.asarray(pair, dtype=object).shape != (2,):
                 raise ModelError(f"The limits of {name!r} must be (lower, upper) or None, not {pair!r}.")
             limits[name] = (self._bound(pair[0], name, -math.inf), self._bound(pair[1], name, math.inf))
-        lower, upper = self.bounds(limits, np.array(list(self.parameters.values())))
+        lower, upper = self.bounds(limits, self.defaults)
         for name, low, high in zip(limits, lower, upper, strict=True):
             if low >= high:
                 raise ModelError(f"The lower limit of {name!r}, {low:g}, is not below its upper, {high:g}.")
@@ -262,9 +274,9 @@ def _step_starts(table: pd.DataFrame, runs: pd.DataFrame | None, lags: int) -> n
     empty = table.isna().all(axis=1).to_numpy()
     joined = ~empty[:-1] & ~empty[1:]
     if runs is not None:
-        labels = pd.factorize(runs.iloc[:, 0].map(lambda v: v.strip() or None if isinstance(v, str) else v))[
-            0
-        ]
+        labels, _ = pd.factorize(
+            runs.iloc[:, 0].map(lambda v: v.strip() or None if isinstance(v, str) else v)
+        )
         if (unlabelled := (labels < 0) & ~empty).any():
             raise DataError(
                 f"Column {runs.columns[0]!r} of log has no value in row {table.index[unlabelled.argmax()]}."

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bhmopt.control.block import TreeBlock
 from bhmopt.control.features import Features
-from bhmopt.control.margins import missing_margins
+from bhmopt.control.margins import Margins, missing_margins
 from bhmopt.control.optimizer import COST_RANGE, Optimizer
 from bhmopt.control.survey import Survey
 from bhmopt.control.system import System
@@ -23,7 +23,6 @@ from bhmopt.tables import numeric_table
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
 ROOT_TOLERANCE = 0.1
 _LATER_TOLERANCE = 0.5
-_MARGIN_TOLERANCE = 0.03
 MAX_EMBEDDED = 2_000
 _PASSES, _UNDAMPED_PASSES, _HIGHEST_LASTING_LEVEL = 12, 2, 6
 
@@ -158,8 +157,7 @@ class _Line(NamedTuple):
     slopes: np.ndarray
     std: np.ndarray
     half_widths: np.ndarray
-    margins: np.ndarray
-    needed_margins: np.ndarray
+    margins: Margins
 
     def mean_at(self, x: np.ndarray) -> np.ndarray:
         return self.model.mean + np.einsum("nof,nf->no", self.model.jacobian, x - self.x)
@@ -215,8 +213,8 @@ class Linearized(Learned):
         variances = tracker.variances(model)
         widths = tracker.half_widths(variances)
         directions = self.directions if block.tree.robust_horizon else self.directions[:1]
-        margins, needed = missing_margins(block, plan, scales, slopes, self.matrix, widths, directions)
-        return _Line(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins, needed)
+        margins = missing_margins(block, plan, scales, slopes, self.matrix, widths, directions)
+        return _Line(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins)
 
     def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
         """∂x⁺/∂(x, u) at the root, with the learned part."""
@@ -228,15 +226,15 @@ class Linearized(Learned):
         parents, branches = self.block.tree.parent[1:], self.block.tree.branch[1:]
         centres = self._set_mean(line) + self.tracker.bias
         self.offsets.write(centres[parents] + self.directions[branches] * line.half_widths[parents])
-        self.block.margins.write(line.margins)
+        self.block.set_margins(line.margins.shifts)
 
     def _holds(self, used: _Line, found: _Line, scales: Survey) -> tuple[bool, bool]:
         """Whether the line that was `used` is right along the plan that it led to: at the root, and after."""
         least_std = 1e-4 * np.abs(self.tracker.inverse) @ scales.states
         error = self._mean_error(used, found) + np.abs(found.half_widths - used.half_widths)
         scores = error / np.maximum(found.std, least_std)
-        wide_enough = np.all(found.margins - used.margins <= _MARGIN_TOLERANCE * found.needed_margins)
-        return bool(wide_enough and scores[0].max() <= ROOT_TOLERANCE), bool(scores.max() <= _LATER_TOLERANCE)
+        first_step = found.margins.met_by(used.margins) and scores[0].max() <= ROOT_TOLERANCE
+        return bool(first_step), bool(scores.max() <= _LATER_TOLERANCE)
 
     def _build_mean(self, x: np.ndarray) -> np.ndarray:
         block = self.block

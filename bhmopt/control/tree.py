@@ -63,12 +63,12 @@ class Tree:
             result[nodes] *= result[self.parent[nodes]]
         return result
 
-    def likeliest_path(self, probabilities: np.ndarray) -> list[int]:
-        """The nodes with an input on the way to the most probable leaf."""
-        path = [self.decisions + int(probabilities[self.decisions :].argmax())]
-        while path[-1]:
-            path.append(int(self.parent[path[-1]]))
-        return path[:0:-1]
+    def paths(self) -> np.ndarray:
+        """The nodes (leaves, horizon + 1) on the way from the root to each leaf."""
+        levels = [np.arange(self.decisions, len(self))]
+        for _ in range(self.horizon):
+            levels.append(self.parent[levels[-1]])
+        return np.array(levels[::-1]).T
 
     def ancestors(self, lags: np.ndarray) -> np.ndarray:
         """For each node with an input, the node `lags` steps earlier; −1, −2, … are times before now."""
