@@ -126,8 +126,11 @@ def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:
     state.restore()
     typical = np.median([size for size in sizes if 0 < size < np.inf] or [np.inf])
     factor = float(np.clip(10 / typical, 1, 1e8))
-    # Rounding in a large GP keeps Ipopt from its usual 1e-8, which a well scaled objective does not need.
-    return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": 1e-6 if factor < 1e8 else 1e-8})
+    # Rounding in a large GP keeps Ipopt from its usual 1e-8. Only a tiny objective needs that,
+    # or thousands of scenarios, whose slacks each keep a distance from their bounds.
+    scenarios = max((risk.scenarios for risk in program.risks), default=1)
+    tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
+    return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
 
 
 def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.ndarray) -> list[_Optimum]:
