@@ -9,7 +9,7 @@ import numpy as np
 from bhmopt.control.block import TreeBlock
 from bhmopt.control.memory import Plan
 from bhmopt.control.optimizer import Optimizer
-from bhmopt.control.survey import Survey, input_box, survey
+from bhmopt.control.survey import Situation, Survey, input_box, survey
 from bhmopt.control.treatments import Fixed
 from bhmopt.errors import SolveError
 
@@ -96,7 +96,8 @@ class Planner:
         return guess
 
     def _survey(self, state: np.ndarray, schedule: np.ndarray, past: np.ndarray) -> Survey:
-        self._scales = survey(self.block.goals, self.block.system, self.treatment, state, schedule, past)
+        block = self.block
+        self._scales = survey(Situation(block.goals, block.system, self.treatment, state, schedule, past))
         self._survey_age = 0
         self.optimizer.rescale(self._scales)
         return self._scales

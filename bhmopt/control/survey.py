@@ -1,8 +1,6 @@
 """Trial runs of the model, which give the solver its start and tell the scales of states, limits and cost."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -45,6 +43,17 @@ class Survey:
     best: np.ndarray
 
 
+class Situation(NamedTuple):
+    """The problem at one step: its `state`, the `parameters` of each stage, and the `past` steps."""
+
+    goals: Goals
+    system: System
+    mismatch: Mismatch
+    state: np.ndarray
+    parameters: np.ndarray
+    past: np.ndarray
+
+
 class _Trials(NamedTuple):
     """Runs (trials, stages, …) whose `values` were kept within the states' limits by force."""
 
@@ -72,22 +81,17 @@ def input_box(system: System, parameters: np.ndarray, reach: np.ndarray | float 
     return np.array([lower, np.where(np.isfinite(upper), upper, lower + 1)])
 
 
-def survey(
-    goals: Goals,
-    system: System,
-    mismatch: Mismatch,
-    state: np.ndarray,
-    parameters: np.ndarray,
-    past: np.ndarray,
-) -> Survey:
+def survey(situation: Situation) -> Survey:
     """Hold each of some trial inputs over the horizon, and measure what they change."""
+    goals, system, mismatch, state, parameters, past = situation
     horizon, count = len(parameters) - 1, len(system.inputs)
-    run = partial(_run, goals, system, mismatch, state, parameters, past)
-    reach = _reach(run, system, mismatch, parameters, past)
+    reach = _reach(situation)
     sweeps = 0.5 + np.multiply.outer([-0.5, 0.0, 0.5], np.eye(count)).reshape(-1, count)
     fractions = np.vstack([sweeps, np.random.default_rng(0).uniform(size=(_RANDOM_TRIALS, count))])
     boxes = np.array([input_box(system, stage, reach) for stage in parameters])
-    values, free, costs = trials = run(boxes[:, 0] + fractions[:, None] * (boxes[:, 1] - boxes[:, 0]))
+    values, free, costs = trials = _run(
+        situation, boxes[:, 0] + fractions[:, None] * (boxes[:, 1] - boxes[:, 0])
+    )
     near = min(horizon, _LOOKAHEAD)
     spread = mismatch.spread(np.vstack([past, values[count, 0]]))
 
@@ -118,15 +122,8 @@ def survey(
     )
 
 
-def _run(
-    goals: Goals,
-    system: System,
-    mismatch: Mismatch,
-    state: np.ndarray,
-    parameters: np.ndarray,
-    past: np.ndarray,
-    inputs: np.ndarray,
-) -> _Trials:
+def _run(situation: Situation, inputs: np.ndarray) -> _Trials:
+    goals, system, mismatch, state, parameters, past = situation
     limits = np.array([system.bounds(system.states, stage) for stage in parameters[1:]])
     reached: list[np.ndarray] = []
 
@@ -145,19 +142,14 @@ def _run(
     return _Trials(values, np.stack([states[:, 0], *reached], axis=1), costs)
 
 
-def _reach(
-    run: Callable[[np.ndarray], _Trials],
-    system: System,
-    mismatch: Mismatch,
-    parameters: np.ndarray,
-    past: np.ndarray,
-) -> np.ndarray:
+def _reach(situation: Situation) -> np.ndarray:
     """How far each input needs to go, if its limits say nothing of that; infinite if they do.
 
     Limits such as ±1e6 often stand for none, and scales drawn from them would drown the real problem in the
     solver's tolerance. So an input is tried at sizes from tiny to huge. It needs the size that does best, and
     no less than moves a state by that state's own size.
     """
+    _, system, mismatch, state, parameters, past = situation
     lower, upper = system.bounds(system.inputs, parameters[0])
     least, ranges = np.clip(0.0, lower, upper), np.ptp(input_box(system, parameters[0]), axis=0)
     limits = np.abs(system.bounds(system.states, parameters[0]))
@@ -168,13 +160,13 @@ def _reach(
         inputs = np.tile(least, (len(tried), len(parameters), 1))
         inputs[..., k] = tried[:, None]
         try:
-            trials, moves = run(inputs), np.abs(tried - least[k])
+            trials, moves = _run(situation, inputs), np.abs(tried - least[k])
         except FAILURES:
             continue
         # A state that is near zero for now has no size of its own, unless a spread or a limit gives it one.
         spread = mismatch.spread(np.vstack([past, trials.values[0, 0]]))
         sizes = np.where(spread > 0, spread, limits.min(axis=0, where=limits > 0, initial=np.inf))
-        sizes = np.maximum(sizes, np.abs(trials.free[0, 0]))
+        sizes = np.maximum(sizes, np.abs(state))
         felt = (np.abs(trials.free - trials.free[0])[:, : _LOOKAHEAD + 1] >= sizes).any(axis=(1, 2))
         best = moves[trials.best(np.where(np.isfinite(sizes), sizes, 1.0))]
         needed = _HEADROOM * max(best, moves.min(where=felt, initial=np.inf))
