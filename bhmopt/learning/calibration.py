@@ -143,7 +143,8 @@ def _check_choice(option: str, value: Any, choices: Sequence[Any]) -> Any:
 def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors: Any) -> GlassBox:
     if not isinstance(priors, Mapping) or not priors:
         raise ModelError('priors must give each parameter a prior by name, such as {"k": (0, 10)}.')
-    if both := [name for name in x if name in y]:
+    # A mismatch table names a state's error after the state, so only a copy of the output is a mistake.
+    if both := [name for name in x if name in y and x[name].equals(y[name])]:
         raise DataError(f"X and Y both have the column {listing(both)}. Drop it from X, or rename one.")
     box = as_glass_box(glass_box, list(x), list(priors), y.columns[0])
     if unknown := [name for name in priors if name not in box.parameters]:

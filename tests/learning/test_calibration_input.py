@@ -111,3 +111,10 @@ def test_an_equation_models_units_and_bounds_are_kept():
         calibrate(box, X + 10, priors=priors)
     with pytest.raises(bo.DataError, match="Row 3 of X has 'v0'"):
         hybrid.predict(X + 10)
+
+
+def test_an_output_may_share_an_inputs_name_as_in_a_mismatch_table():
+    level = np.linspace(1, 2, 12)
+    leak = -0.1 * level + np.random.default_rng(0).normal(0, 0.001, 12)
+    hybrid = calibrate(lambda level, k: -k * level, {"level": level}, {"level": leak}, priors={"k": (0, 1)})
+    assert hybrid.predict({"level": 1.5}).mean["level"].item() == pytest.approx(-0.15, abs=0.002)
