@@ -74,6 +74,8 @@ class Ipopt(SolverBase):
         self._problems: WeakKeyDictionary[Any, CompiledProblem] = WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
+        # Pyomo's settings change class when first read, which pickle refuses if that happens under it.
+        self.config.value()
         return {name: value for name, value in vars(self).items() if name != "_problems"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
