@@ -18,7 +18,7 @@ from bhmopt.errors import DataError, LimitError, SolveError
 from bhmopt.predictors.base import Linearization, mixture_moments
 from bhmopt.scenarios.branches import Branches
 from bhmopt.scenarios.grid import ScenarioGrid
-from bhmopt.tables import numeric_table
+from bhmopt.tables import listing, numeric_table
 
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
 ROOT_TOLERANCE = 0.1
@@ -37,6 +37,11 @@ class FixedScenarios(Report):
         self.table = numeric_table(table, "the table of scenarios")
         count = len(self.table)
         given = np.full(count, 1 / count) if probabilities is None else probabilities
+        if isinstance(given, pd.Series) and not given.dropna().index.equals(self.table.index):
+            raise DataError(
+                f"The probabilities are labelled {listing(given.index)}, but the scenarios "
+                f"{listing(self.table.index)}. Put them in one order, or pass a list."
+            )
         column = numeric_table({"probability": np.ravel(given)}, "probabilities")
         self.probabilities = column.to_numpy().ravel()
         if len(self.probabilities) != count:

@@ -171,3 +171,11 @@ def test_an_input_that_has_been_idle_meets_a_sudden_load():
     mpc = climbing(system, known(["x"], {"x": 1e-6}), stage_cost=lambda x: abs(x))
     mpc.step({"x": 0})
     assert mpc.step({"x": 0}, parameters={"load": -2}).inputs["u"] == pytest.approx(2, abs=1e-3)
+
+
+def test_labelled_probabilities_are_never_paired_by_position():
+    table = pd.DataFrame({"T": [0.0, 5.0]}, index=["calm", "hot"])
+    probabilities = pd.Series({"hot": 0.1, "calm": 0.9})
+    with pytest.raises(bo.DataError, match="labelled 'hot', 'calm'"):
+        bo.FixedScenarios(table, probabilities=probabilities)
+    assert bo.FixedScenarios(table, probabilities=probabilities[::-1]).probabilities.tolist() == [0.9, 0.1]
