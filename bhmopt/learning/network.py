@@ -70,10 +70,13 @@ def fit_bnn(
     if ensemble:
         from bhmopt.learning.ensemble import fit_ensemble
 
-        return fit_ensemble(data, **options)
-    from bhmopt.learning.variational import fit_variational
+        network = fit_ensemble(data, **options)
+    else:
+        from bhmopt.learning.variational import fit_variational
 
-    return fit_variational(data, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
+        network = fit_variational(data, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
+    # Pyomo's `value` follows every path through nested layers, which takes minutes from three layers on.
+    return network.with_formulation("full" if len(hidden) > 2 else "reduced")
 
 
 def fit_affine(

@@ -80,3 +80,14 @@ def test_the_stock_ipopt_takes_the_block(rising, ipopt_executable):
     m = chance_constrained(rising[0])
     pyo.SolverFactory("ipopt", executable=ipopt_executable).solve(m)
     assert m.x.value == pytest.approx(rising[1], abs=2e-4)
+
+
+def test_a_deep_network_has_a_value_that_pyomo_can_compute():
+    X = pd.DataFrame({"x": np.linspace(0, 1, 60)})
+    variational = bo.fit_bnn(X, np.sin(3 * X).rename(columns={"x": "y"}), method="variational", epochs=2)
+    m, at = pyo.ConcreteModel(), dict.fromkeys(variational.inputs, 0.3)
+    m.x = pyo.Var(variational.inputs, initialize=at)
+    m.u = bo.UncertainBlock(variational, inputs=dict(m.x.items()))
+    output = variational.outputs[0]
+    assert variational.formulation == "full"
+    assert pyo.value(m.u.std(output)) == pytest.approx(variational.predict(at).std[output].item())
