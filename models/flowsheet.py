@@ -250,7 +250,7 @@ def main() -> None:
         return
     predictors = learn(*experiments(0), seed=0)
     table = designs(*experiments(0), seed=0)
-    print(predictors["hybrid"], table.round(4), sep="\n\n")
+    print(predictors["hybrid"], table.round(4).to_string(), sep="\n\n")
     Path("results").mkdir(exist_ok=True)
     plot_reactor(predictors, table.loc[(HEAT_PRICES[1], "hybrid"), "T"]).savefig(
         "results/flowsheet.png", dpi=150
