@@ -11,7 +11,7 @@ import pyomo.environ as pyo
 import bhmopt as bo
 from benchmarks import solver_models as models
 from benchmarks.timing import print_table, seconds
-from bhmopt.solver.problem import CompiledProblem
+from bhmopt.solver.ipopt.problem import CompiledProblem
 
 
 def problems():

@@ -2,11 +2,12 @@
 
 from bhmopt import idaes, plots
 from bhmopt.control import (
+    Envelope,
     FixedScenarios,
+    RiskCalibration,
     ScenarioTreeMPC,
     Step,
     Study,
-    System,
     calibrate_risk,
     compare_controllers,
     simulate,
@@ -21,6 +22,7 @@ from bhmopt.decisions import (
     solve,
     value_of_stochastic_solution,
 )
+from bhmopt.dynamics import System
 from bhmopt.errors import BhmoptError, DataError, FitError, LimitError, ModelError, SolveError
 from bhmopt.expressions import maximum, minimum
 from bhmopt.learning import Validation, calibrate, cross_validate, fit_affine, fit_bnn, fit_gp
@@ -48,6 +50,7 @@ __all__ = [
     "BhmoptError",
     "Branches",
     "DataError",
+    "Envelope",
     "EquationModel",
     "FitError",
     "FixedScenarios",
@@ -60,6 +63,7 @@ __all__ = [
     "Prediction",
     "Predictor",
     "ProgressiveHedging",
+    "RiskCalibration",
     "ScenarioGrid",
     "ScenarioTreeMPC",
     "Solution",

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from bhmopt.control.block import TreeBlock
-from bhmopt.control.checks import by_name, finite_vector
+from bhmopt.checks import by_name, finite_vector
 from bhmopt.control.features import roll_out
 from bhmopt.control.memory import Plan
-from bhmopt.control.survey import FAILURES, Mismatch
-from bhmopt.control.system import System
+from bhmopt.control.planning.block import TreeBlock
+from bhmopt.control.planning.survey import FAILURES, Mismatch
+from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.tables import listing
 

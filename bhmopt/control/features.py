@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bhmopt.control.system import System
+from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.tables import listing
 

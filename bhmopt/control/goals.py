@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.control.system import Bound, System, columns_of
+from bhmopt.dynamics.system import Bound, System, columns_of
 from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bhmopt.control.checks import by_name
-from bhmopt.control.system import System
+from bhmopt.checks import by_name
+from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
 from bhmopt.tables import numeric_table
 

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.control.block import TreeBlock
-from bhmopt.control.checks import by_name, not_finite, real_number, vector, whole_number
+from bhmopt.checks import by_name, not_finite, real_number, vector, whole_number
 from bhmopt.control.fallback import blind_inputs, checked_fallback, predicted_state
 from bhmopt.control.goals import Function, Goals
 from bhmopt.control.memory import Memory
-from bhmopt.control.optimizer import LIMIT_TOLERANCE
 from bhmopt.control.options import choose_treatment
-from bhmopt.control.planner import Planner
+from bhmopt.control.planning.block import TreeBlock
+from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
+from bhmopt.control.planning.planner import Planner
+from bhmopt.control.planning.survey import FAILURES, holding_inputs
+from bhmopt.control.planning.treatments import FixedScenarios
+from bhmopt.control.planning.tree import Tree
 from bhmopt.control.risk import RiskCalibration
 from bhmopt.control.step import Status, Step
-from bhmopt.control.survey import FAILURES, holding_inputs
-from bhmopt.control.system import System
-from bhmopt.control.treatments import FixedScenarios
-from bhmopt.control.tree import Tree
 from bhmopt.display import Report
+from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, ModelError, SolveError
 from bhmopt.predictors.base import Predictor
 from bhmopt.tables import listing, numeric_table

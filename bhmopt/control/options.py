@@ -7,12 +7,19 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from bhmopt.control.checks import by_name, deviations, finite_vector, real_number, whole_number
+from bhmopt.checks import by_name, deviations, finite_vector, real_number, whole_number
+from bhmopt.control.estimation.tracking import BIAS_GAIN, FILTERED_BIAS_GAIN, Tracker, Tuning
 from bhmopt.control.features import Features
+from bhmopt.control.planning.treatments import (
+    ROOT_TOLERANCE,
+    Embedded,
+    Fixed,
+    FixedScenarios,
+    Frozen,
+    Linearized,
+)
 from bhmopt.control.risk import RiskCalibration, calibrate_risk
-from bhmopt.control.system import System
-from bhmopt.control.tracking import BIAS_GAIN, FILTERED_BIAS_GAIN, Tracker, Tuning
-from bhmopt.control.treatments import ROOT_TOLERANCE, Embedded, Fixed, FixedScenarios, Frozen, Linearized
+from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.branches import Branches, corner_branches, sigma_branches

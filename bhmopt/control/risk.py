@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.control.checks import real_number, whole_number
+from bhmopt.checks import real_number, whole_number
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.predictors.base import Predictor

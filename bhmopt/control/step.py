@@ -6,7 +6,7 @@ from typing import Literal
 
 import pandas as pd
 
-from bhmopt.control.optimizer import Violation
+from bhmopt.control.planning.optimizer import Violation
 from bhmopt.display import Report
 
 Status = Literal["optimal", "limit violated", "unsettled", "solve failed", "bad measurement"]

@@ -9,13 +9,13 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData, ScalarBlock
 from pyomo.core.base.set import Set
 
-from bhmopt.decisions import measures
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
-from bhmopt.decisions.normals import Normals
-from bhmopt.decisions.recourse import Recourse
-from bhmopt.decisions.recourse_risk import RecourseRisk
+from bhmopt.decisions.integration import measures
+from bhmopt.decisions.integration.normals import Normals
+from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.recourse.risk import RecourseRisk
+from bhmopt.decisions.recourse.second_stage import Recourse
 from bhmopt.decisions.risk import CompactRisk, Risk
-from bhmopt.decisions.selection import Assessment
 from bhmopt.decisions.source import Source, Surveys
 from bhmopt.decisions.tracing import trace_outputs
 from bhmopt.errors import ModelError

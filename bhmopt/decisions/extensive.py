@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.decisions.measures import Measure
+from bhmopt.decisions.integration.measures import Measure
+from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.integration.unknowns import assign
 from bhmopt.decisions.risk import Risk
-from bhmopt.decisions.selection import Assessment
 from bhmopt.decisions.source import current_values
-from bhmopt.decisions.unknowns import assign
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
 from bhmopt.scenarios.quadrature import gauss_hermite

@@ -10,12 +10,12 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.gc_manager import PauseGC
 
-from bhmopt.decisions.integrals import Integrals
-from bhmopt.decisions.measures import Measure, margin_score
-from bhmopt.decisions.normals import Normals
-from bhmopt.decisions.selection import FEW_MEMBERS, Assessment, Selection
+from bhmopt.decisions.integration.integrals import Integrals
+from bhmopt.decisions.integration.measures import Measure, margin_score
+from bhmopt.decisions.integration.normals import Normals
+from bhmopt.decisions.integration.selection import FEW_MEMBERS, Assessment, Selection
+from bhmopt.decisions.integration.unknowns import Variables
 from bhmopt.decisions.source import Source
-from bhmopt.decisions.unknowns import Variables
 from bhmopt.expressions import BlockAlgebra, objects
 
 

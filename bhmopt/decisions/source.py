@@ -9,14 +9,14 @@ import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 from pyomo.core.expr import identify_variables
 
-from bhmopt.decisions.normals import Normals
+from bhmopt.decisions.integration.normals import Normals
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.units import magnitude
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.quadrature import spread_points
-from bhmopt.solver.expressions import compile_expressions
+from bhmopt.solver.derivatives.expressions import compile_expressions
 from bhmopt.tables import listing
 
 #: Where each draw needs a solve, this many stand for the whole posterior.

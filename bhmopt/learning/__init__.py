@@ -1,8 +1,8 @@
 """From tables to predictors."""
 
-from bhmopt.learning.calibration import calibrate
-from bhmopt.learning.gp_fit import fit_gp
-from bhmopt.learning.network import fit_affine, fit_bnn
+from bhmopt.learning.calibration.gp_fit import fit_gp
+from bhmopt.learning.calibration.hybrid_fit import calibrate
+from bhmopt.learning.networks.fit import fit_affine, fit_bnn
 from bhmopt.learning.validation import Validation, cross_validate
 
 __all__ = [

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 
 from bhmopt.display import Report
 from bhmopt.errors import BhmoptError, DataError, ModelError
-from bhmopt.learning.calibration import calibrate
-from bhmopt.learning.gp_fit import fit_gp
-from bhmopt.learning.network import fit_affine, fit_bnn
+from bhmopt.learning.calibration.gp_fit import fit_gp
+from bhmopt.learning.calibration.hybrid_fit import calibrate
+from bhmopt.learning.networks.fit import fit_affine, fit_bnn
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
 from bhmopt.tables import listing, named_table, paired_tables

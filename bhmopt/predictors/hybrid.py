@@ -12,7 +12,7 @@ import pandas as pd
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Gaussians, Predictor, Signature
-from bhmopt.predictors.glass_box import GlassBox, SelfChecking, as_glass_box, with_own_units
+from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked

@@ -18,8 +18,8 @@ from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import ARITHMETIC, FUNCTIONS
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.equation_model import EquationModel
-from bhmopt.predictors.glass_box import ExplicitModel, GlassBox
+from bhmopt.predictors.glass_boxes.equation_model import EquationModel
+from bhmopt.predictors.glass_boxes.function import ExplicitModel, GlassBox
 from bhmopt.tables import listing
 
 FORMAT = "bhmopt predictor"

@@ -7,6 +7,6 @@ Three layers, each built on the next:
 - `expressions.compile_expressions`: any Pyomo expressions as a function of arrays.
 """
 
-from bhmopt.solver.alias import use_as_ipopt
+from bhmopt.solver.plugin.alias import use_as_ipopt
 
 __all__ = ["use_as_ipopt"]

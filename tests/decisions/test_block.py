@@ -8,7 +8,7 @@ from pyomo.util.check_units import assert_units_consistent
 
 import bhmopt as bo
 from models.ballistics import firing_model, published_model
-from tests.decisions.test_measures import block_on
+from tests.decisions.integration.test_measures import block_on
 from tests.mixtures import mixture
 
 HYBRID = published_model(200)

@@ -12,7 +12,7 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern
 
 import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
-from bhmopt.predictors.glass_box import as_glass_box
+from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.process import MAX_ROWS, Process
 from models.ballistics import X, Y, shot
 

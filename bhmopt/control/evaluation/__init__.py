@@ -1,0 +1,1 @@
+"""Judging a controller in closed loop: simulations, studies and envelopes."""

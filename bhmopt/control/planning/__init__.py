@@ -1,0 +1,1 @@
+"""One plan from one state: the scenario tree as a Pyomo block, and its solution."""

@@ -1,0 +1,221 @@
+"""Trial runs of the model, which give the solver its start and tell the scales of states, limits and cost."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.control.features import Features, roll_out
+from bhmopt.control.goals import Goals, Limit
+from bhmopt.dynamics.system import System
+from bhmopt.errors import DataError, SolveError
+
+#: What a model or a predictor raises at values that it cannot take.
+FAILURES = SolveError, DataError, np.linalg.LinAlgError
+_RANDOM_TRIALS = 24
+# Over more steps, an unstable or integrating model would swamp the effect of a single move.
+_LOOKAHEAD = 5
+# The sizes at which an input is tried, as shares of its range, to find how much of the range it needs.
+_RUNGS = np.append(0.0, np.logspace(-12, 12, 49))
+_HEADROOM, _NEEDLESS_RANGE = 10.0, 300.0
+
+
+class Mismatch(Protocol):
+    features: Features
+
+    def expected(self, record: np.ndarray) -> np.ndarray:
+        """The mean that is added to each state after the last step of `record` (..., steps, names)."""
+
+    def spread(self, record: np.ndarray) -> np.ndarray:
+        """The width of the branches in each state."""
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """How much the inputs can change each state, limit and the cost; and the best trial (stages, names)."""
+
+    states: np.ndarray
+    inputs: np.ndarray
+    limits: np.ndarray
+    cost: float
+    cost_by_input: np.ndarray
+    best: np.ndarray
+
+
+class Situation(NamedTuple):
+    """The problem at one step: its `state`, the `parameters` of each stage, and the `past` steps."""
+
+    goals: Goals
+    system: System
+    mismatch: Mismatch
+    state: np.ndarray
+    parameters: np.ndarray
+    past: np.ndarray
+
+
+class _Trials(NamedTuple):
+    """Runs (trials, stages, …) whose `values` were kept within the states' limits by force."""
+
+    values: np.ndarray
+    #: Where each step led before that.
+    free: np.ndarray
+    #: Of stopping after each step.
+    costs: np.ndarray
+
+    def best(self, scales: np.ndarray) -> int:
+        """The trial that needed the least force, and of those the cheapest."""
+        excess = (np.abs(self.free - self.values[..., : len(scales)]) / scales).sum(axis=(1, 2))
+        return int(np.lexsort([self.costs[:, -1], excess + 0 * self.costs[:, -1]])[0])
+
+
+def input_box(system: System, parameters: np.ndarray, reach: np.ndarray | float = np.inf) -> np.ndarray:
+    """The inputs' limits (2, inputs), cut to `reach` either side of their value nearest zero.
+
+    An input that still lacks a limit is given a range of 1.
+    """
+    lower, upper = system.bounds(system.inputs, parameters)
+    least = np.clip(0.0, lower, upper)
+    lower, upper = np.maximum(lower, least - reach), np.minimum(upper, least + reach)
+    lower = np.where(np.isfinite(lower), lower, np.where(np.isfinite(upper), upper - 1, -0.5))
+    return np.array([lower, np.where(np.isfinite(upper), upper, lower + 1)])
+
+
+def survey(situation: Situation) -> Survey:
+    """Hold each of some trial inputs over the horizon, and measure what they change."""
+    goals, system, mismatch, state, parameters, past = situation
+    horizon, count = len(parameters) - 1, len(system.inputs)
+    reach = _reach(situation)
+    sweeps = 0.5 + np.multiply.outer([-0.5, 0.0, 0.5], np.eye(count)).reshape(-1, count)
+    fractions = np.vstack([sweeps, np.random.default_rng(0).uniform(size=(_RANDOM_TRIALS, count))])
+    boxes = np.array([input_box(system, stage, reach) for stage in parameters])
+    values, free, costs = trials = _run(
+        situation, boxes[:, 0] + fractions[:, None] * (boxes[:, 1] - boxes[:, 0])
+    )
+    near = min(horizon, _LOOKAHEAD)
+    spread = mismatch.spread(np.vstack([past, values[count, 0]]))
+
+    motion = _first_positive(_span(free[:, : near + 1], (0, 1)) + spread, _span(free, (0, 1)), np.abs(state))
+    width = np.ptp(system.bounds(system.states, system.defaults), axis=0)
+    state_scales = np.maximum(np.minimum(motion, width), 1e-6 * np.abs(state))
+    input_scales = np.ptp(input_box(system, system.defaults, reach), axis=0)
+
+    soon, in_all = _span(costs[:, near - 1], 0), _span(costs[:, -1], 0)
+    cost = _first_positive(np.minimum(in_all, 100 * soon), in_all, soon, np.abs(np.nan_to_num(costs[0, -1])))
+    by_input = _span(costs[: len(sweeps), near - 1 if soon else -1].reshape(3, count), 0)
+    best = values[trials.best(state_scales)]
+    scales = np.concatenate([state_scales, input_scales])
+    # Where the inputs have little say in a large cost, its slopes in the states must stay within reason too.
+    steepness = sum(
+        _span(
+            goals.evaluate(formula, best[-1] + np.eye(len(scales), best.shape[1]) * 1e-3 * scales[:, None]), 0
+        )
+        for formula in (goals.stage_cost, goals.terminal_cost)
+    )
+    return Survey(
+        state_scales,
+        input_scales,
+        np.array([_limit_scale(goals, limit, values, scales) for limit in goals.limits]),
+        float(max(cost, steepness)),
+        np.maximum(by_input, 1e-6 * cost),
+        best,
+    )
+
+
+def _run(situation: Situation, inputs: np.ndarray) -> _Trials:
+    goals, system, mismatch, state, parameters, past = situation
+    limits = np.array([system.bounds(system.states, stage) for stage in parameters[1:]])
+    reached: list[np.ndarray] = []
+
+    def confine(nominal: np.ndarray, record: np.ndarray) -> np.ndarray:
+        following = nominal + mismatch.expected(record)
+        reached.append(np.where(np.isfinite(following), following, np.nan))
+        held = np.where(np.isfinite(following), following, record[:, -1, : len(state)])
+        # A limit that no trial can meet gives way to the nearest trial.
+        lower, upper = limits[len(reached) - 1]
+        return held.clip(np.minimum(lower, held.max(axis=0)), np.maximum(upper, held.min(axis=0)))
+
+    states = roll_out(system, past, state, inputs[:, :-1], parameters, confine)
+    values = np.dstack([states, inputs, np.broadcast_to(parameters, (len(states), *parameters.shape))])
+    stage_costs = goals.evaluate(goals.stage_cost, values[:, :-1]).cumsum(axis=1)
+    costs = stage_costs + goals.evaluate(goals.terminal_cost, values[:, 1:])
+    return _Trials(values, np.stack([states[:, 0], *reached], axis=1), costs)
+
+
+def _reach(situation: Situation) -> np.ndarray:
+    """How far each input needs to go, if its limits say nothing of that; infinite if they do.
+
+    Limits such as ±1e6 often stand for none, and scales drawn from them would drown the real problem in the
+    solver's tolerance. So an input is tried at sizes from tiny to huge. It needs the size that does best, and
+    no less than moves a state by that state's own size.
+    """
+    _, system, mismatch, state, parameters, past = situation
+    lower, upper = system.bounds(system.inputs, parameters[0])
+    least, ranges = np.clip(0.0, lower, upper), np.ptp(input_box(system, parameters[0]), axis=0)
+    limits = np.abs(system.bounds(system.states, parameters[0]))
+    reach, unlimited = np.full(len(least), np.inf), np.isinf(upper - lower)
+    for k in np.flatnonzero(unlimited | (np.abs(least) < ranges / _NEEDLESS_RANGE)):
+        tried = (least[k] + np.outer(_RUNGS, [ranges[k], -ranges[k]]).ravel()).clip(lower[k], upper[k])
+        tried = pd.unique(tried)
+        inputs = np.tile(least, (len(tried), len(parameters), 1))
+        inputs[..., k] = tried[:, None]
+        try:
+            trials, moves = _run(situation, inputs), np.abs(tried - least[k])
+        except FAILURES:
+            continue
+        # A state that is near zero for now has no size of its own, unless a spread or a limit gives it one.
+        spread = mismatch.spread(np.vstack([past, trials.values[0, 0]]))
+        sizes = np.where(spread > 0, spread, limits.min(axis=0, where=limits > 0, initial=np.inf))
+        sizes = np.maximum(sizes, np.abs(state))
+        felt = (np.abs(trials.free - trials.free[0])[:, : _LOOKAHEAD + 1] >= sizes).any(axis=(1, 2))
+        best = moves[trials.best(np.where(np.isfinite(sizes), sizes, 1.0))]
+        needed = _HEADROOM * max(best, moves.min(where=felt, initial=np.inf))
+        if needed < ranges[k] / _NEEDLESS_RANGE:
+            reach[k] = needed
+        elif unlimited[k] and best > _HEADROOM * ranges[k]:
+            reach[k] = _HEADROOM * best
+    return reach
+
+
+def holding_inputs(
+    system: System, mismatch: Mismatch, state: np.ndarray, parameters: np.ndarray
+) -> np.ndarray:
+    """The inputs that come closest to keeping the states with lags at `state`: a guess at an unknown past."""
+    lower, upper = input_box(system, parameters)
+    features = mismatch.features
+    lagged = np.isin(np.arange(len(state)), features.columns)
+    if not features.depth or not np.all(lower < upper):
+        return (lower + upper) / 2
+    from scipy.optimize import least_squares
+
+    def drift(fraction: np.ndarray) -> np.ndarray:
+        record = np.tile(
+            np.concatenate([state, lower + fraction * (upper - lower), parameters]),
+            (1, features.depth + 1, 1),
+        )
+        change = system.advance(record[:, -1]) + mismatch.expected(record) - state
+        return np.nan_to_num(change[0, lagged | ~lagged.any()], posinf=0, neginf=0)
+
+    centre = np.full(len(lower), 0.5)
+    units = _first_positive(
+        np.abs([drift(corner) - drift(centre) for corner in centre + np.diag(centre)]).sum(axis=0)
+    )
+    return lower + (upper - lower) * least_squares(lambda u: drift(u) / units, centre, bounds=(0, 1)).x
+
+
+def _limit_scale(goals: Goals, limit: Limit, values: np.ndarray, scales: np.ndarray) -> float:
+    """How far the limit moves when each state and input moves by its own scale."""
+    slopes = goals.gradient(limit, next(iter(limit.sides)), values[:, 1], 1e-4 * scales)
+    return float(_first_positive(np.median(np.abs(slopes) @ scales)))
+
+
+def _span(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """The range of the finite values, or zero if it is only rounding."""
+    finite = np.isfinite(values)
+    high = values.max(axis=axis, where=finite, initial=-np.inf)
+    span = high - values.min(axis=axis, where=finite, initial=np.inf)
+    return np.where(span > 1e-13 * np.abs(high), span, 0.0)
+
+
+def _first_positive(*candidates: np.ndarray) -> np.ndarray:
+    return np.select([candidate > 0 for candidate in candidates], candidates, 1.0)

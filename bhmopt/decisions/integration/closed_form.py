@@ -1,0 +1,147 @@
+"""The exact mean of a piecewise quadratic under each Gaussian, from truncated normal moments."""
+
+import itertools
+import math
+from collections.abc import Hashable
+from functools import reduce
+from typing import Any
+
+from bhmopt.decisions.integration.normals import Normals
+from bhmopt.decisions.integration.piecewise import (
+    Affine,
+    Direction,
+    Interval,
+    NoClosedForm,
+    Piecewise,
+    Quadratic,
+    Region,
+)
+from bhmopt.expressions.algebra import Algebra, is_number, is_zero, plus, times
+
+
+def normal_density(z: Any, xp: Algebra) -> Any:
+    return xp.exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
+
+
+def closed_form_mean(function: Piecewise, normals: Normals) -> Any:
+    """E f for each member. Raises NoClosedForm for pieces that are bounded in correlated directions."""
+    pieces = [
+        (region, q)
+        for region, q in itertools.chain(*function.partitions)
+        if not (q.is_constant and is_zero(q.affine.offset))
+    ]
+    # Everything is checked first, so that a refusal leaves no unused components on a block.
+    for region, q in pieces:
+        _require_integrable(region, q, normals)
+    integrator = _Integrator(normals)
+    return plus(*(times(region.gate, integrator.piece(region, q)) for region, q in pieces))
+
+
+def _log_output(direction: Direction, normals: Normals) -> bool:
+    used = [i for i, coefficient in enumerate(direction.coefficients) if not is_zero(coefficient)]
+    if not normals.logarithmic[used].any():
+        return False
+    if len(used) > 1 or not is_number(direction.coefficients[used[0]]):
+        raise NoClosedForm
+    return True
+
+
+def _require_integrable(region: Region, q: Quadratic, normals: Normals) -> None:
+    bounded = {key: interval.direction for key, interval in region.intervals.items()}
+    directions = bounded | q.directions
+    logarithmic = [_log_output(direction, normals) for direction in directions.values()]
+    if q.is_constant:
+        pairs = itertools.combinations(bounded.values(), 2)
+        integrable = all(is_zero(normals.covariance_between(a, b)) for a, b in pairs)
+    else:
+        integrable = len(directions if any(logarithmic) else bounded) <= 1
+    if not integrable:
+        raise NoClosedForm
+
+
+class _Integrator:
+    """Integrates pieces, computing Φ and φ once at each breakpoint."""
+
+    def __init__(self, normals: Normals) -> None:
+        self.normals, self.xp = normals, normals.xp
+        self.known: dict[Hashable, tuple[Any, Any]] = {}
+
+    def piece(self, region: Region, q: Quadratic) -> Any:
+        """With t the standard score along the bounded direction, each affine factor has mean a + b·t."""
+        intervals = list(region.intervals.values())
+        if q.is_constant:
+            return reduce(
+                times, (self._mass(self._ends(interval)) for interval in intervals), q.affine.offset
+            )
+        interval = intervals[0] if intervals else Interval(next(iter(q.directions.values())))
+        ends = self._ends(interval)
+        if _log_output(interval.direction, self.normals):
+            return self._lognormal_piece(interval.direction, ends, q)
+        level, slope = self._line(q.affine, interval)
+        curvature = 0.0
+        for first, second in q.products:
+            (a, b), (c, d) = self._line(first, interval), self._line(second, interval)
+            shared = self.normals.covariance_between(first.direction, second.direction)  # type: ignore[arg-type]
+            level = plus(level, a * c, times(times(first.scale, second.scale), shared))
+            slope = plus(slope, times(a, d), times(c, b))
+            curvature = plus(curvature, times(b, d))
+        edges = [
+            times(sign, times(plus(slope, times(curvature, z)), self._once("density", z, self._density)))
+            for sign, z in zip((1.0, -1.0), ends, strict=True)
+            if z is not None
+        ]
+        return plus(times(level, self._mass(ends)), *edges)
+
+    def _lognormal_piece(self, direction: Direction, ends: list[Any], q: Quadratic) -> Any:
+        """E[yᵏ; l < t < u] = exp(kμ + k²σ²/2) (Φ(u − kσ) − Φ(l − kσ))."""
+        centre, std = self.normals.centre(direction), self.normals.std(direction)
+        constant, *higher = q.coefficients()
+        terms = [times(constant, self._mass(ends))]
+        for power, coefficient in enumerate(higher, start=1):
+            if not is_zero(coefficient):
+                mass = self._mass([None if z is None else z - power * std for z in ends])
+                terms.append(coefficient * self.xp.exp(power * centre + (power * std) ** 2 / 2) * mass)
+        return plus(*terms)
+
+    def _line(self, factor: Affine, interval: Interval) -> tuple[Any, Any]:
+        if factor.direction is None:
+            return factor.offset, 0.0
+        level = plus(times(factor.scale, self.normals.centre(factor.direction)), factor.offset)
+        if not (interval.lowers or interval.uppers):
+            return level, 0.0
+        slope = self.normals.std(interval.direction)
+        if factor.direction.key != interval.direction.key:
+            slope = self.normals.covariance_between(factor.direction, interval.direction) / slope
+        return level, times(factor.scale, slope)
+
+    def _ends(self, interval: Interval) -> list[Any]:
+        """The standard scores of the interval's ends; None where it is open."""
+        ends = interval.ends(self.xp)
+        return [None if end is None else self._score(end, interval.direction) for end in ends]
+
+    def _score(self, end: Any, direction: Direction) -> Any:
+        def score(value: Any) -> Any:
+            if _log_output(direction, self.normals):
+                value = self.xp.log(self.xp.maximum(value, 1e-100))
+            return self.xp.named(
+                "score", (value - self.normals.centre(direction)) / self.normals.std(direction)
+            )
+
+        return self._once(direction.key, end, score)
+
+    def _mass(self, ends: list[Any]) -> Any:
+        low, high = (
+            open_end if z is None else self._once("cdf", z, self.xp.normal_cdf)
+            for z, open_end in zip(ends, (0.0, 1.0), strict=True)
+        )
+        return high if is_zero(low) else high - low
+
+    def _density(self, z: Any) -> Any:
+        return self.xp.named("normal_density", normal_density(z, self.xp))
+
+    def _once(self, label: Hashable, argument: Any, compute: Any) -> Any:
+        key = (label, ("value", argument) if is_number(argument) else id(argument))
+        if key not in self.known:
+            # Holding the argument keeps its id from being reused.
+            self.known[key] = (compute(argument), argument)
+        return self.known[key][0]

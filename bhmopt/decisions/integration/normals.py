@@ -1,0 +1,154 @@
+"""The Gaussians that a risk measure integrates over, as numbers or as Pyomo expressions."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bhmopt.decisions.integration.piecewise import Direction
+from bhmopt.decisions.integration.unknowns import Unknowns
+from bhmopt.expressions.algebra import NUMBERS, Algebra, is_zero, plus, times
+from bhmopt.predictors.base import Gaussians, Signature, mixture_moments
+
+#: Added to a variance before its root is taken, so that an exact prediction divides by no zero.
+VARIANCE_FLOOR = 1e-60
+
+
+@dataclass(frozen=True, eq=False)
+class Normals:
+    """Weighted Gaussians at each of some points. Values per member have the shape (members, points)."""
+
+    outputs: tuple[str, ...]
+    logarithmic: np.ndarray
+    weights: np.ndarray
+    mean: np.ndarray
+    covariance: np.ndarray
+    xp: Algebra = NUMBERS
+    _known: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(
+        cls,
+        gaussians: Gaussians,
+        weights: np.ndarray,
+        signature: Signature,
+        noise: bool,
+        xp: Algebra = NUMBERS,
+    ) -> "Normals":
+        mean, covariance = xp.named("output_mean", gaussians.mean), gaussians.covariance(noise)
+        return cls(
+            signature.outputs, signature.logarithmic, weights, mean, xp.named("covariance", covariance), xp
+        )
+
+    def marginal(self, outputs: Sequence[str]) -> "Normals":
+        kept = [self.outputs.index(name) for name in outputs]
+        return replace(
+            self,
+            outputs=tuple(outputs),
+            logarithmic=self.logarithmic[kept],
+            mean=self.mean[..., kept],
+            covariance=self.covariance[..., kept, :][..., kept],
+        )
+
+    def average(self, values: Any) -> np.ndarray:
+        """The weighted mean over members, one value a point."""
+        return self.xp.matmul(self.weights[None, :], np.broadcast_to(values, self.mean.shape[:2]))[0]
+
+    @cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mixture's mean, and its covariances between and within members, before any log link."""
+        gaussians = Gaussians(self.mean, self.covariance, self.covariance)
+        return mixture_moments(gaussians, self.weights, np.zeros_like(self.logarithmic), False, self.xp)[:3]
+
+    def matched(self) -> "Normals":
+        """The single Gaussian with the mixture's mean and covariance."""
+        centre, between, within = self.moments
+        covariance = self.xp.named("mixture_covariance", between + within)
+        return replace(self, weights=np.ones(1), mean=centre[None], covariance=covariance[None])
+
+    def lifted(self, unknowns: Unknowns, scales: Sequence[float]) -> "Normals":
+        """The same Gaussians, with means (in units of `scales`) and log variances as variables."""
+        xp, outputs = self.xp, np.arange(len(self.outputs))
+        mean = unknowns.define("scaled_mean", self.mean / np.array(scales)) * np.array(scales)
+        variance = self.covariance[..., outputs, outputs] + VARIANCE_FLOOR
+        log_variance = unknowns.define("log_variance", xp.log(variance))
+        if not xp.symbolic:
+            return self
+        covariance = np.zeros(self.covariance.shape, dtype=object)
+        for i, j in itertools.product(range(len(outputs)), repeat=2):
+            correlation = (
+                1.0 if i == j else times(self.entry(i, j), (variance[..., i] * variance[..., j]) ** -0.5)
+            )
+            exponent = log_variance[..., i] if i == j else (log_variance[..., i] + log_variance[..., j]) / 2
+            covariance[..., i, j] = times(correlation, xp.exp(exponent))
+        return replace(self, mean=mean, covariance=covariance)
+
+    def smoothed(self, bandwidth: float) -> "Normals":
+        """Widen each member by `bandwidth` of the members' spread, and draw them in to keep the variance."""
+        if not bandwidth:
+            return self
+        centre, between, _ = self.moments
+        mean = self.xp.named("smoothed_mean", centre + np.sqrt(1 - bandwidth**2) * (self.mean - centre))
+        widening = self.xp.named("widening", bandwidth**2 * between)
+        return replace(self, mean=mean, covariance=self.covariance + widening)
+
+    def entry(self, row: int, column: int) -> Any:
+        """One entry of the covariances: the constant 0 when it is zero throughout."""
+        values = self.covariance[..., row, column]
+        if values.dtype == object:
+            return 0.0 if all(map(is_zero, values.flat)) else values
+        return values if values.any() else 0.0
+
+    def centre(self, direction: Direction) -> Any:
+        key = ("centre", direction.key)
+        if key not in self._known:
+            terms = (times(c, self.mean[..., i]) for i, c in enumerate(direction.coefficients))
+            self._known[key] = self.xp.named("centre", plus(*terms))
+        return self._known[key]
+
+    def covariance_between(self, first: Direction, second: Direction) -> Any:
+        return plus(
+            *(
+                times(times(a, b), self.entry(i, j))
+                for i, a in enumerate(first.coefficients)
+                for j, b in enumerate(second.coefficients)
+            )
+        )
+
+    def std(self, direction: Direction) -> Any:
+        key = ("std", direction.key)
+        if key not in self._known:
+            self._known[key] = self._root(
+                self.covariance_between(direction, direction), len(self.outputs) > 1
+            )
+        return self._known[key]
+
+    @cached_property
+    def cholesky(self) -> list[list[Any]]:
+        factor: list[list[Any]] = []
+        for i in range(len(self.outputs)):
+            factor.append([])
+            for j in range(i + 1):
+                known = (times(-1.0, times(a, b)) for a, b in zip(factor[i], factor[j], strict=False))
+                rest = plus(self.entry(i, j), *known)
+                if i == j:
+                    factor[i].append(self._root(rest, i > 0))
+                else:
+                    factor[i].append(self.xp.named("cholesky", times(rest, 1 / factor[j][j])))
+        return factor
+
+    def at(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """The outputs, as (nodes, members, points), at standard normal `scores` of shape (nodes, outputs)."""
+        values = {}
+        for i, (name, row) in enumerate(zip(self.outputs, self.cholesky, strict=True)):
+            shift = plus(*(times(scores[:, j, None, None], entry) for j, entry in enumerate(row)))
+            value = self.mean[..., i] + shift
+            values[name] = self.xp.named("node", self.xp.exp(value) if self.logarithmic[i] else value)
+        return values
+
+    def _root(self, variance: Any, may_cancel: bool) -> Any:
+        floored = self.xp.maximum(variance, VARIANCE_FLOOR) if may_cancel else variance + VARIANCE_FLOOR
+        return self.xp.named("output_std", self.xp.sqrt(floored))

@@ -1,0 +1,1 @@
+"""Second stages: decisions that wait until the uncertain outputs are known."""

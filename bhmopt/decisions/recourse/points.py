@@ -1,0 +1,231 @@
+"""Points of the outputs' distribution that move with the inputs, for the scenarios of a second stage."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from bhmopt.decisions.integration.normals import Normals
+from bhmopt.decisions.integration.selection import FEW_MEMBERS
+from bhmopt.decisions.integration.unknowns import Numbers, Unknowns, Variables
+from bhmopt.decisions.source import Source, current_values
+from bhmopt.errors import ModelError
+from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.scenarios.compression import compress, reweight
+from bhmopt.scenarios.quadrature import spread_points
+
+#: The standard score at which the sample ends, and the one beyond which the tail's mean is that.
+REACH, _EDGE = 4.0, 3.7622
+_INFLATION = 1.25
+_BANDWIDTH = 0.15
+_CHUNK_ENTRIES = 250_000
+#: A scenario follows its slopes at the anchor for about this share of each input's range.
+_TRUST = 0.2
+
+
+def normal_sample(dimension: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted standard scores (count, dimension), with the right mean and covariance.
+
+    One dimension gets an even grid, and a point for each tail. More get Sobol points of a wider normal.
+    """
+    if dimension == 1:
+        edges = np.linspace(-_EDGE, _EDGE, count - 1)
+        scores = np.concatenate([[-REACH], (edges[1:] + edges[:-1]) / 2, [REACH]])[:, None]
+        weights = np.diff(ndtr(edges), prepend=0, append=1)
+    else:
+        from scipy.stats import qmc
+
+        cube = qmc.Sobol(dimension, rng=0).random_base2((count - 1).bit_length())[:count]
+        inflation = _INFLATION ** min(1, 3 / dimension)
+        scores = np.clip(inflation * ndtri(cube), -REACH, REACH)
+        weights = np.exp((inflation**-2 - 1) * (scores**2).sum(axis=1) / 2)
+    weights /= weights.sum()
+    matched = reweight(weights, _two_moments(scores))
+    return scores, matched if (matched > 0).all() else weights
+
+
+def _two_moments(scores: np.ndarray) -> np.ndarray:
+    rows, columns = np.triu_indices(scores.shape[1])
+    return np.column_stack([scores, scores[:, rows] * scores[:, columns] - (rows == columns)])
+
+
+def shape_features(scores: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """About `count` kinks, in all directions, that scenarios must integrate before any cost is known."""
+    cube = spread_points(count, scores.shape[1] + 1)
+    directions = ndtri(cube[:, 1:].clip(1e-9)) + 1e-9
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    kinks = np.maximum(scores @ directions.T - 2.8 * cube[:, 0] ** 1.3, 0)
+    means = weights @ kinks
+    # A kink in the tail counts for more than its mean, since CVaR and dear failures live there.
+    return np.column_stack([(kinks - means) / np.sqrt(means + 1e-4), 30 * _two_moments(scores)])
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Points of the mixture, on the log scale for outputs with a log link."""
+
+    values: np.ndarray
+    #: (members, points): each member's share of the density.
+    shares: np.ndarray
+
+
+def transported(normals: Normals, scores: np.ndarray) -> Draw:
+    """Rosenblatt's map from standard scores to the mixture at one point: each output given those before."""
+    size = max(1, _CHUNK_ENTRIES // len(normals.weights))
+    parts = [_transported(normals, scores[start : start + size]) for start in range(0, len(scores), size)]
+    return Draw(np.vstack([part.values for part in parts]), np.hstack([part.shares for part in parts]))
+
+
+def _transported(normals: Normals, scores: np.ndarray) -> Draw:
+    shares = np.repeat(normals.weights[:, None], len(scores), axis=1)
+    values = np.empty(scores.shape)
+    residuals: list[np.ndarray] = []
+    for i, row in enumerate(normals.cholesky):
+        mean, std = normals.mean[..., i] + sum(a * r for a, r in zip(row, residuals, strict=False)), row[i]
+        values[:, i] = _quantiles(shares, mean, std, scores[:, i])
+        residuals.append((values[:, i] - mean) / std)
+        density = np.log(shares + 1e-300) - np.log(std) - residuals[i] ** 2 / 2
+        shares = np.exp(density - density.max(axis=0))
+        shares /= shares.sum(axis=0)
+    return Draw(values, shares)
+
+
+@np.errstate(all="ignore")
+def _quantiles(shares: np.ndarray, mean: np.ndarray, std: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    centre = (shares * mean).sum(axis=0)
+    spread = np.sqrt((shares * ((mean - centre) ** 2 + std**2)).sum(axis=0))
+    if len(shares) == 1:
+        return centre + spread * scores
+    offset, slope = (centre + spread * scores - mean) / std, spread / std
+
+    def gap(shift: Any) -> np.ndarray:
+        below = np.einsum("mp,mp->p", shares, ndtr(offset + slope * shift))
+        return ndtri(below.clip(1e-15, 1 - 1e-15)) - scores
+
+    return centre + spread * (scores + Numbers().root(gap, 0.0))
+
+
+class MovingPoints:
+    """A weighted sample of the outputs, and a formula in the inputs for any of its points:
+
+        y[s](x) = μ(x) + L(x) (z[s] + G[s] h(x − x₀)).
+
+    μ and L Lᵀ are the mean and covariance of a few weighted members. z and G make each point, and its slopes,
+    those of the whole posterior at the anchor x₀; h is a tanh that ends their say far from there.
+    A few members with no spread of their own are themselves the sample.
+    """
+
+    def __init__(self, source: Source, outputs: tuple[str, ...], count: int, block: Any) -> None:
+        self.source, self.outputs = source, outputs
+        self.low, self.high = source.ranges()
+        normals = self._normals(self.point()[None])
+        if not np.isfinite(normals.mean).all():
+            raise self._no_value(self.point())
+        self.logarithmic = normals.logarithmic
+        _, between, within = (np.diagonal(np.atleast_2d(moment[0])) for moment in normals.moments)
+        self.scales = np.where(between + within > 0, np.sqrt(np.abs(between + within)), 1.0)
+        self.discrete = len(source.members) <= FEW_MEMBERS and not within.any()
+        # Draws with next to no spread of their own would make the quantiles a staircase.
+        self.bandwidth = _BANDWIDTH * bool((within < (_BANDWIDTH / 5) ** 2 * between).any())
+        self.scores, self.weights = normal_sample(len(outputs), count)
+        if self.discrete:
+            self.scores, self.weights = np.zeros((len(source.members), len(outputs))), source.weights
+        self.rows, self.member_weights = self._few_members()
+        self.xp = BlockAlgebra(block)
+        self.unknowns = Variables(self.xp)
+        normals = source.expressions(self.rows, self.member_weights, self.xp).marginal(outputs)
+        self.frame = self._frame(normals, self.unknowns)
+        self.initialize()
+
+    def point(self) -> np.ndarray:
+        """The current inputs, with the middle of the range for one that is not set."""
+        values = current_values(self.source.inputs)
+        return np.where(np.isnan(values), (self.low + self.high) / 2, values)
+
+    def initialize(self) -> tuple[np.ndarray, np.ndarray]:
+        """Set the variables of the frame, and return its values."""
+        numbers = Numbers()
+        frame = self._frame_at(self.point(), numbers)
+        self.xp.initialize()
+        self.unknowns.assign(numbers.values)
+        return frame
+
+    def draw(self, x: np.ndarray, chosen: Any = slice(None)) -> Draw:
+        """Points of the sample at `x`, from the whole posterior."""
+        normals = self._normals(x[None])
+        if not np.isfinite(normals.mean).all():
+            raise self._no_value(x)
+        if self.discrete:
+            return Draw(normals.mean[chosen, 0], np.eye(len(self.weights))[:, chosen])
+        return transported(normals.smoothed(self.bandwidth), self.scores[chosen])
+
+    def physical(self, values: np.ndarray) -> np.ndarray:
+        return np.where(self.logarithmic, np.exp(values * self.logarithmic), values)
+
+    def formulas(self, chosen: np.ndarray, x: np.ndarray, xp: BlockAlgebra, *, slopes: bool) -> np.ndarray:
+        """Expressions (chosen, outputs) for those points in physical units, exact at `x`."""
+        centre, factor = self.frame
+        if self.discrete:
+            values = centre[chosen] * self.scales
+        else:
+            scores = here = self._standardised(x, chosen)
+            for i in np.flatnonzero(self.low < self.high) if slopes else ():
+                span = self.high[i] - self.low[i]
+                step = 1e-4 * (-1 if x[i] > self.low[i] + span / 2 else 1)
+                slope = (self._standardised(x + step * span * np.eye(len(x))[i], chosen) - here) / step
+                if np.abs(slope).max() > 1e-3:
+                    move = xp.tanh((self.source.inputs[i] - float(x[i])) / float(_TRUST * span))
+                    scores = scores + _TRUST * slope * objects([xp.named("move", move)])
+            values = (centre + xp.matmul(scores.astype(object), factor.T)) * self.scales
+        values[:, self.logarithmic] = xp.exp(values[:, self.logarithmic])
+        return values
+
+    def _standardised(self, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        centre, factor = self._frame_at(x, Numbers())
+        gaps = self.draw(x, chosen).values / self.scales - centre
+        return np.linalg.lstsq(factor, gaps.T, rcond=1e-7)[0].T
+
+    def _normals(self, x: np.ndarray) -> Normals:
+        return self.source.normals(x, None, self.source.weights).marginal(self.outputs)
+
+    def _frame_at(self, x: np.ndarray, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]:
+        normals = self.source.normals(x[None], self.rows, self.member_weights)
+        return self._frame(normals.marginal(self.outputs), numbers)
+
+    def _frame(self, normals: Normals, unknowns: Unknowns) -> tuple[np.ndarray, np.ndarray]:
+        """μ and L in units of `scales`. Every scenario uses them, so variables keep that short."""
+        factor = np.zeros((len(self.outputs),) * 2, dtype=object if normals.xp.symbolic else float)
+        if self.discrete:
+            return unknowns.define("scaled_mean", normals.mean[:, 0] / self.scales), factor
+        matched = normals.matched()
+        entries = np.concatenate(
+            [np.ravel(entry) / self.scales[i] for i, row in enumerate(matched.cholesky) for entry in row]
+        )
+        factor[np.tril_indices(len(factor))] = unknowns.define("scaled_factor", entries)
+        return unknowns.define("scaled_mean", matched.mean[0] / self.scales), factor
+
+    @np.errstate(all="ignore")
+    def _few_members(self) -> tuple[np.ndarray, np.ndarray]:
+        """Members with the posterior's mean and covariance over the inputs' ranges."""
+        weights = self.source.weights
+        if len(weights) <= FEW_MEMBERS:
+            return np.arange(len(weights)), weights
+        count = 24 if self.source.predictor.needs_solve else 64
+        cube = np.clip(1.1 * spread_points(count, len(self.low)) - 0.05, 0, 1)
+        normals = self._normals(np.vstack([self.point(), self.low + cube * (self.high - self.low)]))
+        centre, between, within = normals.moments
+        stds = np.sqrt(np.diagonal(between + within, axis1=1, axis2=2))
+        parts = [gaps := (normals.mean - centre) / stds]
+        for i, j in itertools.combinations_with_replacement(range(len(self.outputs)), 2):
+            own = normals.covariance[..., i, j] / (stds[:, i] * stds[:, j])
+            parts.append((gaps[..., i] * gaps[..., j] + own)[..., None] / 2)
+        features = np.concatenate(parts, axis=2).reshape(len(weights), -1)
+        features = features[:, np.isfinite(features).all(axis=0)]
+        features -= weights @ features
+        return compress(features, features[:, :0], enough=lambda _, error: error < 5e-3, limit=count * 2 // 3)
+
+    def _no_value(self, x: np.ndarray) -> ModelError:
+        at = dict(zip(self.source.predictor.inputs, x.tolist(), strict=True))
+        return ModelError(f"The model has no value at {at} for part of the distribution. Bound the inputs.")

@@ -1,0 +1,206 @@
+"""The expectation and the CVaR of a second stage's cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.collections import ComponentSet
+
+from bhmopt.decisions.integration.measures import Measure
+from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.integration.unknowns import assign
+from bhmopt.decisions.recourse.second_stage import Recourse
+from bhmopt.decisions.risk import Risk, own_rows
+from bhmopt.decisions.source import current_values, free_variables
+from bhmopt.errors import LimitError, ModelError
+
+#: By how many of its standard deviations a slope may be off. The regret is about half its square.
+_SLOPE_TOLERANCE = 0.03
+_SHIFTS = (-8, -4, -2, -1, 1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class TailMean(Measure):
+    """The mean of the highest 1 − `level` of the losses: their expectation at level 0."""
+
+    formula: Any = None
+    level: float = 0.0
+    name: ClassVar[str] = "recourse"
+
+    def on(self, losses: np.ndarray, weights: np.ndarray) -> tuple[float, float, np.ndarray]:
+        """The value, the threshold, and the factor by which each loss's weight counts."""
+        order = np.argsort(-losses)
+        before = np.cumsum(weights[order]) - weights[order]
+        factors = np.empty(len(losses))
+        factors[order] = np.clip((1 - self.level - before) / weights[order], 0, 1) / (1 - self.level)
+        return float(weights @ (factors * losses)), float(losses[factors > 0].min()), factors
+
+
+class RecourseRisk(Risk):
+    """Σ w[s] loss[s] or, after Rockafellar and Uryasev, t + Σ w[s] e[s] / (1 − level), e ≥ max(loss − t, 0).
+
+    Both are upper bounds that are tight where the solver pushes them down, and after `initialize`.
+    """
+
+    measure: TailMean
+
+    def __init__(self, owner: Any, name: str, recourse: Recourse, level: float) -> None:
+        points = recourse.points
+        highest = 0.999 if len(points.outputs) == 1 else 1 - 10 / len(points.weights)
+        if level > highest and not points.discrete:
+            way_out = "" if len(points.outputs) == 1 else ", or give recourse a larger sample="
+            raise LimitError(
+                f"The sample is too thin for a CVaR at {level}. Stay at or below {highest:.4g}{way_out}."
+            )
+        super().__init__(owner, name, recourse.sense * recourse.units, TailMean(level=level))
+        self.recourse = recourse
+        losses = recourse.initialize()
+        finite = losses[np.isfinite(losses)]
+        #: The unit of t and e.
+        self.scale = float((finite.std() or np.abs(finite).max()) if len(finite) else 0) or 1.0
+        recourse.risks.append(self)
+        self.declare()
+
+    @property
+    def scenarios(self) -> int:
+        return len(self.recourse.scenarios)
+
+    def declare(self) -> None:
+        self.block = block = self.fresh_algebra().block
+        if self.measure.level:
+            losses = [scenario.loss for scenario in self.recourse.scenarios]
+            block.threshold = pyo.Var(initialize=0.0)
+            block.excess = pyo.Var(range(len(losses)), bounds=(0, None), initialize=0.0)
+            rule = {
+                s: block.excess[s] >= loss / self.scale - block.threshold for s, loss in enumerate(losses)
+            }
+            block.excess_bound = pyo.Constraint(range(len(losses)), rule=rule)
+        self.expression.set_value(self.factor * self.body(dict(enumerate(self.recourse.probabilities))))
+        self.initialize()
+
+    def body(self, weights: dict[int, float]) -> Any:
+        """The pure number, on the scenarios at these positions."""
+        if not self.measure.level:
+            return pyo.quicksum(float(w) * self.recourse.scenarios[s].loss for s, w in weights.items())
+        excess = pyo.quicksum(float(w) * self.block.excess[s] for s, w in weights.items())
+        return self.scale * (self.block.threshold + excess / (1 - self.measure.level))
+
+    def initialize(self) -> None:
+        losses = self.recourse.initialize()
+        if self.measure.level and np.isfinite(losses).all():
+            threshold = self.measure.on(losses, self.recourse.probabilities)[1]
+            self.block.threshold.value = threshold / self.scale
+            assign(self.block.excess, np.maximum(losses - threshold, 0) / self.scale)
+
+    def keep_only(self, positions: range, probability: float) -> None:
+        """Turn a copy of the model into a subproblem with these scenarios, and that `probability`."""
+        recourse = self.recourse
+        for s in set(range(self.scenarios)) - set(positions):
+            recourse.scenarios[s].deactivate()
+            for name in recourse.outputs:
+                recourse.block.placement.equations[s, name].deactivate()
+            if self.measure.level:
+                self.block.excess_bound[s].deactivate()
+        weights = {s: recourse.probabilities[s] / probability for s in positions}
+        self.expression.set_value(self.factor * self.body(weights))
+
+    def value(self) -> float:
+        losses = self.recourse.initialize()
+        return (
+            self.measure.on(losses, self.recourse.probabilities)[0] if np.isfinite(losses).all() else np.nan
+        )
+
+    def assess(self) -> Assessment:
+        recourse, weights = self.recourse, self.recourse.points.weights
+        loaded = current_values([self.expression / self.factor])[0]
+        self.initialize()
+        in_model = self.value()
+        # A solution in which the bound is tight stands, however the model uses it.
+        slack = loaded - in_model > 1e-4 * (self.scale + 1e-2 * abs(in_model))
+        if slack and (misuse := self._misuse(certain=False)):
+            raise ModelError(misuse)
+        trial = recourse.trial()
+        if trial.failed.any():
+            return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), recourse.obstacle())
+        value, influence, slopes, scale = self._on_sample()
+        error = np.nan_to_num(abs(in_model - value) / scale, nan=np.inf)
+        slope_error = np.abs(recourse.probabilities @ slopes[recourse.chosen]).max(initial=0)
+        settled = error <= self.measure.tolerance and slope_error <= _SLOPE_TOLERANCE
+        noise = trial.draw.shares @ (weights * influence) * self.owner.source.predictor.members_are_draws
+        return Assessment(value, in_model, float(error), bool(settled), noise)
+
+    def anchor(self) -> None:
+        features = np.zeros(0)
+        if not self.recourse.trial().failed.any():
+            _, influence, slopes, _ = self._on_sample()
+            features = np.column_stack(
+                [_standardised(influence[:, None], self.recourse.points.weights), slopes]
+            )
+        self.recourse.anchor(features)
+
+    def rebuild(self) -> None:
+        self.recourse.rebuild()
+
+    def obstacle(self) -> str:
+        return self._misuse(certain=True) or self.recourse.obstacle()
+
+    def _on_sample(self) -> tuple[float, np.ndarray, np.ndarray, float]:
+        """The value; each point's influence on it, and standardised on its slopes; the scale of errors."""
+        points, responses = self.recourse.points, self.recourse.trial().responses
+        value, threshold, factors = self.measure.on(responses.losses, points.weights)
+        influence = factors * (responses.losses - threshold)
+        influence -= points.weights @ influence
+        # The inputs move the outputs' location and their spread.
+        spreading = (responses.output_slopes[:, :, None] * points.scores[:, None]).reshape(len(factors), -1)
+        parts = [np.ones(len(factors)), responses.first_stage_slopes, responses.output_slopes, spreading]
+        slopes = factors[:, None] * np.column_stack(parts)
+        if len(points.outputs) == 1:
+            # Shifted along the grid, they are the slopes at nearby decisions: this crowds scenarios at kinks.
+            rows, own = np.arange(len(slopes)), slopes[:, :-1]
+            slopes = np.column_stack([slopes, *(own[(rows + shift).clip(0, rows[-1])] for shift in _SHIFTS)])
+        scale = self.measure.error_scale(np.array(value), np.sqrt(points.weights @ influence**2))
+        return value, influence, _standardised(slopes, points.weights), float(scale)
+
+    def _misuse(self, *, certain: bool) -> str:
+        """Names what gains from a worse second stage or, unless `certain`, what may."""
+        users = [
+            (user, body, gain) for user, body, gain in own_rows(self.owner.model()) if gain or not certain
+        ]
+        here, values = np.nan_to_num(self.value()), []
+        for value in (here, here + 1e-3 * (self.scale + abs(here))):
+            with self.replaced_by(value):
+                values.append(current_values([body for _, body, _ in users]))
+        for (user, _, gain), change in zip(users, np.nan_to_num(values[1] - values[0]), strict=True):
+            if change and gain * change >= 0:
+                advice = "a profit: maximise it, or bound it below."
+                if self.recourse.sense > 0:
+                    advice = "a cost: minimise it, or bound it above. A profit needs sense=pyo.maximize."
+                return (
+                    f"'{user.name}' can gain from a worse '{self.expression.name}', so a solver does not "
+                    f"choose the best second stage. Its rule returns {advice}"
+                )
+        return ""
+
+
+def recourse_risks(program: Any, caller: str) -> list[RecourseRisk]:
+    risks = [risk for risk in program.risks if isinstance(risk, RecourseRisk)]
+    if not risks:
+        raise ModelError(
+            f"{caller} needs a model with the expectation or CVaR of an UncertainBlock's recourse."
+        )
+    return risks
+
+
+def first_stage_variables(risks: Sequence[RecourseRisk]) -> list[Any]:
+    """The free variables that reach a second stage, directly or through the predictor."""
+    groups = ([*free_variables(r.owner.source.inputs), *r.recourse.solver.first_stage] for r in risks)
+    return list(ComponentSet(variable for group in groups for variable in group))
+
+
+def _standardised(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Centred, with unit spread. A feature that is constant but for the solver's tolerance stays small."""
+    mean = weights @ features
+    spread = np.sqrt(weights @ (features - mean) ** 2)
+    return (features - mean) / (spread + 1e-2 * np.abs(mean) + 1e-6 * spread.max() + 1e-300)

@@ -1,0 +1,240 @@
+"""A second stage that responds to the outputs: a sub-block for each scenario, judged on a larger sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+from pyomo.core.base.componentuid import ComponentUID
+
+from bhmopt.decisions.recourse.points import Draw, MovingPoints, shape_features
+from bhmopt.decisions.recourse.stage_solver import Responses, StageSolver, build_stage, rule_outputs
+from bhmopt.decisions.source import current_values
+from bhmopt.display import Report
+from bhmopt.errors import LimitError, ModelError
+from bhmopt.expressions import BlockAlgebra
+from bhmopt.expressions.units import magnitude
+from bhmopt.scenarios.compression import compress
+
+#: The most scenarios that are chosen from a larger sample, and the largest sample.
+MAX_CHOSEN, MAX_SAMPLE = 400, 20_000
+_ANCHORS = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The second stage over the whole sample, at one first stage."""
+
+    x: np.ndarray
+    draw: Draw
+    outputs: np.ndarray
+    responses: Responses
+
+    @property
+    def failed(self) -> np.ndarray:
+        return np.isnan(self.responses.losses)
+
+
+class Recourse(Report):
+    """What `UncertainBlock.recourse` returns. Give it to that block's `expectation` or `cvar`.
+
+    Attributes:
+        scenarios: The sub-blocks, each with the components that the rule declared.
+        probabilities: Their weights.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        block: Any,
+        rule: Callable[..., Any],
+        sense: int,
+        scenarios: int | None,
+        sample: int | None,
+    ) -> None:
+        self.owner, self.block, self.sense = owner, block, sense
+        signature = owner.source.predictor.signature
+        self.outputs = rule_outputs(rule, signature)
+        self.count, sample = _sizes(len(self.outputs), scenarios, sample)
+        block.distribution, block.scenario_0 = pyo.Block(), pyo.Block()
+        self.points = points = MovingPoints(owner.source, self.outputs, sample, block.distribution)
+        centre = points.weights @ points.physical(points.draw(points.point()).values)
+        self._spreads = points.scales * np.where(points.logarithmic, centre, 1)
+        values = dict(zip(self.outputs, centre.tolist(), strict=True))
+        self.units = build_stage(block.scenario_0, rule, values, signature, sense)
+        self.scenarios = [block.scenario_0]
+        #: Each scenario's variables, in the order of the solver's.
+        self._variables: list[list[Any]] = []
+        self._solver: StageSolver | None = None
+        self._known: dict[str, tuple[bytes, Any]] = {}
+        self._starts = {uid: variable.value or 0.0 for uid, variable in self._paths().items()}
+        self._anchors: list[np.ndarray] = []
+        self._required: set[int] = set()
+        self._anchor: np.ndarray | None = None
+        self._stale = True
+        self.risks: list[Any] = []
+        self.rebuild()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_solver": None, "_known": {}, "_variables": []}
+
+    @property
+    def solver(self) -> StageSolver:
+        if self._solver is None or not self._solver.is_current():
+            self._solver, self._known, self._variables = StageSolver(self.scenarios[0], self.outputs), {}, []
+        return self._solver
+
+    def table(self) -> pd.DataFrame:
+        """A row for each scenario: its probability, its outputs, and what the rule returned."""
+        rows = [
+            [weight, *current_values([s.output[name].y for name in self.outputs] + [self.sense * s.loss])]
+            for weight, s in zip(self.probabilities, self.scenarios, strict=True)
+        ]
+        return pd.DataFrame(
+            rows, columns=["probability", *self.outputs, "cost" if self.sense > 0 else "profit"]
+        )
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        sizes = f"{len(self.scenarios)} scenarios, judged on {len(self.points.weights):,} points"
+        return [f"Recourse {self.block.name}: {sizes}", self.table()]
+
+    def initialize(self) -> np.ndarray:
+        """Put each scenario at the current inputs, with its best second stage. Returns the losses."""
+        solver = self.solver
+        self.points.initialize()
+        outputs = self._scenario_outputs()
+        responses = self._remembered("scenarios", outputs, lambda: solver.solve(outputs, self._start()))
+        if len(self._variables) != len(self.scenarios):
+            paths = [ComponentUID(variable, context=self.scenarios[0]) for variable in solver.own]
+            self._variables = [[path.find_component_on(s) for path in paths] for s in self.scenarios]
+        for scenario, own, y, values in zip(
+            self.scenarios, self._variables, outputs, responses.values, strict=True
+        ):
+            variables = [*own, *(scenario.output[name].y for name in self.outputs)]
+            for variable, value in zip(variables, [*values.tolist(), *y.tolist()], strict=True):
+                variable.set_value(value, skip_validation=True)
+        return responses.losses
+
+    def trial(self) -> Trial:
+        """Solve the second stage at every point of the sample, with the first stage where it is."""
+        x, solver = self.points.point(), self.solver
+
+        def run() -> Trial:
+            draw = self.points.draw(x)
+            outputs = self.points.physical(draw.values)
+            return Trial(x, draw, outputs, solver.solve(outputs, self._start()))
+
+        return self._remembered("sample", x, run)
+
+    def obstacle(self) -> str:
+        """Where the second stage has no solution, in words; empty if it always has one."""
+        trial, weights = self.trial(), self.points.weights
+        if not trial.failed.any():
+            return ""
+        example = trial.outputs[np.argmax(weights * trial.failed)]
+        at = ", ".join(f"{name} = {value:.6g}" for name, value in zip(self.outputs, example, strict=True))
+        return (
+            f"The second stage '{self.block.name}' is infeasible (or unbounded) for "
+            f"{100 * weights @ trial.failed:.3g}% of the distribution, for example at {at}. "
+            "Give it a way out at a price, such as a penalised slack variable. If an output cannot be "
+            "negative, fit it as positive."
+        )
+
+    def anchor(self, features: np.ndarray) -> None:
+        """Have the next scenarios match these features of the sample, and hold its hardest points."""
+        trial, weights = self.trial(), self.points.weights
+        if trial.failed.any():
+            # The first stage may be able to make room for the failures that lie farthest out.
+            failed, scores = np.flatnonzero(trial.failed), self.points.scores
+            directions = np.vstack([scores[failed].mean(axis=0), scores[failed[:: 1 + len(failed) // 32]]])
+            self._required |= set(failed[np.argmax(scores[failed] @ directions.T, axis=0)].tolist())
+        else:
+            self._anchors = [*self._anchors, features - weights @ features][-_ANCHORS * len(self.risks) :]
+        self._anchor, self._stale = trial.x, True
+
+    def rebuild(self) -> None:
+        """Choose the scenarios, if anything was anchored since the last time."""
+        if not self._stale:
+            return
+        self.chosen, self.probabilities = self._choice()
+        for position in range(len(self.scenarios), len(self.chosen)):
+            self.scenarios.append(self.scenarios[0].clone())
+            self.block.add_component(f"scenario_{position}", self.scenarios[-1])
+        while len(self.scenarios) > len(self.chosen):
+            self.block.del_component(self.scenarios.pop())
+        self._variables = []
+        self.block.del_component("placement")
+        self.block.placement = placement = pyo.Block()
+        xp, points = BlockAlgebra(placement), self.points
+        x = points.point() if self._anchor is None else self._anchor
+        self.formulas = points.formulas(self.chosen, x, xp, slopes=self._anchor is not None)
+        placement.equations = self.ties(self.formulas)
+        self._stale = False
+        self.initialize()
+        for risk in self.risks:
+            risk.declare()
+
+    def ties(self, formulas: np.ndarray) -> Any:
+        """Equations that put the outputs of the first scenarios at these rows of `formulas`."""
+        equations = {
+            (s, name): (magnitude(self.scenarios[s].output[name].y) - formula) / size == 0
+            for s, row in enumerate(formulas)
+            for name, size, formula in zip(self.outputs, self._spreads.tolist(), row, strict=True)
+        }
+        return pyo.Constraint(list(equations), rule=equations)
+
+    def _choice(self) -> tuple[np.ndarray, np.ndarray]:
+        scores, weights = self.points.scores, self.points.weights
+        exact = _independent(self._anchors, weights)
+        limit = min(self.count + exact.shape[1], MAX_CHOSEN)
+        if self.points.discrete or max(limit, self.count) >= len(weights):
+            return np.arange(len(weights)), weights
+        loose = shape_features(scores, weights, 8 * limit)
+        chosen, found = compress(loose, exact, enough=lambda *_: False, limit=limit)
+        extra = np.setdiff1d(list(self._required), chosen).astype(int)
+        chosen, found = np.concatenate([chosen, extra]), np.concatenate([found, weights[extra]])
+        order = np.argsort(scores[chosen, 0])
+        return chosen[order], found[order] / found.sum()
+
+    def _scenario_outputs(self) -> np.ndarray:
+        values = current_values(self.formulas.ravel().tolist()).reshape(self.formulas.shape)
+        if np.isnan(values).any():
+            return self.points.physical(self.points.draw(self.points.point(), self.chosen).values)
+        return values
+
+    def _paths(self) -> dict[ComponentUID, Any]:
+        return {ComponentUID(variable, context=self.scenarios[0]): variable for variable in self.solver.own}
+
+    def _start(self) -> np.ndarray:
+        """The values that the rule left. They never change, so neither does the result of a solve."""
+        return np.array([self._starts.get(uid, v.value or 0.0) for uid, v in self._paths().items()])
+
+    def _remembered(self, kind: str, values: np.ndarray, compute: Callable[[], Any]) -> Any:
+        key = self.solver.state() + values.tobytes()
+        if kind not in self._known or self._known[kind][0] != key:
+            self._known[kind] = key, compute()
+        return self._known[kind][1]
+
+
+def _sizes(outputs: int, scenarios: Any, sample: Any) -> tuple[int, int]:
+    for name, value, least in (("scenarios", scenarios, 2), ("sample", sample, 16)):
+        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+            raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    scenarios = int(scenarios or (24 if outputs == 1 else 64))
+    sample = int(sample or max(257 if outputs == 1 else 1024, scenarios))
+    if max(sample, scenarios) > MAX_SAMPLE or MAX_CHOSEN < scenarios < sample:
+        raise LimitError(
+            f"{scenarios:,} scenarios from a sample of {sample:,} is over the limit: at most {MAX_CHOSEN} "
+            f"are chosen from a larger sample, and a sample has at most {MAX_SAMPLE:,} points. With sample= "
+            "equal to scenarios=, every point is a scenario."
+        )
+    return scenarios, sample
+
+
+def _independent(anchors: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """The anchors' features without those that the others imply, since each costs a scenario."""
+    features = np.column_stack([np.zeros((len(weights), 0)), *anchors])
+    _, sizes, directions = np.linalg.svd(features * np.sqrt(weights)[:, None], full_matrices=False)
+    return features @ directions[sizes > 3e-3].T

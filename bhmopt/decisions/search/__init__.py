@@ -1,0 +1,1 @@
+"""Solving a model with uncertain blocks, and what is reported of its solution."""

@@ -1,0 +1,186 @@
+"""A user's model seen as a stochastic program: its decisions, its risk measures, and its state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+from pyomo.common.collections import ComponentMap, ComponentSet
+from pyomo.repn import generate_standard_repn
+
+from bhmopt.decisions.block import UncertainBlockData
+from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
+from bhmopt.errors import ModelError
+from bhmopt.expressions.algebra import is_number
+from bhmopt.solver.ipopt.solution import fixed_values_miss
+
+
+@dataclass(frozen=True)
+class State:
+    """Values of the model's variables and of the suffixes that a solver fills, to go back to."""
+
+    variables: list[Any]
+    values: list[float | None]
+    suffixes: list[tuple[Any, list[Any]]]
+
+    def restore(self) -> None:
+        for variable, value in zip(self.variables, self.values, strict=True):
+            variable.set_value(value, skip_validation=True)
+        for suffix, entries in self.suffixes:
+            suffix.clear()
+            suffix.update(entries)
+
+
+class Program:
+    def __init__(self, model: Any) -> None:
+        if not hasattr(model, "block_data_objects"):
+            raise ModelError(f"solve needs a Pyomo model or block, not {type(model).__name__}.")
+        self.model = model
+        self.blocks = [b for b in model.block_data_objects(active=True) if isinstance(b, UncertainBlockData)]
+        self.risks: list[Risk] = [risk for block in self.blocks for risk in block.risks.values()]
+        objectives = list(model.component_data_objects(pyo.Objective, active=True))
+        if len(objectives) > 1:
+            names = ", ".join(objective.name for objective in objectives)
+            raise ModelError(f"The model has several active objectives ({names}). Deactivate all but one.")
+        self.objective = objectives[0] if objectives else None
+        self.sense = int(objectives[0].sense) if objectives else 1
+        feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
+        # One block's measure can feed another block, but its own variables are no decisions.
+        self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
+
+    def require_used_blocks(self) -> None:
+        """Outside the solve, a measure would lose its equations and its check against the posterior."""
+        solved = set(map(id, self.blocks))
+        absent = {
+            id(risk.expression): risk
+            for block in self.model.model().block_data_objects()
+            if isinstance(block, UncertainBlockData) and id(block) not in solved
+            for risk in block.risks.values()
+        }
+        if not absent:
+            return
+        stack = [
+            c.expr for c in self.model.component_data_objects((pyo.Objective, pyo.Constraint), active=True)
+        ]
+        seen = {}
+        while stack:
+            node = stack.pop()
+            if risk := absent.get(id(node)):
+                raise ModelError(
+                    f"'{risk.expression.name}' is in use, but '{risk.owner.name}' is deactivated or outside "
+                    f"'{self.model.name}'. Include the block in the solve, or deactivate what uses it."
+                )
+            if id(node) not in seen and not is_number(node) and node.is_expression_type():
+                seen[id(node)] = node
+                stack.extend(node.args)
+
+    def state(self) -> State:
+        variables = list(ComponentSet([*self.decisions, *self.model.component_data_objects(pyo.Var)]))
+        suffixes = [
+            s for s in self.model.component_objects(pyo.Suffix, descend_into=False) if s.import_enabled()
+        ]
+        return State(variables, [v.value for v in variables], [(s, list(s.items())) for s in suffixes])
+
+    def initialize(self) -> None:
+        for block in self.blocks:
+            block.initialize()
+
+    def decision(self) -> np.ndarray:
+        return current_values(self.decisions)
+
+    def move_to(self, decision: np.ndarray) -> None:
+        for variable, value in zip(self.decisions, decision.tolist(), strict=True):
+            variable.set_value(value, skip_validation=True)
+
+    def ranges(self) -> np.ndarray:
+        """Where to start each decision, (2, decisions): in its bounds and, for an input, near the data."""
+        found = ComponentMap((v, finite_range(v, *variable_bounds(v))) for v in self.decisions)
+        for block in self.blocks:
+            for expression, (low, high) in zip(block.source.inputs, block.source.ranges().T, strict=True):
+                feeding = free_variables([expression])
+                if len(feeding) == 1 and feeding[0] in found and (line := _line(expression, feeding[0])):
+                    ends = np.sort((np.array([low, high]) - line[0]) / line[1])
+                    found[feeding[0]] = np.clip(ends, *variable_bounds(feeding[0]))
+        return np.reshape([found[variable] for variable in self.decisions], (-1, 2)).T
+
+    @contextmanager
+    def substituted(self, bodies: Mapping[Risk, Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for risk, body in bodies.items():
+                stack.enter_context(risk.replaced_by(body))
+            yield
+
+    def objective_value(self, values: Mapping[Risk, float]) -> float:
+        """The objective if the measures had these values. NaN where a variable has none."""
+        if self.objective is None:
+            return 0.0
+        with self.substituted(values):
+            return float(current_values([self.objective.expr])[0])
+
+    def monte_carlo_error(self, assessments: Mapping[Risk, Assessment]) -> float:
+        """Measures of one predictor share its draws, so their errors add draw by draw."""
+        values = {risk: found.whole_posterior for risk, found in assessments.items()}
+        centre = self.objective_value(values)
+        by_sample: dict[tuple[int, int], Any] = {}
+        for risk, found in assessments.items():
+            step = float(np.linalg.norm(found.noise)) or 1e-6 * (abs(values[risk]) or 1)
+            if change := self.objective_value(values | {risk: values[risk] + step}) - centre:
+                key = (id(risk.owner.source.predictor), len(found.noise))
+                by_sample[key] = by_sample.get(key, 0.0) + found.noise * change / step
+        return float(np.linalg.norm(np.concatenate(list(by_sample.values())))) if by_sample else np.nan
+
+    def own_constraints(self) -> list[Any]:
+        """The active constraints that the user wrote."""
+        constraints = self.model.component_data_objects(pyo.Constraint, active=True)
+        return [constraint for constraint in constraints if not _inside_uncertain_block(constraint)]
+
+    def violations(self, values: Mapping[Risk, float]) -> list[tuple[float, str]]:
+        """The user's violated constraints, worst first: the relative amount, and a description."""
+        found = []
+        with self.substituted(values):
+            for constraint in self.own_constraints():
+                body = current_values([constraint.body])[0]
+                for bound, sign, words in ((constraint.lb, -1, "at least"), (constraint.ub, 1, "at most")):
+                    if bound is not None and (amount := sign * (body - bound) / (abs(bound) or 1)) > 1e-6:
+                        found.append(
+                            (amount, f"'{constraint.name}' is {body:.6g}, and must be {words} {bound:.6g}")
+                        )
+        return sorted(found, reverse=True)
+
+    def misfixed(self) -> str:
+        """Names a variable that is fixed outside its own bounds, if there is one."""
+        for variable in self.model.component_data_objects(pyo.Var, active=True):
+            value, bounds = variable.value, variable_bounds(variable)
+            if variable.fixed and value is not None and fixed_values_miss(np.array(value), *np.array(bounds)):
+                return f"'{variable.name}' is fixed at {value:g}, outside its bounds {variable.bounds}."
+        return ""
+
+    def outside_data(self) -> pd.DataFrame:
+        rows = []
+        for block in self.blocks:
+            signature = block.source.predictor.signature
+            for name, value in zip(signature.inputs, current_values(block.source.inputs), strict=True):
+                low, high = signature.data_bounds.get(name, (-np.inf, np.inf))
+                if max(low - value, value - high) > 1e-6 * (high - low):
+                    rows.append((block.name, name, value, low, high))
+        return pd.DataFrame(rows, columns=["block", "input", "value", "data_min", "data_max"])
+
+
+def _inside_uncertain_block(component: Any) -> bool:
+    block = component.parent_block()
+    while block is not None and not isinstance(block, UncertainBlockData):
+        block = block.parent_block()
+    return block is not None
+
+
+def _line(expression: Any, variable: Any) -> tuple[float, float] | None:
+    """Intercept and slope, if `expression` is the variable up to a change of units."""
+    if expression is variable:
+        return 0.0, 1.0
+    form = generate_standard_repn(expression, quadratic=False)
+    return (form.constant, form.linear_coefs[0]) if form.is_linear() and form.linear_coefs else None

@@ -1,0 +1,66 @@
+"""Gives probabilities a slope where they are flat, so that a solver far from the limit finds its way back."""
+
+from typing import Any
+
+import numpy as np
+
+from bhmopt.decisions.integration.measures import Probability
+from bhmopt.decisions.risk import CompactRisk, Risk, own_rows
+from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.source import current_values
+from bhmopt.expressions import NUMBERS, Algebra
+
+# The margin's scores below and above which the ramps begin, by the way that the model pushes a probability.
+_RAMPS = {1: (-1.0, None), -1: (None, 1.0), 0: (-3.0, 3.0)}
+
+
+class Slopes:
+    """Stand-ins that continue each probability below 0, or above 1, on the side that the model shuns.
+
+    Under a chance constraint of a usual level they equal the probability wherever it holds.
+    """
+
+    def __init__(self, program: Program) -> None:
+        risks = [
+            r for r in program.risks if isinstance(r, CompactRisk) and isinstance(r.measure, Probability)
+        ]
+        self.pushes = {risk: _push(program, risk) for risk in risks}
+
+    def stand_ins(self) -> dict[Risk, Any]:
+        return {
+            risk: risk.expression.expr + _ramps(risk.margin_score(symbolic=True), push, risk.xp)
+            for risk, push in self.pushes.items()
+        }
+
+    def lines(self) -> dict[Risk, Any]:
+        """Stand-ins that are flat nowhere: straight in the margin's score, and about right at 5% and 95%."""
+        return {risk: 0.5 + 0.45 / 1.645 * risk.margin_score(symbolic=True) for risk in self.pushes}
+
+    def are_exact(self) -> bool:
+        """Whether every stand-in equals its probability at the current point."""
+        return not any(
+            _ramps(risk.margin_score(symbolic=False), push, NUMBERS) for risk, push in self.pushes.items()
+        )
+
+
+def _ramps(score: Any, push: int, xp: Algebra) -> Any:
+    starts = zip((-1, 1), _RAMPS[push], strict=True)
+    return sum(
+        sign * (xp.sqrt(1 + xp.maximum(sign * (score - start), 0.0) ** 2) - 1) / 2
+        for sign, start in starts
+        if start is not None
+    )
+
+
+def _push(program: Program, risk: Risk) -> int:
+    """1 if objective and constraints all gain from a higher value, −1 if from a lower one, else 0."""
+    rows = list(own_rows(program.model))
+    bodies, likes = [body for _, body, _ in rows], [like for _, _, like in rows]
+
+    def at(value: float) -> np.ndarray:
+        with program.substituted(dict.fromkeys(program.risks, 0.5) | {risk: value}):
+            return current_values(bodies)
+
+    change = np.nan_to_num(at(0.6) - at(0.4))
+    pushes = set((np.sign(change) * likes)[change != 0].tolist())
+    return int(pushes.pop()) if len(pushes) == 1 else 0

@@ -1,0 +1,235 @@
+"""Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
+
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+
+from bhmopt.decisions.block import assessment_table
+from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.search.multistart import Attempt, Start, solve_each, solve_starts
+from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.solution import Solution
+from bhmopt.errors import ModelError, SolveError
+from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.solver.plugin.any_solver import available_solver
+from bhmopt.solver.plugin.interface import Ipopt
+
+_ROUNDS = 8
+_REFINED_OPTIMA = 3
+#: By default the search ends early if this many starts all reach one optimum.
+_AGREEING_STARTS = 8
+#: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
+_SAME = 5e-3
+_TINY = 1e-2
+
+
+@dataclass(frozen=True)
+class _Optimum:
+    attempt: Attempt
+    assessments: dict[Risk, Assessment]
+    objective: float
+    settled: bool
+
+
+def solve(
+    model: Any,
+    *,
+    solver: Any = None,
+    starts: int | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+) -> Solution:
+    """Find the best decision, load it into `model`, and say how far it can be trusted.
+
+    The scenarios are refined until every risk measure agrees with the whole posterior to 0.1%, and a
+    probability to 1% of its risk.
+
+    Args:
+        model: A Pyomo model, with any number of `bo.UncertainBlock`s.
+        solver: Any Pyomo solver, or its name. The default is `bhmopt_ipopt`.
+        starts: The number of starting points. The first is the model's own; the others vary only the
+            variables that feed uncertain blocks. The default is 4, plus 4 for each of those, up to 20;
+            it stops at 8 if they all agree.
+        seed: Shifts the starting points.
+        executor: Any `concurrent.futures.Executor`, to run the starts on. The result is the same.
+
+    Raises:
+        SolveError: If no start gives a solution. The model's variables then keep their values.
+    """
+    if starts is not None and not (isinstance(starts, int | np.integer) and starts >= 1):
+        raise ModelError(f"starts must be a whole number of at least 1, not {starts!r}.")
+    program = Program(model)
+    program.require_used_blocks()
+    before, undo = program.state(), ExitStack()
+    try:
+        ranges = program.ranges()
+        _scale_tiny_decisions(program, ranges, undo)
+        points = _starting_points(program, ranges, starts, seed)
+        solver = _scaled_ipopt(program, points) if solver is None else available_solver(solver)
+        spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+        attempts = solve_starts(program, solver, points[:first], executor)
+        if points[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
+            before.restore()
+            attempts += solve_starts(program, solver, points[first:], executor)
+        optima = _refined(program, solver, attempts, spans)
+        optima[0].attempt.state.restore()
+        _require_accuracy(program, optima[0])
+    except BaseException:
+        before.restore()
+        program.initialize()
+        raise
+    finally:
+        undo.close()
+    best, names = optima[0], [variable.name for variable in program.decisions]
+    rows = [(*optimum.attempt.decision, optimum.objective, optimum.attempt.starts) for optimum in optima]
+    return Solution(
+        objective=best.objective,
+        monte_carlo_error=program.monte_carlo_error(best.assessments),
+        decision=pd.Series(best.attempt.decision, index=names, dtype=float),
+        risks=assessment_table(best.assessments),
+        local_optima=pd.DataFrame(rows, columns=[*names, "objective", "starts"]),
+        outside_data=program.outside_data(),
+        starts=len(attempts),
+        failed_starts=sum(not attempt.outcome.optimal for attempt in attempts),
+    )
+
+
+def _starting_points(program: Program, ranges: np.ndarray, starts: int | None, seed: int) -> list[np.ndarray]:
+    (low, high), own = ranges, program.decision()
+    count = (starts or min(4 + 4 * len(own), 20)) if len(own) else 1
+    cube = spread_points(count - 1, len(own), shift=np.random.default_rng(seed).random(len(own)))
+    return [np.where(np.isnan(own), (low + high) / 2, own), *(low + cube * (high - low))]
+
+
+def _scale_tiny_decisions(program: Program, ranges: np.ndarray, undo: ExitStack) -> None:
+    """Ipopt starts 0.01 inside a bound, which is far from the data in tiny units. A user's scaling stands."""
+    sizes, model = np.abs(ranges).max(axis=0), program.model
+    tiny = np.flatnonzero((sizes > 0) & (sizes < _TINY))
+    if len(tiny) and not hasattr(model, "scaling_factor"):
+        model.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+        undo.callback(model.del_component, model.scaling_factor)
+        model.scaling_factor.update([(program.decisions[i], float(1 / sizes[i])) for i in tiny])
+
+
+def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:
+    """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
+    state, sizes = program.state(), []
+    for point in points[:5]:
+        program.move_to(point)
+        sizes.append(abs(program.objective_value({risk: risk.value() for risk in program.risks})))
+    state.restore()
+    typical = np.median([size for size in sizes if 0 < size < np.inf] or [np.inf])
+    factor = float(np.clip(10 / typical, 1, 1e8))
+    # Rounding in a large GP keeps Ipopt from its usual 1e-8. Only a tiny objective needs that,
+    # or thousands of scenarios, whose slacks each keep a distance from their bounds.
+    scenarios = max((risk.scenarios for risk in program.risks), default=1)
+    tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
+    return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
+
+
+def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.ndarray) -> list[_Optimum]:
+    """Anchor the scenarios at the best few optima and solve again, until those agree with the posterior."""
+    others: list[_Optimum] = []
+    for remaining in reversed(range(_ROUNDS)):
+        if program.risks and not any(attempt.outcome.optimal for attempt in attempts):
+            # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
+            attempts = _again(program, solver, attempts[:_REFINED_OPTIMA]) + attempts[_REFINED_OPTIMA:]
+        if not any(attempt.outcome.optimal for attempt in attempts):
+            break
+        optima = [_assessed(program, attempt) for attempt in _distinct(attempts, spans)]
+        optima.sort(key=lambda optimum: program.sense * optimum.objective)
+        leaders, others = optima[:_REFINED_OPTIMA], others + optima[_REFINED_OPTIMA:]
+        if not remaining or all(optimum.settled for optimum in leaders):
+            apart = [o for o in others if all(_differ(o.attempt, one.attempt, spans) for one in leaders)]
+            return leaders + apart
+        loose = [r for r in program.risks if not all(one.assessments[r].settled for one in leaders)]
+        for optimum in reversed(leaders):
+            optimum.attempt.state.restore()
+            for risk in loose or program.risks:
+                risk.anchor()
+        for risk in loose or program.risks:
+            risk.rebuild()
+        attempts = _again(program, solver, [optimum.attempt for optimum in leaders])
+    raise _failure(program, attempts)
+
+
+def _again(program: Program, solver: Any, attempts: list[Attempt]) -> list[Attempt]:
+    again = solve_each(program, solver, [Start(attempt.state) for attempt in attempts])
+    return [replace(new, starts=old.starts) for new, old in zip(again, attempts, strict=True)]
+
+
+def _differ(first: Attempt, second: Attempt, spans: np.ndarray) -> bool:
+    sizes = np.clip(np.maximum(np.abs(first.decision), np.abs(second.decision)), 1e-3 * spans, spans)
+    return bool((np.abs(first.decision - second.decision) > _SAME * sizes).any())
+
+
+def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:
+    kept: list[Attempt] = []
+    for attempt in (attempt for attempt in attempts if attempt.outcome.optimal):
+        twin = next((i for i, other in enumerate(kept) if not _differ(attempt, other, spans)), None)
+        if twin is None:
+            kept.append(attempt)
+        else:
+            kept[twin] = replace(kept[twin], starts=kept[twin].starts + attempt.starts)
+    return kept
+
+
+def _assessed(program: Program, attempt: Attempt) -> _Optimum:
+    attempt.state.restore()
+    assessments = {risk: risk.assess() for risk in program.risks}
+    # Assessing a second stage also makes the best of those scenarios that the solver had no reason to.
+    attempt = replace(attempt, state=program.state())
+    objective = program.objective_value({risk: found.whole_posterior for risk, found in assessments.items()})
+    in_model = program.objective_value({risk: found.in_model for risk, found in assessments.items()})
+    # A difference of measures can be far smaller than either; below a millionth of them it is noise.
+    sizes = [abs(found.whole_posterior) for found in assessments.values()]
+    agrees = abs(objective - in_model) <= 1e-3 * abs(objective) + 1e-6 * min(sizes, default=0)
+    return _Optimum(attempt, assessments, objective, agrees and all(f.settled for f in assessments.values()))
+
+
+def _require_accuracy(program: Program, best: _Optimum) -> None:
+    """Refinement can run out of rounds. That is an error only if it leaves the decision in doubt."""
+    doubtful = {
+        risk: found for risk, found in best.assessments.items() if found.error > risk.measure.tolerance
+    }
+    if not doubtful:
+        return
+    risk = max(doubtful, key=lambda risk: doubtful[risk].error)
+    if doubtful[risk].obstacle:
+        raise SolveError(doubtful[risk].obstacle)
+    violations = program.violations({risk: found.whole_posterior for risk, found in best.assessments.items()})
+    if doubtful[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
+        raise SolveError(
+            f"'{risk.expression.name}' is still {doubtful[risk].error:.2%} from its value on the whole "
+            "posterior after refinement. Its function may have jumps or kinks in several outputs at once or, "
+            "in the extensive form, an absolute value that the solver does not push down."
+        )
+
+
+def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
+    nearest = []
+    for attempt in attempts:
+        attempt.state.restore()
+        violations = program.violations({risk: risk.value() for risk in program.risks})
+        if violations:
+            nearest.append((violations, attempt.decision.tolist()))
+    reasons = ", ".join(dict.fromkeys(attempt.outcome.reason for attempt in attempts))
+    message = f"No start gave a solution ({reasons})."
+    obstacle = " ".join(dict.fromkeys(filter(None, (risk.obstacle() for risk in program.risks))))
+    if len(nearest) < len(attempts):
+        advice = "Check that the objective is bounded, and the model defined, within the bounds."
+        return SolveError(f"{message} {obstacle or program.misfixed() or advice}")
+    message = f"{message} {obstacle}".strip()
+    violations, decision = min(nearest, key=lambda entry: entry[0][0][0])
+    at = ", ".join(f"{v.name} = {value:.6g}" for v, value in zip(program.decisions, decision, strict=True))
+    return SolveError(
+        f"{message} The constraints appear infeasible. At the nearest point{f' ({at})' if at else ''}, "
+        f"{'; '.join(text for _, text in violations[:3])}. Relax the limit or its level, widen the "
+        "bounds, or add data there."
+    )

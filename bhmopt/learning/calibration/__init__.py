@@ -1,0 +1,1 @@
+"""Fitting a hybrid model or a Gaussian process to a table."""

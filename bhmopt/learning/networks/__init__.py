@@ -1,0 +1,1 @@
+"""Fitting Bayesian neural networks and affine models."""

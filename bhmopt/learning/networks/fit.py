@@ -1,0 +1,100 @@
+"""Tables → a Bayesian neural network, or the affine fit that it has to beat."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bhmopt.errors import LimitError, ModelError
+from bhmopt.learning.networks.data import TrainingData
+from bhmopt.predictors.networks.network import Network
+
+MAX_WEIGHTS = 2_000_000
+MAX_LAST_WIDTH = 256
+
+
+def fit_bnn(
+    X: Any,
+    Y: Any,
+    *,
+    method: str = "ensemble",
+    hidden: Sequence[int] | None = None,
+    members: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    variational_layers: Sequence[int] | None = None,
+    prior: tuple[float, float, float] | None = None,
+    noise_sd: float | Mapping[str, float] | None = None,
+    positive: bool | str | Sequence[str] = False,
+    units: Mapping[str, Any] | None = None,
+    seed: int | None = 0,
+) -> Network:
+    """Learn `Y` from `X`, whose rows are in time order, with a Bayesian neural network.
+
+    `method="ensemble"` trains `members` (5) tanh networks with `hidden` units (32, 16; more above four
+    outputs), each with an exact Bayesian last layer. A noise term, which may vary with the inputs, is
+    calibrated on held-out blocks of time. An output on which the networks do not clearly beat an affine fit
+    there falls back to that fit, and is listed in `affine_outputs`. A log whose inputs move slowly counts for
+    its operating points and not its rows, so shuffle a designed table that is not in time order.
+
+    `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
+    its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian
+    weights, which maximises the ELBO. Their `prior` (π, σ₁, σ₂) = (0.5, 1.5, 0.1) is π N(0, σ₁²) + (1 − π)
+    N(0, σ₂²), on standardised data. The likelihood's `noise_sd` is learned unless given. Variational hidden
+    layers are sampled `members` (20) times. It never falls back, and is over-confident away from the data.
+
+    `epochs` and `batch_size` are chosen from the number of rows unless given. `positive` outputs are learned
+    as logarithms, and `units` gives columns their Pyomo units, as in `bo.calibrate`.
+    """
+    if method not in ("ensemble", "variational"):
+        raise ModelError(f"method must be 'ensemble' or 'variational', not {method!r}.")
+    ensemble = method == "ensemble"
+    if ensemble and not (variational_layers is None and prior is None and noise_sd is None):
+        raise ModelError("variational_layers, prior and noise_sd belong to method='variational'.")
+    data = TrainingData.of(X, Y, positive, units)
+    if hidden is None:
+        last = int(np.clip(4 * data.y.shape[1], 16, 64))
+        hidden = (2 * last, last) if ensemble else (32, 32, 32)
+    if np.ndim(hidden) != 1 or (ensemble and len(hidden) == 0):
+        raise ModelError(f"hidden must list the units of each layer, such as (32, 16), not {hidden!r}.")
+    if members is None:
+        members = 5 if ensemble else 20
+    counts = [("members", members), ("epochs", epochs), ("batch_size", batch_size)]
+    for name, count in [*counts, *(("Each entry of hidden", units) for units in hidden)]:
+        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+            raise ModelError(f"{name} must be a positive whole number, not {count!r}.")
+
+    _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
+    options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}
+    options |= {"batch_size": batch_size, "rng": np.random.default_rng(seed)}
+    if ensemble:
+        from bhmopt.learning.networks.ensemble import fit_ensemble
+
+        network = fit_ensemble(data, **options)
+    else:
+        from bhmopt.learning.networks.variational import fit_variational
+
+        network = fit_variational(data, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
+    # Pyomo's `value` follows every path through nested layers, which takes minutes from three layers on.
+    return network.with_formulation("full" if len(hidden) > 2 else "reduced")
+
+
+def fit_affine(
+    X: Any, Y: Any, *, positive: bool | str | Sequence[str] = False, units: Mapping[str, Any] | None = None
+) -> Network:
+    """Least squares on the inputs and a constant, with the noise term and calibration of `fit_bnn`.
+
+    This is the baseline that a network has to beat. It does not need torch.
+    """
+    data = TrainingData.of(X, Y, positive, units)
+    affine = data.affine_fit(data.folds())
+    return data.network("affine", affine, affine=affine)
+
+
+def _check_size(sizes: list[int], members: int) -> None:
+    weights = members * int(np.dot(sizes[:-1], sizes[1:]))
+    if weights > MAX_WEIGHTS or sizes[-2] > MAX_LAST_WIDTH:
+        raise LimitError(
+            f"These networks have {weights:,} weights, and {sizes[-2]} units before the last layer. "
+            f"The limits are {MAX_WEIGHTS:,} and {MAX_LAST_WIDTH}. Use fewer members or narrower layers."
+        )

@@ -1,0 +1,146 @@
+"""Blocks of time that training never sees, and the noise term that is calibrated on them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+
+from bhmopt.predictors.networks.layers import Noise
+
+FOLDS = 5
+BLOCKS = 20
+#: Below this many rows every fold is held out in turn. From here on, one fold is enough.
+CROSS_FIT_ROWS = 1000
+_NOISE_ROWS = 20_000
+_SLOPE_PENALTIES = (300.0, 30.0, 3.0)
+# Varying noise must gain this much held-out log likelihood, and a standard error, over constant noise.
+_CLEAR_GAIN = 2.0
+_LEAST_NOISE = 1e-6
+
+
+def time_blocks(rows: int) -> np.ndarray:
+    """The block of each row, counted back from the newest."""
+    # Short blocks would leave each row's neighbours in training.
+    blocks = BLOCKS if rows >= 10 * BLOCKS else min(BLOCKS // 2, rows)
+    return (np.arange(rows) * blocks // rows)[::-1]
+
+
+def held_out_folds(rows: int, *, cross_fit: bool) -> list[np.ndarray]:
+    """Masks that each hold out a fifth of the rows, in blocks of time.
+
+    A single fold is the newest tenth, which shows drift, and two earlier blocks, in case the table is sorted.
+    """
+    blocks = time_blocks(rows)
+    if cross_fit:
+        return [blocks % FOLDS == fold for fold in range(min(FOLDS, rows))]
+    return [np.isin(blocks, (0, 1, 8, 14) if blocks.max() >= 14 else (0, 5))]
+
+
+def is_short_log(rows: int, memory: float) -> bool:
+    """Whether the inputs take longer to move on than a block lasts, so that its neighbours give it away."""
+    return bool(memory > rows / (time_blocks(rows).max() + 1))
+
+
+def calibration_folds(rows: int, memory: float) -> list[np.ndarray]:
+    """The folds that judge a fit. A short log is cut into five unbroken stretches."""
+    if not is_short_log(rows, memory):
+        return held_out_folds(rows, cross_fit=rows < CROSS_FIT_ROWS)
+    stretches = (np.arange(rows) * FOLDS // rows)[::-1]
+    return [stretches == fold for fold in range(FOLDS)]
+
+
+def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The mean of `values` (rows, outputs) in each block of time that is `held` out."""
+    blocks = time_blocks(len(values))
+    return np.array([values[blocks == block].mean(axis=0) for block in np.unique(blocks[held])])
+
+
+def standard_error(blocks: np.ndarray, axis: int = 0) -> np.ndarray:
+    return blocks.std(axis=axis, ddof=1) / np.sqrt(blocks.shape[axis])
+
+
+def calibrated_noise(
+    z: np.ndarray,
+    errors: np.ndarray,
+    model_variance: np.ndarray,
+    folds: Sequence[np.ndarray],
+    residuals: np.ndarray,
+) -> tuple[Noise, np.ndarray]:
+    """The noise under which `errors` ~ N(0, model_variance + σ(z)²), and the held-out rows' scores.
+
+    Outside `folds` the errors are those of training rows: they help to shape σ, but do not set its level.
+    The final model's own `residuals` are the least that the noise can be.
+    """
+    features, held = Noise.features(z), np.any(folds, axis=0)
+    fits = [_fit_output(features, e**2, v, folds) for e, v in zip(errors.T, model_variance.T, strict=True)]
+    levels, slopes, shapes = (np.array(part).T for part in zip(*fits, strict=True))
+    # The level is itself uncertain, with few rows or a plant that drifts: add its standard error.
+    blocks = block_means(errors**2 / (model_variance + (levels * shapes) ** 2), held)
+    levels = levels * np.sqrt(1 + standard_error(blocks))
+    # A fold that extrapolates has a model variance that can hide the noise.
+    least = np.sqrt(((residuals / np.exp(features @ slopes)) ** 2).mean(axis=0))
+    levels = np.maximum(levels, least)
+    scores = (errors / np.sqrt(model_variance + (levels * shapes) ** 2))[held]
+    return Noise(levels, slopes, _correlation(scores)), scores
+
+
+def _correlation(scores: np.ndarray) -> np.ndarray:
+    """The outputs' correlation, shrunk by one row's worth of independence to keep it positive definite."""
+    products = scores.T @ scores + np.eye(scores.shape[1])
+    lengths = np.sqrt(products.diagonal())
+    return products / np.outer(lengths, lengths)
+
+
+def _fit_output(
+    features: np.ndarray, squares: np.ndarray, variance: np.ndarray, folds: Sequence[np.ndarray]
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """One output's level and slopes, and σ / level at each row from slopes that were fitted without it."""
+    design = np.column_stack([np.ones(len(features)), features])
+    held = np.any(folds, axis=0)
+
+    def fit(rows: np.ndarray, penalty: float | None, offset: np.ndarray | None = None) -> np.ndarray:
+        chosen = np.flatnonzero(rows)[:: max(rows.sum() // _NOISE_ROWS, 1)]
+        terms = design[chosen, : 1 if penalty is None else None]
+        shift = 0.0 if offset is None else offset[chosen]
+        found = _most_likely(terms, shift, squares[chosen], variance[chosen], penalty or 0.0)
+        return np.pad(found, (0, design.shape[1] - len(found)))
+
+    def trial(penalty: float | None) -> tuple[np.ndarray, float, np.ndarray]:
+        log_shape = np.zeros(len(design))
+        if penalty is not None:
+            for fold in folds:
+                log_shape[fold] = (features[fold] - features.mean(axis=0)) @ fit(~fold, penalty)[1:]
+        level = fit(held, None, log_shape)[0]
+        total = variance + np.exp(2 * (level + log_shape))
+        return block_means((np.log(total) + squares / total) / 2, held), level, log_shape
+
+    trials = {penalty: trial(penalty) for penalty in (None, *(_SLOPE_PENALTIES if features.size else ()))}
+
+    def sure_gain(penalty: float | None) -> float:
+        gains = trials[None][0] - trials[penalty][0]
+        return _CLEAR_GAIN if penalty is None else held.sum() * (gains.mean() - standard_error(gains))
+
+    penalty = max(trials, key=sure_gain)
+    _, level, log_shape = trials[penalty]
+    slopes = fit(np.ones(len(design), dtype=bool), penalty)[1:]
+    centring = features.mean(axis=0) @ slopes
+    return np.exp(level - centring), slopes, np.exp(log_shape + centring)
+
+
+def _most_likely(
+    design: np.ndarray, offset: np.ndarray | float, squares: np.ndarray, variance: np.ndarray, penalty: float
+) -> np.ndarray:
+    """Coefficients c of log σ = offset + design · c, with a ridge penalty on all but the first."""
+    ridge = np.r_[0.0, np.full(design.shape[1] - 1, penalty)]
+
+    def loss(c: np.ndarray) -> tuple[float, np.ndarray]:
+        noise = np.exp(2 * (offset + design @ c).clip(-50, 50))
+        total = variance + noise
+        value = (np.log(total) + squares / total).sum() / 2 + ridge @ c**2 / 2
+        gradient = (noise * (1 - squares / total) / total) @ design + ridge * c
+        return value / len(design), gradient / len(design)
+
+    start = np.log(max(np.sqrt(np.mean(squares * np.exp(-2 * offset))), _LEAST_NOISE))
+    bounds = [(max(start - 5, np.log(_LEAST_NOISE)), start + 5), *[(-5.0, 5.0)] * (design.shape[1] - 1)]
+    guess = np.r_[start, np.zeros(design.shape[1] - 1)]
+    return minimize(loss, guess, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 200}).x

@@ -1,0 +1,89 @@
+"""Bayesian linear regression on a network's features, from sums that take any number of rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer
+
+_CHUNK = 2048
+# Prior precisions, relative to the noise's.
+_FREE, _ONE_ROW = 1e-6, 1.0
+# The standard deviation of a standardised slope that the data say nothing about.
+_UNSEEN_SLOPE = 3.0
+_HIDDEN_PRECISIONS = 10.0 ** np.arange(-6, 4.5, 0.5)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """ΦᵀΦ (members, 1, features, features), Φᵀy (members, outputs, features) and yᵀy (outputs,)."""
+
+    gram: np.ndarray
+    cross: np.ndarray
+    square: np.ndarray
+    rows: int
+
+    @classmethod
+    def of(cls, hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> "Sums":
+        gram = cross = np.zeros(())
+        for rows in row_chunks(len(z)):
+            features = hidden.features(z[rows])
+            gram, cross = gram + features.mT @ features, cross + y[rows].T @ features
+        return cls(gram[:, None], cross, (y**2).sum(axis=0), len(z))
+
+
+def row_chunks(rows: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK)]
+
+
+def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLayer:
+    """The posterior of y = φ·w + N(0, σ²) under the prior w ~ N(w₀, σ²Λ⁻¹), for each member and output.
+
+    σ² and the hidden units' share of Λ maximise the evidence, −½ n log σ² − ½ log(|ΦᵀΦ + Λ| / |Λ|).
+    With hidden units, w₀ is the affine fit. The units are bounded, so far from the data the slope is that
+    fit's, and not some large one that only cancels them within the data.
+    """
+    affine, width = z.shape[1] + 1, hidden.widths[-1] if hidden.widths else 0
+    line = fit_last_layer(HiddenLayers(), z, y).mean[0] if width else np.zeros((y.shape[1], affine))
+    sums = Sums.of(hidden, z, y - z @ line[:, :-1].T - line[:, -1])
+    candidates, slope = (_HIDDEN_PRECISIONS, _ONE_ROW) if width else ([_FREE], _FREE)
+    precisions = np.array([[each] * width + [slope] * (affine - 1) + [_FREE] for each in candidates])
+    # Axes: member, candidate, then features or outputs.
+    unseen = np.pad(unseen_directions(z), ((width, 1), (0, 0)))
+    root = np.linalg.cholesky(
+        sums.gram + sums.rows * unseen @ unseen.T + precisions[:, :, None] * np.eye(width + affine)
+    )
+    inverse = np.linalg.inv(root)
+    whitened = sums.cross[:, None] @ inverse.mT
+    freedom = max(sums.rows - affine, 1)
+    variance = (sums.square - (whitened**2).sum(axis=-1)).clip(1e-12 * sums.rows) / freedom
+    volume = np.log(root.diagonal(axis1=-2, axis2=-1) ** 2 / precisions).sum(axis=-1)
+    best = (freedom * np.log(variance) + volume[..., None]).argmin(axis=1)
+
+    member, output = np.indices(best.shape)
+    factor = inverse[member, best].mT
+    mean = (factor @ whitened[member, best, output][..., None])[..., 0]
+    mean[..., width:] += line
+    factor = factor * np.sqrt(variance[member, best, output])[..., None, None]
+    # Such a slope turns about the rows' centre, which therefore stays as certain as it was.
+    unseen[-1] = -z.mean(axis=0) @ unseen[width:-1]
+    doubt = np.broadcast_to(_UNSEEN_SLOPE * unseen, (*best.shape, *unseen.shape))
+    return LastLayer(mean, triangular(np.concatenate([factor, doubt], axis=-1)))
+
+
+def unseen_directions(z: np.ndarray) -> np.ndarray:
+    """Unit vectors (inputs, count) along which the rows never move: constant or dependent columns."""
+    deviations = z - z.mean(axis=0)
+    values, vectors = np.linalg.eigh(deviations.T @ deviations / len(z))
+    return vectors[:, values < 1e-12]
+
+
+def triangular(factor: np.ndarray) -> np.ndarray:
+    """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
+    return np.swapaxes(np.linalg.qr(factor.mT, mode="r"), -1, -2)
+
+
+def mixture_at(hidden: HiddenLayers, last: LastLayer, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the model variance at `z`, both (rows, outputs)."""
+    means, variances = zip(*(last.mixture(hidden.features(z[r])) for r in row_chunks(len(z))), strict=True)
+    return np.concatenate(means), np.concatenate(variances)

@@ -1,0 +1,1 @@
+"""The posterior density of a calibration: priors, likelihood and modes."""

@@ -1,0 +1,177 @@
+"""All use of PyMC: its NUTS on a `Posterior`, and its distributions as priors. Imported only when needed.
+
+PyMC sees the posterior as one operation that returns a value and a gradient, so nothing is compiled.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bhmopt.errors import FitError, ModelError
+from bhmopt.learning.posterior.density import Posterior
+from bhmopt.learning.posterior.mixture import Mixture, shares
+from bhmopt.predictors.hybrid import Diagnostics
+
+with warnings.catch_warnings():
+    # ArviZ 0.23 announces its successor, which bhmopt also supports.
+    warnings.simplefilter("ignore", FutureWarning)
+    import arviz
+    import pymc as pm
+    import pytensor
+    import pytensor.tensor as pt
+    from pytensor.graph.op import Op
+
+CHAINS = 4
+#: Target acceptance rate, tuning steps and thinning. The second is tried if the first fails its checks.
+_ATTEMPTS = ((0.85, 200, 1), (0.97, 500, 2))
+_R_HAT_LIMIT = 1.02
+_DIVERGENT_SHARE_LIMIT = 0.01
+_INTERPRETED = {"mode": "FAST_COMPILE", "cxx": ""}
+
+
+@dataclass(frozen=True)
+class Folded:
+    """The posterior p with its modes laid on top of each other, since NUTS cannot move between them.
+
+    With q the modes' mixture, zₖ = meanₖ + factorₖ u and t the components' standard density, u has the
+    density t(u) Σₖ weightₖ p(zₖ) / q(zₖ). Choosing k in proportion to its term gives an exact draw zₖ from p.
+    This is the Warp-U transformation of Wang, Jones and Meng (2022). With one mode it only whitens.
+    """
+
+    posterior: Posterior
+    modes: Mixture
+
+    def unfold(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        z = self.modes.means[:, None] + u @ self.modes.factors.transpose(0, 2, 1)
+        if len(z) == 1:
+            return z[0]
+        ratios = np.array([self.posterior.log_density(own) - self.modes.log_density(own) for own in z])
+        chosen = np.argmax(
+            np.log(self.modes.weights)[:, None] + ratios + rng.gumbel(size=ratios.shape), axis=0
+        )
+        return z[chosen, np.arange(len(u))]
+
+    def log_density_and_gradient(self, u: np.ndarray) -> tuple[float, np.ndarray]:
+        modes = self.modes
+        z = modes.means + modes.factors @ u
+        value, gradient, _ = self.posterior.derivatives(z)
+        if len(z) == 1 or value.max() == -np.inf:
+            return value[0], gradient[0] @ modes.factors[0]
+        log_q, slope_q = modes.log_density_and_gradient(z)
+        total, share = shares(np.log(modes.weights) + value - log_q)
+        slope = np.einsum("k,ki,kij->j", share, gradient - slope_q, modes.factors)
+        return float(total + modes.log_standard(u @ u)), slope - modes.precision(u @ u) * u
+
+
+class _Density(Op):
+    itypes, otypes = [pt.dvector], [pt.dscalar, pt.dvector]
+
+    def __init__(self, folded: Folded) -> None:
+        self.folded = folded
+        #: Whether any point since this was last cleared lay outside the prior, or had no glass-box value.
+        self.met_wall = False
+
+    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
+        value, gradient = self.folded.log_density_and_gradient(inputs[0])
+        self.met_wall |= value == -np.inf
+        outputs[0][0], outputs[1][0] = np.asarray(value), gradient
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return [cotangents[0] * outputs[1]]
+
+    # Its name before PyTensor 3.
+    L_op = pullback
+
+
+def nuts_sample(
+    posterior: Posterior, modes: Mixture, draws: int, rng: np.random.Generator
+) -> tuple[np.ndarray, Diagnostics]:
+    """Draws, chain after chain, that pass the checks on R̂, effective size and divergences."""
+    folded, length = Folded(posterior, modes), max(250, math.ceil(draws / CHAINS))
+    for acceptance, tuning, thinning in _ATTEMPTS:
+        u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
+        z = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
+        by_chain = z.T.reshape(-1, CHAINS, length)
+        with np.errstate(all="ignore"):
+            r_hat = float(np.max([arviz.rhat(values) for values in by_chain]))
+            effective = float(np.min([arviz.ess(values) for values in by_chain]))
+        mixed = r_hat <= _R_HAT_LIMIT and effective >= max(200, len(z) / 10)
+        if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
+            chains = 1 if draws % CHAINS else CHAINS
+            checks = Diagnostics(
+                "nuts", min(effective, draws), chains=chains, r_hat=r_hat, divergences=divergences
+            )
+            return z[np.arange(draws) * len(z) // draws], checks
+    raise FitError(
+        f"The posterior could not be sampled reliably: NUTS ended with R̂ {r_hat:.3f}, {effective:.0f} "
+        f"effective draws and {divergences} divergences. The data may not separate some parameters. Narrow "
+        "the priors, fix a parameter, or calibrate the combination that the data do determine."
+    )
+
+
+def _run_chains(
+    folded: Folded, acceptance: float, tuning: int, length: int, rng: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    density, size, divergences = _Density(folded), folded.modes.dimension, 0
+    starts = [
+        u if np.isfinite(folded.log_density_and_gradient(u)[0]) else 0 * u
+        for u in rng.standard_normal((CHAINS, size))
+    ]
+
+    def record(trace: Any, draw: Any) -> None:
+        nonlocal divergences
+        # A wall also ends a trajectory, but biases nothing.
+        divergences += bool(not draw.tuning and draw.stats[0]["diverging"] and not density.met_wall)
+        density.met_wall = False
+        bar.update()
+
+    bar = tqdm(desc="NUTS", total=CHAINS * (tuning + length), disable=None, leave=False)
+    with bar, pytensor.config.change_flags(**_INTERPRETED), pm.Model(model=None), np.errstate(all="ignore"):
+        pm.Potential("posterior", density(pm.Flat("u", shape=size))[0])
+        trace = pm.sample(
+            length,
+            tune=tuning,
+            chains=CHAINS,
+            cores=1,
+            blas_cores=None,
+            step=pm.NUTS(target_accept=acceptance, max_treedepth=8),
+            initvals=[{"u": start} for start in starts],
+            random_seed=int(rng.integers(2**31)),
+            callback=record,
+            progressbar=False,
+            quiet=True,
+            compute_convergence_checks=False,
+        )
+    u = trace["posterior"]["u"].values
+    if u.shape[:2] != (CHAINS, length):
+        # PyMC answers an interrupt by returning what it has.
+        raise KeyboardInterrupt
+    return u, divergences
+
+
+def describe_distribution(
+    name: str, variable: Any, count: int
+) -> tuple[float, float, Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    """The support, the log density and `count` draws of a scalar PyMC distribution."""
+    with pytensor.config.change_flags(**_INTERPRETED):
+        value = pt.dvector()
+        try:
+            if variable.ndim or not variable.dtype.startswith("float"):
+                raise ValueError("it is discrete, or an array")
+            log_pdf = pytensor.function([value], pm.logp(variable, value))
+        except (ValueError, NotImplementedError) as error:
+            raise ModelError(
+                f"The prior of {name!r} must be a continuous scalar, such as pm.Normal.dist(0, 1): {error}."
+            ) from error
+        model = pm.Model(model=None)
+        twin = model.register_rv(variable.owner.clone().outputs[variable.index], "twin")
+        transform, ends = model.rvs_to_transforms[twin], np.array([-np.inf, np.inf])
+        if transform is not None:
+            with np.errstate(all="ignore"):
+                ends = np.sort(transform.backward(pt.as_tensor(ends), *twin.owner.inputs).eval())
+        return float(ends[0]), float(ends[1]), log_pdf, pm.draw(variable, count, random_seed=0)

@@ -1,0 +1,1 @@
+"""Physics models: a traced function, or the equations of a square Pyomo model."""

@@ -1,0 +1,1 @@
+"""A fitted Bayesian neural network and its layers, in NumPy alone."""

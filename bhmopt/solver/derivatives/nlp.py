@@ -1,0 +1,67 @@
+"""The functions that Ipopt needs: objective, constraints, and their first and second derivatives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from bhmopt.solver.derivatives.chain import Chain
+from bhmopt.solver.translation.graph import Graph, accumulate
+from bhmopt.solver.translation.operators import MX, mul
+from bhmopt.solver.translation.scalars import ScalarGraph
+
+
+@dataclass(frozen=True)
+class NlpFunctions:
+    """CasADi functions of the variables x and parameters p, for min f(x, p) with g(x, p) in bounds.
+
+    f is the Pyomo objective, negated if that is maximised. All can be differentiated further.
+    """
+
+    nlp: ca.Function  # (x, p) → (f, g)
+    f: ca.Function  # (x, p) → f
+    g: ca.Function  # (x, p) → g
+    gradient: ca.Function  # (x, p) → (f, dense ∇f)
+    jacobian: ca.Function  # (x, p) → (g, sparse ∂g/∂x)
+    hessian: ca.Function  # (x, p, σ, λ) → upper triangle of ∇²(σ f + λᵀg)
+
+    @classmethod
+    def from_symbols(
+        cls,
+        symbols: list[Any],
+        f: Any,
+        g: Any,
+        gradient: tuple[Any, Any],
+        jacobian: tuple[Any, Any],
+        hessian: Any,
+    ) -> "NlpFunctions":
+        """Make the functions from the `symbols` (x, p, σ, λ) and the outputs of each."""
+        at = symbols[:2]
+        return cls(
+            ca.Function("nlp", at, [ca.densify(f), ca.densify(g)], ["x", "p"], ["f", "g"]),
+            ca.Function("nlp_f", at, [ca.densify(f)]),
+            ca.Function("nlp_g", at, [ca.densify(g)]),
+            ca.Function("nlp_grad_f", at, [gradient[0], ca.densify(gradient[1])]),
+            ca.Function("nlp_jac_g", at, list(jacobian)),
+            ca.Function("nlp_hess_l", symbols, [hessian]),
+        )
+
+
+def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int) -> NlpFunctions:
+    """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
+    x, p = graph.arguments
+    kind, (f, g) = type(x), graph.outputs
+    sigma, lam = kind.sym("sigma"), kind.sym("lam", len(rows))
+    f = f if sense > 0 else -f
+    g = g if len(rows) == g.size1() else g[rows.tolist()] if len(rows) else kind(0, 1)
+    if isinstance(graph, ScalarGraph):
+        gradient, jacobian = ca.gradient(f, x), ca.jacobian(g, x)
+        hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
+    else:
+        chain, (objective, constraints) = Chain(graph), graph.program.levels[-2:]
+        gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
+        jacobian = chain.derivative(constraints, rows)
+        parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
+        hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
+    return NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)

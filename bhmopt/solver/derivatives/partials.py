@@ -1,0 +1,162 @@
+"""First and second derivatives of a group's terms with respect to their own arguments.
+
+Derivatives are carried forward through the steps of the shape, for all terms at once. For
+v = φ(a, b):  ∇v = Σ φₐ ∇a  and  ∇²v = Σ φₐ ∇²a + ΣΣ φₐᵦ ∇a ∇bᵀ. Only structural nonzeros are kept.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bhmopt.solver.translation.operators import (
+    MX,
+    ONE,
+    OPERATORS,
+    add,
+    div,
+    inverse,
+    mul,
+    neg,
+    negate,
+    power,
+    sign,
+    square,
+    sub,
+    where,
+)
+from bhmopt.solver.translation.program import Group
+
+Gradient = dict[int, MX]  # by argument column
+Hessian = dict[tuple[int, int], MX]  # by pair of columns, the smaller first
+
+_MINUS_ONE, _TWO = MX(-1.0), MX(2.0)
+_sqrt = OPERATORS["sqrt"]
+
+
+def _times(number: float, a: MX) -> MX:
+    return mul(MX(number), a)
+
+
+def _cubed_times(a: MX, slope: MX) -> MX:
+    return mul(a, mul(slope, square(slope)))
+
+
+# For v = φ(a): φ′ from (a, v), and φ″ from (a, v, φ′), or None where it is zero.
+_RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
+    "neg": (lambda a, v: _MINUS_ONE, None),
+    "abs": (lambda a, v: sign(a), None),
+    "square": (lambda a, v: mul(_TWO, a), lambda a, v, d: _TWO),
+    "cube": (lambda a, v: _times(3, square(a)), lambda a, v, d: _times(6, a)),
+    "inverse": (lambda a, v: neg(square(v)), lambda a, v, d: _times(-2, mul(v, d))),
+    "sqrt": (lambda a, v: div(MX(0.5), v), lambda a, v, d: _times(-0.5, div(d, a))),
+    "cbrt": (lambda a, v: div(MX(1 / 3), square(v)), lambda a, v, d: _times(-2 / 3, div(d, a))),
+    "exp": (lambda a, v: v, lambda a, v, d: v),
+    "log": (lambda a, v: inverse(a), lambda a, v, d: neg(square(d))),
+    "log10": (lambda a, v: div(MX(1 / np.log(10)), a), lambda a, v, d: neg(div(d, a))),
+    "sin": (lambda a, v: OPERATORS["cos"](a), lambda a, v, d: neg(v)),
+    "cos": (lambda a, v: neg(OPERATORS["sin"](a)), lambda a, v, d: neg(v)),
+    "tan": (lambda a, v: add(ONE, square(v)), lambda a, v, d: _times(2, mul(v, d))),
+    "sinh": (lambda a, v: OPERATORS["cosh"](a), lambda a, v, d: v),
+    "cosh": (lambda a, v: OPERATORS["sinh"](a), lambda a, v, d: v),
+    "tanh": (lambda a, v: sub(ONE, square(v)), lambda a, v, d: _times(-2, mul(v, d))),
+    "asin": (lambda a, v: inverse(_sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
+    "acos": (lambda a, v: div(_MINUS_ONE, _sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
+    "atan": (lambda a, v: inverse(add(ONE, square(a))), lambda a, v, d: _times(-2, mul(a, square(d)))),
+    "asinh": (lambda a, v: inverse(_sqrt(add(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
+    "acosh": (lambda a, v: inverse(_sqrt(sub(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
+    "atanh": (lambda a, v: inverse(sub(ONE, square(a))), lambda a, v, d: _times(2, mul(a, square(d)))),
+}
+_PIECEWISE_CONSTANT = {"ceil", "floor", "lt", "le", "eq", "ne", "and", "or", "not"}
+
+
+def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gradient, Hessian]:
+    """Differentiate by the columns of `group.positions` that hold a position marked in `varies`."""
+    varying_columns = varies[group.positions].any(axis=0).tolist()
+    results: list[tuple[Gradient, Hessian]] = []
+    for (operator, arguments), value in zip(group.steps, values, strict=True):
+        result: tuple[Gradient, Hessian] = ({}, {})
+        if operator == "slot":
+            if varying_columns[column := arguments[0]]:
+                result[0][column] = ONE
+        elif operator != "number" and operator not in _PIECEWISE_CONSTANT:
+            inner = [results[i] for i in arguments]
+            if any(gradient for gradient, _ in inner):
+                result = _step(operator, [values[i] for i in arguments], value, inner)
+        results.append(result)
+    return results[-1]
+
+
+def _step(
+    operator: str, arguments: list[MX], value: MX, inner: list[tuple[Gradient, Hessian]]
+) -> tuple[Gradient, Hessian]:
+    gradient: Gradient = {}
+    hessian: Hessian = {}
+
+    def carry(source: tuple[Gradient, Hessian], combine: Callable[[MX, MX], MX], factor: MX) -> None:
+        for column, first in source[0].items():
+            _add(gradient, column, combine(factor, first))
+        for pair, second in source[1].items():
+            _add(hessian, pair, combine(factor, second))
+
+    if operator in ("if", "max", "min"):
+        condition = arguments[0]
+        if operator != "if":
+            condition = OPERATORS["le"](*(arguments if operator == "min" else arguments[::-1]))
+        for taken, branch in zip((condition, negate(condition)), inner[-2:], strict=True):
+            carry(branch, where, taken)
+        return gradient, hessian
+    slopes, curvatures = _local(operator, arguments, value, [bool(part) for part, _ in inner])
+    for k, slope in slopes.items():
+        carry(inner[k], _product, slope)
+    for (k, m), curvature in curvatures.items():
+        for i, left in inner[k][0].items():
+            scaled = _product(curvature, left)
+            for j, right in inner[m][0].items():
+                if k != m or i <= j:
+                    term = _product(scaled, right)
+                    _add(hessian, (i, j) if i < j else (j, i), mul(_TWO, term) if k != m and i == j else term)
+    return gradient, hessian
+
+
+def _local(
+    operator: str, arguments: list[MX], value: MX, varies: list[bool]
+) -> tuple[dict[int, MX], dict[tuple[int, int], MX]]:
+    """The first and second derivatives of one operator by its own arguments."""
+    if operator in _RULES:
+        first, second = _RULES[operator]
+        slope = first(arguments[0], value)
+        return {0: slope}, {(0, 0): second(arguments[0], value, slope)} if second else {}
+    a, b = arguments
+    if operator == "add":
+        return {0: ONE, 1: ONE}, {}
+    if operator == "mul":
+        return {0: b, 1: a}, {(0, 1): ONE}
+    if operator == "div":
+        by_a = inverse(b)
+        if not varies[1]:
+            return {0: by_a}, {}
+        by_b = neg(mul(value, by_a))
+        return {0: by_a, 1: by_b}, {(0, 1): neg(square(by_a)), (1, 1): _times(-2, mul(by_b, by_a))}
+    # a**b. The masks keep the derivatives finite at a = 0 when b is 0 or 1.
+    slopes, curvatures = {}, {}
+    if varies[0]:
+        lowered = power(a, sub(b, ONE))
+        falling = mul(b, sub(b, ONE))
+        slopes[0] = where(b, mul(b, lowered))
+        curvatures[0, 0] = where(falling, mul(falling, power(a, sub(b, _TWO))))
+    if varies[1]:
+        log = where(value, OPERATORS["log"](a))
+        slopes[1] = mul(value, log)
+        curvatures[1, 1] = mul(slopes[1], log)
+        if varies[0]:
+            curvatures[0, 1] = mul(lowered, add(ONE, mul(b, log)))
+    return slopes, curvatures
+
+
+def _product(a: MX, b: MX) -> MX:
+    return b if a is ONE else a if b is ONE else mul(a, b)
+
+
+def _add(total: dict[Any, MX], key: Any, term: MX) -> None:
+    total[key] = add(total[key], term) if key in total else term

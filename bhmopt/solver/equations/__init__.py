@@ -1,0 +1,1 @@
+"""Square systems of equations, solved at many points at once."""

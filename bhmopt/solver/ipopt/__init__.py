@@ -1,0 +1,1 @@
+"""Running Ipopt on a compiled problem: backends, options, scaling, further attempts and the verdict."""

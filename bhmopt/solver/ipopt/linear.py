@@ -1,0 +1,58 @@
+"""Two uses of a model's linear equations after a failed solve, in place of a linear presolve."""
+
+from typing import Any
+
+import casadi as ca
+import numpy as np
+
+from bhmopt.solver.ipopt.problem import CompiledProblem
+
+_INFEASIBLE = 2  # linprog's status
+
+
+def consistent_start(problem: CompiledProblem, x: np.ndarray) -> np.ndarray | None:
+    """The point nearest `x` that meets the linear equations in one or two variables; None if `x` does.
+
+    Newton's steps keep such equations satisfied, much as if their variables had been eliminated.
+    """
+    from scipy.sparse.linalg import lsqr
+
+    matrix, right_side = _linear_equations(problem)
+    short = np.isin(np.diff(matrix.indptr), (1, 2))
+    matrix, right_side = matrix[short], right_side[short]
+    lengths = np.sqrt(matrix.power(2) @ np.ones(len(x)))
+    residuals = (right_side - matrix @ x) / lengths
+    if not np.abs(residuals).max(initial=0.0) > 1e-6:
+        return None
+    return (
+        x + lsqr(matrix.multiply(1 / lengths[:, None]), residuals, atol=1e-12, btol=1e-12, iter_lim=1000)[0]
+    )
+
+
+def linear_equations_contradict(problem: CompiledProblem) -> bool:
+    """Whether no point within the variables' bounds meets the linear equations."""
+    from scipy.optimize import linprog
+
+    matrix, right_side = _linear_equations(problem)
+    # HiGHS reads tiny coefficients as zero and huge ones as infinite.
+    sizes = np.abs(matrix.data)
+    if not (len(right_side) and ((sizes > 1e-8) & (sizes < 1e12)).all()):
+        return False
+    bounds = np.transpose(problem.variable_bounds())
+    return linprog(np.zeros(len(bounds)), A_eq=matrix, b_eq=right_side, bounds=bounds).status == _INFEASIBLE
+
+
+def _linear_equations(problem: CompiledProblem) -> tuple[Any, np.ndarray]:
+    """(A, b) of the equality constraints that are A x = b at the present values of the parameters."""
+    values = problem.parameter_values()
+    lower, upper = problem.bounds(values)[1]
+    g, jacobian = problem.functions.jacobian(0, values)
+    right_side = np.where(lower == upper, upper, np.nan) - g.full().ravel()
+    linear = np.isfinite(right_side)
+    if linear.any():
+        function = problem.functions.g.expand()
+        x, p = function.sx_in()
+        linear &= [part.is_zero() for part in ca.vertsplit(ca.separate_linear(function(x, p), x, p)[2])]
+    matrix = jacobian.sparse().tocsr()[linear]
+    matrix.eliminate_zeros()
+    return matrix, right_side[linear]

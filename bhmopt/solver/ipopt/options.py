@@ -1,0 +1,117 @@
+"""Turn options as users write them into options that Ipopt accepts, and choose the linear solver."""
+
+import io
+import threading
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from pyomo.core import Var
+
+from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
+from bhmopt.solver.errors import SolverOptionError
+from bhmopt.solver.ipopt.backends import BACKENDS, logger
+from bhmopt.solver.translation.program import schedule
+from bhmopt.solver.translation.scalars import ScalarGraph
+from bhmopt.solver.translation.tape import Tape
+
+# Without the last, Ipopt would read any ipopt.opt in the working directory.
+QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
+TIME_LIMITS = ("max_wall_time", "max_cpu_time")
+FILES = ("output_file", "option_file_name")
+_AMPL_ONLY = {"halt_on_ampl_error", "outlev", "wantsol"}
+_AMPL_NAMES = {"maxit": "max_iter"}
+_LINEAR_SOLVERS = ("ma27", "ma57", "ma77", "ma86", "ma97", "mumps", "pardiso", "pardisomkl", "spral", "wsmp")
+_LIBRARIES = ("hsllib", "pardisolib")
+_CAPTURE = threading.Lock()
+
+
+def clean_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Strip the OF_ prefix, drop options of the AMPL executable, and read numbers and Booleans."""
+    names = (_AMPL_NAMES.get(name, name.removeprefix("OF_")) for name in options)
+    return {
+        name: str(value) if name in FILES + _LIBRARIES else _parsed(value)
+        for name, value in zip(names, options.values(), strict=True)
+        if name not in _AMPL_ONLY and value is not None
+    }
+
+
+def _parsed(value: Any) -> float | str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return str(value)
+
+
+def ipopt_options(options: Mapping[str, Any], backend: str) -> dict[str, Any]:
+    """All that Ipopt is given: quiet defaults, `options` checked, and a linear solver that loads."""
+    if backend not in BACKENDS:
+        raise SolverOptionError(f"The backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
+    options = clean_options(options)
+    wanted = options.pop("linear_solver", None)
+    checked = QUIET | {name: _checked(backend, name, value) for name, value in options.items()}
+    libraries = tuple((name, checked[name]) for name in _LIBRARIES if name in checked)
+    return checked | {"linear_solver": _linear_solver(backend, wanted, libraries)}
+
+
+def _checked(backend: str, name: str, value: float | str) -> Any:
+    if name in FILES + _LIBRARIES:
+        return value
+    if name in TIME_LIMITS and isinstance(value, float) and value >= 0:
+        return min(max(value, 1e-9), 1e20)
+    return _typed(backend, name, value)
+
+
+@lru_cache(maxsize=1024)
+def _typed(backend: str, name: str, value: float | str) -> Any:
+    """`value` with the type that Ipopt has for this option. Only Ipopt knows, so ask it."""
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**31
+    explanation = ""
+    for candidate in (int(value), value) if whole else (value,):
+        try:
+            _probe(backend, {name: candidate}, log := io.StringIO())
+            return candidate
+        except (RuntimeError, TypeError):
+            explanation = log.getvalue().strip()
+    raise SolverOptionError(
+        f"Ipopt has no option '{name}' that takes the value {value!r}. {explanation}".strip()
+    )
+
+
+@cache
+def _linear_solver(backend: str, wanted: Any, libraries: tuple[tuple[str, str], ...]) -> str:
+    if wanted is not None and str(wanted).lower() not in _LINEAR_SOLVERS:
+        raise SolverOptionError(f"linear_solver must be one of {', '.join(_LINEAR_SOLVERS)}, not {wanted!r}.")
+    candidates = [str(wanted).lower()] if wanted else []
+    candidates += ["ma57", "mumps", "ma27"]
+    chosen = next((name for name in candidates if has_linear_solver(backend, name, libraries)), "mumps")
+    if chosen != candidates[0] and (wanted or libraries):
+        logger.warning("Ipopt could not load the linear solver %s, and uses %s.", candidates[0], chosen)
+    return chosen
+
+
+@cache
+def has_linear_solver(backend: str, name: str, libraries: tuple[tuple[str, str], ...] = ()) -> bool:
+    """Whether Ipopt solves a small problem with it. Ipopt's own list names solvers that it cannot load."""
+    try:
+        return _probe(backend, {"linear_solver": name, **dict(libraries)}, io.StringIO()) == "Solve_Succeeded"
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _probe(backend: str, options: dict[str, Any], log: io.StringIO) -> str:
+    zero, none = np.zeros(1), np.zeros(0)
+    with _CAPTURE, BACKENDS[backend].log_to(log):
+        solver = BACKENDS[backend](_parabola(), QUIET | {"max_iter": 1} | options)
+        return solver(zero, none, zero - np.inf, zero + np.inf, none, none, zero, none).status
+
+
+@cache
+def _parabola() -> NlpFunctions:
+    x = Var()
+    x.construct()
+    graph = ScalarGraph(schedule(Tape([(x - 1) ** 2]), [0], (1, 0), (1, 0)))
+    return nlp_functions(graph, np.arange(0), 1)

@@ -1,0 +1,120 @@
+"""Say how a solve ended: in Pyomo's terms, and in words that name the components at fault."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from pyomo.contrib.solver.common.results import SolutionStatus, TerminationCondition
+
+from bhmopt.solver.ipopt.linear import linear_equations_contradict
+from bhmopt.solver.ipopt.problem import CompiledProblem
+from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution
+from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, misfixed_variables
+
+_TERMINATIONS = {
+    CONTRADICTION: TerminationCondition.provenInfeasible,
+    "Infeasible_Problem_Detected": TerminationCondition.locallyInfeasible,
+    "Search_Direction_Becomes_Too_Small": TerminationCondition.minStepLength,
+    "Diverging_Iterates": TerminationCondition.unbounded,
+    "Maximum_Iterations_Exceeded": TerminationCondition.iterationLimit,
+    "Maximum_CpuTime_Exceeded": TerminationCondition.maxTimeLimit,
+    "Maximum_WallTime_Exceeded": TerminationCondition.maxTimeLimit,
+    "User_Requested_Stop": TerminationCondition.interrupted,
+}
+_EXPLANATIONS = {
+    CONTRADICTION: "The model cannot be met with its fixed values and bounds.",
+    NO_VARIABLES: "No variable is free.",
+    "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling.",
+    "Solved_To_Acceptable_Level": "Ipopt met only its looser tolerances, so the point may not be optimal.",
+    "Feasible_Point_Found": "Ipopt met only its looser tolerances, so the point may not be the solution.",
+    "Invalid_Number_Detected": "A value or a derivative is NaN or infinite. Change the start or the bounds.",
+    "Not_Enough_Degrees_Of_Freedom": "There are more equations than free variables.",
+}
+_NO_POINT = {
+    CONTRADICTION,
+    "Not_Enough_Degrees_Of_Freedom",
+    "Invalid_Problem_Definition",
+    "Invalid_Option",
+    "Invalid_Number_Detected",
+    "Insufficient_Memory",
+    "Unrecoverable_Exception",
+    "Internal_Error",
+}
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A solution, with what Pyomo's two kinds of results say about it."""
+
+    problem: CompiledProblem
+    solution: ArraySolution
+    termination: TerminationCondition
+    status: SolutionStatus
+    message: str
+    violated: list[tuple[str, float]]  # the most violated constraints, worst first
+
+
+def judge(problem: CompiledProblem, solution: ArraySolution) -> Outcome:
+    """Classify a solution. Only one that is `optimal` gets Pyomo's status of that name."""
+    converged = TerminationCondition.convergenceCriteriaSatisfied
+    if solution.optimal:
+        return Outcome(
+            problem, solution, converged, SolutionStatus.optimal, f"Optimal ({solution.status}).", []
+        )
+    termination = _TERMINATIONS.get(solution.status, TerminationCondition.error)
+    status = SolutionStatus.feasible if solution.feasible else SolutionStatus.infeasible
+    if solution.status in _NO_POINT or not np.isfinite(solution.x).all():
+        status = SolutionStatus.noSolution
+    elif solution.status in NEARLY_CONVERGED and solution.feasible:
+        termination = converged
+    violated = [] if solution.feasible else _most_violated(problem, solution)
+    sentences = [
+        f"The solve ended with {solution.status}.",
+        _EXPLANATIONS.get(solution.status, ""),
+        *_faults(problem, solution),
+        _listing("Most violated", [f"{name} (by {amount:.3g})" for name, amount in violated]),
+        f"The largest unscaled violation is {solution.violation:.3g}." if solution.feasible else "",
+    ]
+    return Outcome(problem, solution, termination, status, " ".join(filter(None, sentences)), violated)
+
+
+def with_linear_proof(outcome: Outcome) -> Outcome:
+    """Upgrade "locally infeasible" to "proven infeasible" where the linear equations show it."""
+    if outcome.termination is TerminationCondition.locallyInfeasible and linear_equations_contradict(
+        outcome.problem
+    ):
+        message = f"{outcome.message} The linear equations and the bounds contradict each other."
+        return replace(outcome, termination=TerminationCondition.provenInfeasible, message=message)
+    return outcome
+
+
+def _most_violated(problem: CompiledProblem, solution: ArraySolution) -> list[tuple[str, float]]:
+    violations = solution.violations.copy()
+    if solution.status == CONTRADICTION:
+        lower, upper = problem.bounds(problem.parameter_values())[1]
+        violations[problem.rows] = np.maximum(lower - upper, 0.0)
+    worst = np.argsort(-violations, kind="stable")[:_MOST_NAMED]
+    floor = 1e-6 * min(violations.max(initial=0.0), 1.0)
+    return [
+        (problem.structure.constraints[i].name, float(violations[i])) for i in worst if violations[i] > floor
+    ]
+
+
+def _faults(problem: CompiledProblem, solution: ArraySolution) -> list[str]:
+    faults: dict[str, list[Any]] = {}
+    if solution.status == CONTRADICTION:
+        lower, upper = problem.variable_bounds()
+        faults["Fixed outside their bounds"] = misfixed_variables(problem)
+        faults["Lower bound above upper bound"] = [
+            problem.variables[i] for i in np.flatnonzero(lower > upper)
+        ]
+    elif solution.status == "Invalid_Number_Detected":
+        slopes = problem.slopes(solution.x, problem.parameter_values())
+        objective = [] if np.isfinite(slopes.f + slopes.gradient.sum()) else [problem.objective]
+        faults["Not finite"] = objective + [problem.constraints[i] for i in slopes.broken_rows()]
+    return [_listing(title, [c.name for c in found[:_MOST_NAMED]]) for title, found in faults.items()]
+
+
+def _listing(title: str, items: list[str]) -> str:
+    return f"{title}: {', '.join(items)}." if items else ""

@@ -1,0 +1,61 @@
+"""Put the present values of Params and fixed Vars into expressions, and simplify as the NL writer does.
+
+With p = 0, p · log(x) is 0 for every x, while the same product with p as a symbol is NaN for x < 0.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pyomo.core.kernel.expression import expression as named_expression
+
+from bhmopt.solver.translation.tape import kind_of
+
+
+def fold(expressions: Sequence[Any]) -> list[Any] | None:
+    """The simplified expressions, or None if no variable part drops out of any of them."""
+    folded: dict[int, Any] = {}
+    dropped = False
+    stack = list(expressions)
+    while stack:
+        node = stack[-1]
+        kind = kind_of(node)
+        if id(node) in folded:
+            stack.pop()
+        elif kind == "number":
+            folded[id(node)] = float(node)
+        elif kind in ("leaf", "constant"):
+            folded[id(node)] = float(node()) if node.is_fixed() else node
+        elif waiting := [arg for arg in node.args if id(arg) not in folded]:
+            stack += waiting
+        else:
+            args = [folded[id(arg)] for arg in node.args]
+            shortcut = _shortcut(kind, args)
+            dropped |= shortcut is not None and not _all_numbers(args)
+            folded[id(node)] = _rebuilt(node, kind, args) if shortcut is None else shortcut
+    return [folded[id(node)] for node in expressions] if dropped else None
+
+
+def _all_numbers(args: list[Any]) -> bool:
+    return all(isinstance(arg, float) for arg in args)
+
+
+def _shortcut(kind: str, args: list[Any]) -> Any:
+    numbers = [arg if isinstance(arg, float) else None for arg in args]
+    if (kind == "mul" and 0 in numbers) or (kind == "div" and numbers[0] == 0 and numbers[1] != 0):
+        return 0.0
+    if kind == "pow" and numbers[1] in (0, 1):
+        return args[0] if numbers[1] else 1.0
+    if kind == "if" and numbers[0] is not None:
+        return args[1] if numbers[0] else args[2]
+    return None
+
+
+def _rebuilt(node: Any, kind: str, args: list[Any]) -> Any:
+    if kind == "named":
+        return args[0] if _all_numbers(args) else named_expression(args[0])
+    if _all_numbers(args) and kind != "external":
+        try:
+            return float(node._apply_operation(args))
+        except (ArithmeticError, TypeError, ValueError):
+            return float("nan")
+    return node.create_node_with_local_data(tuple(args))

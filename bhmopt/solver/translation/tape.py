@@ -1,0 +1,261 @@
+"""Read Pyomo expressions into sums of terms, with terms of the same shape kept together.
+
+Every value has a *slot*. A slot is a leaf (a Var or a Param) or a *row*:
+
+    row = constant + Σ coefficient · slot + Σ coefficient · shape(slots, numbers)
+
+The outputs are rows. So is every named Expression and every long inner sum, each read once however
+often it is used. A *shape* is a term's operators in postfix order. An integer in it repeats the
+value at that place in the shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyomo.common.gc_manager import PauseGC
+from pyomo.common.numeric_types import check_if_numeric_type, native_numeric_types
+from pyomo.core import expr as nodes
+from pyomo.core.base.external import PythonCallbackFunction
+from pyomo.core.base.units_container import _PyomoUnit
+from pyomo.core.expr import numeric_expr, relational_expr
+
+from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.translation.operators import EXTERNAL_FUNCTIONS, POWERS, UNARY_FUNCTIONS
+
+Shape = tuple[str | int, ...]
+
+# Beyond these a subexpression becomes a row, which bounds recursion and the number of shapes.
+_LONGEST_INNER_SUM = 4
+_DEEPEST_TERM = 30
+_DEEPEST_SUM = 4
+
+_KIND_OF_BASE = (
+    (numeric_expr.SumExpression, "add"),
+    (numeric_expr.ProductExpression, "mul"),
+    (numeric_expr.DivisionExpression, "div"),
+    (numeric_expr.PowExpression, "pow"),
+    (numeric_expr.NegationExpression, "neg"),
+    (numeric_expr.UnaryFunctionExpression, "function"),
+    (numeric_expr.ExternalFunctionExpression, "external"),
+    (numeric_expr.Expr_ifExpression, "if"),
+    (numeric_expr.MaxExpression, "max"),
+    (numeric_expr.MinExpression, "min"),
+    (relational_expr.InequalityExpression, "inequality"),
+    (relational_expr.RangedExpression, "range"),
+    (relational_expr.EqualityExpression, "eq"),
+    (relational_expr.NotEqualExpression, "ne"),
+    (nodes.AndExpression, "and"),
+    (nodes.OrExpression, "or"),
+    (nodes.NotExpression, "not"),
+    (_PyomoUnit, "constant"),
+)
+KINDS: dict[type, str] = {float: "number", int: "number", bool: "number"}
+
+
+def kind_of(node: Any) -> str:
+    """Classify a node by its base class, and remember the answer for its class."""
+    kind = KINDS.get(node.__class__) or next((k for base, k in _KIND_OF_BASE if isinstance(node, base)), None)
+    if kind is None:
+        if node is None:
+            raise UnsupportedModelError("it uses a named Expression that has no body")
+        if not hasattr(node, "is_expression_type"):
+            if node.__class__ not in native_numeric_types and not check_if_numeric_type(node):
+                raise UnsupportedModelError(f"it holds {node!r}, which is not a number")
+            kind = "number"
+        elif node.is_named_expression_type():
+            kind = "named"
+        elif node.is_numeric_type() and (node.is_variable_type() or node.is_parameter_type()):
+            kind = "leaf"
+        elif not node.is_expression_type() and node.is_constant():
+            kind = "constant"
+        else:
+            raise UnsupportedModelError(f"it holds {node}, a {type(node).__name__}, which Ipopt cannot use")
+    KINDS[node.__class__] = kind
+    return kind
+
+
+@dataclass
+class Terms:
+    """All terms of one shape. `slots` and `numbers` hold their arguments, term after term."""
+
+    rows: list[int] = field(default_factory=list)
+    coefficients: list[float] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+
+
+class Tape:
+    """The record of some expressions. Output i has slot i.
+
+    `owners`, one for each expression, are the components to name in an error.
+    """
+
+    def __init__(self, expressions: Sequence[Any], owners: Sequence[Any] | None = None) -> None:
+        self.n_outputs = len(expressions)
+        self.nodes: list[Any] = list(expressions)  # by slot
+        self.leaf_slots: list[int] = []
+        self.named: list[tuple[Any, Any]] = []  # each named Expression with the body that was read
+        self.reads: dict[int, list[int]] = {}  # the rows that each row reads
+        self.constants: dict[int, float] = {}
+        self.linear = Terms()
+        self.terms: dict[Shape, Terms] = defaultdict(Terms)
+        with PauseGC():
+            self._record(owners)
+        self.leaves: list[Any] = [self.nodes[slot] for slot in self.leaf_slots]
+
+    def _record(self, owners: Sequence[Any] | None) -> None:
+        # This loop sets the speed of a first solve, hence the closures over local names.
+        kinds, all_nodes, terms = KINDS, self.nodes, self.terms
+        slot_of: dict[int, int] = {}
+        pending: list[int] = []
+        reads: list[int] = []
+        shape: list[str | int] = []
+        slots: list[int] = []
+        numbers: list[float] = []
+        seen: dict[int, int] = {}
+        emit = shape.append
+        linear_rows, linear_slots = self.linear.rows, self.linear.slots
+        linear_coefficients = self.linear.coefficients
+
+        def new_slot(node: Any, listing: list[int]) -> int:
+            slot = slot_of[id(node)] = len(all_nodes)
+            all_nodes.append(node)
+            listing.append(slot)
+            return slot
+
+        def row_slot(node: Any) -> int:
+            slot = slot_of.get(id(node)) or new_slot(node, pending)
+            reads.append(slot)
+            return slot
+
+        def visit(node: Any, depth: int) -> None:
+            kind = kinds.get(node.__class__) or kind_of(node)
+            if kind == "leaf":
+                slots.append(slot_of.get(id(node)) or new_slot(node, self.leaf_slots))
+                return emit("slot")
+            if kind == "number" or kind == "constant":
+                numbers.append(node if kind == "number" else node())
+                return emit("number")
+            key = id(node)
+            if key in seen:
+                return emit(seen[key])
+            # A deep recurrence is cut at its sums where it has any, so that the cuts do not multiply.
+            if (
+                kind == "named"
+                or depth > 2 * _DEEPEST_TERM
+                or (kind == "add" and (depth > _DEEPEST_TERM or _is_long(node) or key in slot_of))
+            ):
+                slots.append(row_slot(node))
+                return emit("slot")
+            args = node.args
+            depth += 1
+            if kind == "mul" or kind == "div":
+                visit(args[0], depth)
+                visit(args[1], depth)
+                emit(kind)
+            elif kind in ("add", "max", "min", "and", "or"):
+                visit(args[0] if args else 0, depth)
+                for arg in args[1:]:
+                    visit(arg, depth)
+                    emit(kind)
+            elif kind == "pow" and kinds.get(args[1].__class__) == "number" and args[1] in POWERS:
+                visit(args[0], depth)
+                emit(POWERS[args[1]])
+            elif kind == "range":
+                for side in (0, 1):
+                    visit(args[side], depth)
+                    visit(args[side + 1], depth)
+                    emit("lt" if node.strict[side] else "le")
+                emit("and")
+            else:
+                operator = _operator(node, kind)
+                for arg in args:
+                    visit(arg, depth)
+                emit(operator)
+            seen[key] = len(shape) - 1
+            return None
+
+        def add_terms(row: int, args: Sequence[Any], factor: float, depth: int) -> None:
+            for node in args:
+                coefficient = factor
+                kind = kinds.get(node.__class__) or kind_of(node)
+                while kind == "mul" or kind == "neg" or kind == "div":
+                    parts = node.args
+                    if kind == "neg":
+                        coefficient, node = -coefficient, parts[0]
+                    elif kind == "mul" and parts[0].__class__ in native_numeric_types:
+                        coefficient, node = coefficient * float(parts[0]), parts[1]
+                    elif parts[1].__class__ in native_numeric_types and (kind == "mul" or parts[1]):
+                        scale = float(parts[1])
+                        coefficient, node = coefficient * (scale if kind == "mul" else 1 / scale), parts[0]
+                    else:
+                        break
+                    kind = kinds.get(node.__class__) or kind_of(node)
+                if not coefficient:
+                    continue
+                if kind == "leaf":
+                    slot = slot_of.get(id(node)) or new_slot(node, self.leaf_slots)
+                elif kind == "named" or (kind == "add" and depth > (1 if _is_long(node) else _DEEPEST_SUM)):
+                    slot = row_slot(node)
+                elif kind == "add":
+                    add_terms(row, node.args, coefficient, depth + 1)
+                    continue
+                elif kind == "number":
+                    self.constants[row] = self.constants.get(row, 0.0) + coefficient * float(node)
+                    continue
+                else:
+                    visit(node, 0)
+                    group = terms[tuple(shape)]
+                    group.rows.append(row)
+                    group.coefficients.append(coefficient)
+                    group.slots += slots
+                    group.numbers += numbers
+                    del shape[:], slots[:], numbers[:]
+                    seen.clear()
+                    continue
+                linear_rows.append(row)
+                linear_slots.append(slot)
+                linear_coefficients.append(coefficient)
+
+        for output in range(self.n_outputs):
+            pending.append(output)
+            try:
+                while pending:
+                    row = pending.pop()
+                    node = all_nodes[row]
+                    if row != output and kinds[node.__class__] == "named":
+                        self.named.append((node, node.arg(0)))
+                        node = node.arg(0)
+                    add_terms(row, (node,), 1.0, 0)
+                    if row != output:
+                        self.reads[row] = reads[:]
+                    reads.clear()
+            except UnsupportedModelError as error:
+                owner = f"'{owners[output].name}'" if owners else f"expression {output}"
+                raise UnsupportedModelError(f"Cannot translate {owner}: {error}.") from None
+
+
+def _is_long(total: Any) -> bool:
+    return total.nargs() > _LONGEST_INNER_SUM
+
+
+def _operator(node: Any, kind: str) -> str:
+    if kind == "inequality":
+        return "lt" if node.strict else "le"
+    if kind == "function":
+        if node.getname() not in UNARY_FUNCTIONS:
+            raise UnsupportedModelError(f"it calls the unknown function '{node.getname()}'")
+        return node.getname()
+    if kind == "external":
+        name = getattr(node._fcn, "_function", "")
+        if name not in EXTERNAL_FUNCTIONS or node.nargs() != 1:
+            source = "Python" if isinstance(node._fcn, PythonCallbackFunction) else f"'{name}'"
+            raise UnsupportedModelError(
+                f"it calls the external function '{node._fcn.name}' ({source}), and only "
+                f"{', '.join(EXTERNAL_FUNCTIONS)} is known. Write it with Pyomo's own functions, or use "
+                "the ipopt executable"
+            )
+        return name
+    return kind

@@ -1,0 +1,167 @@
+"""The density that both samplers share, their diagnostics, and their agreement."""
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+import pytest
+import scipy.stats as st
+
+import bhmopt as bo
+from bhmopt.learning.calibration import problem
+from bhmopt.learning.calibration.kriging import GammaNoise
+from bhmopt.learning.posterior.mixture import Mixture
+from bhmopt.learning.posterior.priors import read_prior
+from bhmopt.learning.sampling import importance, nuts
+from bhmopt.learning.sampling.flow import Flow
+from bhmopt.learning.sampling.nuts import arviz, pm, pytensor
+from bhmopt.predictors.glass_boxes.function import as_glass_box
+from bhmopt.predictors.kernels import correlation
+from models.ballistics import INPUT_BOUNDS, X, Y, shot
+
+LINE = pd.DataFrame({"x": np.linspace(0.1, 1, 10)})
+SLOPE = pd.DataFrame({"y": 2 * LINE["x"] + 0.2 * np.random.default_rng(0).normal(size=10)})
+TWO_MODES = (lambda x, a: a**2 * x, LINE, SLOPE)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    """Two outputs, one with replicates and one with a gap and a log link."""
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.uniform(size=(5, 2))[[0, 1, 2, 3, 4, 0, 0, 3]], columns=["s", "t"])
+    y = pd.DataFrame(rng.uniform(1, 2, (8, 2)), columns=["u", "v"])
+    y.loc[1, "v"] = np.nan
+    box = as_glass_box(
+        lambda s, t, a, b: {"u": a * s + b, "v": pyo.exp(a * b * t)}, ["s", "t"], ["a", "b"], ""
+    )
+    settings, data = problem.observations(x, y, ["v"])
+    priors = [read_prior("a", (-2, 3)), read_prior("b", st.gamma(2))]
+    return x, y, problem.fit_glass_box(box, settings, dict(zip(y, data, strict=True)), priors, rng)
+
+
+def posterior_of(fit, kind):
+    if kind in ("matern52", "squared_exponential"):
+        return fit.with_likelihoods(fit.discrepancies([None, 0.1], kind, np.ones(2)))
+    if kind == "shared":
+        return posterior_of(fit, "matern52").given(np.zeros(9))
+    choices = {"noise": fit.noise([None, 0.1]), "gamma": fit.noise([None, None], GammaNoise)}
+    return fit.with_likelihoods(choices[kind]) if kind in choices else fit.posterior
+
+
+@pytest.mark.parametrize("kind", ["matern52", "squared_exponential", "shared", "noise", "gamma", "profiled"])
+def test_gradients_match_differences_of_the_density(fit, kind):
+    posterior = posterior_of(fit[2], kind)
+    z = np.random.default_rng(1).normal(0, 0.5, (3, posterior.dimension))
+    value, gradient, _ = posterior.derivatives(z)
+    steps = 1e-6 * np.eye(posterior.dimension)
+    differences = [(posterior.log_density(z + h) - posterior.log_density(z - h)) / 2e-6 for h in steps]
+    np.testing.assert_allclose(value, posterior.log_density(z), rtol=1e-9)
+    np.testing.assert_allclose(gradient, np.transpose(differences), rtol=1e-5, atol=1e-5)
+
+
+def test_the_likelihood_is_scipys_normal_on_the_unmerged_rows(fit):
+    x, y, fitted = fit
+    likelihood = posterior_of(fitted, "matern52").likelihoods[0]
+    z = np.random.default_rng(1).normal(size=(4, 4))
+    expected = []
+    for *lengths, sd, noise in likelihood.hyperparameters(z):
+        r2 = np.sum(((x.to_numpy()[:, None] - x.to_numpy()) / lengths) ** 2, axis=2)
+        covariance = sd**2 * correlation("matern52", r2) + (noise**2 + 1e-9 * sd**2) * np.eye(8)
+        expected.append(st.multivariate_normal(cov=covariance).logpdf(y["u"]))
+    assert np.ptp(likelihood.log_likelihood(np.tile(likelihood.data.y, (4, 1)), z) - expected) < 1e-6
+
+
+def test_folding_modes_keeps_the_gradient_right(fit):
+    rng = np.random.default_rng(2)
+    modes = Mixture(np.array([0.3, 0.7]), rng.normal(0, 0.3, (2, 3)), rng.normal(0, 0.3, (2, 3, 3)))
+    density, u = (
+        nuts.Folded(posterior_of(fit[2], "noise"), modes).log_density_and_gradient,
+        rng.normal(size=3),
+    )
+    differences = [(density(u + h)[0] - density(u - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(density(u)[1], differences, rtol=1e-5)
+
+
+def test_a_flow_draws_from_its_own_density_and_follows_a_banana():
+    rng = np.random.default_rng(0)
+    last = rng.normal(size=20_000)
+    z = np.column_stack([last**2 / 2 + 0.2 * np.exp(last / 3) * rng.gumbel(size=20_000), last])
+    start = Mixture(np.ones(1), np.zeros((1, 2)), np.array([[[1.0, 0.5], [0.2, 1]]]))
+    flow = Flow.fitted(start, z, np.full(20_000, 1 / 20_000))
+    own = flow.sample(50_000, rng)
+    assert np.mean(flow.log_density(z) > start.log_density(z)) > 0.9
+    # Both densities omit the same constant, so importance weights average to one.
+    target = Mixture(np.ones(1), np.array([[0.3, 0.0]]), 0.1 * np.eye(2)[None])
+    assert np.mean(np.exp(target.log_density(own) - flow.log_density(own))) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("shape", [0.2, 0.6, 1.0])
+def test_pareto_k_finds_the_tail_of_pareto_weights(shape):
+    weights = st.genpareto(shape).rvs(200_000, random_state=0)
+    assert importance.pareto_k(np.log(weights)) == pytest.approx(shape, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("given", "peer"),
+    [
+        (lambda: pm.Normal.dist(1, 2), st.norm(1, 2)),
+        (lambda: pm.Gamma.dist(3, 2), st.gamma(3, scale=0.5)),
+        (lambda: pm.Beta.dist(2, 5), st.beta(2, 5)),
+        (lambda: pm.TruncatedNormal.dist(0, 1, upper=0.5), st.truncnorm(-np.inf, 0.5)),
+        (lambda: (2, 7), st.uniform(2, 5)),
+    ],
+)
+def test_every_coordinate_of_a_prior_has_its_distribution(given, peer):
+    z = np.linspace(-12, 12, 24_001)
+    for prior in read_prior("a", given()).alternatives():
+        with np.errstate(all="ignore"):
+            mass = np.cumsum(np.nan_to_num(np.exp(prior.log_density(z))))
+        np.testing.assert_allclose(mass / mass[-1], peer.cdf(prior.value(z)[0]), atol=0.002)
+
+
+def test_a_discrete_pymc_prior_is_refused():
+    with pytest.raises(bo.ModelError, match="continuous scalar"):
+        read_prior("a", pm.Poisson.dist(2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, capfd):
+    options = {"priors": {"a": st.norm(0.5, 1.5)}, "discrepancy": False, "seed": 0}
+    expected = bo.calibrate(*TWO_MODES, **options).draws
+    monkeypatch.setattr(importance, "PARETO_LIMIT", -np.inf)
+    monkeypatch.setattr(importance, "_ROUNDS", 3)
+    with pytensor.config.change_flags(cxx=""):
+        hybrid = bo.calibrate(*TWO_MODES, draws=1000, **options)
+    assert hybrid.diagnostics.sampler == "nuts"
+    assert 0.2 < (expected["a"] < 0).mean() < 0.5
+    for name in expected:
+        assert st.ks_2samp(hybrid.draws[name], expected[name]).statistic < 0.08
+    assert float(arviz.rhat(hybrid.to_arviz()["posterior"]["a"].values)) < 1.02
+    assert capfd.readouterr() == ("", "")
+
+
+def test_chains_that_fail_their_checks_raise(monkeypatch):
+    def stuck_apart(folded, acceptance, tuning, length, rng):
+        return rng.normal(size=(4, length, 2)) + np.arange(4)[:, None, None], 0
+
+    monkeypatch.setattr(nuts, "_run_chains", stuck_apart)
+    with pytest.raises(bo.FitError, match="could not be sampled reliably"):
+        bo.calibrate(shot, X, Y, priors={"inv_g": (0.001, 1)}, method="sequential", seed=0)
+
+
+@pytest.mark.study
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [
+        ((shot, X, Y), {"priors": {"inv_g": (0.001, 1)}, "input_bounds": INPUT_BOUNDS}),
+        ((shot, X, Y), {"priors": {"inv_g": (0.001, 1)}, "method": "sequential"}),
+        (TWO_MODES, {"priors": {"a": st.norm(0.5, 1.5)}}),
+    ],
+    ids=["joint", "sequential", "two modes"],
+)
+def test_the_samplers_agree(problem, options):
+    first, second = (
+        bo.calibrate(*problem, sampler=sampler, draws=2000, seed=0, **options).draws
+        for sampler in ("importance", "nuts")
+    )
+    for name in first:
+        assert st.ks_2samp(first[name], second[name]).statistic < 0.08
