@@ -6,15 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def seconds(work: Callable[[], Any], *, repeats: int = 5, warm_up: bool = True) -> float:
-    """Median wall time of `work`."""
+def seconds(
+    work: Callable[[], Any],
+    *,
+    repeats: int = 5,
+    warm_up: bool = True,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    """Median time of `work`: wall time, unless `clock` is another."""
     if warm_up:
         work()
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times)
 
 

@@ -33,7 +33,6 @@ from bhmopt.predictors import (
     Network,
     Prediction,
     Predictor,
-    load,
 )
 from bhmopt.scenarios import (
     Branches,
@@ -45,6 +44,7 @@ from bhmopt.scenarios import (
     sigma_branches,
 )
 from bhmopt.solver import use_as_ipopt
+from bhmopt.storage import load
 
 __all__ = [
     "BhmoptError",

@@ -1,4 +1,4 @@
-"""Checks of the options and values that users hand to the controller."""
+"""Checks of the options and values that users pass."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +12,10 @@ from bhmopt.errors import DataError, ModelError
 from bhmopt.tables import listing
 
 
-def whole_number(value: Any, name: str, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+def whole_number(value: Any, name: str, *, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ModelError(f"{name} must be a whole number {span}, not {value!r}.")
     return int(value)
 
 

@@ -11,9 +11,10 @@ import pyomo.environ as pyo
 from bhmopt.decisions.block import UncertainBlock
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.units import magnitude, units_of
-from bhmopt.predictors.base import Predictor, Signature
+from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.process import Process, check_rows
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import listing
 
 __all__ = ["as_surrogate", "from_pysmo"]

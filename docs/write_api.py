@@ -20,6 +20,7 @@ TOPICS = {
     "solver": "Solver",
     "errors": "Errors",
 }
+TOPICS |= {"storage": "Predictors", "dynamics": "Control"}
 #: The methods and properties that users call. The others serve the rest of the package.
 MEMBERS = {
     bo.Predictor: "predict save with_units",

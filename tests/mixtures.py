@@ -8,7 +8,9 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 
 from bhmopt.expressions import NUMBERS
-from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians
+from bhmopt.predictors.signature import Signature
 
 
 @cache

@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,14 +12,15 @@ import pytest
 import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
-BASICS = {"errors", "display", "tables", "expressions"}
+BASICS = {"errors", "display", "tables", "checks", "storage", "expressions"}
 BELOW = BASICS | {"scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "solver": set(),
     "errors": {"solver"},
-    **dict.fromkeys(["display", "tables", "expressions"], BASICS),
-    **dict.fromkeys(["predictors", "scenarios", "learning", "decisions", "control"], BELOW),
-    **dict.fromkeys(["idaes", "plots"], BELOW | {"decisions"}),
+    **dict.fromkeys(["display", "tables", "checks", "storage", "expressions"], BASICS),
+    **dict.fromkeys(["predictors", "scenarios", "dynamics"], BELOW),
+    **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),
+    **dict.fromkeys(["idaes", "plots"], BELOW | {"dynamics", "decisions"}),
 }
 ONLY_IN = {
     "casadi": "solver",
@@ -27,8 +30,6 @@ ONLY_IN = {
     "pytensor": "learning",
 }
 ONLY_IN |= {"idaes": "idaes", "matplotlib": "plots"}
-# `Network.update` is training, reached through a method for convenience.
-EXCEPTIONS = {("predictors/network.py", "learning")}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
@@ -47,12 +48,42 @@ def test_imports_run_one_way():
         layer = name.split("/")[0].removesuffix(".py")
         for top, *rest in imports(path):
             if top == "bhmopt":
-                allowed = rest[0] in MAY_IMPORT[layer] | {layer} or (name, rest[0]) in EXCEPTIONS
+                allowed = rest[0] in MAY_IMPORT[layer] | {layer}
             else:
                 allowed = ONLY_IN.get(top, layer) == layer
             if not allowed:
                 wrong.append(f"{name} imports {'.'.join([top, *rest])}")
     assert not wrong
+
+
+def module_file(parts):
+    """The file that an import of `parts` reads, whose last part may be a name inside a module."""
+    path = PACKAGE.parent.joinpath(*parts)
+    files = [file for file in (path.with_suffix(".py"), path / "__init__.py") if file.exists()]
+    return files[0] if files else module_file(parts[:-1])
+
+
+def test_no_import_cycle():
+    # Imports inside functions and under TYPE_CHECKING count too.
+    graph = {
+        path: {module_file(parts) for parts in imports(path) if parts[0] == "bhmopt"} for path in MODULES
+    }
+    assert set(TopologicalSorter(graph).static_order()) >= set(MODULES)
+
+
+def test_no_folder_is_crowded():
+    counts = Counter(path.parent for path in MODULES if path.name != "__init__.py")
+    assert not [folder for folder, count in counts.items() if count > 12]
+
+
+def test_no_class_name_means_two_things():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in MODULES]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def test_the_top_level_stays_small():
+    assert len(bhmopt.__all__) <= 55
 
 
 def test_importing_loads_no_heavy_library():

@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData, ScalarBlock
 from pyomo.core.base.set import Set
 
+from bhmopt.checks import whole_number
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
 from bhmopt.decisions.integration import measures
 from bhmopt.decisions.integration.normals import Normals
@@ -270,8 +271,7 @@ class UncertainBlock(pyo.Block):
             raise ModelError(f'formulation must be "compact" or "extensive", not {formulation!r}.')
         if formulation == "compact" and (combine is not None or nodes != 10):
             raise ModelError('nodes and combine belong to formulation="extensive".')
-        if not (isinstance(nodes, int) and 1 <= nodes <= 200):
-            raise ModelError(f"nodes must be a whole number from 1 to 200, not {nodes!r}.")
+        whole_number(nodes, "nodes", least=1, most=200)
         if index is None:
             # Checked now, so that a mistake leaves nothing half built on the user's model.
             Source(predictor, inputs, noise, Surveys())  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
-from bhmopt.predictors.base import Signature
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import listing
 
 

@@ -15,6 +15,7 @@ from pyomo.core.base.units_container import _PyomoUnit
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 #: An operation, then the positions of the earlier steps that are its operands. The three SOURCES
@@ -52,6 +53,7 @@ _CHAINED = (
 )
 
 
+@stored("Formula", "steps results leaves")
 @dataclass(frozen=True)
 class Formula:
     """A straight-line program with named arguments and named results.
@@ -63,6 +65,18 @@ class Formula:
     steps: tuple[Step, ...]
     results: dict[str, int]
     leaves: tuple[Any, ...] = ()
+
+    def check_loaded(self) -> None:
+        """A step's operation is looked up in NumPy by name, so only arithmetic may pass."""
+        for position, (operation, *operands) in enumerate(self.steps):
+            if operation in ("argument", "constant"):
+                valid = len(operands) == 1 and isinstance(operands[0], str) == (operation == "argument")
+            else:
+                valid = operation in (*ARITHMETIC, *FUNCTIONS) and all(
+                    each in range(position) for each in operands
+                )
+            if not valid:
+                raise ValueError(f"step {position} of its formula, {operation!r}, is not arithmetic")
 
     @classmethod
     def trace(

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import bdtr
 from tqdm.auto import tqdm
 
+from bhmopt.checks import whole_number
 from bhmopt.display import Report
 from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.learning.calibration.gp_fit import fit_gp
@@ -74,8 +75,7 @@ def cross_validate(
         options: Passed to `bo.calibrate` (`priors=` is needed) or to `bo.fit_bnn`.
     """
     check_level(level)
-    if not isinstance(folds, int | np.integer) or folds < 2:
-        raise ModelError(f"folds must be a whole number of at least 2, not {folds!r}.")
+    whole_number(folds, "folds", least=2)
     fitters = _fitters(glass_box, models, seed, options)
     X, Y, groups = _tables(X, Y, runs, allow_missing=glass_box is not None or models is not None)
     if groups.max() == 0:

@@ -6,7 +6,6 @@ from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.prediction import Prediction
-from bhmopt.predictors.storage import load
 
 __all__ = [
     "EquationModel",
@@ -15,5 +14,4 @@ __all__ = [
     "Network",
     "Prediction",
     "Predictor",
-    "load",
 ]

@@ -10,12 +10,16 @@ import pandas as pd
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process, check_rows, stacked
+from bhmopt.predictors.signature import Signature
+from bhmopt.storage import stored
 from bhmopt.tables import listing, paired_tables
 
 
+@stored("GaussianProcess", "signature processes")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class GaussianProcess(Predictor):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.

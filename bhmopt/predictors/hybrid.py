@@ -11,14 +11,21 @@ import pandas as pd
 
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
+from bhmopt.predictors.signature import Signature
+from bhmopt.storage import stored
 from bhmopt.tables import listing, numeric_table
 
 
+@stored(
+    "Diagnostics",
+    "sampler effective_draws modes evaluations failed_evaluations chains pareto_k r_hat divergences",
+)
 @dataclass(frozen=True)
 class Diagnostics:
     """How a posterior was sampled, and the checks that it passed."""
@@ -48,6 +55,7 @@ class Diagnostics:
         return text
 
 
+@stored("HybridModel", "signature glass_box samples sample_names errors diagnostics")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class HybridModel(Predictor):
     """y = η(x, θ) + δ(x) + ε, with one Gaussian for each posterior draw. `bo.calibrate` learns one.

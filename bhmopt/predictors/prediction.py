@@ -12,7 +12,7 @@ from scipy.special import ndtr, ndtri
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
-from bhmopt.predictors.base import Gaussians, Predictor
+from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.tables import paired_tables
 
 _PAIRINGS = 16
@@ -29,13 +29,13 @@ class Prediction(Report):
     #: For a network, the first is the members' disagreement and the second their last layers' doubt.
     variance: pd.DataFrame
     X: pd.DataFrame
-    predictor: Predictor
+    predictor: Any
     noise: bool
     # The Gaussians of the first rows, as many as is cheap to keep, for intervals and scores.
     _kept: list[Gaussians]
 
     @classmethod
-    def of(cls, predictor: Predictor, X: pd.DataFrame, noise: bool) -> "Prediction":
+    def of(cls, predictor: Any, X: pd.DataFrame, noise: bool) -> "Prediction":
         def table(values: np.ndarray) -> pd.DataFrame:
             return pd.DataFrame(values, index=X.index, columns=list(predictor.outputs))
 
@@ -122,7 +122,7 @@ class Prediction(Report):
         return [f"Prediction of {what}", pd.concat({"mean": self.mean, "std": self.std}, axis=1)]
 
 
-def _gaussians(predictor: Predictor, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
+def _gaussians(predictor: Any, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
     x = X.to_numpy()
     yield from kept
     yield from (predictor.gaussians(x[rows]) for rows in islice(predictor.chunks(len(x)), len(kept), None))

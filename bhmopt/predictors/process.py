@@ -12,6 +12,7 @@ from scipy.linalg.lapack import dtrtri
 from bhmopt.errors import LimitError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
+from bhmopt.storage import stored
 
 MAX_ROWS = 4000
 MAX_RANK = 240
@@ -25,6 +26,7 @@ JITTER = 1e-9
 _CACHE_ENTRIES = 40_000
 
 
+@stored("Process", "kernel x counts residuals length_scales variance noise_variance prior_mean support")
 @dataclass(frozen=True, eq=False)
 class Process:
     """For each member, with k = variance · correlation(x, data) and K the data's covariance:

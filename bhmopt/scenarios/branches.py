@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from numbers import Integral
 
 import numpy as np
 
+from bhmopt.checks import whole_number
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs
+from bhmopt.storage import stored
 
 MAX_BRANCHES = 1025
 _GAUSSIAN_MOMENTS = np.array([[0.0, 1.0, 0.0, 3.0]])
 
 
+@stored("Branches", "offsets probabilities")
 @dataclass(frozen=True, eq=False)
 class Branches:
     """`offsets` (branches, outputs) from the mean, in standard deviations, and their `probabilities`.
@@ -37,7 +39,7 @@ def sigma_branches(
     `count` is odd. `multiplier` lists the aʲ, or is the outermost of evenly spaced ones. The probabilities
     match the first four moments of a Gaussian as closely as `weights` asks (see `match_moments`).
     """
-    if not isinstance(count, Integral) or count < 1 or count % 2 == 0:
+    if whole_number(count, "The number of branches", least=1) % 2 == 0:
         raise ModelError(f"The number of branches must be odd and positive, not {count!r}.")
     _check_size(count)
     pairs = count // 2

@@ -10,11 +10,15 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from bhmopt.checks import whole_number
 from bhmopt.errors import DataError, LimitError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Gaussians, Linearization, Predictor, Signature, mixture_moments
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians, Linearization, mixture_moments
+from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.branches import Branches, sigma_branches
 from bhmopt.scenarios.moments import Weights, matching_probabilities, moment_costs
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 MAX_ENTRIES = 100_000_000
@@ -23,6 +27,10 @@ MAX_EVALUATIONS = 500_000_000
 _PIECE = 4096
 
 
+@stored(
+    "ScenarioGrid",
+    "signature shape low spacing branches mean model_covariance noise_covariance probabilities",
+)
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class ScenarioGrid(Predictor):
     """The offline table of Bao et al. (Remark 1), for `ScenarioTreeMPC(..., treatment="frozen")`.
@@ -173,10 +181,9 @@ def _shape(predictor: Predictor, points: Mapping[str, int] | int) -> tuple[int, 
     counts = points if isinstance(points, Mapping) else dict.fromkeys(predictor.inputs, points)
     if set(counts) != set(predictor.inputs):
         raise ModelError(f"points names {listing(counts)}, but the inputs are {listing(predictor.inputs)}.")
-    for name, count in counts.items():
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ModelError(f"The points along {name!r} must be a positive whole number, not {count!r}.")
-    return tuple(int(counts[name]) for name in predictor.inputs)
+    return tuple(
+        whole_number(counts[name], f"The points along {name!r}", least=1) for name in predictor.inputs
+    )
 
 
 def _bounds(predictor: Predictor, bounds: Mapping[str, tuple[float, float]]) -> np.ndarray:

@@ -7,7 +7,9 @@ import pandas as pd
 
 import bhmopt as bo
 from bhmopt.expressions import NUMBERS
-from bhmopt.predictors.base import Gaussians, Predictor, Signature
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians
+from bhmopt.predictors.signature import Signature
 from models import plasma_jet_plant as jet
 
 JET = bo.System(jet.nominal, states=jet.STATES, inputs=jet.INPUTS, dt=jet.DT)

@@ -11,7 +11,8 @@ from scipy.special import chdtri
 from bhmopt.control.features import Features
 from bhmopt.dynamics.system import System
 from bhmopt.errors import BhmoptError
-from bhmopt.predictors.base import Linearization, Predictor
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Linearization
 
 BIAS_GAIN, FILTERED_BIAS_GAIN = 0.1, 0.02
 _WINDOW, _COVERAGE_WINDOW = 20, 50

@@ -9,7 +9,7 @@ import pyomo.environ as pyo
 from bhmopt.control.planning.block import PERCENT, TreeBlock
 from bhmopt.control.planning.survey import Survey
 from bhmopt.errors import SolveError
-from bhmopt.solver.plugin.any_solver import Outcome, available_solver, run_solver
+from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
 from bhmopt.solver.repeated.parametric import SUCCESS, ParametricSolver, read_values, write_values
 
 #: The solver sees the cost's range as this much.
@@ -119,7 +119,7 @@ class _PyomoSolver:
             outcome = run_solver(self.solver, self.model)
         # A solver that crashes has failed like any other, and the plant still needs its input.
         except Exception as error:
-            outcome = Outcome(False, f"{type(error).__name__}: {error}")
+            outcome = SolverStatus(False, f"{type(error).__name__}: {error}")
         if outcome.optimal:
             return SUCCESS
         write_values(variables, np.nan_to_num(before))

@@ -15,7 +15,7 @@ from bhmopt.control.planning.survey import Survey
 from bhmopt.display import Report
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, LimitError, SolveError
-from bhmopt.predictors.base import Linearization, mixture_moments
+from bhmopt.predictors.gaussians import Linearization, mixture_moments
 from bhmopt.scenarios.branches import Branches
 from bhmopt.scenarios.grid import ScenarioGrid
 from bhmopt.tables import listing, numeric_table
@@ -153,7 +153,7 @@ class Frozen(Learned):
         ), self.probabilities
 
 
-class _Line(NamedTuple):
+class _Linearization(NamedTuple):
     """The predictor along a `plan`, whose nodes give it the inputs `x`."""
 
     plan: np.ndarray
@@ -206,7 +206,7 @@ class Linearized(Learned):
 
     def _line(
         self, plan: np.ndarray, past: np.ndarray, scales: Survey, slopes: np.ndarray | None = None
-    ) -> _Line:
+    ) -> _Linearization:
         block, tracker = self.block, self.tracker
         x = block.features(self.features, plan, past)
         model = tracker.predictor.linearize(x)
@@ -219,7 +219,7 @@ class Linearized(Learned):
         widths = tracker.half_widths(variances)
         directions = self.directions if block.tree.robust_horizon else self.directions[:1]
         margins = missing_margins(block, plan, scales, slopes, self.matrix, widths, directions)
-        return _Line(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins)
+        return _Linearization(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins)
 
     def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
         """∂x⁺/∂(x, u) at the root, with the learned part."""
@@ -227,13 +227,13 @@ class Linearized(Learned):
         present = (features.lags == 0)[:, None] & (features.columns[:, None] == np.arange(len(steps)))
         return self.block.system.jacobian(root, steps) + self.matrix @ model.jacobian[0] @ present
 
-    def _set_line(self, line: _Line) -> None:
+    def _set_line(self, line: _Linearization) -> None:
         parents, branches = self.block.tree.parent[1:], self.block.tree.branch[1:]
         centres = self._set_mean(line) + self.tracker.bias
         self.offsets.write(centres[parents] + self.directions[branches] * line.half_widths[parents])
         self.block.set_margins(line.margins.shifts)
 
-    def _holds(self, used: _Line, found: _Line, scales: Survey) -> tuple[bool, bool]:
+    def _holds(self, used: _Linearization, found: _Linearization, scales: Survey) -> tuple[bool, bool]:
         """Whether the line that was `used` is right along the plan that it led to: at the root, and after."""
         least_std = 1e-4 * np.abs(self.tracker.inverse) @ scales.states
         error = self._mean_error(used, found) + np.abs(found.half_widths - used.half_widths)
@@ -246,12 +246,12 @@ class Linearized(Learned):
         self.slopes = block.parameter("slope", block.decisions, self.outputs, self.tracker.predictor.inputs)
         return block.algebra.sum(self.slopes.symbols * x[:, None, :])
 
-    def _set_mean(self, line: _Line) -> np.ndarray:
+    def _set_mean(self, line: _Linearization) -> np.ndarray:
         """Set the mean's parameters, and return the part that goes into the offsets."""
         self.slopes.write(line.model.jacobian)
         return line.mean_at(np.zeros(line.x.shape))
 
-    def _mean_error(self, used: _Line, found: _Line) -> np.ndarray:
+    def _mean_error(self, used: _Linearization, found: _Linearization) -> np.ndarray:
         return np.abs(found.model.mean - used.mean_at(found.x))
 
 
@@ -268,8 +268,8 @@ class Embedded(Linearized):
         gaussians = predictor.gaussians(x, None, xp)
         return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
 
-    def _set_mean(self, line: _Line) -> np.ndarray:
+    def _set_mean(self, line: _Linearization) -> np.ndarray:
         return np.zeros(line.model.mean.shape)
 
-    def _mean_error(self, used: _Line, found: _Line) -> np.ndarray:
+    def _mean_error(self, used: _Linearization, found: _Linearization) -> np.ndarray:
         return np.zeros(found.model.mean.shape)

@@ -84,7 +84,7 @@ class Integrals:
         """E max(f, 0)."""
         with suppress(NoClosedForm):
             return closed_form_mean(self.pieces(lambda y, xp: xp.maximum(function(y, xp), 0.0)), self.normals)
-        return self._along_lines(function, _Line.excess)
+        return self._along_lines(function, _BrokenLine.excess)
 
     def _probability_of_intervals(self, outer: Function, inner: Function) -> Any:
         """Differences of the distribution function of `inner`, at the ends of where `outer` holds.
@@ -128,7 +128,7 @@ class Integrals:
             parts.append(self.xp.sum(weights[chunk, None, None] * values, axis=0))
         return plus(*parts)
 
-    def _along_lines(self, function: Function, integral: Callable[["_Line"], Any]) -> Any:
+    def _along_lines(self, function: Function, integral: Callable[["_BrokenLine"], Any]) -> Any:
         """Exact along one direction, for a broken-line fit of `function`, and Gauss–Hermite across it.
 
         A quadrature of the indicator itself would be a staircase, with errors of several percent.
@@ -145,7 +145,7 @@ class Integrals:
             across = np.tile(lines[chunk], (len(knots), 1))
             scores = np.column_stack([knots.repeat(len(weights[chunk])), across]) @ rotation.T
             values = self.xp.named("knot", function(self.normals.at(scores), self.xp))
-            line = _Line(knots, values.reshape(len(knots), -1, *values.shape[1:]), self.xp)
+            line = _BrokenLine(knots, values.reshape(len(knots), -1, *values.shape[1:]), self.xp)
             parts.append(self.xp.sum(weights[chunk, None, None] * integral(line), axis=0))
         return plus(*parts)
 
@@ -168,7 +168,7 @@ def steepest_rotation(function: Function, normals: Normals) -> np.ndarray:
     return np.linalg.qr(np.column_stack([slope if slope.any() else axes.sum(axis=0), axes]))[0]
 
 
-class _Line:
+class _BrokenLine:
     """The broken line through `values` at the standard scores `knots`, continued straight at both ends.
 
     `values` is (knots, lines, members, points). Second differences correct each segment for its bend.

@@ -11,7 +11,8 @@ import numpy as np
 from bhmopt.decisions.integration.piecewise import Direction
 from bhmopt.decisions.integration.unknowns import Unknowns
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_zero, plus, times
-from bhmopt.predictors.base import Gaussians, Signature, mixture_moments
+from bhmopt.predictors.gaussians import Gaussians, mixture_moments
+from bhmopt.predictors.signature import Signature
 
 #: Added to a variance before its root is taken, so that an exact prediction divides by no zero.
 VARIANCE_FLOOR = 1e-60

@@ -9,11 +9,12 @@ import pandas as pd
 import pyomo.environ as pyo
 from pyomo.core.base.componentuid import ComponentUID
 
+from bhmopt.checks import whole_number
 from bhmopt.decisions.recourse.points import Draw, MovingPoints, shape_features
 from bhmopt.decisions.recourse.stage_solver import Responses, StageSolver, build_stage, rule_outputs
 from bhmopt.decisions.source import current_values
 from bhmopt.display import Report
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import LimitError
 from bhmopt.expressions import BlockAlgebra
 from bhmopt.expressions.units import magnitude
 from bhmopt.scenarios.compression import compress
@@ -220,8 +221,8 @@ class Recourse(Report):
 
 def _sizes(outputs: int, scenarios: Any, sample: Any) -> tuple[int, int]:
     for name, value, least in (("scenarios", scenarios, 2), ("sample", sample, 16)):
-        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
-            raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if value is not None:
+            whole_number(value, name, least=least)
     scenarios = int(scenarios or (24 if outputs == 1 else 64))
     sample = int(sample or max(257 if outputs == 1 else 1024, scenarios))
     if max(sample, scenarios) > MAX_SAMPLE or MAX_CHOSEN < scenarios < sample:

@@ -14,7 +14,7 @@ from bhmopt.decisions.source import finite_range, variable_bounds
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
-from bhmopt.predictors.base import Signature
+from bhmopt.predictors.signature import Signature
 from bhmopt.solver.ipopt.problem import ArraySolution, CompiledProblem
 from bhmopt.solver.translation.structure import Structure, active_parts
 from bhmopt.tables import listing

@@ -15,8 +15,9 @@ from pyomo.core.expr import identify_variables
 from pyomo.opt import SolverResults, SolverStatus, TerminationCondition
 from pyomo.repn import generate_standard_repn
 
+from bhmopt.checks import whole_number
 from bhmopt.decisions.recourse.risk import RecourseRisk, first_stage_variables, recourse_risks
-from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values, finite_range, variable_bounds
 from bhmopt.errors import ModelError, SolveError
 
@@ -46,8 +47,7 @@ class ProgressiveHedging:
             ("bundles", 1 if self.bundles is None else self.bundles),
             ("iterations", self.iterations),
         ):
-            if not (isinstance(value, int | np.integer) and value >= 1):
-                raise ModelError(f"{name} must be a whole number of at least 1, not {value!r}.")
+            whole_number(value, name, least=1)
         if not (self.rho > 0 and self.tolerance > 0):
             raise ModelError(f"rho and tolerance must be positive, not {self.rho} and {self.tolerance}.")
 
@@ -60,7 +60,7 @@ class ProgressiveHedging:
     def solve(self, model: Any) -> SolverResults:
         """Solve on the scenarios as they stand, and load the result on every rank."""
         self.available()
-        program = Program(model)
+        program = StochasticProgram(model)
         risks = recourse_risks(program, "ProgressiveHedging")
         _require_separable(program, risks)
         program.initialize()
@@ -73,7 +73,7 @@ class ProgressiveHedging:
         results.solver.status = SolverStatus.ok if optimal else SolverStatus.warning
         return results
 
-    def _hedge(self, program: Program, risks: list[RecourseRisk]) -> TerminationCondition:
+    def _hedge(self, program: StochasticProgram, risks: list[RecourseRisk]) -> TerminationCondition:
         from mpisppy import COMM_WORLD
         from mpisppy.convergers.primal_dual_converger import PrimalDualConverger
         from mpisppy.extensions.norm_rho_updater import NormRhoUpdater
@@ -123,7 +123,7 @@ class ProgressiveHedging:
 class _Bundles:
     """Copies of the model, each with the whole first stage and every `count`-th scenario."""
 
-    def __init__(self, program: Program, risks: Sequence[RecourseRisk], count: int) -> None:
+    def __init__(self, program: StochasticProgram, risks: Sequence[RecourseRisk], count: int) -> None:
         self.model, self.risks, self.count = program.model, risks, count
         self.variables = list(self.model.component_data_objects(pyo.Var))
         shared = first_stage_variables(risks)
@@ -147,7 +147,7 @@ class _Bundles:
         from mpisppy.utils.sputils import attach_root_node
 
         position, bundle = int(name.removeprefix("bundle")), self.model.clone()
-        program = Program(bundle)
+        program = StochasticProgram(bundle)
         risks = recourse_risks(program, "ProgressiveHedging")
         probability = float(risks[0].recourse.probabilities[position :: self.count].sum())
         for risk in risks:
@@ -180,7 +180,7 @@ def _near(variable: Any) -> tuple[float, float]:
     return finite_range(variable, *variable_bounds(variable))
 
 
-def _require_separable(program: Program, risks: Sequence[RecourseRisk]) -> None:
+def _require_separable(program: StochasticProgram, risks: Sequence[RecourseRisk]) -> None:
     """The objective must be a sum over the scenarios, and no constraint may span them."""
     if program.objective is None:
         raise ModelError("ProgressiveHedging needs a model with an objective.")

@@ -9,9 +9,9 @@ import cloudpickle
 import numpy as np
 from tqdm.auto import tqdm
 
-from bhmopt.decisions.search.program import Program, State
-from bhmopt.decisions.search.slopes import Slopes
-from bhmopt.solver.plugin.any_solver import Outcome, run_solver
+from bhmopt.decisions.search.program import State, StochasticProgram
+from bhmopt.decisions.search.slopes import ProbabilitySlopes
+from bhmopt.solver.plugin.any_solver import SolverStatus, run_solver
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Start:
     #: Values of the decisions to use in place of the state's.
     decision: np.ndarray | None = None
 
-    def load(self, program: Program) -> None:
+    def load(self, program: StochasticProgram) -> None:
         self.state.restore()
         if self.decision is not None:
             program.move_to(self.decision)
@@ -30,7 +30,7 @@ class Start:
 class Attempt:
     """Where one local solve ended."""
 
-    outcome: Outcome
+    outcome: SolverStatus
     state: State
     decision: np.ndarray
     #: How many starts ended here.
@@ -38,7 +38,7 @@ class Attempt:
 
 
 def solve_starts(
-    program: Program, solver: Any, points: Sequence[np.ndarray], executor: Executor | None
+    program: StochasticProgram, solver: Any, points: Sequence[np.ndarray], executor: Executor | None
 ) -> list[Attempt]:
     """One attempt for each of `points`, each from the model's present state otherwise."""
     state = program.state()
@@ -53,10 +53,10 @@ def solve_starts(
     ]
 
 
-def solve_each(program: Program, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
+def solve_each(program: StochasticProgram, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
     """A start that fails may have leapt the limit of a flat probability, so it is led back there."""
     starts[0].load(program)
-    slopes = Slopes(program)
+    slopes = ProbabilitySlopes(program)
     attempts = _solve_with(slopes, program, solver, starts)
     failed = [i for i, attempt in enumerate(attempts) if slopes.pushes and not attempt.outcome.optimal]
     with program.substituted(slopes.lines()):
@@ -70,7 +70,9 @@ def solve_each(program: Program, solver: Any, starts: Sequence[Start]) -> list[A
     return attempts
 
 
-def _solve_with(slopes: Slopes, program: Program, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
+def _solve_with(
+    slopes: ProbabilitySlopes, program: StochasticProgram, solver: Any, starts: Sequence[Start]
+) -> list[Attempt]:
     """All starts share one form of the model at a time, so that a solver need not translate it for each."""
     attempts, unfinished = [], []
     with program.substituted(slopes.stand_ins()):
@@ -83,13 +85,13 @@ def _solve_with(slopes: Slopes, program: Program, solver: Any, starts: Sequence[
     return attempts
 
 
-def _solve_from(program: Program, solver: Any, start: Start) -> Attempt:
+def _solve_from(program: StochasticProgram, solver: Any, start: Start) -> Attempt:
     start.load(program)
     program.initialize()
     return Attempt(run_solver(solver, program.model), program.state(), program.decision())
 
 
-def _solve_copy(parcel: bytes, point: np.ndarray) -> tuple[Outcome, list[float | None], np.ndarray]:
+def _solve_copy(parcel: bytes, point: np.ndarray) -> tuple[SolverStatus, list[float | None], np.ndarray]:
     model, solver = cloudpickle.loads(parcel)
-    (attempt,) = solve_starts(Program(model), solver, [point], None)
+    (attempt,) = solve_starts(StochasticProgram(model), solver, [point], None)
     return attempt.outcome, attempt.state.values, attempt.decision

@@ -36,7 +36,7 @@ class State:
             suffix.update(entries)
 
 
-class Program:
+class StochasticProgram:
     def __init__(self, model: Any) -> None:
         if not hasattr(model, "block_data_objects"):
             raise ModelError(f"solve needs a Pyomo model or block, not {type(model).__name__}.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from bhmopt.decisions.integration.measures import Probability
 from bhmopt.decisions.risk import CompactRisk, Risk, own_rows
-from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values
 from bhmopt.expressions import NUMBERS, Algebra
 
@@ -14,13 +14,13 @@ from bhmopt.expressions import NUMBERS, Algebra
 _RAMPS = {1: (-1.0, None), -1: (None, 1.0), 0: (-3.0, 3.0)}
 
 
-class Slopes:
+class ProbabilitySlopes:
     """Stand-ins that continue each probability below 0, or above 1, on the side that the model shuns.
 
     Under a chance constraint of a usual level they equal the probability wherever it holds.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: StochasticProgram) -> None:
         risks = [
             r for r in program.risks if isinstance(r, CompactRisk) and isinstance(r.measure, Probability)
         ]
@@ -52,7 +52,7 @@ def _ramps(score: Any, push: int, xp: Algebra) -> Any:
     )
 
 
-def _push(program: Program, risk: Risk) -> int:
+def _push(program: StochasticProgram, risk: Risk) -> int:
     """1 if objective and constraints all gain from a higher value, −1 if from a lower one, else 0."""
     rows = list(own_rows(program.model))
     bodies, likes = [body for _, body, _ in rows], [like for _, _, like in rows]

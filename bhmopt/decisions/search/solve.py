@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 
+from bhmopt.checks import whole_number
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.search.multistart import Attempt, Start, solve_each, solve_starts
-from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.search.solution import Solution
-from bhmopt.errors import ModelError, SolveError
+from bhmopt.errors import SolveError
 from bhmopt.scenarios.quadrature import spread_points
 from bhmopt.solver.plugin.any_solver import available_solver
 from bhmopt.solver.plugin.interface import Ipopt
@@ -62,9 +63,9 @@ def solve(
     Raises:
         SolveError: If no start gives a solution. The model's variables then keep their values.
     """
-    if starts is not None and not (isinstance(starts, int | np.integer) and starts >= 1):
-        raise ModelError(f"starts must be a whole number of at least 1, not {starts!r}.")
-    program = Program(model)
+    if starts is not None:
+        whole_number(starts, "starts", least=1)
+    program = StochasticProgram(model)
     program.require_used_blocks()
     before, undo = program.state(), ExitStack()
     try:
@@ -100,14 +101,16 @@ def solve(
     )
 
 
-def _starting_points(program: Program, ranges: np.ndarray, starts: int | None, seed: int) -> list[np.ndarray]:
+def _starting_points(
+    program: StochasticProgram, ranges: np.ndarray, starts: int | None, seed: int
+) -> list[np.ndarray]:
     (low, high), own = ranges, program.decision()
     count = (starts or min(4 + 4 * len(own), 20)) if len(own) else 1
     cube = spread_points(count - 1, len(own), shift=np.random.default_rng(seed).random(len(own)))
     return [np.where(np.isnan(own), (low + high) / 2, own), *(low + cube * (high - low))]
 
 
-def _scale_tiny_decisions(program: Program, ranges: np.ndarray, undo: ExitStack) -> None:
+def _scale_tiny_decisions(program: StochasticProgram, ranges: np.ndarray, undo: ExitStack) -> None:
     """Ipopt starts 0.01 inside a bound, which is far from the data in tiny units. A user's scaling stands."""
     sizes, model = np.abs(ranges).max(axis=0), program.model
     tiny = np.flatnonzero((sizes > 0) & (sizes < _TINY))
@@ -117,7 +120,7 @@ def _scale_tiny_decisions(program: Program, ranges: np.ndarray, undo: ExitStack)
         model.scaling_factor.update([(program.decisions[i], float(1 / sizes[i])) for i in tiny])
 
 
-def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:
+def _scaled_ipopt(program: StochasticProgram, points: list[np.ndarray]) -> Any:
     """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
     state, sizes = program.state(), []
     for point in points[:5]:
@@ -133,7 +136,9 @@ def _scaled_ipopt(program: Program, points: list[np.ndarray]) -> Any:
     return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
 
 
-def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.ndarray) -> list[_Optimum]:
+def _refined(
+    program: StochasticProgram, solver: Any, attempts: list[Attempt], spans: np.ndarray
+) -> list[_Optimum]:
     """Anchor the scenarios at the best few optima and solve again, until those agree with the posterior."""
     others: list[_Optimum] = []
     for remaining in reversed(range(_ROUNDS)):
@@ -159,7 +164,7 @@ def _refined(program: Program, solver: Any, attempts: list[Attempt], spans: np.n
     raise _failure(program, attempts)
 
 
-def _again(program: Program, solver: Any, attempts: list[Attempt]) -> list[Attempt]:
+def _again(program: StochasticProgram, solver: Any, attempts: list[Attempt]) -> list[Attempt]:
     again = solve_each(program, solver, [Start(attempt.state) for attempt in attempts])
     return [replace(new, starts=old.starts) for new, old in zip(again, attempts, strict=True)]
 
@@ -180,7 +185,7 @@ def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:
     return kept
 
 
-def _assessed(program: Program, attempt: Attempt) -> _Optimum:
+def _assessed(program: StochasticProgram, attempt: Attempt) -> _Optimum:
     attempt.state.restore()
     assessments = {risk: risk.assess() for risk in program.risks}
     # Assessing a second stage also makes the best of those scenarios that the solver had no reason to.
@@ -193,7 +198,7 @@ def _assessed(program: Program, attempt: Attempt) -> _Optimum:
     return _Optimum(attempt, assessments, objective, agrees and all(f.settled for f in assessments.values()))
 
 
-def _require_accuracy(program: Program, best: _Optimum) -> None:
+def _require_accuracy(program: StochasticProgram, best: _Optimum) -> None:
     """Refinement can run out of rounds. That is an error only if it leaves the decision in doubt."""
     doubtful = {
         risk: found for risk, found in best.assessments.items() if found.error > risk.measure.tolerance
@@ -212,7 +217,7 @@ def _require_accuracy(program: Program, best: _Optimum) -> None:
         )
 
 
-def _failure(program: Program, attempts: list[Attempt]) -> SolveError:
+def _failure(program: StochasticProgram, attempts: list[Attempt]) -> SolveError:
     nearest = []
     for attempt in attempts:
         attempt.state.restore()

@@ -13,7 +13,7 @@ from pyomo.common.modeling import unique_component_name
 
 from bhmopt.decisions.recourse.risk import RecourseRisk, first_stage_variables, recourse_risks
 from bhmopt.decisions.recourse.second_stage import Recourse
-from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.search.solve import solve
 from bhmopt.decisions.source import current_values
 from bhmopt.display import Report
@@ -48,7 +48,7 @@ def value_of_stochastic_solution(model: Any, **options: Any) -> StochasticValue:
     Risk measures without recourse, such as chance constraints, hold for both plans. `options` go to
     `bo.solve`, and the stochastic plan is left in the model.
     """
-    program = Program(model)
+    program = StochasticProgram(model)
     risks = recourse_risks(program, "value_of_stochastic_solution")
     if program.objective is None:
         raise ModelError("value_of_stochastic_solution needs a model with an objective.")
@@ -68,7 +68,7 @@ def value_of_stochastic_solution(model: Any, **options: Any) -> StochasticValue:
     return StochasticValue(gain, stochastic, plain, promised, table, failure)
 
 
-def _judged(program: Program, variables: list[Any], options: dict[str, Any]) -> tuple[float, str]:
+def _judged(program: StochasticProgram, variables: list[Any], options: dict[str, Any]) -> tuple[float, str]:
     """The objective of the current first stage on the whole distribution, and why it fails if it does."""
     program.initialize()
     found = {risk: risk.assess() for risk in program.risks}

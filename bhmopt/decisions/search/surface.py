@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.decisions.search.program import Program
+from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import variable_bounds
 from bhmopt.errors import LimitError, ModelError
 
@@ -18,7 +18,7 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
     Nothing is solved: every other variable keeps its value. Points that break a constraint are NaN.
     Values come from the blocks' scenarios, and so are within about 1% of the whole posterior's.
     """
-    program = Program(model)
+    program = StochasticProgram(model)
     if program.objective is None:
         raise ModelError("The model has no active objective to map.")
     if tied := [constraint.name for constraint in program.own_constraints() if constraint.equality]:

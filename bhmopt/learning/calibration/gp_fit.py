@@ -11,11 +11,11 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.likelihood import Discrepancy, Observations
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.learning.sampling.importance import Weighted, resample
-from bhmopt.predictors.base import Signature
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process, check_rows
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import paired_tables
 
 #: Up to this many rows an input, or 30 in all, hyperparameters are too uncertain to fix at their mode.
@@ -32,7 +32,7 @@ def fit_gp(
     noise_sd: float | Mapping[str, float] | None = None,
     positive: bool | str | Sequence[str] = False,
     units: Mapping[str, Any] | None = None,
-    seed: int | None = None,
+    seed: int | None = 0,
 ) -> GaussianProcess:
     """Learn an independent Gaussian process, with a constant mean, for each column of `Y`.
 
@@ -60,7 +60,7 @@ def _fit(
     # The constant is on the scale of the logarithm already.
     data = replace(data, rows=np.zeros(rows, dtype=int), logarithmic=False)
     constant = as_glass_box(lambda mean: mean, [], ["mean"], "y")
-    fit = problem.Fit(
+    fit = problem.GlassBoxFit(
         Posterior(constant, np.empty((1, 0)), (Prior.normal(data.y.mean(), data.spread),), (0,), ()),
         np.zeros((1, 1)),
         (data,),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bhmopt.checks import whole_number
 from bhmopt.errors import DataError, FitError, LimitError, ModelError
 from bhmopt.learning.calibration import problem
 from bhmopt.learning.calibration.kriging import GammaNoise, krige
@@ -15,11 +16,11 @@ from bhmopt.learning.posterior.likelihood import Likelihood
 from bhmopt.learning.posterior.modes import climb
 from bhmopt.learning.posterior.priors import read_prior
 from bhmopt.learning.sampling.draws import SAMPLERS, sample
-from bhmopt.predictors.base import Signature
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import listing, paired_tables
 
 #: Above this many distinct rows, all draws share one set of hyperparameters by default.
@@ -44,7 +45,7 @@ def calibrate(
     noise_sd: float | Mapping[str, float] | None = None,
     positive: bool | str | Sequence[str] = False,
     units: Mapping[str, Any] | None = None,
-    seed: int | None = None,
+    seed: int | None = 0,
 ) -> HybridModel:
     """Learn y = η(x, θ) + δ(x) + ε from data: a glass box's parameters θ, its discrepancy δ, and noise ε.
 
@@ -70,7 +71,7 @@ def calibrate(
             positive output it is that of the logarithm, so about the relative error.
         positive: Outputs modelled as log y = log η + δ + ε, so that they stay positive; `True` for all.
         units: Pyomo units of the columns, by name.
-        seed: Makes the result repeatable.
+        seed: The same seed gives the same result.
 
     Raises:
         FitError: If no posterior passes its diagnostics.
@@ -164,8 +165,7 @@ def _checked_draws(draws: Any, rows: Sequence[int], shared: bool) -> int:
     entries = sum(2 * count if shared else count**2 for count in rows)
     if draws is None:
         draws = 4000 if entries <= 1000 else 2000 if entries <= 6000 else 1000
-    if not isinstance(draws, int | np.integer) or draws < 2:
-        raise ModelError(f"draws must be a whole number of at least 2, not {draws!r}.")
+    draws = whole_number(draws, "draws", least=2)
     if draws > (most := MAX_ENTRIES // max(entries, 100)):
         advice = "" if shared or not rows else ', or pass hyperparameters="shared"'
         raise LimitError(f"{draws:,} draws on these data need over 2 GB. Ask for at most {most:,}{advice}.")

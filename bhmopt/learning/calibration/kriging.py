@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import minimize
 
-from bhmopt.learning.posterior.likelihood import Discrepancy, Noise, Observations
+from bhmopt.learning.posterior.likelihood import Discrepancy, Observations, WhiteNoise
 from bhmopt.predictors.process import Process
 
 
-class GammaNoise(Noise):
+class GammaNoise(WhiteNoise):
     """Noise whose precision is Gamma(0.25, rate 0.002 s₀²).
 
     The paper's rate is 2.5 m², which this equals on its data to 7%, whatever the units.

@@ -10,7 +10,13 @@ import pandas as pd
 
 from bhmopt.errors import DataError, FitError, ModelError
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.likelihood import Discrepancy, Likelihood, Noise, Observations, ProfiledNoise
+from bhmopt.learning.posterior.likelihood import (
+    Discrepancy,
+    Likelihood,
+    Observations,
+    ProfiledNoise,
+    WhiteNoise,
+)
 from bhmopt.learning.posterior.modes import Modes, climb
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking
@@ -24,7 +30,7 @@ ANCHORED_ABOVE = 50
 
 
 @dataclass(frozen=True)
-class Fit:
+class GlassBoxFit:
     """The glass box fitted alone."""
 
     posterior: Posterior
@@ -49,11 +55,11 @@ class Fit:
             if strength := _anchoring(data):
                 columns.append(column)
                 likelihoods.append(
-                    Noise(data, np.log([scale]) + np.log(data.counts.sum() / strength) / 2, np.zeros(1))
+                    WhiteNoise(data, np.log([scale]) + np.log(data.counts.sum() / strength) / 2, np.zeros(1))
                 )
         return replace(posterior, columns=tuple(columns), likelihoods=tuple(likelihoods))
 
-    def noise(self, known: Sequence[float | None], kind: type[Noise] = Noise) -> list[Noise]:
+    def noise(self, known: Sequence[float | None], kind: type[WhiteNoise] = WhiteNoise) -> list[WhiteNoise]:
         """Independent noise: log-normal around s₀."""
         priors = (_noise_prior(*one, 1.0) for one in zip(self.data, self.scales, known, strict=True))
         return [
@@ -103,7 +109,7 @@ def fit_glass_box(
     data: Mapping[str, Observations],
     priors: Sequence[Prior],
     rng: np.random.Generator,
-) -> Fit:
+) -> GlassBoxFit:
     """Least squares within the priors, from many starts."""
     floors = [_RESOLUTION * own.spread for own in data.values()]
     likelihoods = [
@@ -130,7 +136,7 @@ def fit_glass_box(
     # A discrepancy can make up for a poorer fit, but not for one with errors many times as large.
     near = modes.values[0] - modes.values < 15 + 1.5 * sum(own.counts.sum() for own in data.values())
     scales = np.maximum(_scales(posterior, modes), floors)
-    return Fit(posterior, modes.points[near][:_MOST_FITS], tuple(data.values()), scales)
+    return GlassBoxFit(posterior, modes.points[near][:_MOST_FITS], tuple(data.values()), scales)
 
 
 def _scales(posterior: Posterior, modes: Modes) -> list[float]:
@@ -164,7 +170,7 @@ def _no_value(posterior: Posterior, settings: pd.DataFrame, outputs: list[str]) 
     return FitError(f"The glass box fails on the data for every parameter set tried.{where}")
 
 
-def joint_modes(posterior: Posterior, fit: Fit, *, thorough: bool = True) -> Modes:
+def joint_modes(posterior: Posterior, fit: GlassBoxFit, *, thorough: bool = True) -> Modes:
     """Climb from each fit, taking its residuals for discrepancy and, if `thorough`, also for noise."""
     points = fit.points if thorough else fit.points[:2]
     starts = np.pad(points, ((0, 0), (0, posterior.dimension - points.shape[1])))

@@ -12,9 +12,9 @@ from bhmopt.learning.calibration.problem import positive_outputs
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
 from bhmopt.learning.networks.holdout import calibrated_noise, calibration_folds
 from bhmopt.learning.networks.last_layer import fit_last_layer, mixture_at
-from bhmopt.predictors.base import Signature
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer
 from bhmopt.predictors.networks.network import Network
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import paired_tables
 
 # With fewer operating points than this, held-out rows cannot vouch for the noise at the next one.
@@ -24,7 +24,7 @@ _FEW_POINTS = 10
 
 
 @dataclass(frozen=True)
-class Fit:
+class NetworkFit:
     """Layers in standardised units, with the errors and model variances (rows, outputs) that judge them.
 
     A row in one of the `folds` was predicted by layers that had not seen it.
@@ -93,12 +93,14 @@ class TrainingData:
             for layers, fold in zip(hidden, folds, strict=True)
         ]
 
-    def affine_fit(self, folds: Sequence[np.ndarray]) -> Fit:
+    def affine_fit(self, folds: Sequence[np.ndarray]) -> NetworkFit:
         none = HiddenLayers()
         judged = self.judge(self.last_layers([none] * len(folds), folds), folds)
-        return Fit(none, fit_last_layer(none, self.z, self.y), folds, *judged)
+        return NetworkFit(none, fit_last_layer(none, self.z, self.y), folds, *judged)
 
-    def network(self, method: str, fit: Fit, *, affine: Fit, curved: Fit | None = None) -> Network:
+    def network(
+        self, method: str, fit: NetworkFit, *, affine: NetworkFit, curved: NetworkFit | None = None
+    ) -> Network:
         """`fit` with its calibrated noise, in the data's own units, and the errors of the fits compared."""
         # Beyond the data, each standard deviation further may add as much error as a straight line has.
         growth = affine.rmse * (method != "variational")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bhmopt.learning.networks.autocorrelation import input_memory
-from bhmopt.learning.networks.data import Fit, TrainingData
+from bhmopt.learning.networks.data import NetworkFit, TrainingData
 from bhmopt.learning.networks.holdout import block_means, is_short_log, standard_error
 from bhmopt.learning.networks.last_layer import fit_last_layer, mixture_at, triangular
 from bhmopt.learning.networks.training import Schedule, hidden_layers, train_members
@@ -62,7 +62,7 @@ def fit_ensemble(
     best = min((hidden_layers(layers, "tanh") for layers in training), key=held_out_loss)
     judged = data.judge(data.last_layers(by_fold(best), folds), folds)
     hidden = best.of_members(np.arange(members) % len(folds) * members + np.arange(members))
-    curved = Fit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
+    curved = NetworkFit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
 
     shares = np.minimum(_network_shares(curved, affine), _supported_shares(curved, affine, data))
     chosen = _blend(shares, curved, affine) if shares.any() else affine
@@ -71,7 +71,7 @@ def fit_ensemble(
     return replace(network, affine_outputs=losers)
 
 
-def _network_shares(curved: Fit, affine: Fit) -> np.ndarray:
+def _network_shares(curved: NetworkFit, affine: NetworkFit) -> np.ndarray:
     """For each output, the least share λ of the networks in affine + λ (networks − affine) that is as good
     as the best: within a standard error over blocks of time, and within a fifth of its squared error.
 
@@ -85,7 +85,7 @@ def _network_shares(curved: Fit, affine: Fit) -> np.ndarray:
     return _SHARES[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
 
 
-def _supported_shares(curved: Fit, affine: Fit, data: TrainingData) -> np.ndarray:
+def _supported_shares(curved: NetworkFit, affine: NetworkFit, data: TrainingData) -> np.ndarray:
     """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
 
     n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
@@ -99,7 +99,7 @@ def _supported_shares(curved: Fit, affine: Fit, data: TrainingData) -> np.ndarra
     return _SHARES[abs(_SHARES[:, None] - (1 - _LUCK / np.maximum(evidence, _LUCK))).argmin(axis=0)]
 
 
-def _blend(shares: np.ndarray, curved: Fit, affine: Fit) -> Fit:
+def _blend(shares: np.ndarray, curved: NetworkFit, affine: NetworkFit) -> NetworkFit:
     """(1 − λ) affine + λ curved for each output's share λ, in doubt by its distance from the nearer one."""
     width, same = curved.hidden.widths[-1], (0, 0)
     line = np.pad(affine.last.mean, (same, same, (width, 0)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.checks import whole_number
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.learning.networks.data import TrainingData
 from bhmopt.predictors.networks.network import Network
@@ -61,8 +62,8 @@ def fit_bnn(
         members = 5 if ensemble else 20
     counts = [("members", members), ("epochs", epochs), ("batch_size", batch_size)]
     for name, count in [*counts, *(("Each entry of hidden", units) for units in hidden)]:
-        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
-            raise ModelError(f"{name} must be a positive whole number, not {count!r}.")
+        if count is not None:
+            whole_number(count, name, least=1)
 
     _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
     options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}

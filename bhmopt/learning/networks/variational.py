@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bhmopt.errors import ModelError
-from bhmopt.learning.networks.data import Fit, TrainingData
+from bhmopt.learning.networks.data import NetworkFit, TrainingData
 from bhmopt.learning.networks.holdout import held_out_folds
 from bhmopt.learning.networks.training import (
     ScaleMixture,
@@ -61,7 +61,7 @@ def fit_variational(
     mean, std = (np.insert(part[-1], gaps, 0.0, axis=1).mT.repeat(count, axis=0) for part in (means, stds))
     last = LastLayer(mean, std[..., None] * np.eye(std.shape[-1]))
 
-    fit = Fit(hidden, last, folds, *data.judge([(hidden, last)], folds))
+    fit = NetworkFit(hidden, last, folds, *data.judge([(hidden, last)], folds))
     network = data.network("variational", fit, affine=data.affine_fit(folds), curved=fit)
     if given is None:
         return network

@@ -109,7 +109,7 @@ class Likelihood(ABC):
         return -0.5 * (scatter / noise + extra * np.log(noise)), 0.5 * (scatter / noise - extra) / noise
 
 
-class Noise(Likelihood):
+class WhiteNoise(Likelihood):
     """Residuals are independent and normal. The one hyperparameter is their standard deviation."""
 
     def log_likelihood(self, residuals: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -132,7 +132,7 @@ class Noise(Likelihood):
         return self.hyperparameters(z if len(self.free) else z[:1])[:, 0] ** 2
 
 
-class ProfiledNoise(Noise):
+class ProfiledNoise(WhiteNoise):
     """Least squares with the noise at its best value, but no lower than its centre: −(n/2) log SSE."""
 
     def log_likelihood(self, residuals: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ from bhmopt.predictors.glass_boxes.equation_reader import (
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.storage import stored
 from bhmopt.tables import listing, numeric_table
 
 # Solvers end slightly outside a bound, and finite differences step across it.
@@ -31,6 +32,7 @@ _INPUT_SLACK = 1e-4
 _FEWEST_TO_SORT = 10_000
 
 
+@stored("EquationModel", "inputs parameters outputs units equations")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class EquationModel(Report):
     """A glass box whose outputs come from solving r(z, x, θ) = 0 within the variables' bounds.

@@ -20,11 +20,13 @@ from bhmopt.expressions.formula import SOURCES, _Recorder, apply
 from bhmopt.expressions.units import unit_text, units_of
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.translation.structure import active_parts
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 MOST_EQUATIONS = 20_000
 
 
+@stored("Equations", "formula names start lower upper outputs")
 @dataclass(frozen=True, eq=False)
 class Equations:
     """r(z, p) = 0 with bounds on z and p, where p is the inputs followed by the parameters.

@@ -14,7 +14,8 @@ from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.derivatives import values_and_gradients
 from bhmopt.expressions.formula import SOURCES
 from bhmopt.expressions.units import magnitude, pyomo_unit
-from bhmopt.predictors.base import Signature
+from bhmopt.predictors.signature import Signature
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 
@@ -60,6 +61,7 @@ class SelfChecking(Protocol):
         """Why there is no value at one row of inputs and one of parameters."""
 
 
+@stored("ExplicitModel", "formula inputs parameters")
 @dataclass(frozen=True)
 class ExplicitModel:
     """A glass box traced from a function."""

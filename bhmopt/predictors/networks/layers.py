@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.storage import stored
 
 NOISE_KNOTS = np.array([-1.0, 0.0, 1.0])
 
 
+@stored("HiddenLayers", "weights biases activation")
 @dataclass(frozen=True, eq=False)
 class HiddenLayers:
     """h₀ = z, and hₖ = activation(hₖ₋₁Wₖ + bₖ). The features are φ = (h_last, z, 1).
@@ -68,6 +70,7 @@ def stack_features(z: np.ndarray, activations: list[np.ndarray]) -> np.ndarray:
     return features
 
 
+@stored("LastLayer", "mean factor")
 @dataclass(frozen=True, eq=False)
 class LastLayer:
     """Gaussian weights w ~ N(m, LLᵀ) for each member and output, so that y ~ N(φ·m, ‖Lᵀφ‖²).
@@ -96,6 +99,7 @@ class LastLayer:
         return mean.mean(axis=0), mean.var(axis=0) + variance.mean(axis=0)
 
 
+@stored("Extrapolation", "low high growth")
 @dataclass(frozen=True, eq=False)
 class Extrapolation:
     """Doubt beyond the data, where members can agree and all be wrong: a variance of growth² Σᵢ dᵢ².
@@ -121,6 +125,7 @@ class Extrapolation:
         )
 
 
+@stored("Noise", "level slopes correlation")
 @dataclass(frozen=True, eq=False)
 class Noise:
     """Observation noise with σ(z) = level · exp(Σᵢₖ vᵢₖ tanh(zᵢ − k)), for knots k = −1, 0, 1.

@@ -9,15 +9,24 @@ import numpy as np
 import pandas as pd
 from pyomo.common.gc_manager import PauseGC
 
+from bhmopt.checks import whole_number
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Gaussians, Linearization, Predictor, Signature
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Gaussians, Linearization
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, stack_features
+from bhmopt.predictors.signature import Signature
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 FORMULATIONS = ("reduced", "full")
 
 
+@stored(
+    "Network",
+    "signature centre scale hidden last extrapolation "
+    "noise method held_out_scores held_out_rmse affine_outputs formulation",
+)
 @dataclass(frozen=True, repr=False, eq=False)
 class Network(Predictor):
     """Equally likely networks, each with a Gaussian last layer, and a noise term that they share.
@@ -110,8 +119,7 @@ class Network(Predictor):
 
         Its `predict(X, noise=False)` gives the sample mean and standard deviation of the draws.
         """
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ModelError(f"count must be a positive whole number, not {count!r}.")
+        whole_number(count, "count", least=1)
         members = np.arange(count) % len(self.last.mean)
         last = self.last.of_members(members)
         shocks = np.random.default_rng(seed).standard_normal((*last.mean.shape, 1))

@@ -9,10 +9,10 @@ from bhmopt.solver.derivatives.nlp import NlpFunctions
 from bhmopt.solver.ipopt.solution import ArraySolution, excess
 
 
-class Slopes:
+class FirstDerivatives:
     """The gradient and the Jacobian's entries at one point."""
 
-    def __init__(self, source: "Diagnostics", x: np.ndarray, p: np.ndarray) -> None:
+    def __init__(self, source: "OptimalityCheck", x: np.ndarray, p: np.ndarray) -> None:
         self._source, self._x, self._p = source, x, p
         (self.f,), self.gradient = source.gradient(x, p)
         self.g, self.entries = source.jacobian(x, p)
@@ -67,7 +67,7 @@ class Slopes:
         return float(max(residuals.max(), gaps.max() / (1 + abs(self.f))))
 
 
-class Diagnostics:
+class OptimalityCheck:
     """A problem's derivatives, ready to be called on arrays."""
 
     def __init__(self, functions: NlpFunctions) -> None:

@@ -16,7 +16,7 @@ from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import Run
-from bhmopt.solver.ipopt.diagnostics import Diagnostics, Slopes
+from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.options import FILES, ipopt_options
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
@@ -114,8 +114,8 @@ class CompiledProblem:
         return scaled_functions(self.functions)
 
     @cached_property
-    def _diagnostics(self) -> Diagnostics:
-        return Diagnostics(self.functions)
+    def _diagnostics(self) -> OptimalityCheck:
+        return OptimalityCheck(self.functions)
 
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""
@@ -159,9 +159,9 @@ class CompiledProblem:
         objective, g = self._values(x, p)
         return float(objective[0]), g[self.rows]
 
-    def slopes(self, x: np.ndarray, p: np.ndarray) -> Slopes:
+    def slopes(self, x: np.ndarray, p: np.ndarray) -> FirstDerivatives:
         """The first derivatives at a point, with the measures that are built on them."""
-        return Slopes(self._diagnostics, x, p)
+        return FirstDerivatives(self._diagnostics, x, p)
 
     def load(self, x: np.ndarray) -> None:
         """Write `x` into the Pyomo variables."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bhmopt.solver.ipopt.diagnostics import Slopes
+from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
 from bhmopt.solver.ipopt.linear import consistent_start
 from bhmopt.solver.ipopt.options import TIME_LIMITS
 from bhmopt.solver.ipopt.problem import CompiledProblem
@@ -79,7 +79,7 @@ def misfixed_variables(problem: CompiledProblem) -> list[Any]:
 
 class _Attempt(NamedTuple):
     solution: ArraySolution
-    slopes: Slopes
+    slopes: FirstDerivatives
     error: float  # relative, in the model's own units
 
 

@@ -13,7 +13,7 @@ from bhmopt.solver.errors import BhmoptError, SolveError
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SolverStatus:
     optimal: bool
     #: Why the solver stopped, in its own words.
     reason: str
@@ -31,26 +31,28 @@ def available_solver(solver: Any) -> Any:
     return found
 
 
-def run_solver(solver: Any, model: Any) -> Outcome:
+def run_solver(solver: Any, model: Any) -> SolverStatus:
     """Solve, and load the point where the solver stopped, if it gives one, whether optimal or not."""
     # Solvers log a warning for what may be only one failed start. The caller reports what matters.
     with LoggingIntercept(module="pyomo"), LoggingIntercept(module="bhmopt.solver"):
         return _run(solver, model)
 
 
-def _run(solver: Any, model: Any) -> Outcome:
+def _run(solver: Any, model: Any) -> SolverStatus:
     if _is_modern(solver):
         results = solver.solve(model, load_solutions=False, raise_exception_on_nonoptimal_result=False)
         if results.solution_status != SolutionStatus.noSolution:
             results.solution_loader.load_solution()
-        return Outcome(results.solution_status == SolutionStatus.optimal, results.termination_condition.name)
+        return SolverStatus(
+            results.solution_status == SolutionStatus.optimal, results.termination_condition.name
+        )
     try:
         results = solver.solve(model)
     except BhmoptError:
         raise
     except (ApplicationError, PyomoException, ValueError) as error:
-        return Outcome(False, str(error))
-    return Outcome(pyo.check_optimal_termination(results), str(results.solver.termination_condition))
+        return SolverStatus(False, str(error))
+    return SolverStatus(pyo.check_optimal_termination(results), str(results.solver.termination_condition))
 
 
 def _is_modern(solver: Any) -> bool:

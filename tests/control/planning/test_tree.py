@@ -167,7 +167,7 @@ def test_path_and_terminal_constraints():
     assert (step.ok, step.inputs["u"] <= 0.7 + 1e-7) == (True, True)
     assert (mpc.plan["u"] ** 2 + mpc.plan["x"]).max() == pytest.approx(0.49, abs=1e-6)
     assert mpc.plan["x"].iloc[-1] == pytest.approx(0.2, abs=1e-6)
-    assert mpc.step({"x": 2.49}).violations[0] == bo.control.optimizer.Violation(
+    assert mpc.step({"x": 2.49}).violations[0] == bo.control.planning.optimizer.Violation(
         "power", 0, pytest.approx(2, abs=0.3)
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 
 import bhmopt as bo
-from bhmopt.predictors.base import Signature
+from bhmopt.predictors.signature import Signature
 from tests.mixtures import LinearMixture
 
 PRICE, COST = 5.0, 2.0

@@ -1,32 +1,57 @@
-"""Predictors in files: a zip archive of one JSON description and NumPy arrays, with no pickle and no code.
+"""Models in files: a zip archive of one JSON description and NumPy arrays, with no pickle and no code.
 
-The dataclasses' own annotations are the schema, so a file can only ever yield the parts of a predictor.
+A file can only ever yield classes marked `@stored`, with fields of the types that they declare.
 """
 
 import json
 import os
 import secrets
 import zipfile
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from bhmopt.errors import BhmoptError, DataError, ModelError
-from bhmopt.expressions import Formula
-from bhmopt.expressions.formula import ARITHMETIC, FUNCTIONS
-from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.glass_boxes.equation_model import EquationModel
-from bhmopt.predictors.glass_boxes.function import ExplicitModel, GlassBox
 from bhmopt.tables import listing
 
 FORMAT = "bhmopt predictor"
 VERSION = 1
 _DESCRIPTION = "predictor.json"
+_Class = TypeVar("_Class", bound=type)
+#: For each stored class, its name in files and the attribute that each of its keys fills.
+SCHEMA: dict[type, tuple[str, dict[str, str]]] = {}
 
 
+def stored(name: str, keys: str, **renamed: str) -> Callable[[_Class], _Class]:
+    """Let files hold a dataclass as `name`, with its fields under `keys`, separated by spaces.
+
+    These names belong to the format and never change. If a field is renamed, say so: `key="new_field"`.
+    A field that is added needs a default, which older files get.
+    """
+
+    def register(kind: _Class) -> _Class:
+        attributes = {key: renamed.get(key, key) for key in keys.split()}
+        if unmatched := set(attributes.values()) ^ {field.name for field in fields(kind)}:
+            raise TypeError(f"@stored and the fields of {kind.__name__} differ in {listing(unmatched)}.")
+        SCHEMA[kind] = name, attributes
+        return kind
+
+    return register
+
+
+class Saveable:
+    """What a file holds at its top."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this model to one file, which `bo.load` reads."""
+        _save(self, path)
+
+
+@stored("ExternalModel", "inputs parameters outputs")
 @dataclass(frozen=True)
 class ExternalModel:
     """Stands in the file for a glass box that is not made of formulas."""
@@ -36,9 +61,9 @@ class ExternalModel:
     outputs: tuple[str, ...]
 
 
-def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
+def _save(predictor: Saveable, path: str | os.PathLike[str]) -> None:
     """Write `predictor` to `path`. Whatever was there stays until the new file is whole."""
-    if type(predictor) not in _predictor_classes():
+    if type(predictor) not in SCHEMA:
         raise ModelError(
             f"{type(predictor).__name__} is not one of bhmopt's predictors, so it cannot be saved."
         )
@@ -65,7 +90,7 @@ def save(predictor: Predictor, path: str | os.PathLike[str]) -> None:
             draft.unlink()
 
 
-def load(path: str | os.PathLike[str], *, glass_box: GlassBox | None = None) -> Predictor:
+def load(path: str | os.PathLike[str], *, glass_box: Any = None) -> Any:
     """Read what a predictor's `save` wrote. This runs no code from the file, and needs no torch or PyMC.
 
     A glass box that is a function or a `bo.EquationModel` is in the file. One of your own class is not:
@@ -86,7 +111,7 @@ def load(path: str | os.PathLike[str], *, glass_box: GlassBox | None = None) -> 
                     f"{name} has format version {description['version']}, but this bhmopt reads up to "
                     f"version {VERSION}. Upgrade bhmopt."
                 )
-            predictor = _Reader(archive, glass_box).decode(description["predictor"], Predictor)
+            predictor = _Decoder(archive, glass_box).decode(description["predictor"], Saveable)
     except BhmoptError:
         raise
     except Exception as error:
@@ -97,18 +122,13 @@ def load(path: str | os.PathLike[str], *, glass_box: GlassBox | None = None) -> 
     return predictor
 
 
-def _predictor_classes(base: type = Predictor) -> list[type]:
-    subclasses: list[type] = base.__subclasses__()
-    own = [each for each in subclasses if each.__module__.startswith("bhmopt.")]
-    return [*own, *(descendant for each in own for descendant in _predictor_classes(each))]
-
-
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    if isinstance(value, GlassBox) and type(value) not in (ExplicitModel, EquationModel):
+    if type(value) not in SCHEMA and hasattr(value, "sensitivities"):
         value = ExternalModel(value.inputs, value.parameters, value.outputs)
-    if is_dataclass(value):
-        parts = {field.name: _encode(getattr(value, field.name), arrays) for field in fields(value)}
-        return {"type": type(value).__name__, "fields": parts}
+    if type(value) in SCHEMA:
+        name, attributes = SCHEMA[type(value)]
+        parts = {key: _encode(getattr(value, attribute), arrays) for key, attribute in attributes.items()}
+        return {"type": name, "fields": parts}
     if isinstance(value, np.ndarray):
         arrays.append(value)
         return {"type": "array", "file": f"{len(arrays) - 1}.npy"}
@@ -120,13 +140,15 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _Decoder:
     archive: zipfile.ZipFile
-    glass_box: GlassBox | None
+    glass_box: Any
 
     def decode(self, value: Any, annotation: Any) -> Any:
         """`value` as the one of the types in `annotation` that it says it is."""
         tag = value["type"] if isinstance(value, dict) else type(value).__name__
+        named = [kind for kind, (name, _) in SCHEMA.items() if name == tag]
+        instance = self._instance(named[0], value["fields"]) if named else None
         for option in _options(annotation):
             kind, arguments = get_origin(option) or option, get_args(option)
             if tag == "list" and kind in (tuple, Any):
@@ -136,8 +158,8 @@ class _Reader:
                 return {key: self.decode(each, arguments[1]) for key, each in value["items"].items()}
             if tag == "array" and kind is np.ndarray:
                 return self._array(value["file"])
-            if is_dataclass(kind) and tag == option.__name__:
-                return self._instance(option, value["fields"])
+            if named and kind is not Any and isinstance(instance, kind):
+                return instance
             if type(value) is kind or (kind is float and tag == "int"):
                 return value
         raise ValueError(f"{tag} stands where {annotation} belongs")
@@ -151,20 +173,22 @@ class _Reader:
         return array
 
     def _instance(self, kind: Any, given: dict[str, Any]) -> Any:
-        hints, known = get_type_hints(kind), {field.name: field for field in fields(kind)}
-        if unknown := [name for name in given if name not in known]:
-            raise ValueError(f"{kind.__name__} has no {listing(unknown)}")
-        if absent := [name for name in known if name not in given and known[name].default is MISSING]:
-            raise ValueError(f"{kind.__name__} lacks {listing(absent)}")
+        hints, (name, attributes) = get_type_hints(kind), SCHEMA[kind]
+        if unknown := [key for key in given if key not in attributes]:
+            raise ValueError(f"{name} has no {listing(unknown)}")
+        values = {attributes[key]: self.decode(value, hints[attributes[key]]) for key, value in given.items()}
+        for field in fields(kind):
+            if field.name not in values and field.default is MISSING:
+                raise ValueError(f"{name} lacks {field.name!r}")
         instance = kind.__new__(kind)
-        vars(instance).update({name: self.decode(value, hints[name]) for name, value in given.items()})
-        if isinstance(instance, Formula):
-            _check_operations(instance)
+        vars(instance).update(values)
+        if hasattr(instance, "check_loaded"):
+            instance.check_loaded()
         return self._supplied(instance) if isinstance(instance, ExternalModel) else instance
 
-    def _supplied(self, saved: ExternalModel) -> GlassBox:
+    def _supplied(self, saved: ExternalModel) -> Any:
         box, names = self.glass_box, ("inputs", "parameters", "outputs")
-        if not isinstance(box, GlassBox) or any(getattr(box, name) != getattr(saved, name) for name in names):
+        if any(getattr(box, name, None) != getattr(saved, name) for name in names):
             raise ModelError(
                 "This hybrid model's glass box is an object of your own, which a file cannot hold. Pass it "
                 f"as bo.load(path, glass_box=...), with the inputs {listing(saved.inputs)}, the parameters "
@@ -176,21 +200,4 @@ class _Reader:
 def _options(annotation: Any) -> list[Any]:
     if isinstance(annotation, UnionType):
         return [option for each in get_args(annotation) for option in _options(each)]
-    if annotation is Predictor:
-        return _predictor_classes()
-    if annotation is GlassBox:
-        return [ExplicitModel, EquationModel, ExternalModel]
     return [Any, str, bool, int, float, NoneType] if annotation is Any else [annotation]
-
-
-def _check_operations(formula: Formula) -> None:
-    """A step's operation is looked up in NumPy by name, so only arithmetic may pass."""
-    for position, (operation, *operands) in enumerate(formula.steps):
-        if operation in ("argument", "constant"):
-            valid = len(operands) == 1 and isinstance(operands[0], str) == (operation == "argument")
-        else:
-            valid = operation in (*ARITHMETIC, *FUNCTIONS) and all(
-                each in range(position) for each in operands
-            )
-        if not valid:
-            raise ValueError(f"step {position} of its formula, {operation!r}, is not arithmetic")
