@@ -1,6 +1,5 @@
 """A glass box with uncertain parameters, plus a Gaussian process for what it gets wrong."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
+from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
@@ -18,6 +17,7 @@ from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
 from bhmopt.predictors.signature import Signature
+from bhmopt.predictors.traces import read_draws
 from bhmopt.storage import stored
 from bhmopt.tables import listing, numeric_table
 
@@ -91,11 +91,10 @@ class HybridModel(Predictor):
     ) -> None:
         if discrepancy is not None and not isinstance(discrepancy, GaussianProcess):
             raise ModelError(f"discrepancy must be a bo.GaussianProcess, not {type(discrepancy).__name__}.")
-        table = numeric_table(_draws_table(draws), "draws")
+        table, glass_box, own = read_draws(draws, glass_box)
         known = discrepancy.signature if discrepancy else Signature((), ())
         processes = dict(zip(known.outputs, discrepancy.processes if discrepancy else (), strict=True))
-        own = _free_arguments(glass_box, list(table.columns)) if inputs is None else inputs
-        names = tuple(dict.fromkeys([*known.inputs, *own]))
+        names = tuple(dict.fromkeys([*known.inputs, *(own if inputs is None else inputs)]))
         box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
         if not box.parameters:
             raise ModelError(f"The glass box uses none of the columns of draws, {listing(table.columns)}.")
@@ -227,26 +226,3 @@ class HybridModel(Predictor):
                 "The parameters tune an imperfect model, and are not estimates of physical constants."
             )
         return parts
-
-
-def _draws_table(draws: Any) -> Any:
-    """The scalar variables of a trace's posterior as a table; anything else as it is."""
-    if not type(draws).__module__.startswith(("arviz", "xarray")):
-        return draws
-    posterior = getattr(draws, "posterior", draws)
-    columns = {
-        name: variable.transpose("chain", "draw").values.ravel()
-        for name, variable in getattr(posterior, "data_vars", {}).items()
-        if set(variable.dims) == {"chain", "draw"}
-    }
-    if not columns:
-        raise DataError("draws is a trace with no scalar variable in its posterior group.")
-    return columns
-
-
-def _free_arguments(glass_box: Any, parameters: Sequence[str]) -> Sequence[str]:
-    if isinstance(glass_box, GlassBox):
-        return glass_box.inputs
-    arguments = inspect.signature(glass_box).parameters.values() if callable(glass_box) else ()
-    named = [a for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL) and a.default is a.empty]
-    return [argument.name for argument in named if argument.name not in parameters]

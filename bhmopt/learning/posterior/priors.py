@@ -99,7 +99,10 @@ def read_prior(name: str, given: Any) -> Prior:
             low, high = map(float, given.support())
         except TypeError as error:
             raise ModelError(f"The prior of {name!r} must be one distribution with its arguments.") from error
-        return _prior(name, low, high, given.logpdf, (getattr(given, "ppf", None) or given.icdf)(_LEVELS))
+        quantiles = (getattr(given, "ppf", None) or given.icdf)(_LEVELS)
+        # SciPy's newer classes all have both a density and a mass function.
+        if not (hasattr(given, "pmf") and np.any(given.pmf(quantiles) > 0)):
+            return _prior(name, low, high, given.logpdf, quantiles)
     raise ModelError(
         f"The prior of {name!r} must be (low, high), or a continuous scipy.stats or PyMC distribution of one "
         f"variable, not {given!r}. Write a known value into the glass box."
@@ -124,7 +127,7 @@ def _prior(name: str, low: float, high: float, log_pdf: Any, quantiles: np.ndarr
 
 
 def _from_pymc(name: str, variable: Any) -> Prior:
-    from bhmopt.learning.sampling.nuts import describe_distribution
+    from bhmopt.learning.posterior.pymc_priors import describe_distribution
 
-    low, high, log_pdf, draws = describe_distribution(name, variable, len(_LEVELS))
-    return _prior(name, low, high, log_pdf, np.sort(draws))
+    low, high, log_pdf, draws = describe_distribution(name, variable)
+    return _prior(name, low, high, log_pdf, np.quantile(draws, _LEVELS))

@@ -1,37 +1,26 @@
-"""All use of PyMC: its NUTS on a `Posterior`, and its distributions as priors. Imported only when needed.
+"""PyMC's NUTS on a `Posterior`. Imported only when needed.
 
 PyMC sees the posterior as one operation that returns a value and a gradient, so nothing is compiled.
 """
 
 import math
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from bhmopt.errors import FitError, ModelError
+from bhmopt.errors import FitError
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture, shares
+from bhmopt.learning.pymc_library import INTERPRETED, arviz, pm, pt, pytensor
 from bhmopt.predictors.hybrid import Diagnostics
-
-with warnings.catch_warnings():
-    # ArviZ 0.23 announces its successor, which bhmopt also supports.
-    warnings.simplefilter("ignore", FutureWarning)
-    import arviz
-    import pymc as pm
-    import pytensor
-    import pytensor.tensor as pt
-    from pytensor.graph.op import Op
 
 CHAINS = 4
 #: Target acceptance rate, tuning steps and thinning. The second is tried if the first fails its checks.
 _ATTEMPTS = ((0.85, 200, 1), (0.97, 500, 2))
 _R_HAT_LIMIT = 1.02
 _DIVERGENT_SHARE_LIMIT = 0.01
-_INTERPRETED = {"mode": "FAST_COMPILE", "cxx": ""}
 
 
 @dataclass(frozen=True)
@@ -68,7 +57,7 @@ class Folded:
         return float(total + modes.log_standard(u @ u)), slope - modes.precision(u @ u) * u
 
 
-class _Density(Op):
+class _Density(pytensor.graph.Op):
     itypes, otypes = [pt.dvector], [pt.dscalar, pt.dvector]
 
     def __init__(self, folded: Folded) -> None:
@@ -131,7 +120,7 @@ def _run_chains(
         bar.update()
 
     bar = tqdm(desc="NUTS", total=CHAINS * (tuning + length), disable=None, leave=False)
-    with bar, pytensor.config.change_flags(**_INTERPRETED), pm.Model(model=None), np.errstate(all="ignore"):
+    with bar, pytensor.config.change_flags(**INTERPRETED), pm.Model(model=None), np.errstate(all="ignore"):
         pm.Potential("posterior", density(pm.Flat("u", shape=size))[0])
         trace = pm.sample(
             length,
@@ -152,26 +141,3 @@ def _run_chains(
         # PyMC answers an interrupt by returning what it has.
         raise KeyboardInterrupt
     return u, divergences
-
-
-def describe_distribution(
-    name: str, variable: Any, count: int
-) -> tuple[float, float, Callable[[np.ndarray], np.ndarray], np.ndarray]:
-    """The support, the log density and `count` draws of a scalar PyMC distribution."""
-    with pytensor.config.change_flags(**_INTERPRETED):
-        value = pt.dvector()
-        try:
-            if variable.ndim or not variable.dtype.startswith("float"):
-                raise ValueError("it is discrete, or an array")
-            log_pdf = pytensor.function([value], pm.logp(variable, value))
-        except (ValueError, NotImplementedError) as error:
-            raise ModelError(
-                f"The prior of {name!r} must be a continuous scalar, such as pm.Normal.dist(0, 1): {error}."
-            ) from error
-        model = pm.Model(model=None)
-        twin = model.register_rv(variable.owner.clone().outputs[variable.index], "twin")
-        transform, ends = model.rvs_to_transforms[twin], np.array([-np.inf, np.inf])
-        if transform is not None:
-            with np.errstate(all="ignore"):
-                ends = np.sort(transform.backward(pt.as_tensor(ends), *twin.owner.inputs).eval())
-        return float(ends[0]), float(ends[1]), log_pdf, pm.draw(variable, count, random_seed=0)
