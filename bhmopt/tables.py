@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError
+from bhmopt.errors import DataError, ModelError
 
 _DECIMAL_COMMA = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
 _GROUPED_THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
@@ -65,6 +65,20 @@ def paired_tables(
         raise DataError(f"Y has no values in the column {listing(unmeasured)}.")
     measured = y.notna().any(axis=1).to_numpy()
     return x[measured], y[measured]
+
+
+def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> tuple[str, ...]:
+    if isinstance(positive, bool):
+        positive = list(y) if positive else []
+    names = (positive,) if isinstance(positive, str) else tuple(positive)
+    if unknown := [name for name in names if name not in y]:
+        raise ModelError(f"positive names {listing(unknown)}, but Y has the columns {listing(y)}.")
+    for name in names:
+        if len(bad := y[name][y[name] <= 0]):
+            raise DataError(
+                f"Column {name!r} of Y is declared positive, but is {bad.iloc[0]} in row {bad.index[0]}."
+            )
+    return names
 
 
 def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) -> pd.DataFrame:

@@ -48,15 +48,15 @@ def calibrate_risk(
     """
     if not 0 < real_number(risk, "risk") < 1:
         raise ModelError(f"risk must lie between 0 and 1, not {risk!r}.")
-    shares = whole_number(steps, "steps", least=1) * len(predictor.outputs)
+    events = whole_number(steps, "steps", least=1) * len(predictor.outputs)
     scores = np.abs(_scores(predictor, X, Y))
     rows = len(scores)
-    rank = math.ceil((rows + 1) * (1 - risk / shares) - 1e-9)
+    rank = math.ceil((rows + 1) * (1 - risk / events) - 1e-9)
     if rank > rows:
         raise DataError(
             f"A risk of {risk:g} over {steps} step(s) and {len(predictor.outputs)} output(s) needs "
-            f"{math.ceil(shares / risk - 1):,} held-out rows, and there are {rows:,}, which support "
-            f"{shares / (rows + 1):.3g} at best. Accept more risk, or give bo.calibrate_risk more rows."
+            f"{math.ceil(events / risk - 1):,} held-out rows, and there are {rows:,}, which support "
+            f"{events / (rows + 1):.3g} at best. Accept more risk, or give bo.calibrate_risk more rows."
         )
     multipliers = np.sort(scores, axis=0)[rank - 1].tolist()
     return RiskCalibration(dict(zip(predictor.outputs, multipliers, strict=True)), risk / steps, rows)

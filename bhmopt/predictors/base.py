@@ -16,7 +16,7 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.storage import Saveable
 from bhmopt.tables import numeric_table
 
-_CHUNK_ENTRIES = 250_000
+CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 
 
 class Predictor(Report, Saveable, ABC):
@@ -73,7 +73,7 @@ class Predictor(Report, Saveable, ABC):
 
     def chunks(self, points: int) -> Iterator[slice]:
         """Slices of `points` rows, each small enough to hold every member's Gaussians."""
-        size = max(1, _CHUNK_ENTRIES // (len(self.weights) * len(self.outputs) ** 2))
+        size = max(1, CHUNK_ENTRIES // (len(self.weights) * len(self.outputs) ** 2))
         return (slice(start, start + size) for start in range(0, points, size))
 
     def moments(self, x: np.ndarray, *, noise: bool = True) -> Moments:

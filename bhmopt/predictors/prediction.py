@@ -1,9 +1,9 @@
 """A predictor's distribution at the rows of a table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,24 @@ from scipy.special import ndtr, ndtri
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
-from bhmopt.predictors.gaussians import Gaussians
+from bhmopt.predictors.gaussians import Gaussians, Moments
+from bhmopt.predictors.signature import Signature
 from bhmopt.tables import paired_tables
 
 _PAIRINGS = 16
-_KEPT_CHUNKS = 8
+_KEPT_CHUNKS = 8  # about 50 MB at most
+
+
+class Predicts(Protocol):
+    """What a prediction needs of its predictor."""
+
+    @property
+    def signature(self) -> Signature: ...
+    @property
+    def weights(self) -> np.ndarray: ...
+    def chunks(self, points: int) -> Iterator[slice]: ...
+    def gaussians(self, x: np.ndarray) -> Gaussians: ...
+    def moments_of(self, chunks: Iterable[Gaussians], noise: bool) -> Moments: ...
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,26 +39,26 @@ class Prediction(Report):
     mean: pd.DataFrame
     std: pd.DataFrame
     #: The variance by source: `variance["parameters"]`, `["discrepancy"]` and `["noise"]` add up to `std**2`.
-    #: For a network, the first is the members' disagreement and the second their last layers' doubt.
+    #: For a network, the first is the members' disagreement and the second their last layers' variance.
     variance: pd.DataFrame
     X: pd.DataFrame
-    predictor: Any
+    predictor: Predicts
     noise: bool
     # The Gaussians of the first rows, as many as is cheap to keep, for intervals and scores.
     _kept: list[Gaussians]
 
     @classmethod
-    def of(cls, predictor: Any, X: pd.DataFrame, noise: bool) -> "Prediction":
+    def of(cls, predictor: Predicts, X: pd.DataFrame, noise: bool) -> "Prediction":
         def table(values: np.ndarray) -> pd.DataFrame:
-            return pd.DataFrame(values, index=X.index, columns=list(predictor.outputs))
+            return pd.DataFrame(values, index=X.index, columns=list(outputs))
 
-        chunks = _gaussians(predictor, X, [])
+        outputs, chunks = predictor.signature.outputs, _gaussians(predictor, X, [])
         kept = list(islice(chunks, _KEPT_CHUNKS))
         moments = predictor.moments_of(chain(kept, chunks), noise)
         if not np.isfinite(moments.mean).all():
             row, output = np.argwhere(~np.isfinite(moments.mean))[0]
             raise DataError(
-                f"The model has no finite value of {predictor.outputs[output]!r} at row {X.index[row]} of X: "
+                f"The model has no finite value of {outputs[output]!r} at row {X.index[row]} of X: "
                 f"{X.iloc[row].to_dict()}."
             )
         sources = ("parameters", "discrepancy", "noise")
@@ -68,10 +81,10 @@ class Prediction(Report):
     def cdf(self, Y: Any) -> pd.DataFrame:
         """The probability of a value at or below each of `Y`: uniform when the model is calibrated."""
 
-        def share_below(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
+        def probability_below(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
             return self.predictor.weights @ ndtr(((_log(y) if log else y) - mean) / std)
 
-        return self._score(Y, share_below)
+        return self._score(Y, probability_below)
 
     def crps(self, Y: Any) -> pd.DataFrame:
         """The continuous ranked probability score of each of `Y`, E|ŷ − y| − ½E|ŷ − ŷ′|. Lower is better."""
@@ -95,7 +108,7 @@ class Prediction(Report):
     def _score(self, Y: Any, score: Callable[..., np.ndarray]) -> pd.DataFrame:
         # Rows are followed by position, since their labels may repeat.
         rows = pd.DataFrame({"position": range(len(self.X))}, index=self.X.index)
-        rows, y = paired_tables(rows, Y, outputs=self.predictor.outputs, allow_missing_outputs=True)
+        rows, y = paired_tables(rows, Y, outputs=self.predictor.signature.outputs, allow_missing_outputs=True)
         observed = np.full(self.mean.shape, np.nan)
         observed[rows["position"].to_numpy(dtype=int)] = y
         return self._tables(lambda mean, std, cells, log: [score(mean, std, observed[cells], log)], 1)[0]
@@ -122,7 +135,7 @@ class Prediction(Report):
         return [f"Prediction of {what}", pd.concat({"mean": self.mean, "std": self.std}, axis=1)]
 
 
-def _gaussians(predictor: Any, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
+def _gaussians(predictor: Predicts, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
     x = X.to_numpy()
     yield from kept
     yield from (predictor.gaussians(x[rows]) for rows in islice(predictor.chunks(len(x)), len(kept), None))
@@ -136,6 +149,7 @@ def check_level(level: float) -> None:
 
 def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:
     """Quantiles of Gaussian mixtures with (members, points) means, by Newton's method inside a bracket."""
+    # SciPy's find_root has no use for the density, and takes 1.4 to 9 times as long.
     own = mean + ndtri(level) * std
     low, high, guess = own.min(axis=0), own.max(axis=0), weights @ own
     resolution = 1e-12 * (high - low)

@@ -10,7 +10,7 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.expressions.units import unit_text
 from bhmopt.storage import stored
-from bhmopt.tables import listing
+from bhmopt.tables import listing, positive_outputs
 
 
 @stored("Signature", "inputs outputs data_bounds log_outputs units")
@@ -45,6 +45,16 @@ class Signature:
         if unknown := [name for name in units if name not in columns]:
             raise ModelError(f"units names {listing(unknown)}, but the columns are {listing(columns)}.")
         return replace(self, units={name: unit_text(unit) for name, unit in units.items()})
+
+    def covering(self, X: pd.DataFrame) -> "Signature":
+        """The signature once the clean table `X` has been learned as well."""
+        seen = {name: np.r_[X[name], bounds] for name, bounds in self.data_bounds.items()}
+        return replace(self, data_bounds={name: (float(x.min()), float(x.max())) for name, x in seen.items()})
+
+    def linked(self, Y: pd.DataFrame) -> np.ndarray:
+        """The clean outputs `Y` on the scale that the Gaussians describe."""
+        logarithms = {name: np.log(Y[name]) for name in positive_outputs(self.log_outputs, Y)}
+        return Y.assign(**logarithms).to_numpy()
 
     @property
     def logarithmic(self) -> np.ndarray:

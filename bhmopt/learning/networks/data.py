@@ -5,21 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bhmopt.errors import DataError
-from bhmopt.learning.calibration.problem import positive_outputs
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
-from bhmopt.learning.networks.holdout import calibrated_noise, calibration_folds
-from bhmopt.learning.networks.last_layer import fit_last_layer, mixture_at
-from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer
+from bhmopt.learning.networks.last_layer import fit_last_layer
+from bhmopt.predictors.networks.holdout import calibrated_noise, calibration_folds
+from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, mixture_at
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import paired_tables
+from bhmopt.tables import paired_tables, positive_outputs
 
 # With fewer operating points than this, held-out rows cannot vouch for the noise at the next one.
 _ENOUGH_POINTS = 25
-# With this many, the doubt beyond the data is doubled.
+# A log of this many operating points may have missed half of the curvature, so `growth` is doubled.
 _FEW_POINTS = 10
 
 
@@ -69,7 +67,7 @@ class TrainingData:
                 f"model, but there are {len(X)}. Gather more, or use a physics model with bo.calibrate."
             )
         signature = Signature.of(X, list(Y.columns), log_outputs=positive_outputs(positive, Y), units=units)
-        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(linked(Y, signature))
+        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(signature.linked(Y))
         return cls(signature, z, y, *x_units, *y_units)
 
     def folds(self) -> list[np.ndarray]:
@@ -147,13 +145,6 @@ class TrainingData:
             extrapolation=replace(beyond, growth=beyond.growth * (1 + _FEW_POINTS * per_point)),
             noise=replace(noise, level=noise.level * np.sqrt(shortfall)),
         )
-
-
-def linked(Y: pd.DataFrame, signature: Signature) -> np.ndarray:
-    """The outputs on the scale that the Gaussians describe."""
-    y = Y.to_numpy(copy=True)
-    y[:, signature.logarithmic] = np.log(Y[list(positive_outputs(signature.log_outputs, Y))])
-    return y
 
 
 def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

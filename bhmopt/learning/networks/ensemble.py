@@ -7,17 +7,17 @@ import numpy as np
 
 from bhmopt.learning.networks.autocorrelation import input_memory
 from bhmopt.learning.networks.data import NetworkFit, TrainingData
-from bhmopt.learning.networks.holdout import block_means, is_short_log, standard_error
-from bhmopt.learning.networks.last_layer import fit_last_layer, mixture_at, triangular
+from bhmopt.learning.networks.last_layer import fit_last_layer
 from bhmopt.learning.networks.training import Schedule, hidden_layers, train_members
-from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer
+from bhmopt.predictors.networks.holdout import block_means, is_short_log, standard_error
+from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer, mixture_at, triangular
 from bhmopt.predictors.networks.network import Network
 
-_SHARES = np.r_[0.0, np.arange(2, 9) / 10, 1.0]
-# The evidence that choosing the best of many checkpoints and shares can show by luck.
-_LUCK = 6.0
-_CHECKPOINTS = 8
-_CHECKPOINT_ROWS = 5000
+_BLENDS = np.r_[0.0, np.arange(2, 9) / 10, 1.0]  # within 0.1 of either end, a blend is not worth its terms
+# The F statistic that choosing the best of many checkpoints and blends can show by chance.
+_CHANCE_F = 6.0
+_CHECKPOINTS = 8  # each at half the steps of the next, back to when the networks have learned next to nothing
+_CHECKPOINT_ROWS = 5000  # enough to rank checkpoints whose errors differ by 2%
 
 
 def fit_ensemble(
@@ -64,56 +64,56 @@ def fit_ensemble(
     hidden = best.of_members(np.arange(members) % len(folds) * members + np.arange(members))
     curved = NetworkFit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
 
-    shares = np.minimum(_network_shares(curved, affine), _supported_shares(curved, affine, data))
-    chosen = _blend(shares, curved, affine) if shares.any() else affine
+    weights = np.minimum(_sufficient_weights(curved, affine), _supported_weights(curved, affine, data))
+    chosen = _blend(weights, curved, affine) if weights.any() else affine
     network = data.network("ensemble", chosen, affine=affine, curved=curved)
-    losers = tuple(name for name, share in zip(network.outputs, shares, strict=True) if share == 0)
-    return replace(network, affine_outputs=losers)
+    fallen_back = tuple(name for name, weight in zip(network.outputs, weights, strict=True) if weight == 0)
+    return replace(network, affine_outputs=fallen_back)
 
 
-def _network_shares(curved: NetworkFit, affine: NetworkFit) -> np.ndarray:
-    """For each output, the least share λ of the networks in affine + λ (networks − affine) that is as good
+def _sufficient_weights(curved: NetworkFit, affine: NetworkFit) -> np.ndarray:
+    """For each output, the least weight λ of the networks in affine + λ (networks − affine) that is as good
     as the best: within a standard error over blocks of time, and within a fifth of its squared error.
 
     A gain that comes and goes from block to block is a drift of the plant, and will not last.
     """
-    errors = (affine.errors + share * (curved.errors - affine.errors) for share in _SHARES)
+    errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
     losses = np.array([block_means(each**2, curved.held) for each in errors])
     best = np.take_along_axis(losses, losses.mean(axis=1, keepdims=True).argmin(axis=0)[None], axis=0)[0]
     excess = losses - best
     allowed = np.minimum(standard_error(excess, axis=1), best.mean(axis=0) / 5)
-    return _SHARES[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
+    return _BLENDS[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
 
 
-def _supported_shares(curved: NetworkFit, affine: NetworkFit, data: TrainingData) -> np.ndarray:
+def _supported_weights(curved: NetworkFit, affine: NetworkFit, data: TrainingData) -> np.ndarray:
     """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
 
     n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
     a few of them does not carry over to the next.
     """
-    errors = (affine.errors + share * (curved.errors - affine.errors) for share in _SHARES)
+    errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
     losses = np.array([(each[curved.held] ** 2).mean(axis=0) for each in errors]) + 1e-12
     rows, memory = len(data.z), input_memory(data.z)
     points = rows / memory if is_short_log(rows, memory) else rows
     evidence = (points - data.z.shape[1] - 1) * (losses[0] / losses.min(axis=0) - 1)
-    return _SHARES[abs(_SHARES[:, None] - (1 - _LUCK / np.maximum(evidence, _LUCK))).argmin(axis=0)]
+    return _BLENDS[abs(_BLENDS[:, None] - (1 - _CHANCE_F / np.maximum(evidence, _CHANCE_F))).argmin(axis=0)]
 
 
-def _blend(shares: np.ndarray, curved: NetworkFit, affine: NetworkFit) -> NetworkFit:
-    """(1 − λ) affine + λ curved for each output's share λ, in doubt by its distance from the nearer one."""
+def _blend(weights: np.ndarray, curved: NetworkFit, affine: NetworkFit) -> NetworkFit:
+    """(1 − λ) affine + λ curved for each output's weight λ, uncertain by its distance from the nearer one."""
     width, same = curved.hidden.widths[-1], (0, 0)
     line = np.pad(affine.last.mean, (same, same, (width, 0)))
     line_factor = np.pad(affine.last.factor, (same, same, (width, 0), (0, 0))).repeat(
         len(curved.last.mean), 0
     )
     bend, gap = curved.last.mean - line, curved.errors - affine.errors
-    parts = (shares, 1 - shares, np.minimum(shares, 1 - shares))
+    parts = (weights, 1 - weights, np.minimum(weights, 1 - weights))
     factors = zip(parts, (curved.last.factor, line_factor, bend[..., None]), strict=True)
     variances = zip(parts, (curved.variance, affine.variance, gap**2), strict=True)
     factor = np.concatenate([part[:, None, None] * each for part, each in factors], axis=-1)
     return replace(
         curved,
-        last=LastLayer(line + shares[:, None] * bend, triangular(factor)),
-        errors=affine.errors + shares * gap,
+        last=LastLayer(line + weights[:, None] * bend, triangular(factor)),
+        errors=affine.errors + weights * gap,
         variance=np.sum([part**2 * each for part, each in variances], axis=0),
     )

@@ -10,8 +10,8 @@ from bhmopt.errors import LimitError, ModelError
 from bhmopt.learning.networks.data import TrainingData
 from bhmopt.predictors.networks.network import Network
 
-MAX_WEIGHTS = 2_000_000
-MAX_LAST_WIDTH = 256
+MAX_WEIGHTS = 2_000_000  # beyond this, training on a CPU takes many minutes
+MAX_LAST_WIDTH = 256  # the last layer's variance has width² terms in a Pyomo block
 
 
 def fit_bnn(

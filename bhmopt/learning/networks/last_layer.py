@@ -1,39 +1,14 @@
 """Bayesian linear regression on a network's features, from sums that take any number of rows."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer
+from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer, row_chunks, triangular
 
-_CHUNK = 2048
-# Prior precisions, relative to the noise's.
+# Prior precisions, relative to the noise's: next to none, and as much as one row gives.
 _FREE, _ONE_ROW = 1e-6, 1.0
-# The standard deviation of a standardised slope that the data say nothing about.
+# The standard deviation of a standardised slope that the data say nothing about. Fitted ones are below 1.
 _UNSEEN_SLOPE = 3.0
-_HIDDEN_PRECISIONS = 10.0 ** np.arange(-6, 4.5, 0.5)
-
-
-@dataclass(frozen=True)
-class Sums:
-    """ΦᵀΦ (members, 1, features, features), Φᵀy (members, outputs, features) and yᵀy (outputs,)."""
-
-    gram: np.ndarray
-    cross: np.ndarray
-    square: np.ndarray
-    rows: int
-
-    @classmethod
-    def of(cls, hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> "Sums":
-        gram = cross = np.zeros(())
-        for rows in row_chunks(len(z)):
-            features = hidden.features(z[rows])
-            gram, cross = gram + features.mT @ features, cross + y[rows].T @ features
-        return cls(gram[:, None], cross, (y**2).sum(axis=0), len(z))
-
-
-def row_chunks(rows: int) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK)]
+_HIDDEN_PRECISIONS = 10.0 ** np.arange(-6, 4.5, 0.5)  # from noise-free data to units that add nothing
 
 
 def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLayer:
@@ -45,18 +20,21 @@ def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLa
     """
     affine, width = z.shape[1] + 1, hidden.widths[-1] if hidden.widths else 0
     line = fit_last_layer(HiddenLayers(), z, y).mean[0] if width else np.zeros((y.shape[1], affine))
-    sums = Sums.of(hidden, z, y - z @ line[:, :-1].T - line[:, -1])
+    left, gram, cross = y - z @ line[:, :-1].T - line[:, -1], np.zeros(()), np.zeros(())
+    for rows in row_chunks(len(z)):
+        features = hidden.features(z[rows])
+        gram, cross = gram + features.mT @ features, cross + left[rows].T @ features
     candidates, slope = (_HIDDEN_PRECISIONS, _ONE_ROW) if width else ([_FREE], _FREE)
     precisions = np.array([[each] * width + [slope] * (affine - 1) + [_FREE] for each in candidates])
     # Axes: member, candidate, then features or outputs.
     unseen = np.pad(unseen_directions(z), ((width, 1), (0, 0)))
     root = np.linalg.cholesky(
-        sums.gram + sums.rows * unseen @ unseen.T + precisions[:, :, None] * np.eye(width + affine)
+        gram[:, None] + len(z) * unseen @ unseen.T + precisions[:, :, None] * np.eye(width + affine)
     )
     inverse = np.linalg.inv(root)
-    whitened = sums.cross[:, None] @ inverse.mT
-    freedom = max(sums.rows - affine, 1)
-    variance = (sums.square - (whitened**2).sum(axis=-1)).clip(1e-12 * sums.rows) / freedom
+    whitened = cross[:, None] @ inverse.mT
+    freedom = max(len(z) - affine, 1)
+    variance = ((left**2).sum(axis=0) - (whitened**2).sum(axis=-1)).clip(1e-12 * len(z)) / freedom
     volume = np.log(root.diagonal(axis1=-2, axis2=-1) ** 2 / precisions).sum(axis=-1)
     best = (freedom * np.log(variance) + volume[..., None]).argmin(axis=1)
 
@@ -67,8 +45,8 @@ def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLa
     factor = factor * np.sqrt(variance[member, best, output])[..., None, None]
     # Such a slope turns about the rows' centre, which therefore stays as certain as it was.
     unseen[-1] = -z.mean(axis=0) @ unseen[width:-1]
-    doubt = np.broadcast_to(_UNSEEN_SLOPE * unseen, (*best.shape, *unseen.shape))
-    return LastLayer(mean, triangular(np.concatenate([factor, doubt], axis=-1)))
+    unknown = np.broadcast_to(_UNSEEN_SLOPE * unseen, (*best.shape, *unseen.shape))
+    return LastLayer(mean, triangular(np.concatenate([factor, unknown], axis=-1)))
 
 
 def unseen_directions(z: np.ndarray) -> np.ndarray:
@@ -76,14 +54,3 @@ def unseen_directions(z: np.ndarray) -> np.ndarray:
     deviations = z - z.mean(axis=0)
     values, vectors = np.linalg.eigh(deviations.T @ deviations / len(z))
     return vectors[:, values < 1e-12]
-
-
-def triangular(factor: np.ndarray) -> np.ndarray:
-    """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
-    return np.swapaxes(np.linalg.qr(factor.mT, mode="r"), -1, -2)
-
-
-def mixture_at(hidden: HiddenLayers, last: LastLayer, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the model variance at `z`, both (rows, outputs)."""
-    means, variances = zip(*(last.mixture(hidden.features(z[r])) for r in row_chunks(len(z))), strict=True)
-    return np.concatenate(means), np.concatenate(variances)

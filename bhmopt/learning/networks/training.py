@@ -18,9 +18,9 @@ from bhmopt.learning.networks.last_layer import unseen_directions
 from bhmopt.predictors.networks.layers import HiddenLayers
 
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
-_PEAK_RATE = 0.02
-_VARIATIONAL_RATE = 0.002
-_ELBO_SAMPLES = 4
+_PEAK_RATE = 0.02  # high, since a run is short; the warm-up keeps it stable
+_VARIATIONAL_RATE = 0.002  # a tenth, since these weights start trained
+_ELBO_SAMPLES = 4  # two antithetic pairs, which cancel the gradient's first-order noise
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,18 @@ class Schedule:
 
 @dataclass(frozen=True)
 class ScaleMixture:
-    """The prior p(w) = share · N(0, wide²) + (1 − share) · N(0, narrow²) on each weight."""
+    """The prior p(w) = fraction · N(0, wide²) + (1 − fraction) · N(0, narrow²) on each weight."""
 
-    share: float
+    fraction: float
     wide: float
     narrow: float
 
     def log_density(self, w: torch.Tensor) -> torch.Tensor:
         """log p(w), less the constant ½ log 2π."""
         parts = [
-            math.log(share / std) - (w / std).square() / 2
-            for share, std in ((self.share, self.wide), (1 - self.share, self.narrow))
-            if share > 0
+            math.log(fraction / std) - (w / std).square() / 2
+            for fraction, std in ((self.fraction, self.wide), (1 - self.fraction, self.narrow))
+            if fraction > 0
         ]
         return torch.stack(parts).logsumexp(dim=0)
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from bhmopt.errors import ModelError
 from bhmopt.learning.networks.data import NetworkFit, TrainingData
-from bhmopt.learning.networks.holdout import held_out_folds
 from bhmopt.learning.networks.training import (
     ScaleMixture,
     Schedule,
@@ -16,9 +15,10 @@ from bhmopt.learning.networks.training import (
     train_members,
     train_variational,
 )
+from bhmopt.predictors.gp import numbers_by_name
+from bhmopt.predictors.networks.holdout import held_out_folds
 from bhmopt.predictors.networks.layers import LastLayer, Noise
 from bhmopt.predictors.networks.network import Network
-from bhmopt.tables import listing
 
 
 def fit_variational(
@@ -36,7 +36,9 @@ def fit_variational(
     """Variational hidden layers are sampled `members` times. The last layer's moments stay exact."""
     variational = _positions((-1,) if layers is None else layers, len(widths) + 1)
     mixture = _prior((0.5, 1.5, 0.1) if prior is None else prior)
-    given = None if noise_sd is None else _noise_levels(noise_sd, data.signature.outputs)
+    given = (
+        None if noise_sd is None else numbers_by_name(noise_sd, data.signature.outputs, "noise_sd", above=0)
+    )
     folds = held_out_folds(len(data.z), cross_fit=False)
     rows = np.flatnonzero(~folds[0])
     schedule = Schedule.of(len(data.z), epochs, batch_size)
@@ -82,13 +84,3 @@ def _prior(prior: tuple[float, float, float]) -> ScaleMixture:
     if np.shape(prior) != (3,) or not (0 <= prior[0] <= 1 and all(0 < std < np.inf for std in prior[1:])):
         raise ModelError(f"prior must be (π, σ₁, σ₂) with π from 0 to 1 and positive σ, not {prior!r}.")
     return ScaleMixture(*prior)
-
-
-def _noise_levels(noise_sd: float | Mapping[str, float], outputs: Sequence[str]) -> np.ndarray:
-    named = noise_sd if isinstance(noise_sd, Mapping) else dict.fromkeys(outputs, noise_sd)
-    if set(named) != set(outputs) or not all(np.isreal(s) and 0 < s < np.inf for s in named.values()):
-        raise ModelError(
-            f"noise_sd must be a positive number, or a dict with one for each of {listing(outputs)}, "
-            f"not {noise_sd!r}."
-        )
-    return np.array([named[name] for name in outputs], dtype=float)

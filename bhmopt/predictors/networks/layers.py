@@ -7,7 +7,8 @@ import numpy as np
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.storage import stored
 
-NOISE_KNOTS = np.array([-1.0, 0.0, 1.0])
+NOISE_KNOTS = np.array([-1.0, 0.0, 1.0])  # in standard deviations: a bend low, mid and high in each input
+_CHUNK = 2048  # rows whose features stay in the processor's cache
 
 
 @stored("HiddenLayers", "weights biases activation")
@@ -51,23 +52,19 @@ class HiddenLayers:
         """The activation's derivative where its value is `h`."""
         return 1 - h * h if self.activation == "tanh" else np.minimum(h + 1, 1)
 
-    def features(self, z: np.ndarray) -> np.ndarray:
-        return stack_features(z, self.activations(z))
+    def features(self, z: np.ndarray, activations: list[np.ndarray] | None = None) -> np.ndarray:
+        """φ = (h_last, z, 1), as (members, points, features), from the `activations` if they are at hand."""
+        last = (activations or self.activations(z))[-1] if self.weights else np.empty((1, len(z), 0))
+        members, points, width = last.shape
+        features = np.ones((members, points, width + z.shape[1] + 1), dtype=np.result_type(z, last))
+        features[..., :width] = last
+        features[..., width:-1] = z
+        return features
 
 
 def _tanh(values: np.ndarray) -> np.ndarray:
     """Twice as fast as NumPy's, which was a third of a controller's call, and as exact in absolute terms."""
     return 2 / (1 + np.exp(np.minimum(-2 * values, 50))) - 1
-
-
-def stack_features(z: np.ndarray, activations: list[np.ndarray]) -> np.ndarray:
-    """φ = (h_last, z, 1), as (members, points, features)."""
-    last = activations[-1] if activations else np.empty((1, len(z), 0))
-    members, points, width = last.shape
-    features = np.ones((members, points, width + z.shape[1] + 1), dtype=np.result_type(z, last))
-    features[..., :width] = last
-    features[..., width:-1] = z
-    return features
 
 
 @stored("LastLayer", "mean factor")
@@ -93,16 +90,27 @@ class LastLayer:
             variance = np.einsum("mopf,mopf->mop", whitened, whitened)
         return xp.matmul(features, self.mean.mT), variance.mT
 
-    def mixture(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of the members together, both (points, outputs)."""
-        mean, variance = self.moments(features)
-        return mean.mean(axis=0), mean.var(axis=0) + variance.mean(axis=0)
+
+def mixture_at(hidden: HiddenLayers, last: LastLayer, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the model variance of the members together at `z`, both (rows, outputs)."""
+    parts = (last.moments(hidden.features(z[rows])) for rows in row_chunks(len(z)))
+    mean, variance = np.hstack([(m.mean(axis=0), m.var(axis=0) + v.mean(axis=0)) for m, v in parts])
+    return mean, variance
+
+
+def row_chunks(rows: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, rows, _CHUNK)]
+
+
+def triangular(factor: np.ndarray) -> np.ndarray:
+    """A triangular factor of the same covariance, which halves the terms in a Pyomo block."""
+    return np.swapaxes(np.linalg.qr(factor.mT, mode="r"), -1, -2)
 
 
 @stored("Extrapolation", "low high growth")
 @dataclass(frozen=True, eq=False)
 class Extrapolation:
-    """Doubt beyond the data, where members can agree and all be wrong: a variance of growth² Σᵢ dᵢ².
+    """Uncertainty beyond the data, where members can agree and all be wrong: a variance of growth² Σᵢ dᵢ².
 
     dᵢ is how far zᵢ lies outside the range from `low` to `high`. Inside, the term is zero.
     """

@@ -12,12 +12,13 @@ from pyomo.common.gc_manager import PauseGC
 from bhmopt.checks import whole_number
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
 from bhmopt.predictors.gaussians import Gaussians, Linearization
-from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, stack_features
+from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, mixture_at
+from bhmopt.predictors.networks.update import updated
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
-from bhmopt.tables import listing
+from bhmopt.tables import listing, paired_tables
 
 FORMULATIONS = ("reduced", "full")
 
@@ -65,7 +66,7 @@ class Network(Predictor):
         # A block has thousands of new nodes and no garbage, so collecting while it is built is wasted.
         with PauseGC() if xp.symbolic else nullcontext():
             z = xp.named("scaled_input", (x - self.centre) / self.scale)
-            features = stack_features(z, hidden.activations(z, xp, lift=self.formulation == "full"))
+            features = hidden.features(z, hidden.activations(z, xp, lift=self.formulation == "full"))
             mean, variance = last.moments(features, xp)
         mean = xp.named("network_mean", mean)
         variance = xp.named("network_variance", variance + self.extrapolation.variance(z, xp))
@@ -75,7 +76,7 @@ class Network(Predictor):
     def chunks(self, points: int) -> Iterator[slice]:
         # The widest array holds every member's units, not just its outputs.
         widest = max(self.last.mean[0].size, len(self.outputs) ** 2, *self.hidden.widths)
-        size = max(1, 250_000 // (len(self.last.mean) * widest))
+        size = max(1, CHUNK_ENTRIES // (len(self.last.mean) * widest))
         return (slice(start, start + size) for start in range(0, points, size))
 
     def linearize(self, x: np.ndarray) -> Linearization:
@@ -84,7 +85,7 @@ class Network(Predictor):
             return super().linearize(x)
         z = (x - self.centre) / self.scale
         activations = self.hidden.activations(z)
-        means, variances = self.last.moments(stack_features(z, activations))
+        means, variances = self.last.moments(self.hidden.features(z, activations))
         members, _, outputs = means.shape
         width = self.last.mean.shape[-1] - len(self.centre) - 1
 
@@ -110,9 +111,18 @@ class Network(Predictor):
         Each member's last layer is updated exactly. If the new rows show that the plant has changed, the
         prior is first widened, and the noise rescaled, by the amounts that they make most likely.
         """
-        from bhmopt.learning.networks.update import updated
-
-        return updated(self, X, Y)
+        if self.last.factor.shape[-1] == 0:
+            raise ModelError("These are draws of a network's weights. Update the network, then draw again.")
+        X, Y = paired_tables(X, Y, inputs=self.inputs, outputs=self.outputs)
+        z, y = (X.to_numpy() - self.centre) / self.scale, self.signature.linked(Y)
+        last, noise, scores = updated(self.hidden, self.last, self.noise, z, y)
+        if scores is None:
+            mean, variance = mixture_at(self.hidden, self.last, z)
+            variance += self.extrapolation.variance(z) + noise.std(z) ** 2
+            scores = np.concatenate([self.held_out_scores, (y - mean) / np.sqrt(variance)])
+        signature, wider = self.signature.covering(X), self.extrapolation.covering(z)
+        learned = replace(self, last=last, noise=noise, held_out_scores=scores)
+        return replace(learned, signature=signature, extrapolation=wider)
 
     def draw(self, count: int = 100, *, seed: int = 0) -> "Network":
         """A network whose members are `count` Monte Carlo draws of the weights, w = μ + Lε.

@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 
 import bhmopt as bo
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
-from bhmopt.learning.networks.holdout import calibration_folds
+from bhmopt.predictors.networks.holdout import calibration_folds
 from models.plasma_jet_plant import generate_log, mismatch_data
 
 

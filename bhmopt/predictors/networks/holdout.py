@@ -7,15 +7,15 @@ from scipy.optimize import minimize
 
 from bhmopt.predictors.networks.layers import Noise
 
-FOLDS = 5
-BLOCKS = 20
+FOLDS = 5  # each model then trains on 80% of the rows, and errs little more than the final one
+BLOCKS = 20  # four to a fold, so that a fold samples the whole log
 #: Below this many rows every fold is held out in turn. From here on, one fold is enough.
 CROSS_FIT_ROWS = 1000
-_NOISE_ROWS = 20_000
-_SLOPE_PENALTIES = (300.0, 30.0, 3.0)
+_NOISE_ROWS = 20_000  # enough to give a noise level to 0.5%
+_SLOPE_PENALTIES = (300.0, 30.0, 3.0)  # prior standard deviations of log σ's slopes from 0.06 to 0.6
 # Varying noise must gain this much held-out log likelihood, and a standard error, over constant noise.
 _CLEAR_GAIN = 2.0
-_LEAST_NOISE = 1e-6
+_LEAST_NOISE = 1e-6  # of an output's spread: the resolution of the networks' single precision
 
 
 def time_blocks(rows: int) -> np.ndarray:
