@@ -14,6 +14,7 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.tables import listing
@@ -132,11 +133,32 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     if isinstance(value, np.ndarray):
         arrays.append(value)
         return {"type": "array", "file": f"{len(arrays) - 1}.npy"}
+    if isinstance(value, pd.DataFrame):
+        parts = [value.to_numpy(dtype=float), value.index, value.columns]
+        return {"type": "table", "parts": [_encode(part, arrays) for part in parts]}
+    if isinstance(value, pd.Index):
+        return {"type": "index", "labels": [_encode_label(label) for label in value.tolist()]}
     if isinstance(value, dict):
         return {"type": "dict", "items": {key: _encode(each, arrays) for key, each in value.items()}}
     if isinstance(value, tuple):
         return [_encode(each, arrays) for each in value]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _encode_label(label: Any) -> Any:
+    """A row's label. One that is not a number, a time or a tuple of those is kept as text."""
+    if isinstance(label, tuple):
+        return [_encode_label(part) for part in label]
+    if isinstance(label, pd.Timestamp):
+        return {"time": label.isoformat()}
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, int | float | NoneType) else str(label)
+
+
+def _decode_label(label: Any) -> Any:
+    if isinstance(label, list):
+        return tuple(map(_decode_label, label))
+    return pd.Timestamp(label["time"]) if isinstance(label, dict) else label
 
 
 @dataclass(frozen=True)
@@ -158,6 +180,10 @@ class _Decoder:
                 return {key: self.decode(each, arguments[1]) for key, each in value["items"].items()}
             if tag == "array" and kind is np.ndarray:
                 return self._array(value["file"])
+            if tag == "table" and kind is pd.DataFrame:
+                return pd.DataFrame(*map(self.decode, value["parts"], (np.ndarray, pd.Index, pd.Index)))
+            if tag == "index" and kind is pd.Index:
+                return pd.Index([_decode_label(label) for label in value["labels"]])
             if named and kind is not Any and isinstance(instance, kind):
                 return instance
             if type(value) is kind or (kind is float and tag == "int"):

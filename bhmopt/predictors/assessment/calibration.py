@@ -1,0 +1,80 @@
+"""What a calibrated model keeps of its calibration, and the report that is made from it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.errors import ModelError
+from bhmopt.predictors.assessment.least_squares import LeastSquares
+from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges
+from bhmopt.predictors.assessment.report import FitReport
+from bhmopt.predictors.assessment.sensitivity import total_effects
+from bhmopt.storage import stored
+
+
+@stored("CalibrationRecord", "x y wild noise_sd priors optima findings")
+@dataclass(frozen=True, eq=False)
+class CalibrationRecord:
+    #: The predictor's inputs and outputs as numbers, with the user's row labels. NaN is not measured.
+    x: pd.DataFrame
+    y: pd.DataFrame
+    #: Which entries of `y` the calibration took for wild values.
+    wild: np.ndarray
+    #: The known standard deviation of each entry of `y`, in its units; NaN where it is not known.
+    noise_sd: np.ndarray
+    priors: PriorRanges
+    #: The parameter sets, one in each row, at which the calibration found the glass box to fit well.
+    optima: np.ndarray
+    #: What the calibration itself found that needs attention.
+    findings: tuple[str, ...] = ()
+
+
+def calibration_findings(hybrid: Any) -> tuple[str, ...]:
+    return () if hybrid.record is None else _assessment(hybrid).findings
+
+
+def calibration_report(hybrid: Any) -> FitReport:
+    if hybrid.record is None:
+        raise ModelError(
+            "This model has no report, since it does not hold its data: it was made from draws, or saved by "
+            "bhmopt 0.1. Calibrate it with bo.calibrate."
+        )
+    return replace(_assessment(hybrid), sensitivity=total_effects(hybrid, hybrid.record.x.to_numpy()))
+
+
+def _assessment(hybrid: Any) -> FitReport:
+    """The report but for its sensitivity. The search for the best fit is made once, when first asked for."""
+    if "_assessed" not in vars(hybrid):
+        vars(hybrid)["_assessed"] = _assess(hybrid)
+    return vars(hybrid)["_assessed"]
+
+
+def _assess(hybrid: Any) -> FitReport:
+    record, box = hybrid.record, hybrid.glass_box
+    draws, problem = hybrid.draws[list(box.parameters)].to_numpy(), _least_squares(record, box)
+    some = draws[:: -(-len(draws) // 8)]
+    starts = [record.optima[: 2 if box.needs_solve else 4], some[problem.sums_of_squares(some).argmin()]]
+    best, *others = problem.optima(np.vstack(starts))
+    jacobian = problem.jacobian(best)
+    estimates = Estimates(
+        box.parameters, best, jacobian.T @ jacobian / problem.variance(best), draws, record.priors
+    )
+    return estimates.report(
+        other_fits=others,
+        suspects=record.y.index[record.wild.any(axis=1)],
+        findings=record.findings,
+        notes=[f"Sampling passed its checks. {hybrid.diagnostics}."],
+    )
+
+
+def _least_squares(record: CalibrationRecord, box: Any) -> LeastSquares:
+    """As in parmest, readings count alike unless the noise of all of them is known."""
+    used = record.y.notna().to_numpy() & ~record.wild
+    sd = np.where(used, record.noise_sd, 1.0)
+    weights = pd.DataFrame(used / sd if (sd > 0).all() else 1.0 * used, columns=record.y.columns)
+    y, weights = (
+        table.reindex(columns=list(box.outputs)).fillna(0).to_numpy() for table in (record.y, weights)
+    )
+    return LeastSquares(box, record.x[list(box.inputs)].to_numpy(), y, weights, record.priors)
