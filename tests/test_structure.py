@@ -17,7 +17,8 @@ BELOW = BASICS | {"scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "solver": set(),
     "errors": {"solver"},
-    **dict.fromkeys(["display", "tables", "checks", "storage", "expressions"], BASICS),
+    **dict.fromkeys(["display", "tables", "checks", "storage"], BASICS),
+    "expressions": BASICS | {"solver"},
     **dict.fromkeys(["predictors", "scenarios", "dynamics"], BELOW),
     **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),
     **dict.fromkeys(["idaes", "plots"], BELOW | {"dynamics", "decisions"}),

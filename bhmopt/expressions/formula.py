@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
-from pyomo.core import expr as nodes
-from pyomo.core.base.units_container import _PyomoUnit
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
+from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.pyomo_internals import PyomoUnit
+from bhmopt.solver.translation.operators import CONDITIONS, UNARY_FUNCTIONS
+from bhmopt.solver.translation.tape import operator_of
 from bhmopt.storage import stored
 from bhmopt.tables import listing
 
@@ -29,28 +31,9 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "power": operator.pow,
     "negative": operator.neg,
 }
-CONDITIONS = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
 _KINKED = (*CONDITIONS, "abs", "ceil", "floor")
 #: Every other operation is the function of this name in the algebra.
-FUNCTIONS = (
-    *("exp", "log", "log10", "sqrt", "abs", "ceil", "floor", "where", *CONDITIONS),
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"),
-)
-_OPERATIONS = (
-    (nodes.SumExpression, "add"),
-    (nodes.ProductExpression, "multiply"),
-    (nodes.DivisionExpression, "divide"),
-    (nodes.PowExpression, "power"),
-    (nodes.NegationExpression, "negative"),
-    (nodes.Expr_ifExpression, "where"),
-    (nodes.EqualityExpression, "equal"),
-    (nodes.NotExpression, "logical_not"),
-)
-_CHAINED = (
-    (nodes.AndExpression, "logical_and"),
-    (nodes.OrExpression, "logical_or"),
-)
+FUNCTIONS = (*UNARY_FUNCTIONS, "where", *CONDITIONS)
 
 
 @stored("Formula", "steps results leaves")
@@ -172,22 +155,26 @@ class Formula:
             self.leaves,
         )
 
-    def terms(self) -> list["Formula"]:
-        """Formulas that add up to the single result, split through sums and constant factors."""
-        terms, stack = [], [(1.0, self.results[""])]
+    def summands(self) -> Iterator[tuple[float, int]]:
+        """The single result as Σ coefficient · step, split through sums and constant factors."""
+        stack = [(1.0, self.results[""])]
         while stack:
             factor, position = stack.pop()
             operation, *operands = self.steps[position]
-            if operation == "add":
-                stack += [(factor, operand) for operand in operands]
-            elif operation == "negative":
-                stack.append((-factor, operands[0]))
-            elif operation == "multiply" and self.steps[operands[0]][0] == "constant":
-                stack.append((factor * self.steps[operands[0]][1], operands[1]))
+            parts = [self.steps[operand] for operand in operands if operation in ("multiply", "divide")]
+            if operation in ("add", "negative"):
+                stack += [(factor if operation == "add" else -factor, each) for each in reversed(operands)]
+            elif operation == "multiply" and parts[0][0] == "constant":
+                stack.append((factor * parts[0][1], operands[1]))
+            elif parts and parts[1][0] == "constant" and parts[1][1]:
+                stack.append((ARITHMETIC[operation](factor, parts[1][1]), operands[0]))
             else:
-                term = Formula(self.steps, {"": position}, self.leaves).pruned()
-                terms.append(term if factor == 1 else term.scaled(factor))
-        return terms
+                yield factor, position
+
+    def terms(self) -> list["Formula"]:
+        """The `summands` as formulas."""
+        terms = ((c, Formula(self.steps, {"": step}, self.leaves).pruned()) for c, step in self.summands())
+        return [term if coefficient == 1 else term.scaled(coefficient) for coefficient, term in terms]
 
     def compositions(self) -> list[tuple["Formula", "Formula"]]:
         """Each way to write the single result as outer(inner) with a smooth inner, innermost first.
@@ -292,7 +279,7 @@ class _Recorder:
     def _source(self, node: Any) -> int:
         if id(node) in self.names:
             return self._add("argument", self.names[id(node)])
-        if isinstance(node, _PyomoUnit) and not self.allow_leaves:
+        if isinstance(node, PyomoUnit) and not self.allow_leaves:
             return self._add("constant", 1.0)
         if is_number(node):
             return self._add("constant", float(node))
@@ -301,7 +288,7 @@ class _Recorder:
                 f"{self.role} must return a number or a Pyomo expression (or a dict of them by name), "
                 f"not {type(node).__name__}."
             )
-        if node.is_constant() and not isinstance(node, _PyomoUnit):
+        if node.is_constant() and not isinstance(node, PyomoUnit):
             return self._add("constant", float(pyo.value(node)))
         if not self.allow_leaves:
             raise ModelError(
@@ -312,23 +299,19 @@ class _Recorder:
         return self._add("leaf", len(self.leaves) - 1)
 
     def _branch(self, node: Any, operands: list[int]) -> int:
-        if node.is_named_expression_type():
+        try:
+            operation = operator_of(node)
+        except UnsupportedModelError:
+            operation = "unknown"
+        if operation == "named":
             return operands[0]
-        for kind, operation in _OPERATIONS:
-            if isinstance(node, kind):
-                return self._add(operation, *operands)
-        for kind, operation in _CHAINED:
-            if isinstance(node, kind):
-                return reduce(lambda a, b: self._add(operation, a, b), operands)
-        if isinstance(node, nodes.InequalityExpression):
-            return self._compare(node.strict, *operands)
-        if isinstance(node, nodes.RangedExpression):
-            low, high = (self._compare(node.strict[i], *operands[i : i + 2]) for i in (0, 1))
-            return self._add("logical_and", low, high)
-        name = node.getname()
-        if isinstance(node, nodes.UnaryFunctionExpression):
-            return self._add(name if name in FUNCTIONS else f"arc{name[1:]}", *operands)
-        raise ModelError(f"{self.role} uses {name!r}, which is not one of Pyomo's algebraic functions.")
-
-    def _compare(self, strict: bool, left: int, right: int) -> int:
-        return self._add("less" if strict else "less_equal", left, right)
+        if operation == "range":
+            sides = (("less" if node.strict[i] else "less_equal", *operands[i : i + 2]) for i in (0, 1))
+            return self._add("logical_and", *(self._add(*side) for side in sides))
+        if operation in ("logical_and", "logical_or"):
+            return reduce(lambda a, b: self._add(operation, a, b), operands)
+        if operation in ARITHMETIC or operation in FUNCTIONS:
+            return self._add(operation, *operands)
+        raise ModelError(
+            f"{self.role} uses {node.getname()!r}, which is not one of Pyomo's algebraic functions."
+        )

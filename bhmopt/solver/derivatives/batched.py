@@ -11,7 +11,7 @@ from bhmopt.solver.derivatives.calls import BufferedFunction
 
 # NumPy pays half a microsecond for each operation, and is then several times quicker for each point.
 _FEWEST_FOR_NUMPY = 256
-_MOST_KEPT_MAPS = 32
+_MOST_KEPT_MAPS = 32  # each holds buffers; a sampler reuses only a few sizes
 
 
 def _copy(source: Any, out: np.ndarray) -> None:
@@ -93,11 +93,8 @@ class BatchedFunction:
         instructions: list[tuple[Any, ...]] = []
         row_of: dict[int, int] = {}
         for k in range(function.n_instructions()):
-            code, reads, writes = (
-                function.instruction_id(k),
-                function.instruction_input(k),
-                function.instruction_output(k),
-            )
+            code, reads = function.instruction_id(k), function.instruction_input(k)
+            writes = function.instruction_output(k)
             if code == ca.OP_CONST:
                 row_of[writes[0]] = starts[-1] + len(constants)
                 constants.append(np.array(function.instruction_constant(k)))

@@ -14,10 +14,10 @@ import numpy as np
 
 from bhmopt.solver.derivatives.partials import Gradient, Hessian, partials
 from bhmopt.solver.translation.graph import Graph, accumulate, pattern, spread, take
-from bhmopt.solver.translation.operators import MX, OPERATORS, mul, where
+from bhmopt.solver.translation.operators import MX, OPERATORS, mask, mul
 from bhmopt.solver.translation.program import Group, Level
 
-_HUGE = 1e30
+_HUGE = 1e30  # stands for infinity, and ten of them multiply without overflow
 
 
 class Entries(NamedTuple):
@@ -57,7 +57,7 @@ def _indices(entries: list[Entries]) -> tuple[np.ndarray, np.ndarray]:
 def _finite(derivative: MX) -> MX:
     """NaN becomes 0, and infinity a huge number."""
     clipped = OPERATORS["min"](OPERATORS["max"](derivative, MX(-_HUGE)), MX(_HUGE))
-    return where(OPERATORS["le"](derivative, MX(np.inf)), clipped)
+    return mask(OPERATORS["less_equal"](derivative, MX(np.inf)), clipped)
 
 
 class Chain:
@@ -86,7 +86,7 @@ class Chain:
                 if guarded.any():
                     gradient = {key: _finite(value) for key, value in gradient.items()}
                     hessian = {key: _finite(value) for key, value in hessian.items()}
-                branches = any(operator == "if" for operator, _ in group.steps)
+                branches = any(operator == "where" for operator, _ in group.steps)
                 in_branch[group.positions[guarded | branches]] = True
                 self._partials[id(group)] = gradient, hessian
 

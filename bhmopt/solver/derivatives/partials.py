@@ -9,29 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.translation.operators import (
-    MX,
-    ONE,
-    OPERATORS,
-    add,
-    div,
-    inverse,
-    mul,
-    neg,
-    negate,
-    power,
-    sign,
-    square,
-    sub,
-    where,
-)
+from bhmopt.solver.translation.operators import CONDITIONS, MX, OPERATORS, add, div, mask, mul, neg, sub
 from bhmopt.solver.translation.program import Group
 
 Gradient = dict[int, MX]  # by argument column
 Hessian = dict[tuple[int, int], MX]  # by pair of columns, the smaller first
 
-_MINUS_ONE, _TWO = MX(-1.0), MX(2.0)
-_sqrt = OPERATORS["sqrt"]
+ONE, _MINUS_ONE, _TWO = MX(1.0), MX(-1.0), MX(2.0)
+power = OPERATORS["power"]
+_sqrt, square, inverse, sign = (OPERATORS[name] for name in ("sqrt", "square", "inverse", "sign"))
 
 
 def _times(number: float, a: MX) -> MX:
@@ -44,7 +30,7 @@ def _cubed_times(a: MX, slope: MX) -> MX:
 
 # For v = φ(a): φ′ from (a, v), and φ″ from (a, v, φ′), or None where it is zero.
 _RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
-    "neg": (lambda a, v: _MINUS_ONE, None),
+    "negative": (lambda a, v: _MINUS_ONE, None),
     "abs": (lambda a, v: sign(a), None),
     "square": (lambda a, v: mul(_TWO, a), lambda a, v, d: _TWO),
     "cube": (lambda a, v: _times(3, square(a)), lambda a, v, d: _times(6, a)),
@@ -60,14 +46,14 @@ _RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
     "sinh": (lambda a, v: OPERATORS["cosh"](a), lambda a, v, d: v),
     "cosh": (lambda a, v: OPERATORS["sinh"](a), lambda a, v, d: v),
     "tanh": (lambda a, v: sub(ONE, square(v)), lambda a, v, d: _times(-2, mul(v, d))),
-    "asin": (lambda a, v: inverse(_sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
-    "acos": (lambda a, v: div(_MINUS_ONE, _sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
-    "atan": (lambda a, v: inverse(add(ONE, square(a))), lambda a, v, d: _times(-2, mul(a, square(d)))),
-    "asinh": (lambda a, v: inverse(_sqrt(add(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
-    "acosh": (lambda a, v: inverse(_sqrt(sub(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
-    "atanh": (lambda a, v: inverse(sub(ONE, square(a))), lambda a, v, d: _times(2, mul(a, square(d)))),
+    "arcsin": (lambda a, v: inverse(_sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
+    "arccos": (lambda a, v: div(_MINUS_ONE, _sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
+    "arctan": (lambda a, v: inverse(add(ONE, square(a))), lambda a, v, d: _times(-2, mul(a, square(d)))),
+    "arcsinh": (lambda a, v: inverse(_sqrt(add(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
+    "arccosh": (lambda a, v: inverse(_sqrt(sub(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
+    "arctanh": (lambda a, v: inverse(sub(ONE, square(a))), lambda a, v, d: _times(2, mul(a, square(d)))),
 }
-_PIECEWISE_CONSTANT = {"ceil", "floor", "lt", "le", "eq", "ne", "and", "or", "not"}
+_PIECEWISE_CONSTANT = {"ceil", "floor", "not_equal", *CONDITIONS}
 
 
 def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gradient, Hessian]:
@@ -99,12 +85,12 @@ def _step(
         for pair, second in source[1].items():
             _add(hessian, pair, combine(factor, second))
 
-    if operator in ("if", "max", "min"):
+    if operator in ("where", "max", "min"):
         condition = arguments[0]
-        if operator != "if":
-            condition = OPERATORS["le"](*(arguments if operator == "min" else arguments[::-1]))
-        for taken, branch in zip((condition, negate(condition)), inner[-2:], strict=True):
-            carry(branch, where, taken)
+        if operator != "where":
+            condition = OPERATORS["less_equal"](*(arguments if operator == "min" else arguments[::-1]))
+        for taken, branch in zip((condition, OPERATORS["logical_not"](condition)), inner[-2:], strict=True):
+            carry(branch, mask, taken)
         return gradient, hessian
     slopes, curvatures = _local(operator, arguments, value, [bool(part) for part, _ in inner])
     for k, slope in slopes.items():
@@ -130,9 +116,9 @@ def _local(
     a, b = arguments
     if operator == "add":
         return {0: ONE, 1: ONE}, {}
-    if operator == "mul":
+    if operator == "multiply":
         return {0: b, 1: a}, {(0, 1): ONE}
-    if operator == "div":
+    if operator == "divide":
         by_a = inverse(b)
         if not varies[1]:
             return {0: by_a}, {}
@@ -143,10 +129,10 @@ def _local(
     if varies[0]:
         lowered = power(a, sub(b, ONE))
         falling = mul(b, sub(b, ONE))
-        slopes[0] = where(b, mul(b, lowered))
-        curvatures[0, 0] = where(falling, mul(falling, power(a, sub(b, _TWO))))
+        slopes[0] = mask(b, mul(b, lowered))
+        curvatures[0, 0] = mask(falling, mul(falling, power(a, sub(b, _TWO))))
     if varies[1]:
-        log = where(value, OPERATORS["log"](a))
+        log = mask(value, OPERATORS["log"](a))
         slopes[1] = mul(value, log)
         curvatures[1, 1] = mul(slopes[1], log)
         if varies[0]:

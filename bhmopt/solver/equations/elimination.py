@@ -19,8 +19,8 @@ from bhmopt.solver.errors import UnsupportedModelError
 
 _subtract, _multiply, _divide = (partial(SX.binary, code) for code in (ca.OP_SUB, ca.OP_MUL, ca.OP_DIV))
 
-_PIVOT_THRESHOLD = 0.1
-_SMALL_BLOCK, _MOST_MULTIPLICATIONS = 30, 5_000_000
+_PIVOT_THRESHOLD = 0.1  # the usual threshold of sparse LU, as in UMFPACK
+_SMALL_BLOCK, _MOST_MULTIPLICATIONS = 30, 5_000_000  # too small to fill in much; a minute to unroll
 
 #: A row of a matrix: by column, the entry and its scaled value at the reference point.
 _Row = dict[int, tuple[SX, float]]

@@ -1,6 +1,6 @@
 """The solution z(x, θ) of a square system, and ∂z/∂θ, for many x and θ at once.
 
-The root that is meant is the one connected to the *anchor*, the root at the nominal x and θ. Newton's
+The root that is meant is the one connected to the *base* root, the one at the nominal x and θ. Newton's
 method follows it by continuation. A solve counts only if its steps shrink, its residuals vanish, its
 bounds hold and no block's determinant has changed sign, as it does between neighbouring roots.
 """
@@ -18,21 +18,21 @@ from bhmopt.solver.derivatives.batched import BatchedFunction
 from bhmopt.solver.equations.elimination import unrolled_sweep
 from bhmopt.solver.equations.roots import FLOOR, Root, SquareSystem
 
-_TOLERANCE = 1e-10
-_MOST_SWEEPS = 12
+_TOLERANCE = 1e-10  # far below any noise, so that likelihoods stay smooth
+_MOST_SWEEPS = 12  # any slower, and a shorter continuation step is cheaper
 # Fractions of a continuation path. A root out of bounds is believed only after a careful step.
 _CAREFUL_STEP, _SHORTEST_STEP = 1 / 16, 1e-3
-_MOST_CONTINUATION_STEPS = 200
-_ANCHOR_ATTEMPTS = 8
+_MOST_CONTINUATION_STEPS = 200  # bounds the time spent creeping up to a fold
+_BASE_ATTEMPTS = 8  # each costs two Ipopt solves
 # Ipopt is slow to give up. After this many failures in a row, a chunk's other lost points have no root.
 _MOST_MISSES = 16
-_CHUNK_POINTS, _CHUNK_ENTRIES = 4096, 4_000_000
+_CHUNK_POINTS, _CHUNK_ENTRIES = 4096, 4_000_000  # rows that fit the cache, and 32 MB an array
 
 
 class ImplicitFunction:
     """z(x, θ), where the system's parameters are x followed by θ, of which there are `n_theta`.
 
-    The anchor is sought from `start`, at `nominal`. If there is none, the first point asked for that has a
+    The base root is sought from `start`, at `nominal`. If there is none, the first point asked for that has a
     root takes its place. Derivatives are of the unknowns `outputs`.
     """
 
@@ -47,9 +47,9 @@ class ImplicitFunction:
         self.system, self._start, self._n_theta, self._outputs = system, start, n_theta, list(outputs)
         self._branch: _Branch | None = None
         self._lock = Lock()  # the CasADi functions have one set of buffers
-        self._anchor_at(nominal[None])
+        self._find_base(nominal[None])
 
-    def _anchor_at(self, points: np.ndarray) -> None:
+    def _find_base(self, points: np.ndarray) -> None:
         lower, upper = self.system.lower, self.system.upper
         # Ipopt can stall on a bound, where many models start their variables.
         margin = np.minimum((upper - lower) / 2, np.maximum(np.abs(self._start), 1.0))
@@ -61,8 +61,8 @@ class ImplicitFunction:
 
     @property
     def reference(self) -> np.ndarray:
-        """The anchor's z, or the start if there is no anchor."""
-        return self._start if self._branch is None else self._branch.anchor.z
+        """The base root's z, or the start if there is none."""
+        return self._start if self._branch is None else self._branch.base.z
 
     def solve(
         self, x: np.ndarray, theta: np.ndarray, *, everything: bool = False, slopes: bool = False
@@ -71,74 +71,70 @@ class ImplicitFunction:
 
         A point with no root in bounds gives NaN.
         """
-        with self._lock:
-            return self._solve(
-                x, theta, list(range(len(self._start))) if everything else self._outputs, slopes
-            )
-
-    def _solve(
-        self, x: np.ndarray, theta: np.ndarray, kept: list[int], slopes: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+        kept = list(range(len(self._start))) if everything else self._outputs
         values = np.full((len(theta), len(x), len(kept)), np.nan)
         jacobian = np.full((*values.shape, self._n_theta if slopes else 0), np.nan)
-        if not values.size:
-            return values, jacobian
-        if self._branch is None:
-            spread = (np.linspace(0, len(a) - 1, _ANCHOR_ATTEMPTS).astype(int) for a in (x, theta))
-            rows, draws = np.unique(list(spread), axis=1)
-            self._anchor_at(np.hstack([x[rows], theta[draws]]))
-        if self._branch is None:
-            return values, jacobian
-        size = max(1, min(_CHUNK_POINTS, _CHUNK_ENTRIES // len(self._start)))
-        for first_row in range(0, len(x), size):
-            rows = slice(first_row, first_row + size)
-            count = max(1, size // len(x[rows]))
-            for first in range(0, len(theta), count):
-                draws = slice(first, first + count)
-                z, p = self._branch.solve(x[rows], theta[draws])
-                shape = values[draws, rows].shape
-                chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
-                values[draws, rows] = chosen.reshape(shape)
-                if slopes:
-                    jacobian[draws, rows] = self._branch.output_slopes(z, p).reshape(*shape, self._n_theta)
+        size = max(1, min(_CHUNK_POINTS, _CHUNK_ENTRIES // max(len(self._start), 1)))
+        with self._lock:
+            if values.size and self._branch is None:
+                spread = (np.linspace(0, len(a) - 1, _BASE_ATTEMPTS).astype(int) for a in (x, theta))
+                rows, draws = np.unique(list(spread), axis=1)
+                self._find_base(np.hstack([x[rows], theta[draws]]))
+            if not values.size or self._branch is None:
+                return values, jacobian
+            for first_row in range(0, len(x), size):
+                rows = slice(first_row, first_row + size)
+                count = max(1, size // len(x[rows]))
+                for first in range(0, len(theta), count):
+                    draws = slice(first, first + count)
+                    z, p = self._branch.solve(x[rows], theta[draws])
+                    shape = values[draws, rows].shape
+                    chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
+                    values[draws, rows] = chosen.reshape(shape)
+                    if slopes:
+                        jacobian[draws, rows] = self._branch.output_slopes(z, p).reshape(
+                            *shape, self._n_theta
+                        )
         return values, jacobian
 
     def unbounded(self, p: np.ndarray) -> Root | None:
         """The root at `p` if the bounds are set aside, to tell which of them is in the way."""
         with self._lock:
-            start = self._start if self._branch is None else self._branch.follow_anchor(p[:, None])[0][:, 0]
+            start = self._start if self._branch is None else self._branch.follow_base(p[:, None])[0][:, 0]
             return self.system.newton(start, p, steps=30)
 
 
 class _Branch:
-    """The roots connected to `anchor`. Arrays have a column for each point."""
+    """The roots connected to `base`. Arrays have a column for each point."""
 
-    def __init__(self, system: SquareSystem, anchor: Root, n_theta: int, outputs: list[int]) -> None:
-        self.system, self.anchor, self.outputs = system, anchor, outputs
-        self.theta = slice(len(anchor.p) - n_theta, len(anchor.p))
+    def __init__(self, system: SquareSystem, base: Root, n_theta: int, outputs: list[int]) -> None:
+        self.system, self.base, self.outputs = system, base, outputs
+        self.theta = slice(len(base.p) - n_theta, len(base.p))
         z, p = system.z, system.p
-        terms = abs(anchor.jacobian) @ anchor.scale
-        scaled = sparse.diags_array(1 / terms) @ anchor.jacobian @ sparse.diags_array(anchor.scale)
+        terms = abs(base.jacobian) @ base.scale
+        scaled = sparse.diags_array(1 / terms) @ base.jacobian @ sparse.diags_array(base.scale)
         self.sweep = sweep = unrolled_sweep(system.residuals, system.jacobian, z, sparse.csr_array(scaled))
         sizes = ca.mtimes(ca.fabs(system.jacobian), ca.fabs(z)) + FLOOR * terms
         # Sums of squares, since a maximum would drop NaN.
         error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
-        step = ca.SX(0) if sweep.exact else ca.sumsqr((sweep.unknowns - z) / anchor.scale)
+        step = ca.SX(0) if sweep.exact else ca.sumsqr((sweep.unknowns - z) / base.scale)
         self._sweep = BatchedFunction([z, p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips)])
         self._least_sizes = FLOOR * terms
         self._bounded = np.flatnonzero(np.isfinite(system.lower) | np.isfinite(system.upper))
-        self._limits = [limit[self._bounded, None] for limit in system.limits(anchor.scale)]
-        self._hubs = lru_cache(maxsize=16)(self._find_hubs)
+        self._limits = [limit[self._bounded, None] for limit in system.limits(base.scale)]
+        self._central_roots = lru_cache(maxsize=16)(self._find_central_roots)
 
     def solve(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """z and p for each draw and, within it, each row. z is NaN where there is no root in bounds."""
         p = np.vstack([np.tile(x.T, len(theta)), np.repeat(theta.T, len(x), axis=1)])
         if self.sweep.exact or len(theta) == 1:
-            z, followed = self.follow_anchor(p)
+            z, followed = self.follow_base(p)
         else:
             # Each row is solved once at a central θ, and the draws start from the tangent there.
-            hub_z, hub_p, tangent = self._hubs(x.tobytes(), len(x), self._centre(theta).tobytes())
-            origin_z, origin_p = np.tile(hub_z, len(theta)), np.tile(hub_p, len(theta))
+            central_z, central_p, tangent = self._central_roots(
+                x.tobytes(), len(x), self._centre(theta).tobytes()
+            )
+            origin_z, origin_p = np.tile(central_z, len(theta)), np.tile(central_p, len(theta))
             change = (p - origin_p)[self.theta].reshape(-1, len(theta), len(x))
             guess = origin_z + np.einsum("knr,kdr->ndr", tangent, change).reshape(origin_z.shape)
             z, followed = self._follow(origin_z, origin_p, p, guess)
@@ -152,14 +148,14 @@ class _Branch:
         """Look for a root where the branch has ended, as at ignition, or where the fixed pivots fail."""
         system, found = self.system, np.zeros(p.shape[1], dtype=bool)
         for bound in () if self.sweep.exact else (system.upper, system.lower):
-            start = np.where(np.isfinite(bound), 0.99 * bound + 0.01 * self.anchor.z, self.anchor.z)
+            start = np.where(np.isfinite(bound), 0.99 * bound + 0.01 * self.base.z, self.base.z)
             trial, good = self._newton(np.tile(start[:, None], len(found)), p)
             good &= self._inside(trial) & ~found
             z[:, good], found[good] = trial[:, good], True
         misses = 0
         for point in np.flatnonzero(~found):
             root = None if self.sweep.exact else system.find(z[:, point], p[:, point])
-            root = root or system.find(self.anchor.z, p[:, point])
+            root = root or system.find(self.base.z, p[:, point])
             if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0] > 0:
                 z[:, point], found[point], misses = root.z, True, 0
             elif (misses := misses + 1) == _MOST_MISSES:
@@ -170,8 +166,8 @@ class _Branch:
         """∂(outputs)/∂θ at roots, as (points, outputs, θ)."""
         flat, checks = self._output_slopes(z, p)
         slopes = flat.reshape(-1, len(self.outputs), z.shape[1]).T
-        doubtful = ~(np.isfinite(flat).all(axis=0) & (checks[0] <= _TOLERANCE))
-        for point in np.flatnonzero(doubtful | np.isnan(z[0])):
+        inaccurate = ~(np.isfinite(flat).all(axis=0) & (checks[0] <= _TOLERANCE))
+        for point in np.flatnonzero(inaccurate | np.isnan(z[0])):
             root = self.system.newton(z[:, point], p[:, point])
             slopes[point] = root.slopes[self.outputs, self.theta] if root else np.nan
         return slopes
@@ -180,7 +176,7 @@ class _Branch:
     @cached_property
     def _output_slopes(self) -> BatchedFunction:
         z, p, new = self.system.z, self.system.p, self.sweep.unknowns[self.outputs]
-        drift = ca.sumsqr((new - z[self.outputs]) / (ca.fabs(new) + self.anchor.scale[self.outputs]))
+        drift = ca.sumsqr((new - z[self.outputs]) / (ca.fabs(new) + self.base.scale[self.outputs]))
         return BatchedFunction([z, p], [ca.jacobian(new, p[self.theta]), drift])
 
     @cached_property
@@ -200,18 +196,20 @@ class _Branch:
         fraction, exponent = np.frexp(np.median(theta, axis=0))
         return np.ldexp(np.round(fraction * 64) / 64, exponent)
 
-    def _find_hubs(self, x: bytes, rows: int, centre: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _find_central_roots(
+        self, x: bytes, rows: int, centre: bytes
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         theta = np.tile(np.frombuffer(centre)[:, None], rows)
         p = np.vstack([np.frombuffer(x).reshape(rows, self.theta.start).T, theta])
-        z, followed = self.follow_anchor(p)
-        z[:, ~followed], p[:, ~followed] = self.anchor.z[:, None], self.anchor.p[:, None]
+        z, followed = self.follow_base(p)
+        z[:, ~followed], p[:, ~followed] = self.base.z[:, None], self.base.p[:, None]
         tangent = np.nan_to_num(self._tangent(z, p)[0], posinf=0.0, neginf=0.0)
         return z, p, tangent.reshape(len(theta), len(z), rows)
 
-    def follow_anchor(self, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def follow_base(self, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The branch at `p`, whatever its bounds, and whether it reaches that far."""
         origin_z, origin_p = (
-            np.broadcast_to(a[:, None], (len(a), p.shape[1])) for a in (self.anchor.z, self.anchor.p)
+            np.broadcast_to(a[:, None], (len(a), p.shape[1])) for a in (self.base.z, self.base.p)
         )
         if self.sweep.exact:
             z, (error,) = self._direct(p)

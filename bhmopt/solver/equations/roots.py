@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
 import casadi as ca
 import numpy as np
@@ -11,35 +12,19 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from bhmopt.solver.derivatives.calls import BufferedFunction
+from bhmopt.solver.ipopt.bundled import BundledIpopt
 from bhmopt.solver.ipopt.options import QUIET
+from bhmopt.solver.translation.operators import operators
 
 #: A residual is judged against the size of its terms, Σⱼ |∂r/∂zⱼ| (|zⱼ| + FLOOR · scaleⱼ).
 FLOOR = 1e-3
-_TOLERANCE = 1e-8
-_BOUND_SLACK = 1e-7
-_WORST_CONDITION = 1e12
-_NEWTON_STEPS = 4
+_TOLERANCE = 1e-8  # Ipopt's; the Newton step that follows squares it
+_BOUND_SLACK = 1e-7  # ten times Ipopt's relaxation of bounds
+_WORST_CONDITION = 1e12  # leaves four digits of sixteen
+_NEWTON_STEPS = 4  # enough near a root; from further away Ipopt is safer
 
 #: (unknowns, parameters, a namespace with NumPy's names) → residuals
 Equations = Callable[[list[Any], list[Any], Any], Sequence[Any]]
-
-
-class _Symbols:
-    """NumPy's names for CasADi's functions."""
-
-    _RENAMED: ClassVar = {
-        "abs": "fabs",
-        "where": "if_else",
-        "less": "lt",
-        "less_equal": "le",
-        "equal": "eq",
-        "logical_and": "logic_and",
-        "logical_or": "logic_or",
-        "logical_not": "logic_not",
-    }
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(ca, self._RENAMED.get(name) or name.replace("arc", "a"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +47,9 @@ class SquareSystem:
         self.lower, self.upper = lower, upper
         self.z, self.p = ca.SX.sym("z", len(lower)), ca.SX.sym("p", parameters)
         self.residuals = ca.densify(
-            ca.vcat(equations(ca.vertsplit(self.z), ca.vertsplit(self.p), _Symbols()))
+            ca.vcat(
+                equations(ca.vertsplit(self.z), ca.vertsplit(self.p), SimpleNamespace(**operators(ca.SX)))
+            )
         )
         self.jacobian = ca.jacobian(self.residuals, self.z)
         outputs = [self.residuals, self.jacobian, ca.densify(ca.jacobian(self.residuals, self.p))]
@@ -83,7 +70,7 @@ class SquareSystem:
         """A root within the bounds: the one at `start` if there is one, or else the one that Ipopt finds."""
         root = self.newton(start, p)
         if root is None or len(self.violations(root)):
-            root = self.newton(self._ipopt(start, p, self.lower, self.upper, 0.0, 0.0, 0.0, 0.0)[0], p)
+            root = self.newton(self._ipopt(start, p, self.lower, self.upper, 0.0, 0.0, 0.0, 0.0).x, p)
         return None if root is None or len(self.violations(root)) else root
 
     def newton(self, z: np.ndarray, p: np.ndarray, steps: int = _NEWTON_STEPS) -> Root | None:
@@ -119,13 +106,6 @@ class SquareSystem:
         return np.where(reach > 0, np.maximum(reach / growth, np.abs(z)), 1.0), growth.max()
 
     @cached_property
-    def _ipopt(self) -> BufferedFunction:
-        settings = {
-            "print_time": False,
-            "show_eval_warnings": False,
-            "calc_lam_p": False,
-            "no_nlp_grad": True,
-        }
+    def _ipopt(self) -> BundledIpopt:
         problem = {"x": self.z, "p": self.p, "f": 0, "g": self.residuals}
-        options = QUIET | {"max_iter": 300, "fixed_variable_treatment": "relax_bounds"}
-        return BufferedFunction(ca.nlpsol("root", "ipopt", problem, settings | {"ipopt": options}))
+        return BundledIpopt(problem, QUIET | {"max_iter": 300, "fixed_variable_treatment": "relax_bounds"})

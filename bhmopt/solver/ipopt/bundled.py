@@ -12,6 +12,8 @@ import numpy as np
 from bhmopt.solver.derivatives.calls import BufferedFunction
 from bhmopt.solver.derivatives.nlp import NlpFunctions
 
+SUCCESS = "Solve_Succeeded"
+
 
 class Run(NamedTuple):
     """What Ipopt returned."""
@@ -22,30 +24,31 @@ class Run(NamedTuple):
     x_multipliers: np.ndarray
     g_multipliers: np.ndarray
 
+    @property
+    def optimal(self) -> bool:
+        return self.status == SUCCESS
+
 
 class BundledIpopt:
-    """One problem with one set of options, for the Ipopt in CasADi's wheel."""
+    """One problem with one set of options, for the Ipopt in CasADi's wheel. A dict is `nlpsol`'s problem."""
 
     loaded = False
 
-    def __init__(self, functions: NlpFunctions, options: dict[str, Any]) -> None:
+    def __init__(self, functions: NlpFunctions | dict[str, Any], options: dict[str, Any]) -> None:
         BundledIpopt.loaded = True
-        settings = {
+        settings: dict[str, Any] = {
             "ipopt": options,
             "print_time": False,
             "show_eval_warnings": False,
             "inputs_check": False,
             "no_nlp_grad": True,
             "calc_lam_p": False,
-            "cache": {
-                "nlp_f": functions.f,
-                "nlp_g": functions.g,
-                "nlp_grad_f": functions.gradient,
-                "nlp_jac_g": functions.jacobian,
-                "nlp_hess_l": functions.hessian,
-            },
         }
-        self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", functions.nlp, settings))
+        if isinstance(functions, NlpFunctions):
+            parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
+            settings["cache"] = {part.name(): part for part in parts}
+        problem = functions.nlp if isinstance(functions, NlpFunctions) else functions
+        self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", problem, settings))
 
     def __call__(self, *arrays: np.ndarray | float) -> Run:
         """Solve from (x, p, x lower, x upper, g lower, g upper, λx, λg)."""

@@ -20,11 +20,17 @@ from bhmopt.solver.translation.tape import Tape
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
 FILES = ("output_file", "option_file_name")
+_PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
 _AMPL_ONLY = {"halt_on_ampl_error", "outlev", "wantsol"}
 _AMPL_NAMES = {"maxit": "max_iter"}
 _LINEAR_SOLVERS = ("ma27", "ma57", "ma77", "ma86", "ma97", "mumps", "pardiso", "pardisomkl", "spral", "wsmp")
 _LIBRARIES = ("hsllib", "pardisolib")
 _CAPTURE = threading.Lock()
+
+
+def warm_start(push: float) -> dict[str, Any]:
+    """The options that start from a point and its multipliers, moved at most `push` off their bounds."""
+    return {"warm_start_init_point": "yes"} | {f"warm_start_{name}": push for name in _PUSHES}
 
 
 def clean_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pyomo.contrib.solver.common.results import SolutionStatus, TerminationCondition
 
+from bhmopt.solver.attempts import AttemptLog
 from bhmopt.solver.ipopt.linear import linear_equations_contradict
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution
@@ -30,17 +31,9 @@ _EXPLANATIONS = {
     "Invalid_Number_Detected": "A value or a derivative is NaN or infinite. Change the start or the bounds.",
     "Not_Enough_Degrees_Of_Freedom": "There are more equations than free variables.",
 }
-_NO_POINT = {
-    CONTRADICTION,
-    "Not_Enough_Degrees_Of_Freedom",
-    "Invalid_Problem_Definition",
-    "Invalid_Option",
-    "Invalid_Number_Detected",
-    "Insufficient_Memory",
-    "Unrecoverable_Exception",
-    "Internal_Error",
-}
-_MOST_NAMED = 5
+# How the statuses begin that leave no point to load.
+_NO_POINT = (CONTRADICTION, "Not_Enough", "Invalid", "Insufficient_Memory", "Unrecoverable", "Internal_Error")
+_MOST_NAMED = 5  # keeps a message readable
 
 
 @dataclass(frozen=True)
@@ -53,18 +46,18 @@ class Outcome:
     status: SolutionStatus
     message: str
     violated: list[tuple[str, float]]  # the most violated constraints, worst first
+    attempts: AttemptLog
 
 
-def judge(problem: CompiledProblem, solution: ArraySolution) -> Outcome:
+def judge(problem: CompiledProblem, solution: ArraySolution, attempts: AttemptLog) -> Outcome:
     """Classify a solution. Only one that is `optimal` gets Pyomo's status of that name."""
     converged = TerminationCondition.convergenceCriteriaSatisfied
     if solution.optimal:
-        return Outcome(
-            problem, solution, converged, SolutionStatus.optimal, f"Optimal ({solution.status}).", []
-        )
+        message = f"Optimal ({solution.status})."
+        return Outcome(problem, solution, converged, SolutionStatus.optimal, message, [], attempts)
     termination = _TERMINATIONS.get(solution.status, TerminationCondition.error)
     status = SolutionStatus.feasible if solution.feasible else SolutionStatus.infeasible
-    if solution.status in _NO_POINT or not np.isfinite(solution.x).all():
+    if solution.status.startswith(_NO_POINT) or not np.isfinite(solution.x).all():
         status = SolutionStatus.noSolution
     elif solution.status in NEARLY_CONVERGED and solution.feasible:
         termination = converged
@@ -76,7 +69,9 @@ def judge(problem: CompiledProblem, solution: ArraySolution) -> Outcome:
         _listing("Most violated", [f"{name} (by {amount:.3g})" for name, amount in violated]),
         f"The largest unscaled violation is {solution.violation:.3g}." if solution.feasible else "",
     ]
-    return Outcome(problem, solution, termination, status, " ".join(filter(None, sentences)), violated)
+    return Outcome(
+        problem, solution, termination, status, " ".join(filter(None, sentences)), violated, attempts
+    )
 
 
 def with_linear_proof(outcome: Outcome) -> Outcome:

@@ -15,11 +15,12 @@ from bhmopt.solver.derivatives.expressions import compile_tape
 from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.backends import BACKENDS
-from bhmopt.solver.ipopt.bundled import Run
+from bhmopt.solver.ipopt.bundled import SUCCESS, Run
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.options import FILES, ipopt_options
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
+from bhmopt.solver.pyomo_internals import given_lower, given_upper
 from bhmopt.solver.translation.components import leaf_values, require_continuous, variable_bounds
 from bhmopt.solver.translation.graph import Graph
 from bhmopt.solver.translation.program import schedule
@@ -31,7 +32,7 @@ __all__ = ["ArraySolution", "CompiledProblem"]
 
 Bounds = tuple[np.ndarray, np.ndarray]
 
-_MOST_KEPT_SOLVERS = 8
+_MOST_KEPT_SOLVERS = 8  # one for each attempt of a solve, and each holds a factorisation
 _RELATIVE_TOLERANCE = 2e-8  # of the size of a constraint's terms: twice Ipopt's relaxation of bounds
 
 
@@ -95,12 +96,11 @@ class CompiledProblem:
     def _varying_bounds(self) -> dict[int, Any]:
         """The bounds that are expressions, by place in [g lower, g upper, x lower, x upper]."""
         varying = dict(self.structure.varying_bounds)
-        offset, count = self.structure.bounds.size, len(self.variables)
-        for i, variable in enumerate(self.variables):
-            if variable._lb is not None and variable._lb.__class__ not in native_numeric_types:
-                varying[offset + i] = variable.lower
-            if variable._ub is not None and variable._ub.__class__ not in native_numeric_types:
-                varying[offset + count + i] = variable.upper
+        for side, (name, given) in enumerate((("lower", given_lower), ("upper", given_upper))):
+            first = self.structure.bounds.size + side * len(self.variables)
+            for i, bound in enumerate(map(given, self.variables)):
+                if bound is not None and bound.__class__ not in native_numeric_types:
+                    varying[first + i] = getattr(self.variables[i], name)
         return varying
 
     @cached_property
@@ -110,7 +110,8 @@ class CompiledProblem:
             return nlp_functions(self._graph, self.rows, self.sense)
 
     @cached_property
-    def _scaled_functions(self) -> NlpFunctions:
+    def scaled_functions(self) -> NlpFunctions:
+        """`functions` for the arguments that `Scaling.apply` gives."""
         return scaled_functions(self.functions)
 
     @cached_property
@@ -225,7 +226,7 @@ class CompiledProblem:
         if key in self._solvers:
             return self._solvers[key]
         settings = ipopt_options(options, backend)
-        solver = BACKENDS[backend](self._scaled_functions if scaled else self.functions, settings)
+        solver = BACKENDS[backend](self.scaled_functions if scaled else self.functions, settings)
         # Ipopt opens its files when it is set up, so a solver that has any serves once.
         if not any(settings.get(name) for name in FILES):
             if len(self._solvers) == _MOST_KEPT_SOLVERS:
@@ -243,13 +244,13 @@ class CompiledProblem:
         tolerance = 2 * settings.get("constr_viol_tol", 1e-4)
         own = violations[self.rows]
         feasible = own.max(initial=0.0) <= tolerance
-        if not feasible and run.status == "Solve_Succeeded":
+        if not feasible and run.status == SUCCESS:
             feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.slopes(run.x, p).constraint_sizes).all()
         # Once the iterates have diverged, rounding hides any violation.
         meaningful = run.status not in (CONTRADICTION, "Diverging_Iterates")
         feasible = bool(feasible and meaningful and np.isfinite(objective + run.x.sum()))
         return ArraySolution(
-            optimal=feasible and run.status in ("Solve_Succeeded", NO_VARIABLES),
+            optimal=feasible and run.status in (SUCCESS, NO_VARIABLES),
             feasible=feasible,
             status=run.status,
             objective=float(objective),

@@ -1,6 +1,6 @@
 """Scale a problem for Ipopt. CasADi's interface has no user scaling, so the functions are wrapped."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
@@ -10,6 +10,15 @@ from bhmopt.solver.ipopt.bundled import Run
 from bhmopt.solver.translation.graph import take
 from bhmopt.solver.translation.operators import MX
 
+#: Ipopt moves a start 0.01 inside its bounds, and relaxes them by 1e-8: too far for a smaller variable.
+TINY_VARIABLE = 1e-2
+
+
+def scale_factors(sizes: Any, *, below: float = 1.0) -> np.ndarray:
+    """The factors that bring each size under `below` up to 1. Ipopt scales down what is large by itself."""
+    # Nothing physical is under 1e-30: that is a zero.
+    return 1 / np.where((np.asarray(sizes) > 1e-30) & (np.asarray(sizes) < below), sizes, 1.0)
+
 
 class Scaling(NamedTuple):
     """Positive factors. Ipopt sees factor · value, for the objective, each variable and each constraint."""
@@ -18,12 +27,16 @@ class Scaling(NamedTuple):
     x: np.ndarray
     g: np.ndarray
 
+    def parameters(self, p: np.ndarray) -> np.ndarray:
+        """The parameters of `scaled_functions`."""
+        return np.concatenate([p, [self.objective], 1 / self.x, self.g])
+
     def apply(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         """The arguments of a backend, for `scaled_functions`."""
         x, p, x_lower, x_upper, g_lower, g_upper, x_multipliers, g_multipliers = arrays
         return (
             x * self.x,
-            np.concatenate([p, [self.objective], 1 / self.x, self.g]),
+            self.parameters(p),
             *(_scaled_bound(bound, self.x) for bound in (x_lower, x_upper)),
             *(_scaled_bound(bound, self.g) for bound in (g_lower, g_upper)),
             x_multipliers * self.objective / self.x,

@@ -1,39 +1,33 @@
-"""Solve a model as it now stands: run Ipopt, doubt its verdict, and try again where that can help."""
+"""Solve a model as it now stands: run Ipopt, check its verdict, and try again where that can help."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
 from bhmopt.solver.ipopt.linear import consistent_start
-from bhmopt.solver.ipopt.options import TIME_LIMITS
+from bhmopt.solver.ipopt.options import TIME_LIMITS, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
-from bhmopt.solver.ipopt.scaling import Scaling
+from bhmopt.solver.ipopt.scaling import TINY_VARIABLE, Scaling, scale_factors
 from bhmopt.solver.ipopt.solution import CONTRADICTION, ArraySolution, fixed_values_miss
 from bhmopt.solver.translation.components import leaf_values, require_continuous, variable_bounds
 
 NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
-_LOST = (
-    "Infeasible_Problem_Detected",
-    "Restoration_Failed",
-    "Error_In_Step_Computation",
-    "Invalid_Number_Detected",
-)
+_LOST = ("Infeasible_Problem_Detected", "Restoration_Failed", "Error_In_Step_Computation")
 _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
-# Relative errors at which a point is solved again, and at which it is rejected.
-_DOUBTFUL, _WRONG = 1e-5, 1e-2
-_TINY = 1e-4  # an objective's size
-_TINY_BOUNDS = 1e-3
 _FINAL = (CONTRADICTION, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
+_NOT_FINITE = "Invalid_Number_Detected"
+# Relative errors at which a point is solved again (1000 times Ipopt's tolerance), and rejected (visibly off).
+_INACCURATE, _WRONG = 1e-5, 1e-2
+_TINY_OBJECTIVE = 1e-4  # under this, Ipopt's absolute tolerance of 1e-8 leaves fewer than four digits
+# A barrier this small keeps the first iterates near the start.
 _UNPUSHED = {"bound_push": 1e-10, "bound_frac": 1e-10, "mu_init": 1e-6}
-_STAY_CLOSE = {
-    "warm_start_init_point": "yes",
-    "mu_init": 1e-6,
-    **{f"warm_start_{name}": 1e-9 for name in ("bound_push", "bound_frac", "mult_bound_push")},
-}
+_STAY_CLOSE = warm_start(1e-9) | {"mu_init": 1e-6}
 
 Multipliers = tuple[np.ndarray | None, np.ndarray | None]
 
@@ -46,29 +40,24 @@ class Request:
     backend: str
     scaling: Callable[[CompiledProblem], Scaling | None]
     multipliers: Callable[[CompiledProblem], Multipliers]
+    typical_sizes: Any
+    log: AttemptLog = field(default_factory=AttemptLog)
+    began: float = field(default_factory=time.perf_counter)
 
 
 def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledProblem, ArraySolution]:
     """The best solution found, with the problem whose ordering it follows."""
-    began = time.perf_counter()
-    solution = _Attempts(problem, request).solve()
+    solution = _Solve(problem, request).result("first solve")
     if solution.optimal or solution.status in _FINAL:
         return problem, solution
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
-    if solution.status == "Invalid_Number_Detected" or not problem.parameter_values().all():
-        structure = problem.structure.folded()
-        if structure is not None:
-            folded = CompiledProblem(structure)
-            rest = replace(request, options=_with_time_left(request.options, began))
-            second = _Attempts(folded, rest).solve()
-            if second.optimal or solution.iterations == 0:
-                return folded, second
+    suspect = solution.status == _NOT_FINITE or not problem.parameter_values().all()
+    if suspect and (structure := problem.structure.folded()):
+        folded = CompiledProblem(structure)
+        second = _Solve(folded, request).result("with the parameters' values put in")
+        if second.optimal or solution.iterations == 0:
+            return folded, second
     return problem, solution
-
-
-def _with_time_left(options: dict[str, Any], began: float) -> dict[str, Any]:
-    spent = time.perf_counter() - began
-    return options | {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
 
 
 def misfixed_variables(problem: CompiledProblem) -> list[Any]:
@@ -77,133 +66,130 @@ def misfixed_variables(problem: CompiledProblem) -> list[Any]:
     return [fixed[i] for i in np.flatnonzero(fixed_values_miss(leaf_values(fixed), *variable_bounds(fixed)))]
 
 
-class _Attempt(NamedTuple):
-    solution: ArraySolution
+@dataclass(frozen=True)
+class _Checked(ArraySolution):
     slopes: FirstDerivatives
     error: float  # relative, in the model's own units
 
 
-class _Attempts:
+class _Solve:
     def __init__(self, problem: CompiledProblem, request: Request) -> None:
         require_continuous(problem.variables)
-        self.problem, self.request, self.began = problem, request, time.perf_counter()
+        self.problem, self.request = problem, request
         self.start, self.p = problem.start(), problem.parameter_values()
         self.bounds = problem.variable_bounds()
+        sizes = np.abs(self.bounds).max(axis=0)
+        for variable, size in request.typical_sizes.items():
+            sizes[np.arange(len(sizes)) == problem.variable_positions([variable])] = size
+        self.factors = scale_factors(sizes, below=TINY_VARIABLE)
+        tiny = Scaling(1.0, self.factors, np.ones(len(problem.constraints)))
+        self.scaling = request.scaling(problem) or (tiny if (self.factors != 1).any() else None)
         # Whoever loosens Ipopt's tolerances means it.
         asked = [request.options.get(name) for name in ("tol", "mu_target")]
         loosest = 100 * max((value for value in asked if isinstance(value, float)), default=0.0)
-        self.doubtful, self.wrong = max(_DOUBTFUL, loosest), max(_WRONG, loosest)
+        self.inaccurate, self.wrong = max(_INACCURATE, loosest), max(_WRONG, loosest)
 
-    def solve(self) -> ArraySolution:
-        problem, options = self.problem, self.request.options
+    def result(self, name: str) -> ArraySolution:
+        problem, options, start, scaling = self.problem, self.request.options, self.start, self.scaling
         if misfixed_variables(problem):
-            return problem.unsolved(self.start, self.p, CONTRADICTION)
+            return problem.unsolved(start, self.p, CONTRADICTION)
         if not problem.variables:
-            return problem.solve(self.start, self.p)
-        scaling = self.request.scaling(problem) or self._in_own_units()
-        attempt = self._run(self.start, scaling, options, self.request.multipliers(problem))
-        solution = attempt.solution
-        if solution.status == "Not_Enough_Degrees_Of_Freedom":
+            return problem.solve(start, self.p)
+        stop_early = any(option.startswith("acceptable_") for option in options)
+        attempts = [
+            SolveAttempt(name, lambda _: self._run(start, scaling, {}, self.request.multipliers(problem))),
             # Some equations may only repeat others. Those left out are checked like the rest.
-            second = self._run(self.start, scaling, options | {"dependency_detector": "mumps"}, (None, None))
-            attempt = second if second.solution.optimal else attempt
-        elif self._is_lost(solution) and (start := self._second_start()) is not None:
-            second = self._run(start, scaling, _UNPUSHED | _with_time_left(options, self.began), (None, None))
-            attempt = second if second.solution.optimal else attempt
-        asked_to_stop_early = any(name.startswith("acceptable_") for name in options)
-        if solution.status in NEARLY_CONVERGED and not solution.optimal and not asked_to_stop_early:
-            attempt = self._continue(attempt, scaling, {"acceptable_iter": 0})
-        if attempt.solution.status == "Solve_Succeeded" and (rescaling := self._rescaling(attempt)):
-            attempt = self._continue(attempt, rescaling, {"nlp_scaling_method": "gradient-based"})
-        return self._without_drift(attempt) if attempt.solution.optimal else attempt.solution
-
-    def _in_own_units(self) -> Scaling | None:
-        """Factors for variables with tiny bounds, which Ipopt would relax and push beyond recognition."""
-        factors = self._variable_factors()
-        return Scaling(1.0, factors, np.ones(len(self.problem.constraints))) if (factors != 1).any() else None
-
-    def _variable_factors(self) -> np.ndarray:
-        sizes = np.abs(self.bounds).max(axis=0)
-        return 1 / np.where((sizes > 1e-30) & (sizes < _TINY_BOUNDS), sizes, 1)
+            SolveAttempt(
+                "without dependent equations",
+                lambda _: self._run(start, scaling, {"dependency_detector": "mumps"}),
+                when=lambda kept: kept.status == "Not_Enough_Degrees_Of_Freedom",
+                overrides=lambda kept: False,
+            ),
+            SolveAttempt("from a second start", self._restart, self._is_lost, overrides=lambda kept: False),
+            SolveAttempt(
+                "on to the full tolerance",
+                lambda kept: self._continue(kept, scaling, {"acceptable_iter": 0}),
+                when=lambda kept: kept.status in NEARLY_CONVERGED and not (kept.optimal or stop_early),
+                overrides=lambda kept: not kept.feasible,
+            ),
+            SolveAttempt("rescaled", self._rescale, lambda k: k.status == SUCCESS, lambda k: not k.feasible),
+        ]
+        kept: _Checked = self.request.log.run(attempts)
+        return self._without_drift(kept) if kept.optimal else kept
 
     def _is_lost(self, solution: ArraySolution) -> bool:
         """Whether another start might help. A low limit on iterations is taken as a wish to stop."""
         if solution.status == "Maximum_Iterations_Exceeded":
             return solution.iterations >= 100 and not solution.feasible
-        return solution.status in _LOST
+        return solution.status in (*_LOST, _NOT_FINITE)
 
-    def _second_start(self) -> np.ndarray | None:
-        start = consistent_start(self.problem, self.start)
-        if start is not None or self.problem.has_objective:
-            return start
-        # Ipopt moves a start 0.01 inside its bounds, which ruins a simulation with trace flows.
-        lower, upper = self.bounds
-        return self.start if (np.minimum(self.start - lower, upper - self.start) < 0.01).any() else None
-
-    def _rescaling(self, attempt: _Attempt) -> Scaling | None:
-        """Factors at which Ipopt would see what its absolute tolerances let through, if there is any."""
-        objective = 1.0
-        if self.problem.has_objective and attempt.slopes.objective_size(enough=_TINY) < _TINY:
-            # An objective that is flat only at its optimum is not in tiny units.
-            at_start = self.problem.slopes(np.clip(self.start, *self.bounds), self.p)
-            size = np.max([slopes.objective_size(enough=_TINY) for slopes in (attempt.slopes, at_start)])
-            objective = 1 / size if 1e-30 < size < _TINY else 1.0
-        if attempt.solution.optimal and attempt.error <= self.doubtful and objective == 1:
+    def _restart(self, _: _Checked) -> _Checked | None:
+        start, (lower, upper) = consistent_start(self.problem, self.start), self.bounds
+        # Ipopt moves a start inside its bounds, which ruins a simulation with trace flows.
+        pushed = (np.minimum(self.start - lower, upper - self.start) < TINY_VARIABLE).any()
+        if start is None and (self.problem.has_objective or not pushed):
             return None
-        sizes = attempt.slopes.constraint_sizes
-        return Scaling(
-            objective, self._variable_factors(), 1 / np.where(sizes > 1e-30, np.minimum(sizes, 1), 1)
+        return self._run(
+            self.start if start is None else start, self.scaling, _UNPUSHED | self.request.options
         )
 
+    def _rescale(self, last: _Checked) -> _Checked | None:
+        """Solve at factors that let Ipopt see what its absolute tolerances let through, if anything."""
+        objective = 1.0
+        if (
+            self.problem.has_objective
+            and last.slopes.objective_size(enough=_TINY_OBJECTIVE) < _TINY_OBJECTIVE
+        ):
+            # An objective that is flat only at its optimum is not in tiny units.
+            at_start = self.problem.slopes(np.clip(self.start, *self.bounds), self.p)
+            sizes = [slopes.objective_size(enough=_TINY_OBJECTIVE) for slopes in (last.slopes, at_start)]
+            objective = float(scale_factors(np.max(sizes), below=_TINY_OBJECTIVE))
+        if last.optimal and last.error <= self.inaccurate and objective == 1:
+            return None
+        scaling = Scaling(objective, self.factors, scale_factors(last.slopes.constraint_sizes))
+        return self._continue(last, scaling, {"nlp_scaling_method": "gradient-based"})
+
+    def _continue(self, last: _Checked, scaling: Scaling | None, extra: dict[str, Any]) -> _Checked:
+        if last.error <= self.wrong and (scaling is None or scaling.objective <= 1 / _TINY_OBJECTIVE):
+            return self._run(last.x, scaling, extra | _STAY_CLOSE, (last.x_multipliers, last.g_multipliers))
+        return self._run(last.x, scaling, extra | {"warm_start_init_point": "no"})
+
     def _run(
-        self, x: np.ndarray, scaling: Scaling | None, options: dict[str, Any], multipliers: Multipliers
-    ) -> _Attempt:
-        problem = self.problem
+        self, x: np.ndarray, scaling: Scaling | None, extra: dict[str, Any], duals: Multipliers = (None, None)
+    ) -> _Checked:
+        problem, options = self.problem, self.request.options | extra
+        if self.request.log:  # the first keeps its limits as given, so that its set-up serves later solves
+            spent = time.perf_counter() - self.request.began
+            options |= {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
         solution = problem.solve(
             x,
             self.p,
             x_bounds=self.bounds,
-            x_multipliers=multipliers[0],
-            g_multipliers=multipliers[1],
+            x_multipliers=duals[0],
+            g_multipliers=duals[1],
             options=options,
             scaling=scaling,
             backend=self.request.backend,
         )
         slopes = problem.slopes(solution.x, self.p)
-        if not solution.feasible:
-            return _Attempt(solution, slopes, np.inf)
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
-        error = slopes.primal_error(violations, self.bounds)
-        if error > self.wrong:
-            return _Attempt(replace(solution, optimal=False, feasible=False), slopes, error)
-        if solution.optimal and problem.has_objective:
+        error = slopes.primal_error(violations, self.bounds) if solution.feasible else np.inf
+        optimal, feasible = solution.optimal and error <= self.wrong, error <= self.wrong
+        if optimal and problem.has_objective:
             g_bounds = np.array(problem.bounds(self.p)[1])
             error = max(error, slopes.dual_error(solution, np.array(self.bounds), g_bounds))
-            solution = replace(solution, optimal=scaling is None or error <= self.wrong)
-        elif solution.status in _STALLED and not problem.has_objective:
+            optimal = scaling is None or error <= self.wrong
+        elif feasible and solution.status in _STALLED and not problem.has_objective:
             # With nothing to optimise, a point that meets the equations to rounding is the answer.
             allowed = np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
-            solution = replace(solution, optimal=bool((violations <= allowed).all()))
-        return _Attempt(solution, slopes, error)
+            optimal = bool((violations <= allowed).all())
+        verdict = replace(solution, optimal=optimal, feasible=feasible)
+        return _Checked(**vars(verdict), slopes=slopes, error=error)
 
-    def _continue(self, last: _Attempt, scaling: Scaling | None, extra: dict[str, Any]) -> _Attempt:
-        """Go on from `last`, and keep it if that does no better."""
-        options = _with_time_left(self.request.options, self.began) | extra
-        point = last.solution
-        if last.error <= self.wrong and (scaling is None or scaling.objective <= 1 / _TINY):
-            new = self._run(
-                point.x, scaling, options | _STAY_CLOSE, (point.x_multipliers, point.g_multipliers)
-            )
-        else:
-            new = self._run(point.x, scaling, options | {"warm_start_init_point": "no"}, (None, None))
-        best = new if new.solution.optimal or not point.feasible else last
-        iterations = point.iterations + new.solution.iterations
-        return best._replace(solution=replace(best.solution, iterations=iterations))
-
-    def _without_drift(self, attempt: _Attempt) -> ArraySolution:
+    def _without_drift(self, solution: _Checked) -> ArraySolution:
         """Put back variables that have no effect, such as those multiplied by a parameter that is zero."""
-        solution, (lower, upper) = attempt.solution, self.bounds
-        idle = attempt.slopes.idle_variables() & (lower <= self.start) & (self.start <= upper)
+        lower, upper = self.bounds
+        idle = solution.slopes.idle_variables() & (lower <= self.start) & (self.start <= upper)
         if not idle.any():
             return solution
         idle &= self.problem.slopes(self.start, self.p).idle_variables()

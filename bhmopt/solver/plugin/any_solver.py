@@ -16,7 +16,12 @@ from bhmopt.solver.errors import BhmoptError, SolveError
 class SolverStatus:
     optimal: bool
     #: Why the solver stopped, in its own words.
-    reason: str
+    status: str
+    iterations: int = 0
+
+    @property
+    def reason(self) -> str:
+        return self.status
 
 
 def available_solver(solver: Any) -> Any:

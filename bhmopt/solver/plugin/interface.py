@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pyomo.common.collections import ComponentMap
 from pyomo.common.config import Bool, ConfigDict, ConfigValue, In
 from pyomo.common.timing import HierarchicalTimer
 from pyomo.contrib.solver.common.base import Availability, SolverBase
@@ -64,7 +65,7 @@ class Ipopt(SolverBase):
     Keep the solver object to solve a model again: Params, fixed values and bounds change without a
     rebuild. Besides Pyomo's usual settings it takes `backend` ("bundled" or "cyipopt") and `hsllib`.
     The results' `extra_info` holds `ipopt_status`, `iteration_count`, `linear_solver`,
-    `constraint_violation`, `violated_constraints` and `solver_message`.
+    `constraint_violation`, `violated_constraints`, `attempts` and `solver_message`.
     """
 
     CONFIG = IpoptConfig()
@@ -72,6 +73,8 @@ class Ipopt(SolverBase):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._problems: WeakKeyDictionary[Any, CompiledProblem] = WeakKeyDictionary()
+        #: The magnitude of Vars whose bounds do not tell it. Those that are tiny are scaled.
+        self.typical_sizes = ComponentMap()
 
     def __getstate__(self) -> dict[str, Any]:
         # Pyomo's settings change class when first read, which pickle refuses if that happens under it.
@@ -146,11 +149,12 @@ class Ipopt(SolverBase):
             config.backend,
             partial(read_scaling, model, suffixes if scaled else []),
             partial(read_multipliers, suffixes) if warm else lambda _: (None, None),
+            self.typical_sizes,
         )
         StaleFlagManager.mark_all_as_stale()
         log = _Log(config.tee)
         with BACKENDS[config.backend].log_to(log) if config.tee else nullcontext():
-            outcome = judge(*solve_model(problem, request))
+            outcome = judge(*solve_model(problem, request), request.log)
         if config.writer_config.linear_presolve:
             outcome = with_linear_proof(outcome)
         if outcome.status is SolutionStatus.noSolution:
@@ -165,7 +169,8 @@ def details(outcome: Outcome) -> dict[str, Any]:
     """What both kinds of results report beyond Pyomo's own fields."""
     return {
         "ipopt_status": outcome.solution.status,
-        "iteration_count": outcome.solution.iterations,
+        "iteration_count": sum(attempt.iterations for attempt in outcome.attempts),
+        "attempts": outcome.attempts,
         "linear_solver": outcome.solution.linear_solver,
         "constraint_violation": outcome.solution.violation,
         "violated_constraints": outcome.violated,

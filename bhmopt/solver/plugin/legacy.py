@@ -17,20 +17,12 @@ from bhmopt.solver.ipopt.options import clean_options
 from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import Ipopt, details
 from bhmopt.solver.plugin.suffixes import Loader
+from bhmopt.solver.pyomo_internals import set_symbol_map
 
 # These concern the files that an executable needs.
-_WITHOUT_EFFECT = {
-    "solver_io",
-    "validate",
-    "keepfiles",
-    "solnfile",
-    "suffixes",
-    "report_timing",
-    "file_determinism",
-    "skip_trivial_constraints",
-    "export_nonlinear_variables",
-    "export_defined_variables",
-}
+_WITHOUT_EFFECT = {"solver_io", "validate", "keepfiles", "solnfile", "suffixes", "report_timing"}
+_WITHOUT_EFFECT |= {"file_determinism", "skip_trivial_constraints"}
+_WITHOUT_EFFECT |= {"export_nonlinear_variables", "export_defined_variables"}
 _VARIABLE_SUFFIXES = {"rc": "Rc", "ipopt_zL_out": "ipopt_zL_out", "ipopt_zU_out": "ipopt_zU_out"}
 
 
@@ -103,8 +95,9 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
         elif solver.termination_condition == TerminationCondition.optimal and not outcome.solution.optimal:
             solver.termination_condition = TerminationCondition.feasible
         for name, value in details(outcome).items():
-            if name != "solver_message":
+            if name not in ("solver_message", "attempts"):
                 setattr(solver, name, value)
+        vars(solver)["attempts"] = outcome.attempts  # kept out of the YAML and JSON that results are saved as
         summary.number_of_variables = len(problem.variables)
         summary.number_of_constraints = len(problem.constraints)
         summary.number_of_objectives = int(problem.objective is not None)
@@ -114,7 +107,7 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
                 setattr(
                     summary, "upper_bound" if problem.sense > 0 else "lower_bound", outcome.solution.objective
                 )
-        results._smap_id = None
+        set_symbol_map(results, None)
         return results
 
 
@@ -147,4 +140,4 @@ def _attach_solution(results: SolverResults, outcome: Outcome, loader: Loader) -
             "Value": outcome.solution.objective
         }
     results.solution.insert(solution)
-    results._smap = symbols
+    set_symbol_map(results, symbols)

@@ -75,9 +75,7 @@ class Loader(SolutionLoader):
         duals.update(
             zip(problem.constraints, (-problem.sense * self._solution.g_multipliers).tolist(), strict=True)
         )
-        return (
-            duals if cons_to_load is None else {constraint: duals[constraint] for constraint in cons_to_load}
-        )
+        return duals if cons_to_load is None else {each: duals[each] for each in cons_to_load}
 
     def get_reduced_costs(self, vars_to_load: Sequence[Any] | None = None) -> ComponentMap:
         costs = self._by_variable(self._solution.x_multipliers)

@@ -8,6 +8,7 @@ import numpy as np
 from pyomo.common.numeric_types import native_numeric_types, value
 
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.pyomo_internals import domain_of, given_lower, given_upper
 
 
 def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
@@ -25,8 +26,8 @@ def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
 
 def variable_bounds(variables: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The (lower, upper) bounds. This is `Var.bounds`, at a fifth of its cost."""
-    lower = _numbers([variable._lb for variable in variables], -np.inf)
-    upper = _numbers([variable._ub for variable in variables], np.inf)
+    lower = _numbers([*map(given_lower, variables)], -np.inf)
+    upper = _numbers([*map(given_upper, variables)], np.inf)
     for example, members in _by_domain(variables):
         low, high = example.domain.bounds()
         lower[members] = np.maximum(lower[members], -np.inf if low is None else low)
@@ -55,7 +56,7 @@ def _numbers(bounds: list[Any], missing: float) -> np.ndarray:
 
 def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, np.ndarray]]:
     """One variable with each domain, and which variables share that domain."""
-    domains = np.array([id(variable._domain) for variable in variables], dtype=np.uint64)
+    domains = np.array([*map(id, map(domain_of, variables))], dtype=np.uint64)
     order = np.argsort(domains, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(domains[order])) + 1)
     return [(variables[members[0]], members) for members in groups if len(members)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from pyomo.core.kernel.expression import expression as named_expression
 
+from bhmopt.solver.pyomo_internals import operate
 from bhmopt.solver.translation.tape import kind_of
 
 
@@ -41,11 +42,11 @@ def _all_numbers(args: list[Any]) -> bool:
 
 def _shortcut(kind: str, args: list[Any]) -> Any:
     numbers = [arg if isinstance(arg, float) else None for arg in args]
-    if (kind == "mul" and 0 in numbers) or (kind == "div" and numbers[0] == 0 and numbers[1] != 0):
+    if (kind == "multiply" and 0 in numbers) or (kind == "divide" and numbers[0] == 0 and numbers[1] != 0):
         return 0.0
-    if kind == "pow" and numbers[1] in (0, 1):
+    if kind == "power" and numbers[1] in (0, 1):
         return args[0] if numbers[1] else 1.0
-    if kind == "if" and numbers[0] is not None:
+    if kind == "where" and numbers[0] is not None:
         return args[1] if numbers[0] else args[2]
     return None
 
@@ -55,7 +56,7 @@ def _rebuilt(node: Any, kind: str, args: list[Any]) -> Any:
         return args[0] if _all_numbers(args) else named_expression(args[0])
     if _all_numbers(args) and kind != "external":
         try:
-            return float(node._apply_operation(args))
+            return float(operate(node, args))
         except (ArithmeticError, TypeError, ValueError):
             return float("nan")
     return node.create_node_with_local_data(tuple(args))

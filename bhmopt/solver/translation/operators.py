@@ -1,4 +1,4 @@
-"""The operators of a shape, as CasADi operations."""
+"""The operators of a shape, under NumPy's names, as CasADi operations."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,19 +9,18 @@ import numpy as np
 
 Step = tuple[str, tuple[int, ...]]
 
-_CIRCULAR = ("sin", "cos", "tan", "asin", "acos", "atan")
-_SAME_NAME = ("exp", "log", "sqrt", "ceil", "floor", *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR))
-UNARY_FUNCTIONS = {*_SAME_NAME, "abs", "log10"}
+_CIRCULAR = [f"{arc}{name}{h}" for arc in ("", "arc") for name in ("sin", "cos", "tan") for h in ("", "h")]
+UNARY_FUNCTIONS = ("exp", "log", "log10", "sqrt", "abs", "ceil", "floor", *_CIRCULAR)
+CONDITIONS = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
 EXTERNAL_FUNCTIONS = ("cbrt",)
 # Exponents that are part of a shape, because they have a cheaper form than pow().
 POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "inverse"}
 
-_UNARY_CODES = {name: name for name in (*_SAME_NAME, "neg", "not", "sign")}
-_UNARY_CODES |= {"abs": "fabs", "square": "sq", "inverse": "inv"}
-_BINARY_CODES = {
-    name: name for name in ("add", "sub", "mul", "div", "pow", "lt", "le", "eq", "ne", "and", "or")
-}
-_BINARY_CODES |= {"max": "fmax", "min": "fmin", "where": "if_else_zero"}
+_UNARY_CODES = {name: name.replace("arc", "a") for name in (*UNARY_FUNCTIONS, "sign") if name != "log10"}
+_UNARY_CODES |= {"abs": "fabs", "square": "sq", "inverse": "inv", "negative": "neg", "logical_not": "not"}
+_BINARY_CODES = {name: name[:3] for name in ("add", "subtract", "multiply", "divide", "power")}
+_BINARY_CODES |= {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", "mask": "if_else_zero"}
+_BINARY_CODES |= {"logical_and": "and", "logical_or": "or", "max": "fmax", "min": "fmin"}
 
 
 def operators(kind: Any) -> dict[str, Callable[..., Any]]:
@@ -31,21 +30,20 @@ def operators(kind: Any) -> dict[str, Callable[..., Any]]:
         for method, codes in ((kind.unary, _UNARY_CODES), (kind.binary, _BINARY_CODES))
         for name, code in codes.items()
     }
-    mul, where = table["mul"], table["where"]
+    mul, mask = table["multiply"], table["mask"]
     return table | {
         "log10": lambda a: mul(kind(1 / np.log(10)), table["log"](a)),
         "cube": lambda a: mul(a, table["square"](a)),
-        "cbrt": lambda a: mul(table["sign"](a), table["pow"](table["abs"](a), kind(1 / 3))),
+        "cbrt": lambda a: mul(table["sign"](a), table["power"](table["abs"](a), kind(1 / 3))),
         # Masks, not products, so that a NaN in the branch not taken does no harm.
-        "if": lambda test, a, b: table["add"](where(test, a), where(table["not"](test), b)),
+        "where": lambda test, a, b: table["add"](mask(test, a), mask(table["logical_not"](test), b)),
     }
 
 
 MX = ca.MX
-ONE = MX(1.0)
 OPERATORS = operators(MX)
-add, sub, mul, div, power, where = (OPERATORS[name] for name in ("add", "sub", "mul", "div", "pow", "where"))
-neg, square, inverse, sign, negate = (OPERATORS[name] for name in ("neg", "square", "inverse", "sign", "not"))
+add, sub, mul, div = (OPERATORS[name] for name in ("add", "subtract", "multiply", "divide"))
+neg, mask = OPERATORS["negative"], OPERATORS["mask"]
 
 
 def steps(shape: Sequence[str | int]) -> list[Step]:
@@ -65,7 +63,7 @@ def steps(shape: Sequence[str | int]) -> list[Step]:
                 arguments: tuple[int, ...] = (columns[token],)
                 columns[token] += 1
             else:
-                count = 2 if token in _BINARY_CODES else 3 if token == "if" else 1
+                count = 2 if token in _BINARY_CODES else 3 if token == "where" else 1
                 arguments = tuple(stack[-count:])
                 del stack[-count:]
             stack.append(len(result))

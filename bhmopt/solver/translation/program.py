@@ -5,12 +5,13 @@ Values are addressed by *position* in one long vector: [arguments, level 1, leve
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.translation.operators import Step, steps
-from bhmopt.solver.translation.tape import Tape, Terms
+from bhmopt.solver.translation.tape import Tape, Terms, kind_of
 
 
 @dataclass(frozen=True)
@@ -130,20 +131,10 @@ def _without_repeats(shape_steps: list[Step], positions: np.ndarray, numbers: np
 def _depths(tape: Tape) -> dict[int, int]:
     """The level of each inner row: one more than the deepest row that it reads."""
     depths: dict[int, int] = {}
-    entered: set[int] = set()
-    stack = list(tape.reads)
-    while stack:
-        row = stack[-1]
-        reads = tape.reads[row]
-        if row in depths:
-            stack.pop()
-        elif not (waiting := set(reads).difference(depths)):
-            depths[stack.pop()] = 1 + max(map(depths.__getitem__, reads), default=-1)
-        elif row in entered:
-            circle = (tape.nodes[r] for r in reversed(stack) if r in entered and r not in depths)
-            name = next(node.name for node in circle if node.is_named_expression_type())
-            raise UnsupportedModelError(f"Expression '{name}' is defined in terms of itself.")
-        else:
-            entered.add(row)
-            stack += waiting
+    try:
+        for row in TopologicalSorter(tape.reads).static_order():
+            depths[row] = 1 + max(map(depths.__getitem__, tape.reads[row]), default=-1)
+    except CycleError as error:
+        name = next(tape.nodes[row].name for row in error.args[1] if kind_of(tape.nodes[row]) == "named")
+        raise UnsupportedModelError(f"Expression '{name}' is defined in terms of itself.") from None
     return depths

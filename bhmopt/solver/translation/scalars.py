@@ -19,7 +19,7 @@ def prefers_scalars(program: Program) -> bool:
     groups = [group for level in program.levels for group in (level.linear, *level.groups)]
     steps = sum(len(group.rows) * len(group.steps) for group in groups)
     # Only the vector derivatives are proof against a NaN in a branch that is not taken.
-    branches = any(operator == "if" for group in groups for operator, _ in group.steps)
+    branches = any(operator == "where" for group in groups for operator, _ in group.steps)
     return steps < _STEPS_PER_GROUP * len(groups) and not branches
 
 
@@ -30,7 +30,7 @@ class ScalarGraph:
         self.program = program
         self.arguments = [SX.sym(f"argument{i}", size) for i, size in enumerate(program.argument_sizes)]
         values = [entry for argument in self.arguments if argument.nnz() for entry in ca.vertsplit(argument)]
-        number, add, mul = cache(SX), _OPERATORS["add"], _OPERATORS["mul"]
+        number, add, mul = cache(SX), _OPERATORS["add"], _OPERATORS["multiply"]
         zero, one = number(0.0), number(1.0)
         for level in program.levels:
             rows = [number(constant) for constant in level.constants.tolist()]
@@ -43,7 +43,9 @@ class ScalarGraph:
                             results.append(values[positions[arguments[0]]])
                         elif operator == "number":
                             results.append(number(numbers[arguments[0]]))
-                        elif operator in ("mul", "div") and results[arguments[1]] is one:  # mostly units
+                        elif (
+                            operator in ("multiply", "divide") and results[arguments[1]] is one
+                        ):  # mostly units
                             results.append(results[arguments[0]])
                         else:
                             results.append(_OPERATORS[operator](*[results[i] for i in arguments]))

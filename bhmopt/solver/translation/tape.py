@@ -9,6 +9,7 @@ often it is used. A *shape* is a term's operators in postfix order. An integer i
 value at that place in the shape.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,10 @@ from typing import Any
 from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import check_if_numeric_type, native_numeric_types
 from pyomo.core import expr as nodes
-from pyomo.core.base.external import PythonCallbackFunction
-from pyomo.core.base.units_container import _PyomoUnit
 from pyomo.core.expr import numeric_expr, relational_expr
 
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.pyomo_internals import PyomoUnit, external_function
 from bhmopt.solver.translation.operators import EXTERNAL_FUNCTIONS, POWERS, UNARY_FUNCTIONS
 
 Shape = tuple[str | int, ...]
@@ -33,23 +33,23 @@ _DEEPEST_SUM = 4
 
 _KIND_OF_BASE = (
     (numeric_expr.SumExpression, "add"),
-    (numeric_expr.ProductExpression, "mul"),
-    (numeric_expr.DivisionExpression, "div"),
-    (numeric_expr.PowExpression, "pow"),
-    (numeric_expr.NegationExpression, "neg"),
+    (numeric_expr.ProductExpression, "multiply"),
+    (numeric_expr.DivisionExpression, "divide"),
+    (numeric_expr.PowExpression, "power"),
+    (numeric_expr.NegationExpression, "negative"),
     (numeric_expr.UnaryFunctionExpression, "function"),
     (numeric_expr.ExternalFunctionExpression, "external"),
-    (numeric_expr.Expr_ifExpression, "if"),
+    (numeric_expr.Expr_ifExpression, "where"),
     (numeric_expr.MaxExpression, "max"),
     (numeric_expr.MinExpression, "min"),
     (relational_expr.InequalityExpression, "inequality"),
     (relational_expr.RangedExpression, "range"),
-    (relational_expr.EqualityExpression, "eq"),
-    (relational_expr.NotEqualExpression, "ne"),
-    (nodes.AndExpression, "and"),
-    (nodes.OrExpression, "or"),
-    (nodes.NotExpression, "not"),
-    (_PyomoUnit, "constant"),
+    (relational_expr.EqualityExpression, "equal"),
+    (relational_expr.NotEqualExpression, "not_equal"),
+    (nodes.AndExpression, "logical_and"),
+    (nodes.OrExpression, "logical_or"),
+    (nodes.NotExpression, "logical_not"),
+    (PyomoUnit, "constant"),
 )
 KINDS: dict[type, str] = {float: "number", int: "number", bool: "number"}
 
@@ -151,26 +151,26 @@ class Tape:
                 return emit("slot")
             args = node.args
             depth += 1
-            if kind == "mul" or kind == "div":
+            if kind == "multiply" or kind == "divide":
                 visit(args[0], depth)
                 visit(args[1], depth)
                 emit(kind)
-            elif kind in ("add", "max", "min", "and", "or"):
+            elif kind in ("add", "max", "min", "logical_and", "logical_or"):
                 visit(args[0] if args else 0, depth)
                 for arg in args[1:]:
                     visit(arg, depth)
                     emit(kind)
-            elif kind == "pow" and kinds.get(args[1].__class__) == "number" and args[1] in POWERS:
+            elif kind == "power" and kinds.get(args[1].__class__) == "number" and args[1] in POWERS:
                 visit(args[0], depth)
                 emit(POWERS[args[1]])
             elif kind == "range":
                 for side in (0, 1):
                     visit(args[side], depth)
                     visit(args[side + 1], depth)
-                    emit("lt" if node.strict[side] else "le")
-                emit("and")
+                    emit("less" if node.strict[side] else "less_equal")
+                emit("logical_and")
             else:
-                operator = _operator(node, kind)
+                operator = operator_of(node)
                 for arg in args:
                     visit(arg, depth)
                 emit(operator)
@@ -181,15 +181,18 @@ class Tape:
             for node in args:
                 coefficient = factor
                 kind = kinds.get(node.__class__) or kind_of(node)
-                while kind == "mul" or kind == "neg" or kind == "div":
+                while kind == "multiply" or kind == "negative" or kind == "divide":
                     parts = node.args
-                    if kind == "neg":
+                    if kind == "negative":
                         coefficient, node = -coefficient, parts[0]
-                    elif kind == "mul" and parts[0].__class__ in native_numeric_types:
+                    elif kind == "multiply" and parts[0].__class__ in native_numeric_types:
                         coefficient, node = coefficient * float(parts[0]), parts[1]
-                    elif parts[1].__class__ in native_numeric_types and (kind == "mul" or parts[1]):
+                    elif parts[1].__class__ in native_numeric_types and (kind == "multiply" or parts[1]):
                         scale = float(parts[1])
-                        coefficient, node = coefficient * (scale if kind == "mul" else 1 / scale), parts[0]
+                        coefficient, node = (
+                            coefficient * (scale if kind == "multiply" else 1 / scale),
+                            parts[0],
+                        )
                     else:
                         break
                     kind = kinds.get(node.__class__) or kind_of(node)
@@ -241,21 +244,23 @@ def _is_long(total: Any) -> bool:
     return total.nargs() > _LONGEST_INNER_SUM
 
 
-def _operator(node: Any, kind: str) -> str:
+def operator_of(node: Any) -> str:
+    """What an inner node computes, under NumPy's name for it where there is one."""
+    kind = KINDS.get(node.__class__) or kind_of(node)
     if kind == "inequality":
-        return "lt" if node.strict else "le"
+        return "less" if node.strict else "less_equal"
     if kind == "function":
-        if node.getname() not in UNARY_FUNCTIONS:
-            raise UnsupportedModelError(f"it calls the unknown function '{node.getname()}'")
-        return node.getname()
+        if (function := re.sub("^a(?=sin|cos|tan)", "arc", node.getname())) not in UNARY_FUNCTIONS:
+            raise UnsupportedModelError(f"it calls the unknown function '{function}'")
+        return function
     if kind == "external":
-        name = getattr(node._fcn, "_function", "")
+        component, name = external_function(node)
         if name not in EXTERNAL_FUNCTIONS or node.nargs() != 1:
-            source = "Python" if isinstance(node._fcn, PythonCallbackFunction) else f"'{name}'"
+            source = f"'{name}'" if name else "Python"
             raise UnsupportedModelError(
-                f"it calls the external function '{node._fcn.name}' ({source}), and only "
+                f"it calls the external function '{component}' ({source}), and only "
                 f"{', '.join(EXTERNAL_FUNCTIONS)} is known. Write it with Pyomo's own functions, or use "
                 "the ipopt executable"
             )
-        return name
+        return str(name)
     return kind

@@ -1,0 +1,44 @@
+"""Try several ways to solve one problem in turn, and keep a log of them for the user."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+
+class SolveAttempt(NamedTuple):
+    """One way to solve. Its result has `optimal` and `status`, and may have `iterations`."""
+
+    #: What it does, in words for the user.
+    name: str
+    #: Takes the result kept so far, which is None at first. Returns None if it has nothing to try.
+    run: Callable[[Any], Any]
+    #: Whether to run it, given the result kept so far.
+    when: Callable[[Any], bool] = lambda kept: not kept.optimal
+    #: Whether to take its result even if that is not optimal, given the result kept so far.
+    overrides: Callable[[Any], bool] = lambda kept: not kept.optimal
+
+
+class AttemptRecord(NamedTuple):
+    name: str
+    status: str
+    optimal: bool
+    iterations: int
+    seconds: float
+
+
+class AttemptLog(list[AttemptRecord]):
+    """The attempts that were made, in order. Print it, or pass it to `pandas.DataFrame`."""
+
+    def run(self, attempts: Iterable[SolveAttempt]) -> Any:
+        """Make and record each attempt that applies, and return the result that is kept."""
+        kept = None
+        for name, run, when, overrides in attempts:
+            began = time.perf_counter()
+            if (kept is None or when(kept)) and (new := run(kept)) is not None:
+                iterations, seconds = getattr(new, "iterations", 0), time.perf_counter() - began
+                self.append(AttemptRecord(name, new.status, new.optimal, iterations, seconds))
+                kept = new if kept is None or new.optimal or overrides(kept) else kept
+        return kept
+
+    def __str__(self) -> str:
+        return "\n".join(f"{r.name}: {r.status} ({r.iterations} iterations, {r.seconds:.3f} s)" for r in self)
