@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import ModelError
+from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
 from bhmopt.tables import listing, numeric_table, paired_tables
 
@@ -55,6 +56,41 @@ def prediction_band(
         )
         ax.plot(x[along] if along else x.index, y[output], "k.", markersize=4, label="observed")
     return _finish(ax, along or x.index.name or "Row", output)
+
+
+def residuals(
+    predictor: Predictor,
+    X: Any = None,
+    Y: Any = None,
+    *,
+    along: str | None = None,
+    output: str | None = None,
+    ax: Any = None,
+) -> Any:
+    """Measured minus predicted values, against the input `along` or against the prediction.
+
+    A calibrated model shows its own data unless given `X` and `Y`. It also shows the residuals of the
+    physics alone, whose pattern is what the physics misses, and marks suspect rows at the edge of the plot.
+    """
+    output, record = _one_of(output, predictor.outputs, "outputs"), getattr(predictor, "record", None)
+    if X is None and Y is None and record is not None:
+        x, y, wild = record.x, record.y[output], record.wild[:, predictor.outputs.index(output)]
+    elif X is None or Y is None:
+        raise ModelError(f"This {type(predictor).__name__} does not hold its data, so give both X and Y.")
+    else:
+        x, table = paired_tables(X, Y, inputs=predictor.inputs, outputs=[output], allow_missing_outputs=True)
+        y, wild = table[output], np.zeros(len(x), dtype=bool)
+    ax, predicted = _axes(ax), predictor.moments(x.to_numpy()).mean[:, predictor.outputs.index(output)]
+    position = predicted if along is None else x[_one_of(along, predictor.inputs, "inputs")].to_numpy()
+    ax.axhline(0, color="black", linewidth=1)
+    if record is not None:
+        alone = y - best_fit_values(predictor, x)[output]
+        ax.plot(position[~wild], alone[~wild], "o", color="0.6", fillstyle="none", label="physics alone")
+    ax.plot(position[~wild], (y - predicted)[~wild], "C0.", label="learned model")
+    if wild.any():
+        edges = np.where((y - predicted)[wild] > 0, 0.98, 0.02)
+        ax.plot(position[wild], edges, "rx", transform=ax.get_xaxis_transform(), label="suspect row")
+    return _finish(ax, along or f"Predicted {output}", f"Measured − predicted {output}")
 
 
 def calibration_curve(validation: Any, *, output: str | None = None, ax: Any = None) -> Any:

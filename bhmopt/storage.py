@@ -134,8 +134,10 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         arrays.append(value)
         return {"type": "array", "file": f"{len(arrays) - 1}.npy"}
     if isinstance(value, pd.DataFrame):
-        parts = [value.to_numpy(dtype=float), value.index, value.columns]
-        return {"type": "table", "parts": [_encode(part, arrays) for part in parts]}
+        return {
+            "type": "table",
+            "parts": _encode((value.to_numpy(float), value.index, value.columns), arrays),
+        }
     if isinstance(value, pd.Index):
         return {"type": "index", "labels": [_encode_label(label) for label in value.tolist()]}
     if isinstance(value, dict):

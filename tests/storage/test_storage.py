@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import bhmopt as bo
+from bhmopt import storage
 from tests.mixtures import mixture
 from tests.storage.saved_models import decision, predictors, summary
 
@@ -26,6 +27,7 @@ class Absent:
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Absent)
 import bhmopt as bo
+from bhmopt import storage
 from tests.storage.saved_models import decision, summary
 loaded = {name: bo.load(f"{sys.argv[1]}/{name}") for name in sys.argv[2:]}
 print(json.dumps({name: summary(p) + (decision(p) if name != "grid" else []) for name, p in loaded.items()}))
@@ -172,3 +174,49 @@ def test_a_glass_box_that_is_not_formulas_is_asked_for(made, tmp_path):
     made["gp"].save(tmp_path / "model")
     with pytest.raises(bo.ModelError, match="leave out"):
         bo.load(tmp_path / "model", glass_box=OwnGlassBox())
+
+
+@pytest.fixture
+def own_schema(monkeypatch):
+    monkeypatch.setattr(storage, "SCHEMA", dict(storage.SCHEMA))
+
+
+def test_a_file_outlives_renaming_its_class_and_fields(own_schema, tmp_path):
+    @storage.stored("Tank", "level")
+    @dataclass
+    class Before(storage.Saveable):
+        level: float
+
+    Before(2.5).save(tmp_path / "model")
+    del storage.SCHEMA[Before]
+
+    @dataclass
+    class After(storage.Saveable):
+        height: float
+        area: float = 1.0
+
+    with pytest.raises(TypeError, match="height"):
+        storage.stored("Tank", "level area")(After)
+    storage.stored("Tank", "level area", level="height")(After)
+    assert bo.load(tmp_path / "model") == After(2.5, 1.0)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index([7, 3]),
+        pd.Index(["<b>", "é"]),
+        pd.Index([0.5, np.nan]),
+        pd.to_datetime(["2026-03-01 10:00", "2026-03-02 11:30"]),
+        pd.MultiIndex.from_tuples([("A", 1), ("B", 2)]),
+    ],
+)
+def test_a_table_keeps_its_labels(index, own_schema, tmp_path):
+    @storage.stored("Holder", "table")
+    @dataclass
+    class Holder(storage.Saveable):
+        table: pd.DataFrame
+
+    table = pd.DataFrame({"T (K)": [1.5, np.nan], "y": [2.0, 3.0]}, index)
+    Holder(table).save(tmp_path / "model")
+    assert bo.load(tmp_path / "model").table.equals(table)

@@ -44,6 +44,12 @@ def calibration_report(hybrid: Any) -> FitReport:
     return replace(_assessment(hybrid), sensitivity=total_effects(hybrid, hybrid.record.x.to_numpy()))
 
 
+def best_fit_values(hybrid: Any, x: pd.DataFrame) -> pd.DataFrame:
+    """The outputs of the glass box alone, at its best fit."""
+    box, best = hybrid.glass_box, _assessment(hybrid).best_fit.to_numpy()
+    return pd.DataFrame(box.values(x[list(box.inputs)].to_numpy(), best[None])[0], x.index, list(box.outputs))
+
+
 def _assessment(hybrid: Any) -> FitReport:
     """The report but for its sensitivity. The search for the best fit is made once, when first asked for."""
     if "_assessed" not in vars(hybrid):
