@@ -13,7 +13,7 @@ from bhmopt.learning.calibration import problem
 from bhmopt.learning.calibration.kriging import GammaNoise, krige
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.likelihood import Likelihood
-from bhmopt.learning.posterior.modes import climb
+from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.posterior.priors import read_prior
 from bhmopt.learning.sampling.draws import SAMPLERS, sample
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
@@ -110,7 +110,7 @@ def calibrate(
     modes = problem.joint_modes(posterior, fit, thorough=max(rows) <= SHARED_ABOVE or not discrepancy)
     if joint and discrepancy and shared:
         posterior = posterior.given(modes.points[0])
-        modes = climb(posterior, np.concatenate([modes.points[:, : posterior.dimension], fit.points]))
+        modes = find_modes(posterior, np.concatenate([modes.points[:, : posterior.dimension], fit.points]))
     z, theta, diagnostics = sample(posterior, modes, sampler, draws, rng)
 
     # Anchors come after the outputs' own likelihoods, and have done their part.

@@ -17,7 +17,7 @@ from bhmopt.learning.posterior.likelihood import (
     ProfiledNoise,
     WhiteNoise,
 )
-from bhmopt.learning.posterior.modes import Modes, climb
+from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking
 from bhmopt.predictors.gp import numbers_by_name
@@ -130,7 +130,7 @@ def fit_glass_box(
     if not len(valid):
         raise _no_value(posterior, settings, list(data))
     chosen = np.union1d(valid[np.argsort(-values[valid])[: starts // 2]], valid[: starts // 2])
-    modes = climb(posterior, candidates[chosen])
+    modes = find_modes(posterior, candidates[chosen])
     if not len(modes.points):
         raise FitError("The glass box has no finite derivative in its parameters at any start.")
     # A discrepancy can make up for a poorer fit, but not for one with errors many times as large.
@@ -180,7 +180,7 @@ def joint_modes(posterior: Posterior, fit: GlassBoxFit, *, thorough: bool = True
             noisy[block[-2:]] = -1.5, 0.8
     if thorough and noisy.any():
         starts = np.concatenate([starts, starts + noisy])
-    return climb(posterior, starts, tolerance=0.02)
+    return find_modes(posterior, starts, tolerance=0.02)
 
 
 def input_spans(x: pd.DataFrame, input_bounds: Mapping[str, Any] | None) -> np.ndarray:

@@ -11,7 +11,7 @@ from bhmopt.learning.posterior.likelihood import Derivatives, Likelihood
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox
 
-_BATCH_ENTRIES = 500_000
+_BATCH_ENTRIES = 500_000  # 4 MB an array keeps memory flat at any number of draws
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +46,14 @@ class Mixture:
         return -(self.freedom + self.dimension) / 2 * np.log1p(radii / self.freedom)
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
-        return shares(self._log_components(self._radii(z)))[0]
+        return logsumexp(self._log_components(self._radii(z)), axis=0)
 
     def log_density_and_gradient(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         u = (z - self.means[:, None]) @ self._inverses.transpose(0, 2, 1)
         radii = np.sum(u**2, axis=2)
-        total, membership = shares(self._log_components(radii))
-        return total, -np.einsum("kn,kni->ni", membership * self.precision(radii), u @ self._inverses)
+        logs = self._log_components(radii)
+        precisions = softmax(logs, axis=0) * self.precision(radii)
+        return logsumexp(logs, axis=0), -np.einsum("kn,kni->ni", precisions, u @ self._inverses)
 
     def precision(self, radii: np.ndarray) -> np.ndarray:
         """A t is a normal of random precision; this is its mean given the squared radius."""
@@ -63,7 +65,7 @@ class Mixture:
         A component that few points support stays near its old self, and one that none support is dropped.
         """
         radii = self._radii(z)
-        owned = shares(self._log_components(radii))[1] * weights
+        owned = softmax(self._log_components(radii), axis=0) * weights
         totals = owned.sum(axis=1)
         kept = np.flatnonzero(totals > 1e-5)
         means, factors = [], []
@@ -71,12 +73,12 @@ class Mixture:
             share = owned[k] / totals[k]
             error = share @ share
             trust = 1 / (1 + 5 * error)
-            pull = trust * share * self.precision(radii[k])
+            influence = trust * share * self.precision(radii[k])
             # In the component's own coordinates, where the sums are well conditioned.
             u = (z - self.means[k]) @ self._inverses[k].T
-            shift = pull @ u / (pull.sum() + 1 - trust)
+            shift = influence @ u / (influence.sum() + 1 - trust)
             u -= shift
-            scatter = _denoised((u.T * pull) @ u + (1 - trust) * np.eye(self.dimension), error)
+            scatter = _denoised((u.T * influence) @ u + (1 - trust) * np.eye(self.dimension), error)
             means.append(self.means[k] + self.factors[k] @ shift)
             factors.append(self.factors[k] @ np.linalg.cholesky(scatter))
         return Mixture(totals[kept] / totals[kept].sum(), np.array(means), np.array(factors))
@@ -102,11 +104,3 @@ def _denoised(scatter: np.ndarray, error: float) -> np.ndarray:
     size, diagonal = len(scale), np.diag(scale**2)
     observed = np.sum(((scatter - diagonal) / scale / scale[:, None]) ** 2) + 1e-300
     return diagonal + max(0, 1 - size * (size - 1) * error / observed) * (scatter - diagonal)
-
-
-def shares(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log of Σ exp(logs) along the first axis, and each term's share of that sum."""
-    top = logs.max(axis=0)
-    terms = np.exp(logs - top)
-    total = terms.sum(axis=0)
-    return top + np.log(total), terms / total

@@ -10,7 +10,7 @@ from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.predictors.kernels import diagonal
 
-_LONGEST_STEP = 2.0
+_LONGEST_STEP = 2.0  # in prior standard deviations; further, a quadratic model says nothing
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Modes:
         return Mixture(masses[kept] / masses[kept].sum(), self.points[kept], factors[kept])
 
 
-def climb(posterior: Posterior, starts: np.ndarray, *, tolerance: float = 1e-3) -> Modes:
+def find_modes(posterior: Posterior, starts: np.ndarray, *, tolerance: float = 1e-3) -> Modes:
     """The distinct peaks that `starts` lead to."""
     z, (value, _, curvature) = ascend(
         posterior, starts, np.zeros(starts.shape), tolerance=tolerance, steps=100

@@ -1,7 +1,7 @@
 """Long, thin ridges in a posterior, which parameters that the data cannot separate make.
 
-Draws from near a mode never reach the ends of a curved ridge, and their weights do not show it. So scouts are
-sent along it first. They choose coordinates in which it is straight, and later witness that it was covered.
+Draws from near a mode never reach the ends of a curved ridge, and their weights do not show it. So extra
+optimisations find points along it, which choose coordinates that straighten it and check that it was covered.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import Modes, ascend, covariance_factors
 from bhmopt.predictors.kernels import diagonal
 
-_SCOUTS = 40
+_POINTS = 40  # a few for each tenth of a ridge
 # Posteriors narrower than this share of the prior, in every direction, have no room to bend.
 _NARROW = 0.05
 
@@ -21,25 +21,25 @@ _NARROW = 0.05
 def straightened(
     posterior: Posterior, modes: Modes, rng: np.random.Generator
 ) -> tuple[Posterior, Mixture, np.ndarray]:
-    """The posterior in the coordinates that suit it best, with its modes and the scouts in them."""
+    """The posterior in the coordinates that suit it best, with its modes and points along its ridge."""
     count, laplace = len(posterior.priors), modes.mixture()
     if np.abs(laplace.factors[:, :count]).max() < _NARROW:
         return posterior, laplace, laplace.means[:0]
-    scouts, curvatures = _scout(posterior.given(modes.points[0]), rng)
-    if len(scouts) > 2 * count:
-        theta = posterior.parameters(laplace.means)[0], posterior.parameters(scouts)[0]
-        posterior = replace(posterior, priors=_straightest(posterior, scouts, curvatures))
-        scouts = posterior.coordinates(theta[1])
+    ridge, curvatures = _ridge_points(posterior.given(modes.points[0]), rng)
+    if len(ridge) > 2 * count:
+        theta = posterior.parameters(laplace.means)[0], posterior.parameters(ridge)[0]
+        posterior = replace(posterior, priors=_straightest(posterior, ridge, curvatures))
+        ridge = posterior.coordinates(theta[1])
         points = np.hstack([posterior.coordinates(theta[0]), laplace.means[:, count:]])
         laplace = Mixture(
             laplace.weights, points, covariance_factors(posterior.derivatives(points).curvature)
         )
-    return posterior, laplace, np.hstack([scouts, np.tile(modes.points[0, count:], (len(scouts), 1))])
+    return posterior, laplace, np.hstack([ridge, np.tile(modes.points[0, count:], (len(ridge), 1))])
 
 
-def _scout(posterior: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Climb with the prior tilted to peak at one of its own draws, which spreads the ends along a ridge."""
-    starts = np.column_stack([rng.choice(prior.quantiles, _SCOUTS) for prior in posterior.priors])
+def _ridge_points(posterior: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Optima under priors tilted to peak at their own draws, which spreads them along a ridge."""
+    starts = np.column_stack([rng.choice(prior.quantiles, _POINTS) for prior in posterior.priors])
     tilts = -np.column_stack([prior.derivatives(starts[:, i])[1] for i, prior in enumerate(posterior.priors)])
     z, (value, _, curvature) = ascend(posterior, starts, tilts=tilts, tolerance=0.02, steps=30)
     mass = value - np.sum(tilts * z, axis=1) - np.linalg.slogdet(curvature)[1] / 2
@@ -47,16 +47,16 @@ def _scout(posterior: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, 
     return z[kept], curvature[kept]
 
 
-def _straightest(posterior: Posterior, scouts: np.ndarray, curvatures: np.ndarray) -> tuple:
-    """Choose each parameter's coordinate, as Box and Cox do, so that one Gaussian fits the scouts best.
+def _straightest(posterior: Posterior, ridge: np.ndarray, curvatures: np.ndarray) -> tuple:
+    """Choose each parameter's coordinate, as Box and Cox do, so that one Gaussian fits the ridge best.
 
     Products and power laws are straight in logarithms, sums in the parameters themselves, and Arrhenius
     laws in one of each.
     """
-    theta, slopes = posterior.parameters(scouts)
+    theta, slopes = posterior.parameters(ridge)
     options = [prior.alternatives() for prior in posterior.priors]
     coordinates = [[option.coordinate(theta[:, i]) for option in own] for i, own in enumerate(options)]
-    # The scouts lie along the crest. This is the ridge's thickness.
+    # The points lie along the crest. This is the ridge's thickness.
     across = curvatures.copy()
     diagonal(across)[...] += 100
     thickness = slopes[:, :, None] * covariance_factors(across)

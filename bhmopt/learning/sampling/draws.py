@@ -20,10 +20,10 @@ def sample(
 
     Importance sampling hands over to NUTS if it fails its checks, and NUTS raises if it fails its own.
     """
-    posterior, start, scouts = straightened(posterior, modes, rng)
+    posterior, start, ridge = straightened(posterior, modes, rng)
     # The searches so far roamed far outside the posterior, where failures mean nothing.
     posterior.tally.clear()
-    found = importance_sample(posterior, start, scouts, draws, rng) if sampler == "importance" else None
+    found = importance_sample(posterior, start, ridge, draws, rng) if sampler == "importance" else None
     if found is None:
         from bhmopt.learning.sampling.nuts import nuts_sample
 

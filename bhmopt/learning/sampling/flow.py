@@ -1,4 +1,4 @@
-"""A proposal that bends, flares and leans, to follow a posterior around its main mode.
+"""A proposal that bends, widens and skews, to follow a posterior around its main mode.
 
 In many dimensions a posterior departs from a Gaussian in many small, separate ways. A mixture needs a
 component for each combination of them; a triangular map needs a term for each.
@@ -21,7 +21,7 @@ _MEAN_COSH = 1.3545
 class Flow:
     """z = centre + factor · u, with an upper triangular factor. Each uᵢ depends on the later ones:
 
-        uᵢ = shiftᵢ · features + exp(flareᵢ · features) · sinh(asinh(wᵢ) + leanᵢ),
+        uᵢ = shiftᵢ · features + exp(log_scaleᵢ · features) · sinh(asinh(wᵢ) + skewᵢ),
 
     with w a standard multivariate t. Hyperparameters come last in z, so the parameters' spread follows them.
     """
@@ -29,8 +29,8 @@ class Flow:
     #: One component, with a triangular factor.
     base: Mixture
     shifts: np.ndarray
-    flares: np.ndarray
-    leans: np.ndarray
+    log_scales: np.ndarray
+    skews: np.ndarray
 
     @classmethod
     def fitted(cls, start: Mixture, z: np.ndarray, weights: np.ndarray) -> "Flow":
@@ -41,47 +41,47 @@ class Flow:
         features = _features(base, u)
         gram = (features.T * weights) @ features
         size = base.dimension
-        shifts, flares, leans = np.zeros((size, len(gram))), np.zeros((size, len(gram))), np.zeros(size)
+        shifts, log_scales, skews = *np.zeros((2, size, len(gram))), np.zeros(size)
         for i in range(size):
             later = np.flatnonzero(np.arange(len(gram) - 1) % size > i) + 1
             shifts[i] = _regress(features, gram, weights, u[:, i], later, error)
             residual = u[:, i] - features @ shifts[i]
             # |residual| / its mean − 1 estimates the change in the log scale.
             magnitude = np.abs(residual) / (weights @ np.abs(residual))
-            flares[i] = _regress(features, gram, weights, magnitude - 1, later[later > 2 * size], error)
-            residual /= np.exp(features @ flares[i])
+            log_scales[i] = _regress(features, gram, weights, magnitude - 1, later[later > 2 * size], error)
+            residual /= np.exp(features @ log_scales[i])
             sd = np.sqrt(weights @ residual**2)
-            flares[i, 0] += np.log(sd)
+            log_scales[i, 0] += np.log(sd)
             # A normal sample's skewness has the variance 6 / n.
             skew = weights @ np.clip(residual / sd, -3, 3) ** 3
-            leans[i] = np.clip(skew / 1.5, -0.7, 0.7) * (skew**2 > 4 * 6 * error)
-        return cls(base, shifts, flares, leans)
+            skews[i] = np.clip(skew / 1.5, -0.7, 0.7) * (skew**2 > 4 * 6 * error)
+        return cls(base, shifts, log_scales, skews)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         base, size = self.base, self.base.dimension
         mean, sd = self._moments
-        leaning = (np.sinh(np.arcsinh(base.standard_draws(count, rng)) + self.leans) - mean) / sd
+        skewed = (np.sinh(np.arcsinh(base.standard_draws(count, rng)) + self.skews) - mean) / sd
         u, features = np.zeros((count, size), order="F"), np.ones((count, 1 + 3 * size), order="F")
         for i in reversed(range(size)):
-            u[:, i] = features @ self.shifts[i] + np.exp(features @ self.flares[i]) * leaning[:, i]
+            u[:, i] = features @ self.shifts[i] + np.exp(features @ self.log_scales[i]) * skewed[:, i]
             features[:, 1 + i :: size] = _features(base, u, [i])[:, 1:]
         return base.means + u @ base.factors[0].T
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         u = _whitened(self.base, z)
         features = _features(self.base, u)
-        log_scales = features @ self.flares.T
+        logs = features @ self.log_scales.T
         mean, sd = self._moments
-        leaning = mean + sd * (u - features @ self.shifts.T) / np.exp(log_scales)
-        w = leaning * np.cosh(self.leans) - np.sqrt(1 + leaning**2) * np.sinh(self.leans)
-        stretch = np.log(sd * np.sqrt((1 + w**2) / (1 + leaning**2))) - log_scales
+        skewed = mean + sd * (u - features @ self.shifts.T) / np.exp(logs)
+        w = skewed * np.cosh(self.skews) - np.sqrt(1 + skewed**2) * np.sinh(self.skews)
+        stretch = np.log(sd * np.sqrt((1 + w**2) / (1 + skewed**2))) - logs
         volume = np.log(np.abs(np.diag(self.base.factors[0]))).sum()
         return self.base.log_standard(np.sum(w**2, axis=1)) + stretch.sum(axis=1) - volume
 
     @property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of sinh(asinh(w) + lean) for a standard normal w."""
-        cosh, sinh = np.cosh(self.leans), np.sinh(self.leans)
+        """The mean and standard deviation of sinh(asinh(w) + skew) for a standard normal w."""
+        cosh, sinh = np.cosh(self.skews), np.sinh(self.skews)
         return _MEAN_COSH * sinh, np.sqrt(cosh**2 + (2 - _MEAN_COSH**2) * sinh**2)
 
 

@@ -4,20 +4,21 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.mixture import Mixture, shares
+from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import covariance_factors
 from bhmopt.learning.sampling.flow import Blend, Flow
 from bhmopt.predictors.hybrid import Diagnostics
 
 PARETO_LIMIT = 0.7
-_ROUNDS = 30
-_REMEMBERED_ROUNDS = 5
-_MOST_COMPONENTS = 40
-_LEAST_EFFECTIVE = 500
-# A scout counts as missed if a draw there would weigh this many times the average.
+_ROUNDS = 30  # by then NUTS would have been as quick
+_REMEMBERED_ROUNDS = 5  # older proposals are too poor to be worth evaluating again
+_MOST_COMPONENTS = 40  # more cost as much to evaluate as the posterior itself
+_LEAST_EFFECTIVE = 500  # fewer leave Pareto k too noisy to trust
+# A point on a ridge counts as missed if a draw there would weigh this many times the average.
 _MISSED_WEIGHT = 50
 
 
@@ -45,7 +46,7 @@ class Weighted:
 
     @property
     def log_evidence(self) -> float:
-        return float(shares(self.log_weights)[0]) - math.log(len(self.z))
+        return float(logsumexp(self.log_weights)) - math.log(len(self.z))
 
     @property
     def effective(self) -> float:
@@ -53,24 +54,22 @@ class Weighted:
 
 
 def importance_sample(
-    posterior: Posterior, start: Mixture, scouts: np.ndarray, draws: int, rng: np.random.Generator
+    posterior: Posterior, start: Mixture, ridge: np.ndarray, draws: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, Diagnostics] | None:
     """Equally weighted draws, at least half of them effective. None if no proposal passes the checks.
 
     The proposal adapts until finishing with it is cheaper than adapting further, and only draws from that
-    last proposal are kept. It must reach the `scouts`, which are points typical of the posterior.
+    last proposal are kept. It must reach the points of `ridge`, which are typical of the posterior.
     """
     size, wanted = max(1000, 80 * start.dimension), max(0.65 * draws, _LEAST_EFFECTIVE)
     mixture = Mixture((start.weights + 1 / len(start.weights)) / 2, start.means, 1.1 * start.factors)
     proposal: Mixture | Blend = mixture
-    heights = posterior.log_density(scouts) if len(scouts) else np.empty(0)
+    heights = posterior.log_density(ridge) if len(ridge) else np.empty(0)
     history: list[Weighted] = []
     for rounds in tqdm(range(1, _ROUNDS + 1), "Importance sampling", disable=None, leave=False, delay=2):
         sample = Weighted.draw(posterior, proposal, size, rng)
-        missed = scouts[
-            heights - proposal.log_density(scouts) > sample.log_evidence + math.log(_MISSED_WEIGHT)
-        ]
-        ready = rounds > 2 and len(missed) <= len(scouts) // 10
+        missed = ridge[heights - proposal.log_density(ridge) > sample.log_evidence + math.log(_MISSED_WEIGHT)]
+        ready = rounds > 2 and len(missed) <= len(ridge) // 10
         affordable = max(2 * wanted, 1.5 * rounds * size) + wanted * (rounds - 2) / 2
         while ready and (needed := wanted * len(sample.z) / sample.effective) < affordable:
             if sample.effective >= wanted:
@@ -83,8 +82,8 @@ def importance_sample(
             more = np.clip(math.ceil(1.05 * needed) - len(sample.z), size // 4, len(sample.z))
             sample = sample.extended(Weighted.draw(posterior, proposal, more, rng))
         history = [*history[1 - _REMEMBERED_ROUNDS :], sample]
-        z, weights, blame = _pooled(history, rng)
-        mixture = _grown(mixture, posterior, z, weights, blame, rng)
+        z, weights, variance = _pooled(history, rng)
+        mixture = _grown(mixture, posterior, z, weights, variance, rng)
         missed = missed[rng.permutation(len(missed))[: min(4, _MOST_COMPONENTS + 4 - len(mixture.weights))]]
         mixture = _with_components(mixture, posterior, missed, 0.2)
         proposal = Blend.fitted(Flow.fitted(start, z, weights), mixture, z, weights)
@@ -97,12 +96,12 @@ def _pooled(history: list[Weighted], rng: np.random.Generator) -> tuple[np.ndarr
     log_target = np.concatenate([sample.log_target for sample in history])
     # Weighting against all recent proposals together is far steadier than against each draw's own.
     pooled = np.array([math.log(len(sample.z)) + sample.proposal.log_density(z) for sample in history])
-    weights = _tempered(log_target - shares(pooled)[0], max(100, 5 * z.shape[1]))
+    weights = _tempered(log_target - logsumexp(pooled, axis=0), max(100, 5 * z.shape[1]))
     # Light draws are thinned, and the survivors take their weight.
     least = 0.2 * (weights @ weights)
     kept = rng.uniform(size=len(z)) * least < weights
     weights = np.maximum(weights[kept], least)
-    return z[kept], weights / weights.sum(), shares(np.log(weights) + (log_target - pooled[-1])[kept])[1]
+    return z[kept], weights / weights.sum(), softmax(np.log(weights) + (log_target - pooled[-1])[kept])
 
 
 def _grown(
@@ -110,13 +109,13 @@ def _grown(
     posterior: Posterior,
     z: np.ndarray,
     weights: np.ndarray,
-    blame: np.ndarray,
+    variance: np.ndarray,
     rng: np.random.Generator,
 ) -> Mixture:
     """Refit `mixture`, after adding what components the draws support where the proposal is too thin."""
     supported = min(_MOST_COMPONENTS, int(1 / (weights @ weights) / (10 + mixture.dimension**2 / 2)))
     added = np.clip(supported - len(mixture.weights), 0, 1 + len(mixture.weights) // 2)
-    seeds = z[rng.choice(len(z), added, replace=False, p=0.9 * blame + 0.1 * weights)]
+    seeds = z[rng.choice(len(z), added, replace=False, p=0.9 * variance + 0.1 * weights)]
     mixture = _with_components(mixture, posterior, seeds, 0.3)
     for _ in range(4):
         mixture = mixture.refitted(z, weights)
@@ -133,8 +132,7 @@ def _with_components(proposal: Mixture, posterior: Posterior, centres: np.ndarra
 
 
 def effective_size(log_weights: np.ndarray) -> float:
-    weights = shares(log_weights)[1]
-    return float(1 / (weights @ weights))
+    return float(1 / np.sum(softmax(log_weights) ** 2))
 
 
 def _tempered(log_weights: np.ndarray, least: float) -> np.ndarray:
@@ -142,12 +140,12 @@ def _tempered(log_weights: np.ndarray, least: float) -> np.ndarray:
     for power in 0.8 ** np.arange(80):
         if effective_size(power * log_weights) >= least:
             break
-    return shares(power * log_weights)[1]
+    return softmax(power * log_weights)
 
 
 def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Systematic resampling, which repeats a draw only if its weight demands it, in random order."""
-    cumulative = np.cumsum(shares(log_weights)[1])
+    cumulative = np.cumsum(softmax(log_weights))
     levels = (rng.uniform() + np.arange(count)) / count * cumulative[-1]
     return rng.permutation(np.searchsorted(cumulative, levels))
 
@@ -163,5 +161,5 @@ def pareto_k(log_weights: np.ndarray) -> float:
     grid = np.arange(30 + math.isqrt(count)) + 0.5
     rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / grid)) / (3 * excess[int(count / 4 + 0.5) - 1])
     shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
-    rate = shares(count * (np.log(-rates / shapes) - shapes - 1))[1] @ rates
+    rate = softmax(count * (np.log(-rates / shapes) - shapes - 1)) @ rates
     return float((np.log1p(-rate * excess).sum() + 5) / (count + 10))

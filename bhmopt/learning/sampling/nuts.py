@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
 from bhmopt.errors import FitError
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.mixture import Mixture, shares
+from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.pymc_library import INTERPRETED, arviz, pm, pt, pytensor
 from bhmopt.predictors.hybrid import Diagnostics
 
@@ -52,9 +53,9 @@ class Folded:
         if len(z) == 1 or value.max() == -np.inf:
             return value[0], gradient[0] @ modes.factors[0]
         log_q, slope_q = modes.log_density_and_gradient(z)
-        total, share = shares(np.log(modes.weights) + value - log_q)
-        slope = np.einsum("k,ki,kij->j", share, gradient - slope_q, modes.factors)
-        return float(total + modes.log_standard(u @ u)), slope - modes.precision(u @ u) * u
+        terms = np.log(modes.weights) + value - log_q
+        slope = np.einsum("k,ki,kij->j", softmax(terms), gradient - slope_q, modes.factors)
+        return float(logsumexp(terms) + modes.log_standard(u @ u)), slope - modes.precision(u @ u) * u
 
 
 class _Density(pytensor.graph.Op):
