@@ -10,7 +10,8 @@ from bhmopt.learning.calibration import problem
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.likelihood import Discrepancy, Observations
 from bhmopt.learning.posterior.priors import Prior
-from bhmopt.learning.sampling.importance import Weighted, resample
+from bhmopt.learning.sampling.importance import Weighted
+from bhmopt.learning.sampling.weights import resample
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
@@ -79,7 +80,7 @@ def _fit(
         sample = Weighted.draw(posterior, modes.mixture(), _PROPOSALS, rng)
         middle = (data.x.min(axis=0) + data.x.max(axis=0)) / 2
         probes = middle + spans * rng.uniform(-0.5, 0.5, (_PROBES, inputs))
-        candidates = np.vstack([z, sample.z[resample(sample.log_weights, _CANDIDATES, rng)]])
+        candidates = np.vstack([z, sample.z[resample(sample.log_weights, _CANDIDATES, rng)[0]]])
         z, inflation = _closest_member(posterior, likelihood, candidates, probes)
     process = likelihood.error(data.y[None], z[None, 1:])
     return replace(

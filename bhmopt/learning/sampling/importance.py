@@ -11,9 +11,9 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import covariance_factors
 from bhmopt.learning.sampling.flow import Blend, Flow
+from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed
 from bhmopt.predictors.hybrid import Diagnostics
 
-PARETO_LIMIT = 0.7
 _ROUNDS = 30  # by then NUTS would have been as quick
 _REMEMBERED_ROUNDS = 5  # older proposals are too poor to be worth evaluating again
 _MOST_COMPONENTS = 40  # more cost as much to evaluate as the posterior itself
@@ -73,12 +73,12 @@ def importance_sample(
         affordable = max(2 * wanted, 1.5 * rounds * size) + wanted * (rounds - 2) / 2
         while ready and (needed := wanted * len(sample.z) / sample.effective) < affordable:
             if sample.effective >= wanted:
-                k, chosen = pareto_k(sample.log_weights), resample(sample.log_weights, draws, rng)
-                if k > PARETO_LIMIT:
+                log_weights, k = smoothed(sample.log_weights)
+                if k > pareto_limit(len(log_weights)):
                     break
-                effective = min(draws**2 / np.sum(np.bincount(chosen) ** 2), sample.effective)
+                chosen, effective = resample(log_weights, draws, rng)
                 if effective >= draws / 2:
-                    return sample.z[chosen], Diagnostics("importance", float(effective), pareto_k=k)
+                    return sample.z[chosen], Diagnostics("importance", effective, pareto_k=k)
             more = np.clip(math.ceil(1.05 * needed) - len(sample.z), size // 4, len(sample.z))
             sample = sample.extended(Weighted.draw(posterior, proposal, more, rng))
         history = [*history[1 - _REMEMBERED_ROUNDS :], sample]
@@ -131,35 +131,9 @@ def _with_components(proposal: Mixture, posterior: Posterior, centres: np.ndarra
     return proposal.joined(Mixture(np.full(len(centres), 1 / len(centres)), centres, factors), share)
 
 
-def effective_size(log_weights: np.ndarray) -> float:
-    return float(1 / np.sum(softmax(log_weights) ** 2))
-
-
 def _tempered(log_weights: np.ndarray, least: float) -> np.ndarray:
     """The weights, raised to a power small enough to leave `least` effective draws, if any does."""
     for power in 0.8 ** np.arange(80):
         if effective_size(power * log_weights) >= least:
             break
     return softmax(power * log_weights)
-
-
-def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic resampling, which repeats a draw only if its weight demands it, in random order."""
-    cumulative = np.cumsum(softmax(log_weights))
-    levels = (rng.uniform() + np.arange(count)) / count * cumulative[-1]
-    return rng.permutation(np.searchsorted(cumulative, levels))
-
-
-def pareto_k(log_weights: np.ndarray) -> float:
-    """The shape of a generalised Pareto fit to the largest weights. Above 0.7, averages are unreliable.
-
-    This is the estimator of Zhang and Stephens (2009), as Pareto-smoothed importance sampling uses it.
-    """
-    count = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
-    largest = np.exp(np.sort(log_weights)[-count - 1 :] - log_weights.max())
-    excess = np.maximum(largest[1:] - largest[0], 1e-300)
-    grid = np.arange(30 + math.isqrt(count)) + 0.5
-    rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / grid)) / (3 * excess[int(count / 4 + 0.5) - 1])
-    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
-    rate = softmax(count * (np.log(-rates / shapes) - shapes - 1)) @ rates
-    return float((np.log1p(-rate * excess).sum() + 5) / (count + 10))

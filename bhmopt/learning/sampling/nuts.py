@@ -18,9 +18,11 @@ from bhmopt.learning.pymc_library import INTERPRETED, arviz, pm, pt, pytensor
 from bhmopt.predictors.hybrid import Diagnostics
 
 CHAINS = 4
-#: Target acceptance rate, tuning steps and thinning. The second is tried if the first fails its checks.
-_ATTEMPTS = ((0.85, 200, 1), (0.97, 500, 2))
-_R_HAT_LIMIT = 1.02
+#: Target acceptance rate, tuning steps and thinning. Each is tried if the one before fails its checks.
+_ATTEMPTS = ((0.85, 200, 1), (0.95, 300, 2), (0.98, 500, 4))
+# PyMC's own limits: on the rank-normalised split R̂, and on the effective draws of each chain.
+_R_HAT_LIMIT, _LEAST_EFFECTIVE = 1.01, 100
+# Fewer divergences than this move no quantile that is reported.
 _DIVERGENT_SHARE_LIMIT = 0.01
 
 
@@ -81,8 +83,8 @@ class _Density(pytensor.graph.Op):
 def nuts_sample(
     posterior: Posterior, modes: Mixture, draws: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, Diagnostics]:
-    """Draws, chain after chain, that pass the checks on R̂, effective size and divergences."""
-    folded, length = Folded(posterior, modes), max(250, math.ceil(draws / CHAINS))
+    """Draws, chain after chain, that pass the checks on R̂, bulk and tail effective size, and divergences."""
+    folded, length = Folded(posterior, modes), max(500, math.ceil(draws / CHAINS))
     for acceptance, tuning, thinning in _ATTEMPTS:
         u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
         z = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
@@ -90,7 +92,10 @@ def nuts_sample(
         with np.errstate(all="ignore"):
             r_hat = float(np.max([arviz.rhat(values) for values in by_chain]))
             effective = float(np.min([arviz.ess(values) for values in by_chain]))
-        mixed = r_hat <= _R_HAT_LIMIT and effective >= max(200, len(z) / 10)
+            tails = float(
+                np.min([arviz.ess(values, method="tail", prob=(0.05, 0.95)) for values in by_chain])
+            )
+        mixed = r_hat <= _R_HAT_LIMIT and min(effective, tails) >= max(_LEAST_EFFECTIVE * CHAINS, len(z) / 10)
         if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
             chains = 1 if draws % CHAINS else CHAINS
             checks = Diagnostics(
@@ -99,8 +104,9 @@ def nuts_sample(
             return z[np.arange(draws) * len(z) // draws], checks
     raise FitError(
         f"The posterior could not be sampled reliably: NUTS ended with R̂ {r_hat:.3f}, {effective:.0f} "
-        f"effective draws and {divergences} divergences. The data may not separate some parameters. Narrow "
-        "the priors, fix a parameter, or calibrate the combination that the data do determine."
+        f"effective draws ({tails:.0f} in the tails) and {divergences} divergences. The data may not "
+        "separate some parameters. Narrow the priors, fix a parameter, or calibrate the combination that "
+        "the data do determine."
     )
 
 

@@ -11,7 +11,7 @@ from bhmopt.learning.calibration import problem
 from bhmopt.learning.calibration.kriging import GammaNoise
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.priors import read_prior
-from bhmopt.learning.sampling import importance, nuts
+from bhmopt.learning.sampling import importance, nuts, weights
 from bhmopt.learning.sampling.flow import Flow
 from bhmopt.learning.sampling.nuts import arviz, pm, pytensor
 from bhmopt.predictors.glass_boxes.function import as_glass_box
@@ -95,9 +95,18 @@ def test_a_flow_draws_from_its_own_density_and_follows_a_banana():
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.6, 1.0])
-def test_pareto_k_finds_the_tail_of_pareto_weights(shape):
-    weights = st.genpareto(shape).rvs(200_000, random_state=0)
-    assert importance.pareto_k(np.log(weights)) == pytest.approx(shape, abs=0.1)
+def test_pareto_smoothing_finds_the_tail_and_agrees_with_arviz(shape):
+    logs = np.log(st.genpareto(shape).rvs(200_000, random_state=0))
+    own, k = weights.smoothed(logs)
+    assert k == pytest.approx(shape, abs=0.1)
+    if hasattr(arviz, "psislw"):
+        expected, expected_k = arviz.psislw(logs)
+        assert k == pytest.approx(expected_k)
+        assert np.ptp(own - expected) < 1e-6
+
+
+def test_few_draws_must_have_a_lighter_tail():
+    assert [weights.pareto_limit(count) for count in (100, 1000, 10_000)] == pytest.approx([0.5, 2 / 3, 0.7])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +136,7 @@ def test_a_discrete_pymc_prior_is_refused():
 def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, capfd):
     options = {"priors": {"a": st.norm(0.5, 1.5)}, "discrepancy": False, "seed": 0}
     expected = bo.calibrate(*TWO_MODES, **options).draws
-    monkeypatch.setattr(importance, "PARETO_LIMIT", -np.inf)
+    monkeypatch.setattr(importance, "pareto_limit", lambda count: -np.inf)
     monkeypatch.setattr(importance, "_ROUNDS", 3)
     with pytensor.config.change_flags(cxx=""):
         hybrid = bo.calibrate(*TWO_MODES, draws=1000, **options)
@@ -136,14 +145,29 @@ def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, 
     for name in expected:
         assert st.ks_2samp(hybrid.draws[name], expected[name]).statistic < 0.08
     assert float(arviz.rhat(hybrid.to_arviz()["posterior"]["a"].values)) < 1.02
+    assert hybrid.diagnostics.r_hat <= 1.01
     assert capfd.readouterr() == ("", "")
 
 
-def test_chains_that_fail_their_checks_raise(monkeypatch):
-    def stuck_apart(folded, acceptance, tuning, length, rng):
-        return rng.normal(size=(4, length, 2)) + np.arange(4)[:, None, None], 0
+def slightly_apart(u):
+    """R̂ is about 1.015."""
+    return u + 0.145 * np.arange(4)[:, None, None]
 
-    monkeypatch.setattr(nuts, "_run_chains", stuck_apart)
+
+def stuck_in_a_tail(u):
+    """Each half of each chain spends its share of time in the lower tail, but in one visit."""
+    halves = u.reshape(8, -1, 2)
+    halves[:, : halves.shape[1] // 20] = halves[:, : halves.shape[1] // 20] / 100 - 1.7
+    halves[halves < -1.6] *= np.where(np.nonzero(halves < -1.6)[1] < halves.shape[1] // 20, 1, 0.5)
+    return u
+
+
+@pytest.mark.parametrize("fault", [slightly_apart, stuck_in_a_tail])
+def test_chains_that_fail_their_checks_raise(monkeypatch, fault):
+    monkeypatch.setattr(nuts, "_ATTEMPTS", nuts._ATTEMPTS[:1])
+    monkeypatch.setattr(
+        nuts, "_run_chains", lambda *given: (fault(given[4].normal(size=(4, given[3], 2))), 0)
+    )
     with pytest.raises(bo.FitError, match="could not be sampled reliably"):
         bo.calibrate(shot, X, Y, priors={"inv_g": (0.001, 1)}, method="sequential", seed=0)
 
