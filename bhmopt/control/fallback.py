@@ -50,20 +50,13 @@ def _excess(block: TreeBlock, mismatch: Mismatch, paths: np.ndarray, past: np.nd
     """How far the inputs of `paths` (paths, stages, names) would pass the limits, with the mean mismatch."""
     system, goals = block.system, block.goals
     states, inputs, parameters = np.dsplit(paths, [len(system.states), system.input_columns.stop])
-    reached = roll_out(
-        system,
-        past,
-        states[0, 0],
-        inputs[:, :-1],
-        parameters[0],
-        lambda nominal, record: nominal + mismatch.expected(record),
-    )
+    reached = roll_out(system, past, states[0, 0], inputs[:, :-1], parameters[0], mismatch.expected)
     values = np.dstack([reached, inputs, parameters])
-    room, steps = mismatch.spread(np.vstack([past, paths[0, 0]])) / 2, 1e-4 * block.state_scales.read()
+    room = mismatch.spread(np.vstack([past, paths[0, 0]])) / 2
     total = np.zeros(len(paths))
     for limit, scale in zip(goals.limits, block.limit_scales.read(), strict=True):
         at = values[:, limit.stages].reshape(-1, len(system.names))
-        for side, formula in limit.sides.items():
-            excess = goals.evaluate(formula, at) + np.abs(goals.gradient(limit, side, at, steps)) @ room
+        for side in limit.sides.values():
+            excess = goals.evaluate(side, at) + np.abs(goals.gradient(side, at)[:, : len(room)]) @ room
             total += excess.clip(0).reshape(len(paths), -1).sum(axis=1) / scale
     return total

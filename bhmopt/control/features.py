@@ -48,11 +48,12 @@ def roll_out(
     start: np.ndarray,
     inputs: np.ndarray,
     parameters: np.ndarray,
-    adjust: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    mismatch: Callable[[np.ndarray], np.ndarray],
+    confine: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda following, _: following,
 ) -> np.ndarray:
     """The states (runs, steps + 1, states) under `inputs` (runs, steps, inputs).
 
-    `adjust(nominal, record)` gives each next state, from the nominal one and the last len(past) + 1 steps.
+    `mismatch` takes the last len(past) + 1 steps. `confine(following, last)` may change each next state.
     """
     runs, steps, _ = inputs.shape
     depth, size = len(past), len(start)
@@ -63,7 +64,6 @@ def roll_out(
     )
     with np.errstate(all="ignore"):
         for now in range(depth, depth + steps):
-            record[:, now + 1, :size] = adjust(
-                system.advance(record[:, now]), record[:, now - depth : now + 1]
-            )
+            following = system.advance(record[:, now]) + mismatch(record[:, now - depth : now + 1])
+            record[:, now + 1, :size] = confine(following, record[:, now, :size])
     return record[:, depth:, :size]

@@ -9,6 +9,7 @@ import numpy as np
 from bhmopt.dynamics.system import Bound, System, columns_of
 from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
+from bhmopt.expressions.derivatives import values_and_gradients
 
 Function = Callable[..., Any] | None
 
@@ -20,8 +21,6 @@ class Limit:
     name: str
     sides: dict[str, Formula]
     stages: range
-    #: The state's position, if this is a state's own lower and upper limit.
-    state: int | None = None
     terminal: bool = False
 
 
@@ -69,17 +68,14 @@ class Goals:
             stages + probabilities[decisions:] @ self.evaluate(self.terminal_cost, values[decisions:])
         )
 
-    def gradient(self, limit: Limit, side: str, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """A side's slopes (rows, len(steps)) along the first names, by central differences."""
-        if limit.state is not None:
-            slopes = np.zeros((len(values), len(steps)))
-            slopes[:, limit.state] = 1.0 if side == "upper" else -1.0
-            return slopes
-        shifts = np.eye(len(steps), values.shape[1]) * steps[:, None]
-        above, below = self.evaluate(
-            limit.sides[side], values[:, None] + np.array([shifts, -shifts])[:, None]
-        )
-        return np.nan_to_num((above - below) / (2 * steps), posinf=0, neginf=0)
+    def gradient(self, side: Formula, values: np.ndarray) -> np.ndarray:
+        """The slopes (rows, names) of a limit's `side`; zero where they are not finite."""
+        slopes = np.zeros(values.shape)
+        for name, slope in values_and_gradients(side, columns_of(values, self.names), self.names)[""][
+            1
+        ].items():
+            slopes[:, self.names.index(name)] = slope
+        return np.nan_to_num(slopes, posinf=0, neginf=0)
 
 
 def _cost(function: Function, names: tuple[str, ...], role: str) -> Formula:
@@ -99,7 +95,7 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
     for state, (lower, upper) in system.states.items():
         bounds = {"lower": (lower, -1), "upper": (upper, 1)}
         if sides := {key: side(state, *bound) for key, bound in bounds.items() if bound[0] is not None}:
-            yield Limit(state, sides, stages, system.names.index(state))
+            yield Limit(state, sides, stages)
 
 
 def _conditions(

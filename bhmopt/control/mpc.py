@@ -11,7 +11,7 @@ from bhmopt.checks import by_name, not_finite, real_number, vector, whole_number
 from bhmopt.control.fallback import blind_inputs, checked_fallback, predicted_state
 from bhmopt.control.goals import Function, Goals
 from bhmopt.control.memory import Memory
-from bhmopt.control.options import choose_treatment
+from bhmopt.control.options import TREATMENT_OPTIONS, choose_treatment
 from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
 from bhmopt.control.planning.planner import Planner
@@ -24,6 +24,7 @@ from bhmopt.display import Report
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, ModelError, SolveError
 from bhmopt.predictors.base import Predictor
+from bhmopt.solver.attempts import AttemptLog
 from bhmopt.tables import listing, numeric_table
 
 
@@ -91,17 +92,7 @@ class ScenarioTreeMPC(Report):
         horizon = whole_number(horizon, "horizon", least=1)
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
             raise ModelError(f"robust_horizon ({robust_horizon}) cannot exceed horizon ({horizon}).")
-        options = {
-            "branches": branches,
-            "multiplier": multiplier,
-            "risk": risk,
-            "noise": noise,
-            "mismatch_bounds": mismatch_bounds,
-            "bias_gain": bias_gain,
-            "widen": widen,
-            "sensor_noise": sensor_noise,
-            "update_every": update_every,
-        }
+        options = {name: value for name, value in locals().items() if name in TREATMENT_OPTIONS}
         self._treatment, self.risk = choose_treatment(system, mismatch, treatment, options)
         self.tree = Tree.grow(len(self._treatment.probabilities), horizon, robust_horizon)
         if move_penalty is not None:
@@ -174,7 +165,7 @@ class ScenarioTreeMPC(Report):
             gaps += not_finite(acted, list(system.inputs))
             unrecorded = memory.record is None and not gaps
             memory = memory.at_rest(measured, acted, schedule) if unrecorded else memory.corrected(acted)
-        self._planner.optimizer.solves = 0
+        self._planner.optimizer.attempts = AttemptLog()
         # A wild reading may overflow on its way to a failed solve, which is then reported.
         with np.errstate(all="ignore"):
             if gaps:
@@ -256,7 +247,7 @@ class ScenarioTreeMPC(Report):
         return Step(
             inputs=dict(zip(system.inputs, inputs.tolist(), strict=True)),
             parameters=dict(zip(system.parameters, schedule[0].tolist(), strict=True)),
-            solves=self._planner.optimizer.solves,
+            attempts=self._planner.optimizer.attempts,
             **details,
         )
 

@@ -39,6 +39,7 @@ OPTIONS = {
     "embedded": _ADAPTIVE,
     "frozen": _COMMON | {"mismatch_bounds": {}, "update_every": None},
 }
+TREATMENT_OPTIONS = {name for options in OPTIONS.values() for name in options}
 
 
 def choose_treatment(

@@ -1,13 +1,14 @@
 """What one step of the controller returns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import pandas as pd
 
 from bhmopt.control.planning.optimizer import Violation
 from bhmopt.display import Report
+from bhmopt.solver.attempts import AttemptLog
 
 Status = Literal["optimal", "limit violated", "unsettled", "solve failed", "bad measurement"]
 
@@ -32,7 +33,8 @@ class Step(Report):
     violations: tuple[Violation, ...] = ()
     #: The plan's expected stage and terminal costs.
     cost: float = math.nan
-    solves: int = 0
+    #: Each solve that the step took, with its status and time.
+    attempts: AttemptLog = field(default_factory=AttemptLog, compare=False)
     #: The share of the last 50 measurements that fell within the branches.
     coverage: float = math.nan
     #: The largest factor by which recent errors have raised an output's standard deviation.
@@ -44,6 +46,10 @@ class Step(Report):
     def ok(self) -> bool:
         """False if the solve failed or a limit cannot be held."""
         return self.status == "optimal"
+
+    @property
+    def solves(self) -> int:
+        return len(self.attempts)
 
     def _report(self) -> list[str | pd.DataFrame]:
         inputs = ", ".join(f"{name} = {value:.5g}" for name, value in self.inputs.items())

@@ -88,12 +88,12 @@ class Tracker:
     def variances(self, model: Linearization) -> np.ndarray:
         """The variances (points, outputs) of the true next state about its prediction."""
         noise = np.diagonal(model.noise_covariance, axis1=1, axis2=2) * self.tuning.noise
-        doubt = np.diagonal(model.model_covariance, axis1=1, axis2=2).clip(1e-200)
+        uncertainty = np.diagonal(model.model_covariance, axis1=1, axis2=2).clip(1e-200)
         sensor, A = self.tuning.sensor_variance, self._transition
         process = np.maximum(noise - sensor - A**2 @ sensor, _LEAST_PROCESS_SHARE * noise)
         # Sensor noise also reaches a filtered state through the bias.
         gain = self.tuning.bias_gain
-        return doubt + process + gain / (2 - gain) * sensor + np.diagonal(A @ self._covariance @ A.T)
+        return uncertainty + process + gain / (2 - gain) * sensor + np.diagonal(A @ self._covariance @ A.T)
 
     def half_widths(self, variances: np.ndarray) -> np.ndarray:
         """The distance from the mean to the outermost branch."""

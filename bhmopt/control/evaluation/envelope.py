@@ -16,7 +16,7 @@ from bhmopt.predictors.base import Predictor
 from bhmopt.tables import listing, named_table, numeric_table
 
 MAX_ENTRIES = 100_000_000
-_MEMBERS_A_STEP = 10
+_MEMBERS_A_STEP = 10  # each costs a call, and they are drawn anew at every step
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,7 +58,7 @@ def trajectory_envelope(
 ) -> Envelope:
     """Run `samples` trajectories from `start` under the table `inputs`, drawing the mismatch anew each step.
 
-    `inputs` has a row a step, and may also give parameters. `noise=False` draws only the model's own doubt.
+    `inputs` has a row a step, and may also give parameters. `noise=False` draws only the model's uncertainty.
     """
     whole_number(samples, "samples", least=2)
     state = finite_vector(start, list(system.states), "start")
@@ -72,8 +72,8 @@ def trajectory_envelope(
     features, matrix = Features.of(system, predictor.inputs), system.mismatch_matrix(predictor.outputs)
     rng = np.random.default_rng(seed)
 
-    def disturb(nominal: np.ndarray, record: np.ndarray) -> np.ndarray:
-        return nominal + _draw(predictor, features.latest(record), noise, rng) @ matrix.T
+    def disturb(record: np.ndarray) -> np.ndarray:
+        return _draw(predictor, features.latest(record), noise, rng) @ matrix.T
 
     past = np.tile(np.concatenate([state, moves[0], parameters[0]]), (features.depth, 1))
     paths = roll_out(

@@ -16,6 +16,7 @@ from bhmopt.checks import real_number, whole_number
 from bhmopt.control.evaluation.simulation import Plant, Schedule, closed_loop
 from bhmopt.control.mpc import ScenarioTreeMPC
 from bhmopt.display import Report
+from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 
 # Each task compiles its own copy of the controller. Fixed, so that results are the same on every executor.
@@ -100,16 +101,14 @@ def _run_task(task: tuple[bytes, range]) -> list[dict[str, Any]]:
         for_start, for_run = np.random.SeedSequence(seed, spawn_key=(number,)).spawn(2)
         state = start(np.random.default_rng(for_start)) if callable(start) else start
         run = closed_loop(mpc, plant, state, steps, noise, until, parameters, for_run)
-        rows.append(
-            {"controller": name, "run": number} | _outcome(run, list(mpc.system.states), mpc.system.dt)
-        )
+        rows.append({"controller": name, "run": number} | _outcome(run, mpc.system))
     return rows
 
 
-def _outcome(run: pd.DataFrame, states: list[str], dt: float) -> dict[str, Any]:
+def _outcome(run: pd.DataFrame, system: System) -> dict[str, Any]:
     violated = run["violated"].iloc[1:]
     outcome = {
-        "time": len(violated) * dt,
+        "time": len(violated) * system.dt,
         "steps": len(violated),
         "finished": run.attrs["finished"],
         "violated": bool(violated.any()),
@@ -117,10 +116,7 @@ def _outcome(run: pd.DataFrame, states: list[str], dt: float) -> dict[str, Any]:
         "failed_solves": int((run["status"] == "solve failed").sum()),
         "recursively_feasible": run.attrs["recursively_feasible"],
     }
-    for name in states:
-        outcome |= {
-            f"{name}_min": run[name].min(),
-            f"{name}_max": run[name].max(),
-            f"{name}_final": run[name].iloc[-1],
-        }
+    for name in system.states:
+        values = {"min": run[name].min(), "max": run[name].max(), "final": run[name].iloc[-1]}
+        outcome |= {f"{name}_{key}": value for key, value in values.items()}
     return outcome

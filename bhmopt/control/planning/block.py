@@ -14,7 +14,7 @@ from bhmopt.control.planning.tree import Tree
 from bhmopt.dynamics.collocation import radau_matrix
 from bhmopt.dynamics.system import System, columns_of
 from bhmopt.expressions import BlockAlgebra, Formula, objects
-from bhmopt.solver.repeated.parametric import read_values, write_values
+from bhmopt.solver.pyomo_internals import read_values, write_values
 
 #: Slack is in percent of a limit's scale, and each percent costs as much as ten times the cost's own range.
 PERCENT = 100.0
@@ -84,7 +84,7 @@ class TreeBlock:
 
     def features(self, features: Features, values: np.ndarray, past: np.ndarray) -> np.ndarray:
         """A predictor's inputs at each node with an input. `past` holds the earlier steps, oldest first."""
-        return np.vstack([values, past])[self.tree.ancestors(features.lags), features.columns]
+        return np.vstack([values, past])[self.tree.ancestors(features.lags)[self.decisions], features.columns]
 
     def finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
         """Add the equations, the limits and the objective, given the `mismatch` (nodes − 1, states).
@@ -110,7 +110,7 @@ class TreeBlock:
 
     def pull_towards(self, values: np.ndarray, weights: np.ndarray) -> None:
         """Penalise each input's squared distance from the plan `values` by its weight."""
-        self.anchors.write(values[self.decisions, self.system.input_columns])
+        self.last_plan.write(values[self.decisions, self.system.input_columns])
         self.damping.write(weights)
 
     def start_from(self, values: np.ndarray) -> None:
@@ -134,9 +134,8 @@ class TreeBlock:
         self.state_scales.write(states)
         # The root is fixed, and Pyomo's writer warns of a factor on a fixed variable.
         groups = [(self.states.symbols[1:], states), (self.inputs.symbols, inputs)]
-        for symbols, scales in groups + (
-            [(self.inner_states.symbols, states)] if self.system.continuous else []
-        ):
+        groups += [(self.inner_states.symbols, states)] if self.system.continuous else []
+        for symbols, scales in groups:
             factors = np.broadcast_to(1 / scales, symbols.shape).ravel().tolist()
             self.model.scaling_factor.update(zip(symbols.flat, factors, strict=True))
 
@@ -191,12 +190,10 @@ class TreeBlock:
         values = self.symbols[[node for node, *_ in rows]]
         if margins:
             self._add_margins(values, rows, [side for side, count in sides for _ in range(count)])
-        groups = np.split(values, np.cumsum([count for _, count in sides], dtype=int))
-        excesses = (
-            excess
-            for (side, _), at in zip(sides, groups, strict=False)
-            for excess in self._evaluate(side, at)[""]
+        groups = zip(
+            sides, np.split(values, np.cumsum([count for _, count in sides], dtype=int)), strict=False
         )
+        excesses = (excess for (side, _), at in groups for excess in self._evaluate(side, at)[""])
         inequalities = {
             row: excess / m.limit_scale[row[1]] - m.slack[row[:2]] / PERCENT <= 0
             for row, excess in zip(rows, excesses, strict=True)
@@ -210,10 +207,7 @@ class TreeBlock:
         """Add a parameter to each state in `values` (rows, names) that its row's formula uses."""
         states = list(self.system.states)
         used = [
-            (k, j)
-            for k, side in enumerate(formulas)
-            for j, name in enumerate(states)
-            if name in side.arguments
+            (k, j) for k, side in enumerate(formulas) for j, x in enumerate(states) if x in side.arguments
         ]
         self._shifted = tuple(np.array(used, dtype=int).reshape(-1, 2).T)
         self._margins = self.parameter("margin", [(*rows[k], states[j]) for k, j in used])
@@ -234,9 +228,11 @@ class TreeBlock:
             weights[:count, None] * move_weights * (inputs - earlier) ** 2,
         ]
         if damping:
-            self.anchors = self.parameter("anchor", self.decisions, names)
+            self.last_plan = self.parameter("last_plan", self.decisions, names)
             self.damping = self.parameter("damping", names)
-            terms.append(weights[:count, None] * self.damping.symbols * (inputs - self.anchors.symbols) ** 2)
+            terms.append(
+                weights[:count, None] * self.damping.symbols * (inputs - self.last_plan.symbols) ** 2
+            )
         return [term for group in terms for term in group.ravel()]
 
     def _cost(self, name: str, cost: Formula, nodes: range, weights: np.ndarray) -> list[np.ndarray]:

@@ -1,7 +1,5 @@
 """Find the kinks of a cost that a smooth solver can be spared: abs and maximum, where they add to it."""
 
-from collections.abc import Iterator
-
 from bhmopt.expressions import Formula
 
 #: A coefficient and the formula that it multiplies.
@@ -16,7 +14,7 @@ def split_kinks(cost: Formula) -> tuple[list[Piece], list[tuple[Piece, Piece]]]:
         return coefficient, Formula(steps, {"": position}).pruned()
 
     smooth, pairs = [], []
-    for coefficient, position in _terms(cost, 1.0, cost.results[""]):
+    for coefficient, position in cost.summands():
         operation, *operands = steps[position]
         # bo.maximum(a, b) is recorded as where(b ≤ a, a, b), and bo.minimum as where(a ≤ b, a, b).
         ordered = operands[:0:-1] if coefficient > 0 else operands[1:]
@@ -27,19 +25,3 @@ def split_kinks(cost: Formula) -> tuple[list[Piece], list[tuple[Piece, Piece]]]:
         else:
             smooth.append(piece(coefficient, position))
     return smooth, pairs
-
-
-def _terms(cost: Formula, coefficient: float, position: int) -> Iterator[tuple[float, int]]:
-    operation, *operands = cost.steps[position]
-    if operation == "add":
-        for operand in operands:
-            yield from _terms(cost, coefficient, operand)
-    elif operation == "negative":
-        yield from _terms(cost, -coefficient, operands[0])
-    elif operation == "multiply" and cost.steps[operands[0]][0] == "constant":
-        yield from _terms(cost, coefficient * cost.steps[operands[0]][1], operands[1])
-    elif operation in ("multiply", "divide") and cost.steps[operands[1]][0] == "constant":
-        factor = cost.steps[operands[1]][1]
-        yield from _terms(cost, coefficient * factor ** (1 if operation == "multiply" else -1), operands[0])
-    else:
-        yield coefficient, position

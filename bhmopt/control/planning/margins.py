@@ -11,7 +11,7 @@ import numpy as np
 from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.survey import Survey
 
-_TOLERANCE = 0.03
+_TOLERANCE = 0.03  # of a margin: 0.1σ in 3σ, as for the predictor's mean
 
 
 class Margins(NamedTuple):
@@ -44,15 +44,12 @@ def missing_margins(
     Shifting the states, rather than the limit, also counts the limit's curvature.
     """
     goals, tree, size = block.goals, block.tree, len(scales.states)
-    sides = [
-        (limit, side, nodes)
-        for limit, nodes in zip(goals.limits, block.limit_nodes, strict=True)
-        for side in limit.sides
-    ]
+    pairs = zip(goals.limits, block.limit_nodes, strict=True)
+    sides = [(side, nodes) for limit, nodes in pairs for side in limit.sides.values()]
     if not sides:
         return Margins(np.zeros((0, size)), np.zeros((0, size)), np.zeros(0))
-    nodes, steps = np.concatenate([at for *_, at in sides]), 1e-4 * scales.states
-    gradients = np.vstack([goals.gradient(limit, side, values[at], steps) for limit, side, at in sides])
+    nodes = np.concatenate([at for _, at in sides])
+    gradients = np.vstack([goals.gradient(side, values[at])[:, :size] for side, at in sides])
     powers = [np.eye(size)]
     for _ in range(1, tree.horizon):
         powers.append(powers[-1] @ slopes[:, :size])

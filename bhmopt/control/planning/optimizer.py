@@ -1,7 +1,7 @@
 """Solve the tree so that limits come first and the cost second, whatever the cost's units."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
@@ -9,15 +9,18 @@ import pyomo.environ as pyo
 from bhmopt.control.planning.block import PERCENT, TreeBlock
 from bhmopt.control.planning.survey import Survey
 from bhmopt.errors import SolveError
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
-from bhmopt.solver.repeated.parametric import SUCCESS, ParametricSolver, read_values, write_values
+from bhmopt.solver.pyomo_internals import read_values, write_values
+from bhmopt.solver.repeated.parametric import ParametricSolver
 
 #: The solver sees the cost's range as this much.
 COST_RANGE = 10.0
 #: An excess below this share of the limit's scale is rounding.
 LIMIT_TOLERANCE = 1e-6
 _SLACK_TOLERANCE = PERCENT * LIMIT_TOLERANCE
-_CONCESSION, _CONCESSIONS = 1e-3, 4
+_CONCESSION, _CONCESSIONS = 1e-3, 4  # together, as far as double precision can resolve the cost
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class Violation:
         return f"{self.name!r} is beyond its limit by {self.amount:.4g} at stage {self.stage}"
 
 
+class _Solved(NamedTuple):
+    optimal: bool
+    status: str
+    iterations: int
+    weight: float
+    penalty: float
+    #: Whether a lower weight on the cost may yet lower the slacks' `penalty`.
+    falling: bool = True
+
+
 class Optimizer:
     """An exact penalty: a solution with no slack solves the problem with hard limits.
 
@@ -41,8 +54,7 @@ class Optimizer:
     def __init__(self, block: TreeBlock, solver: Any) -> None:
         self.block = block
         self.solver = ParametricSolver(block.model) if solver is None else _PyomoSolver(block.model, solver)
-        self.solves = 0
-        self._weight = 1.0
+        self.attempts, self._weight = AttemptLog(), 1.0
 
     def rescale(self, scales: Survey) -> None:
         self.block.scale_variables(scales.states, scales.inputs)
@@ -52,23 +64,28 @@ class Optimizer:
 
     def solve(self) -> None:
         """Leave the solution in the block, or raise `SolveError`."""
-        weight = self._weight
-        status = self._solve(weight)
         # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
-        if status != SUCCESS and self._solve(weight * _CONCESSION**2) == SUCCESS:
-            if self._penalty():
-                return
-            status = self._solve(weight)
-        if status != SUCCESS:
-            raise SolveError(f"The solver stopped with the status {status}.")
-        for _ in range(_CONCESSIONS):
-            if not (before := self._penalty()) or self._solve(weight * _CONCESSION) != SUCCESS:
-                break
-            if self._penalty() > before * (1 - 1e-6):
-                break
-            weight *= _CONCESSION
-        if not self._penalty():
-            self._weight = weight
+        full, least = self._weight, self._weight * _CONCESSION**2
+        ladder = [
+            SolveAttempt("plan", lambda _: self._solve(full)),
+            SolveAttempt("limits first", lambda _: self._solve(least)._replace(falling=False)),
+            SolveAttempt(
+                "plan again",
+                lambda _: self._solve(full),
+                lambda k: k.optimal and not (k.falling or k.penalty),
+                bool,
+            ),
+            *[
+                SolveAttempt(
+                    "lower cost weight", self._concede, lambda k: k.optimal and k.falling and k.penalty > 0
+                )
+            ]
+            * _CONCESSIONS,
+        ]
+        if not (kept := self.attempts.run(ladder)).optimal:
+            raise SolveError(f"The solver stopped with the status {kept.status}.")
+        if kept.falling and not kept.penalty:
+            self._weight = kept.weight
 
     def violations(self) -> tuple[Violation, ...]:
         """The limits that the solution breaks, earliest stage first."""
@@ -81,21 +98,23 @@ class Optimizer:
             worst[key] = max(worst.get(key, 0.0), amount)
         return tuple(Violation(name, stage, amount) for (stage, name), amount in sorted(worst.items()))
 
-    def _solve(self, weight: float) -> str:
-        self.solves += 1
+    def _solve(self, weight: float) -> _Solved:
         self.block.cost_weight.write(weight)
-        return self.solver.solve()
+        status, slacks = self.solver.solve(), self.block.slacks.read()
+        penalty = float(self.block.slack_weights @ (slacks * (slacks > _SLACK_TOLERANCE)))
+        iterations = sum(attempt.iterations for attempt in self.solver.attempts)
+        return _Solved(status == SUCCESS, status, iterations, weight, penalty)
 
-    def _penalty(self) -> float:
-        slacks = self.block.slacks.read()
-        return float(self.block.slack_weights @ (slacks * (slacks > _SLACK_TOLERANCE)))
+    def _concede(self, kept: _Solved) -> _Solved:
+        new = self._solve(kept.weight * _CONCESSION)
+        return new._replace(falling=new.optimal and new.penalty <= kept.penalty * (1 - 1e-6))
 
 
 class _PyomoSolver:
     """Any solver of Pyomo's, by name or as an object, behind the calls of `ParametricSolver`."""
 
     def __init__(self, model: Any, solver: Any) -> None:
-        self.model, self.given = model, solver
+        self.model, self.given, self.attempts = model, solver, AttemptLog()
         self.solver = (
             solver
             if hasattr(solver, "solve") and not hasattr(solver, "available")
@@ -123,4 +142,4 @@ class _PyomoSolver:
         if outcome.optimal:
             return SUCCESS
         write_values(variables, np.nan_to_num(before))
-        return outcome.reason
+        return outcome.status

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import least_squares
 
 from bhmopt.control.features import Features, roll_out
 from bhmopt.control.goals import Goals, Limit
@@ -13,11 +14,12 @@ from bhmopt.errors import DataError, SolveError
 
 #: What a model or a predictor raises at values that it cannot take.
 FAILURES = SolveError, DataError, np.linalg.LinAlgError
-_RANDOM_TRIALS = 24
+_RANDOM_TRIALS = 24  # enough to find each scale within a factor of two or so
 # Over more steps, an unstable or integrating model would swamp the effect of a single move.
 _LOOKAHEAD = 5
 # The sizes at which an input is tried, as shares of its range, to find how much of the range it needs.
 _RUNGS = np.append(0.0, np.logspace(-12, 12, 49))
+# An input's scale is ten times what it needs, if its range is so much wider that it would cost accuracy.
 _HEADROOM, _NEEDLESS_RANGE = 10.0, 300.0
 
 
@@ -106,11 +108,9 @@ def survey(situation: Situation) -> Survey:
     best = values[trials.best(state_scales)]
     scales = np.concatenate([state_scales, input_scales])
     # Where the inputs have little say in a large cost, its slopes in the states must stay within reason too.
+    nudged = best[-1] + np.eye(len(scales), best.shape[1]) * 1e-3 * scales[:, None]
     steepness = sum(
-        _span(
-            goals.evaluate(formula, best[-1] + np.eye(len(scales), best.shape[1]) * 1e-3 * scales[:, None]), 0
-        )
-        for formula in (goals.stage_cost, goals.terminal_cost)
+        _span(goals.evaluate(part, nudged), 0) for part in (goals.stage_cost, goals.terminal_cost)
     )
     return Survey(
         state_scales,
@@ -127,15 +127,14 @@ def _run(situation: Situation, inputs: np.ndarray) -> _Trials:
     limits = np.array([system.bounds(system.states, stage) for stage in parameters[1:]])
     reached: list[np.ndarray] = []
 
-    def confine(nominal: np.ndarray, record: np.ndarray) -> np.ndarray:
-        following = nominal + mismatch.expected(record)
+    def confine(following: np.ndarray, last: np.ndarray) -> np.ndarray:
         reached.append(np.where(np.isfinite(following), following, np.nan))
-        held = np.where(np.isfinite(following), following, record[:, -1, : len(state)])
+        held = np.where(np.isfinite(following), following, last)
         # A limit that no trial can meet gives way to the nearest trial.
         lower, upper = limits[len(reached) - 1]
         return held.clip(np.minimum(lower, held.max(axis=0)), np.maximum(upper, held.min(axis=0)))
 
-    states = roll_out(system, past, state, inputs[:, :-1], parameters, confine)
+    states = roll_out(system, past, state, inputs[:, :-1], parameters, mismatch.expected, confine)
     values = np.dstack([states, inputs, np.broadcast_to(parameters, (len(states), *parameters.shape))])
     stage_costs = goals.evaluate(goals.stage_cost, values[:, :-1]).cumsum(axis=1)
     costs = stage_costs + goals.evaluate(goals.terminal_cost, values[:, 1:])
@@ -186,13 +185,10 @@ def holding_inputs(
     lagged = np.isin(np.arange(len(state)), features.columns)
     if not features.depth or not np.all(lower < upper):
         return (lower + upper) / 2
-    from scipy.optimize import least_squares
 
     def drift(fraction: np.ndarray) -> np.ndarray:
-        record = np.tile(
-            np.concatenate([state, lower + fraction * (upper - lower), parameters]),
-            (1, features.depth + 1, 1),
-        )
+        row = np.concatenate([state, lower + fraction * (upper - lower), parameters])
+        record = np.tile(row, (1, features.depth + 1, 1))
         change = system.advance(record[:, -1]) + mismatch.expected(record) - state
         return np.nan_to_num(change[0, lagged | ~lagged.any()], posinf=0, neginf=0)
 
@@ -205,7 +201,7 @@ def holding_inputs(
 
 def _limit_scale(goals: Goals, limit: Limit, values: np.ndarray, scales: np.ndarray) -> float:
     """How far the limit moves when each state and input moves by its own scale."""
-    slopes = goals.gradient(limit, next(iter(limit.sides)), values[:, 1], 1e-4 * scales)
+    slopes = goals.gradient(next(iter(limit.sides.values())), values[:, 1])[:, : len(scales)]
     return float(_first_positive(np.median(np.abs(slopes) @ scales)))
 
 

@@ -22,8 +22,9 @@ from bhmopt.tables import listing, numeric_table
 
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
 ROOT_TOLERANCE = 0.1
-_LATER_TOLERANCE = 0.5
+_LATER_TOLERANCE = 0.5  # later steps are planned again before they happen
 MAX_EMBEDDED = 2_000
+# Most plans settle in two passes. By the twelfth, the pull towards the last plan is overwhelming.
 _PASSES, _UNDAMPED_PASSES, _HIGHEST_LASTING_LEVEL = 12, 2, 6
 
 
@@ -148,9 +149,8 @@ class Frozen(Learned):
         if isinstance(tracker.predictor, ScenarioGrid):
             return tracker.predictor.lookup(features)
         model = tracker.predictor.linearize(features[None])
-        return model.mean + self.directions * tracker.half_widths(
-            tracker.variances(model)
-        ), self.probabilities
+        half_widths = tracker.half_widths(tracker.variances(model))
+        return model.mean + self.directions * half_widths, self.probabilities
 
 
 class _Linearization(NamedTuple):

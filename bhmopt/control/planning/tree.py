@@ -25,21 +25,17 @@ class Tree:
 
     @classmethod
     def grow(cls, branches: int, horizon: int, robust_horizon: int) -> "Tree":
-        nodes, width = 1, 1
-        for stage in range(horizon):
-            width *= branches if stage < robust_horizon else 1
-            nodes += width
-            if nodes > MAX_NODES:
+        rows = [(-1, 0, -1)]
+        for node, (_, stage, branch) in enumerate(rows):
+            if stage < horizon:
+                followed = range(branches) if stage < robust_horizon else [max(branch, 0)]
+                rows += [(node, stage + 1, child) for child in followed]
+            if len(rows) > MAX_NODES:
                 raise LimitError(
                     f"A tree of {branches} branches, horizon {horizon} and robust horizon {robust_horizon} "
-                    f"has {nodes:,} nodes by stage {stage + 1}, over the limit of {MAX_NODES:,}. Lower "
+                    f"passes the limit of {MAX_NODES:,} nodes at stage {stage + 1}. Lower "
                     "robust_horizon (1 or 2 is usual), the number of branches or the horizon."
                 )
-        rows = [(-1, 0, -1)]
-        for node in range(nodes - width):
-            _, stage, branch = rows[node]
-            followed = range(branches) if stage < robust_horizon else [max(branch, 0)]
-            rows += [(node, stage + 1, child) for child in followed]
         parents, stages, arrivals = np.array(rows).T
         return cls(parents, stages, arrivals, robust_horizon)
 
@@ -57,22 +53,16 @@ class Tree:
 
     def probabilities(self, branches: np.ndarray) -> np.ndarray:
         """The probability of reaching each node, from those of the `branches`."""
-        result = np.where((self.stage > 0) & (self.stage <= self.robust_horizon), branches[self.branch], 1.0)
-        for stage in range(2, self.horizon + 1):
-            nodes = self.stage == stage
-            result[nodes] *= result[self.parent[nodes]]
-        return result
+        chances = np.where((self.stage > 0) & (self.stage <= self.robust_horizon), branches[self.branch], 1.0)
+        return chances[self.ancestors(np.arange(self.horizon)).clip(0)].prod(axis=1)
 
     def paths(self) -> np.ndarray:
         """The nodes (leaves, horizon + 1) on the way from the root to each leaf."""
-        levels = [np.arange(self.decisions, len(self))]
-        for _ in range(self.horizon):
-            levels.append(self.parent[levels[-1]])
-        return np.array(levels[::-1]).T
+        return self.ancestors(np.arange(self.horizon, -1, -1))[self.decisions :]
 
     def ancestors(self, lags: np.ndarray) -> np.ndarray:
-        """For each node with an input, the node `lags` steps earlier; −1, −2, … are times before now."""
-        levels = [np.arange(self.decisions)]
+        """For each node, the node `lags` steps earlier; −1, −2, … are times before now."""
+        levels = [np.arange(len(self))]
         for _ in range(lags.max(initial=0)):
             levels.append(np.where(levels[-1] > 0, self.parent[levels[-1].clip(0)], levels[-1] - 1))
         return np.array(levels)[lags].T
