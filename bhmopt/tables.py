@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,29 @@ from bhmopt.errors import DataError, ModelError
 
 _DECIMAL_COMMA = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
 _GROUPED_THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
+# Digits and no letters, however mistyped, or a number with an exponent.
+_NUMBER_LIKE = re.compile(r"[\W_]*\d[\W\d_]*([eE][+-]?\d+)?")
+_NUMBER_AND_UNIT = re.compile(r"\W*\d[\d.,]*(.*)")
+_TRUTH = {"true": "1", "false": "0"}
+MAX_LEVELS = 50  # each level is an input of its own, and a column with more is a name or a note
+
+#: The levels of each categorical column, by its name.
+Levels = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRows:
+    """Clean inputs and outputs, with each row's run. `training_rows` reads them."""
+
+    #: Floats. A categorical column holds the position of each row's level in `levels`.
+    x: pd.DataFrame
+    y: pd.DataFrame
+    levels: dict[str, tuple[str, ...]]
+    #: Each row's position in `run_labels`, or None if no runs were declared.
+    runs: np.ndarray | None
+    run_labels: tuple[str, ...]
+    #: Where each row stood in the user's `X`, which may have had empty rows.
+    positions: np.ndarray
 
 
 def listing(names: Iterable[Any]) -> str:
@@ -25,16 +49,18 @@ def numeric_table(
     columns: Sequence[str] | None = None,
     allow_missing: bool = False,
     keep_empty_rows: bool = False,
+    levels: Levels | None = None,
 ) -> pd.DataFrame:
     """Return a float copy of `table`, which error messages call `role`.
 
     With `columns`, only those are read, in that order. Wholly empty rows are dropped unless
     `keep_empty_rows`, which leaves them as NaN. Any other gap is an error unless `allow_missing`.
+    A column that has `levels` is read as the position of each row's level.
     """
     frame = named_table(table, role, columns=columns)
     # Emptiness is judged on every column, so that a gap in the wanted ones is not taken for a blank line.
     empty = _empty_rows(_as_frame(table, role))
-    numbers = _numbers(frame, role)
+    numbers = _numbers(frame, role, levels or {})
     if empty.all():
         raise DataError(f"{role} has no rows.")
     if not allow_missing:
@@ -49,9 +75,10 @@ def paired_tables(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     allow_missing_outputs: bool = False,
+    levels: Levels | None = None,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return inputs and outputs as float tables with the same rows."""
-    x = numeric_table(X, "X", columns=inputs, keep_empty_rows=True)
+    x = numeric_table(X, "X", columns=inputs, keep_empty_rows=True, levels=levels)
     y = numeric_table(Y, "Y", columns=outputs, allow_missing=True, keep_empty_rows=True)
     if not x.index.equals(y.index):
         x, y = _without_blank_lines(x, y), _without_blank_lines(y, x)
@@ -65,6 +92,78 @@ def paired_tables(
         raise DataError(f"Y has no values in the column {listing(unmeasured)}.")
     measured = y.notna().any(axis=1).to_numpy()
     return x[measured], y[measured]
+
+
+def training_rows(X: Any, Y: Any, *, runs: Any = None, allow_missing_outputs: bool = False) -> TrainingRows:
+    """Read the tables that a model learns from. Text columns of `X` are categorical inputs."""
+    frame, labels = split_runs(X, runs, "X")
+    frame = named_table(frame, "X")
+    levels = {name: found for name in frame if (found := _levels(frame[name], f"Column {name!r} of X"))}
+    x = numeric_table(frame, "X", keep_empty_rows=True, levels=levels)
+    # As a column, the positions lose the same empty rows as the inputs.
+    position = max(x.columns, key=len) + " position"
+    x[position] = np.where(x.notna().any(axis=1), np.arange(len(x)), np.nan)
+    x, y = paired_tables(x, Y, allow_missing_outputs=allow_missing_outputs)
+    positions = x.pop(position).to_numpy(dtype=int)
+    if labels is None:
+        return TrainingRows(x, y, levels, None, (), positions)
+    return TrainingRows(x, y, levels, *number_runs(labels.iloc[positions]), positions)
+
+
+def split_runs(table: Any, runs: Any, role: str) -> tuple[pd.DataFrame, pd.Series | None]:
+    """Read `runs=`, which names a column of `table` or holds a label for each of its rows.
+
+    Returns the table without that column, and each row's label as text, or NaN where it has none.
+    """
+    frame, labels = split_column(table, runs, "runs", role)
+    return frame, None if labels is None else _labels(labels)
+
+
+def number_runs(labels: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's run, numbered from 0 in order of appearance, and the runs' labels."""
+    numbers, distinct = pd.factorize(labels)
+    if (numbers < 0).any():
+        raise DataError(
+            f"runs has no label for row {labels.index[numbers.argmin()]}. Fill it or drop the row."
+        )
+    return numbers, tuple(distinct)
+
+
+def split_column(table: Any, given: Any, option: str, role: str) -> tuple[pd.DataFrame, pd.Series | None]:
+    """Read an `option` that names a column or index level of `table`, or holds a value for each row."""
+    frame = _as_frame(table, role)
+    if given is None:
+        return frame, None
+    if isinstance(given, str):
+        name, names = given.strip(), [_original_name(frame, label) for label in frame.columns]
+        if name in names:
+            column = named_table(frame, role, columns=[name])[name]
+            return frame.loc[:, [each != name for each in names]], column
+        if name not in frame.index.names:
+            raise DataError(f"{option} names the column {given!r}, but {role} has {listing(names)}.")
+        given = frame.index.get_level_values(name)
+    if np.shape(given) != (len(frame),) or (
+        isinstance(given, pd.Series) and not given.index.equals(frame.index)
+    ):
+        raise DataError(
+            f"{option} must be a column of {role}, or hold a label for each of its {len(frame)} rows, "
+            "in order."
+        )
+    return frame, pd.Series(given).set_axis(frame.index)
+
+
+def label_text(label: Any) -> str:
+    """A run's label or a level as text, so that `" A"` is `"A"`, and 2.0 is 2."""
+    whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    return " ".join(str(int(label) if whole else label).split())
+
+
+def labelled(x: pd.DataFrame, levels: Levels) -> pd.DataFrame:
+    """The clean table `x` with its levels by name again, as a predictor or a fit takes them."""
+    named = x.copy()
+    for name in x.columns.intersection(list(levels)):
+        named[name] = pd.Categorical.from_codes(x[name].to_numpy(dtype=int), list(levels[name]))
+    return named
 
 
 def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> tuple[str, ...]:
@@ -90,9 +189,7 @@ def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) 
         if columns is None and re.fullmatch(r"(Unnamed: \d+)?", name):
             _refuse_nameless_data(column, position, role)
             continue
-        # pandas reads a second column "T" as "T.1".
-        stem = re.sub(r"\s*\.\d+$", "", name)
-        original = stem if stem in kept and name not in (columns or ()) else name
+        original = name if name in (columns or ()) else _original_name(frame, label)
         if original not in kept:
             kept[name] = column
         elif (columns is None or original in columns) and not kept[original].equals(column):
@@ -106,6 +203,16 @@ def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) 
         raise DataError(f"{role} has no columns.")
     wanted = kept if columns is None else columns
     return pd.DataFrame({name: kept[name].array for name in wanted}, index=frame.index)
+
+
+def _original_name(frame: pd.DataFrame, label: Any) -> str:
+    """pandas reads a second column "T" as "T.1", and a third as "T.2". Alone, "PM2.5" is no fifth "PM2"."""
+    name = str(label).strip()
+    if not (copy := re.fullmatch(r"(.*?)\s*\.([1-9]\d?)", name)):
+        return name
+    earlier = {copy[1], *(f"{copy[1]}.{number}" for number in range(1, int(copy[2])))}
+    present = {re.sub(r"\s*(?=\.\d+$)", "", str(each).strip()) for each in frame.columns}
+    return copy[1] if earlier <= present else name
 
 
 def _as_frame(table: Any, role: str) -> pd.DataFrame:
@@ -145,10 +252,64 @@ def _empty_rows(frame: pd.DataFrame) -> np.ndarray:
     return np.all([_blank(frame.iloc[:, position]) for position in range(frame.shape[1])], axis=0)
 
 
-def _numbers(frame: pd.DataFrame, role: str) -> pd.DataFrame:
+def _labels(column: pd.Series) -> pd.Series:
+    codes, distinct = pd.factorize(column)
+    texts = np.array([*(label_text(label) or np.nan for label in distinct), np.nan], dtype=object)
+    return pd.Series(texts[codes], index=column.index, dtype=object)
+
+
+def _levels(column: pd.Series, where: str) -> tuple[str, ...]:
+    """A categorical column's levels, sorted. Numbers have none, however badly they are typed."""
+    if column.dtype.kind != "O":
+        return ()
+    labels = _labels(column).dropna()
+    levels = tuple(sorted(set(labels)))
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        if _are_numbers(levels):
+            return ()
+        folded = pd.Series(levels).str.casefold()
+        if len(twins := pd.Series(levels)[folded.duplicated(keep=False)]):
+            raise DataError(
+                f"{where} has the levels {listing(twins)}, which differ only in their capitals. Spell each "
+                'one way or, if they are distinct, convert the column with astype("category").'
+            )
+    if len(levels) > MAX_LEVELS or len(levels) == len(labels) > 3:
+        raise DataError(
+            f"{where} holds {len(levels)} different texts in {len(labels)} rows, such as {levels[0]!r}. A "
+            f"categorical input needs levels that recur, and at most {MAX_LEVELS}. Drop the column, or "
+            "convert it to numbers."
+        )
+    return levels
+
+
+def _are_numbers(texts: Sequence[str]) -> bool:
+    """Whether any text is a number or a truth value, or all are numbers with units, as in "12 kg"."""
+    if any(_NUMBER_LIKE.fullmatch(text) or text.lower() in _TRUTH for text in texts):
+        return True
+    units = [match[1] for text in texts if (match := _NUMBER_AND_UNIT.fullmatch(text))]
+    return len(units) == len(texts) and (len(set(units)) < 2 or any(unit[:1] == " " for unit in units))
+
+
+def _level_positions(column: pd.Series, levels: Sequence[str], where: str) -> np.ndarray:
+    labels = _labels(column)
+    positions = pd.Index(levels).get_indexer(pd.Index(labels))
+    if len(unseen := labels[(positions < 0) & labels.notna().to_numpy()]):
+        raise DataError(
+            f"{where} has {unseen.iloc[0]!r} in row {unseen.index[0]}, a level that the model has not seen. "
+            f"It knows {listing(levels)}."
+        )
+    return np.where(positions < 0, np.nan, positions)
+
+
+def _numbers(frame: pd.DataFrame, role: str, levels: Levels) -> pd.DataFrame:
     values = np.empty(frame.shape)
     for position, name in enumerate(frame.columns):
-        values[:, position] = _column_numbers(frame[name], f"Column {name!r} of {role}")
+        column, where = frame[name], f"Column {name!r} of {role}"
+        values[:, position] = (
+            _level_positions(column, levels[name], where)
+            if name in levels
+            else _column_numbers(column, where)
+        )
     if np.isinf(values).any():
         row, position = np.argwhere(np.isinf(values))[0]
         raise DataError(
@@ -166,6 +327,8 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
         )
     blank = _blank(column)
     text = column[~blank].astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    if text.str.lower().isin(_TRUTH).any():
+        text = text.str.lower().replace(_TRUTH)
     with_comma = text[text.str.fullmatch(_DECIMAL_COMMA)]
     if len(with_comma):
         if with_comma.str.fullmatch(_GROUPED_THOUSANDS).all() or text.str.contains(".", regex=False).any():
@@ -178,7 +341,8 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
     if unreadable.any():
         row = unreadable.argmax()
         raise DataError(
-            f"{where} has {column[~blank].iloc[row]!r} in row {text.index[row]}, which is not a number."
+            f"{where} has {column[~blank].iloc[row]!r} in row {text.index[row]}, which is not a number. "
+            'Correct it or, if this input holds labels, convert it with astype("category").'
         )
     values = np.full(len(column), np.nan)
     values[~blank] = text.to_numpy(dtype=object).astype(float)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import bhmopt as bo
-from bhmopt.tables import numeric_table, paired_tables
+from bhmopt.tables import labelled, numeric_table, paired_tables, training_rows
 
 
 def read(text):
@@ -60,3 +60,78 @@ def test_rows_are_never_paired_by_guesswork():
         paired_tables(X.replace(2, np.nan), Y)
     x, y = paired_tables(X.replace(2, np.nan), Y["y"].replace(5, np.nan))
     assert (x["a"].tolist(), y["y"].tolist()) == ([1, 3], [4, 6])
+
+
+def test_a_name_that_ends_in_a_decimal_is_no_duplicate():
+    table = read("PM2;PM2.5;d0;d0.25\n1;2;3;4\n")
+    assert numeric_table(table, "X").iloc[0].to_dict() == {"PM2": 1, "PM2.5": 2, "d0": 3, "d0.25": 4}
+    assert numeric_table(table, "X", columns=["PM2"]).iloc[0].tolist() == [1]
+    with pytest.raises(bo.DataError, match="'a' twice"):
+        numeric_table(read("a;a;a\n1;1;2\n"), "X")
+
+
+@pytest.mark.parametrize("text", ["on;b\nTrue;1\n;\nFalse;2\n", "on;b\n TRUE;1\n ;\nfalse ;2\n"])
+def test_true_and_false_are_numbers_beside_an_empty_row(text):
+    rows = training_rows(read(text), read(text)[["b"]])
+    assert (rows.x["on"].tolist(), rows.levels) == ([1, 0], {})
+
+
+def with_column(cells):
+    X = pd.DataFrame({"c": cells * 2, "x": np.arange(2.0 * len(cells))})
+    return X, X[["x"]]
+
+
+@pytest.mark.parametrize(
+    "cells", [["Pt", "Pd ", " Pt"], ["R1", "R2"], ["4A", "5A", "13X"], ["2-propanol", "n  hexane"]]
+)
+def test_text_is_categorical(cells):
+    rows = training_rows(*with_column(cells))
+    tidy = [" ".join(cell.split()) for cell in cells]
+    assert rows.levels == {"c": tuple(sorted(set(tidy)))}
+    assert labelled(rows.x, rows.levels)["c"].tolist() == tidy * 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1.5", "2.O", "3"], "'2.O' in row 1, which is not a number"),
+        (["1,5", "broken", "broken"], "'broken' in row 1"),
+        (["1,500", "2,250"], "unclear what commas"),
+        (["1.234,5", "2.345,6"], "'1.234,5' in row 0"),
+        (["12 kg", "500 g"], "'12 kg' in row 0"),
+        (["12kg", "15kg"], "'12kg' in row 0"),
+        (["5%", "7%"], "'5%' in row 0"),
+        (["2024-01-01", "2024-01-02"], "not a number"),
+        (["True", "Flase"], "not a number"),
+        (["Pt", "PT"], "differ only in their capitals"),
+        ([f"sample {k}" for k in range(60)], "60 different texts"),
+        (["Pt", " "], "no value .* row 1"),
+    ],
+)
+def test_badly_typed_numbers_never_become_levels(cells, message):
+    with pytest.raises(bo.DataError, match=f"'c' of X .*{message}"):
+        training_rows(*with_column(cells))
+
+
+def test_numbers_are_levels_only_on_request():
+    X, Y = with_column(["1,5", "2,5"])
+    assert training_rows(X, Y).x["c"].tolist() == [1.5, 2.5] * 2
+    X, Y = with_column([304.0, 316.0])
+    assert training_rows(X.astype({"c": "category"}), Y).levels == {"c": ("304", "316")}
+
+
+def test_runs_are_a_column_an_index_level_or_a_label_for_each_row():
+    log = read("batch ;x;y\nB ;1;2\n;;\nA;3;4\n B;5;6\n")
+    X, Y, labels = log[["x"]], log[["y"]], log["batch "]
+    indexed = log.set_index(labels.rename("batch").fillna(""))
+    for rows in (
+        training_rows(log[["batch ", "x"]], Y, runs="batch"),
+        training_rows(X, Y, runs=labels),
+        training_rows(X, Y, runs=list(labels)),
+        training_rows(indexed[["x"]], indexed[["y"]], runs="batch"),
+    ):
+        assert (rows.runs.tolist(), rows.run_labels) == ([0, 1, 0], ("B", "A"))
+        assert (rows.x.to_dict("list"), rows.positions.tolist()) == ({"x": [1, 3, 5]}, [0, 2, 3])
+    for runs, message in (("lot", "'lot'"), ([1, 2], "each of its 4 rows"), ([1, 1, None, 2], "row 2")):
+        with pytest.raises(bo.DataError, match=message):
+            training_rows(X, Y, runs=runs)

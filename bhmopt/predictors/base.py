@@ -3,18 +3,19 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from bhmopt.checks import by_name, finite_vector
 from bhmopt.display import Report
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixture_moments
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
-from bhmopt.storage import Saveable
-from bhmopt.tables import numeric_table
+from bhmopt.storage import Saveable, stored
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 
@@ -57,9 +58,20 @@ class Predictor(Report, Saveable, ABC):
         """Whether each member's value takes the solution of equations, and so is dear."""
         return False
 
+    @property
+    def conformal_scores(self) -> np.ndarray | None:
+        """(y − mean) / std at any rows that the model kept out of all its learning: (rows, outputs)."""
+        return None
+
     def predict(self, X: Any, *, noise: bool = True) -> Prediction:
         """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
-        return Prediction.of(self, numeric_table(X, "X", columns=self.inputs), noise)
+        return Prediction.of(self, self.signature.read(X), noise)
+
+    def given(self, values: Mapping[str, Any]) -> "Predictor":
+        """This model with some inputs held at `values`, such as `{"grade": "A"}`, and so no longer inputs."""
+        named = self.signature.encode(by_name(values, "given", self.inputs))
+        fixed = dict(zip(named, finite_vector(named, list(named), "given").tolist(), strict=True))
+        return PartlyGiven(self.signature.without(fixed), self, fixed)
 
     def with_units(self, units: Mapping[str, Any]) -> Self:
         """A copy whose columns carry Pyomo units, such as `{"T": pyo.units.K}`."""
@@ -100,3 +112,45 @@ class Predictor(Report, Saveable, ABC):
 
     def _report(self) -> list[str | pd.DataFrame]:
         return [f"{type(self).__name__}: {', '.join(self.inputs)} → {', '.join(self.outputs)}"]
+
+
+@stored("PartlyGiven", "signature predictor fixed")
+@dataclass(frozen=True, repr=False, eq=False)
+class PartlyGiven(Predictor):
+    """A predictor with some of its inputs held at known values. `Predictor.given` makes one."""
+
+    signature: Signature
+    predictor: Predictor
+    fixed: dict[str, float]
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.predictor.weights
+
+    @property
+    def members_are_draws(self) -> bool:
+        return self.predictor.members_are_draws
+
+    @property
+    def needs_solve(self) -> bool:
+        return self.predictor.needs_solve
+
+    @property
+    def conformal_scores(self) -> np.ndarray | None:
+        return self.predictor.conformal_scores
+
+    def chunks(self, points: int) -> Iterator[slice]:
+        return self.predictor.chunks(points)
+
+    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
+        return self.predictor.gaussians(self._completed(x), members, xp)
+
+    def linearize(self, x: np.ndarray) -> Linearization:
+        whole = self.predictor.linearize(self._completed(x))
+        free = [name not in self.fixed for name in self.predictor.inputs]
+        return replace(whole, jacobian=whole.jacobian[..., free])
+
+    def _completed(self, x: np.ndarray) -> np.ndarray:
+        columns = dict(zip(self.inputs, x.T, strict=True))
+        columns |= {name: np.full(len(x), value) for name, value in self.fixed.items()}
+        return np.stack([columns[name] for name in self.predictor.inputs], axis=1)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from scipy.constants import golden
 from scipy.special import ndtr, ndtri
 
 from bhmopt.display import Report
@@ -14,9 +15,10 @@ from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
 from bhmopt.predictors.gaussians import Gaussians, Moments
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import paired_tables
+from bhmopt.tables import labelled, paired_tables
 
-_PAIRINGS = 16
+# The CRPS is exact up to 90 members, and within about 0.2% beyond.
+_PAIRS, _LEAST_PARTNERS = 8192, 12
 _KEPT_CHUNKS = 8  # about 50 MB at most
 
 
@@ -41,31 +43,43 @@ class Prediction(Report):
     #: The variance by source: `variance["parameters"]`, `["discrepancy"]` and `["noise"]` add up to `std**2`.
     #: For a network, the first is the members' disagreement and the second their last layers' variance.
     variance: pd.DataFrame
+    #: The inputs, with the levels of categorical ones by name.
     X: pd.DataFrame
     predictor: Predicts
     noise: bool
     # The Gaussians of the first rows, as many as is cheap to keep, for intervals and scores.
     _kept: list[Gaussians]
+    _x: np.ndarray
 
     @classmethod
     def of(cls, predictor: Predicts, X: pd.DataFrame, noise: bool) -> "Prediction":
         def table(values: np.ndarray) -> pd.DataFrame:
             return pd.DataFrame(values, index=X.index, columns=list(outputs))
 
-        outputs, chunks = predictor.signature.outputs, _gaussians(predictor, X, [])
+        outputs, chunks = predictor.signature.outputs, _gaussians(predictor, X.to_numpy(), [])
         kept = list(islice(chunks, _KEPT_CHUNKS))
         moments = predictor.moments_of(chain(kept, chunks), noise)
+        shown = labelled(X, predictor.signature.levels)
         if not np.isfinite(moments.mean).all():
             row, output = np.argwhere(~np.isfinite(moments.mean))[0]
             raise DataError(
                 f"The model has no finite value of {outputs[output]!r} at row {X.index[row]} of X: "
-                f"{X.iloc[row].to_dict()}."
+                f"{shown.iloc[row].to_dict()}."
             )
         sources = ("parameters", "discrepancy", "noise")
         covariances = (moments.between_members, moments.within_members, moments.noise)
         parts = [np.diagonal(covariance, axis1=1, axis2=2) for covariance in covariances]
         variance = pd.concat(map(table, parts), axis=1, keys=sources)
-        return cls(table(moments.mean), table(np.sqrt(sum(parts))), variance, X, predictor, noise, kept)
+        return cls(
+            table(moments.mean),
+            table(np.sqrt(sum(parts))),
+            variance,
+            shown,
+            predictor,
+            noise,
+            kept,
+            X.to_numpy(),
+        )
 
     def interval(self, level: float = 0.9) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The central interval that holds `level` of the probability, from the mixture's own quantiles."""
@@ -89,19 +103,11 @@ class Prediction(Report):
     def crps(self, Y: Any) -> pd.DataFrame:
         """The continuous ranked probability score of each of `Y`, E|ŷ − y| − ½E|ŷ − ŷ′|. Lower is better."""
         weights = self.predictor.weights
-        # Each member meets every other, or a fixed sample of them when they are many.
-        shifts = np.unique(np.linspace(0, len(weights), _PAIRINGS, endpoint=False).astype(int))
-        order = np.random.default_rng(0).permutation(len(weights))
-        if len(weights) > _PAIRINGS:
-            shifts += 1
 
         def score(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
             distance = _lognormal_distance if log else _normal_distance
             miss = weights @ distance(mean, std, _log(y) if log else y, 0.0)
-            partners = [np.roll(order, shift).take(np.argsort(order)) for shift in shifts]
-            spread = sum((weights * weights[p]) @ distance(mean, std, mean[p], std[p]) for p in partners)
-            spread = spread / sum(weights @ weights[p] for p in partners)
-            return miss - spread / 2 + (np.maximum(-y, 0) if log else 0)
+            return miss - _mean_distance(weights, mean, std, distance) / 2 + (np.maximum(-y, 0) if log else 0)
 
         return self._score(Y, score)
 
@@ -121,7 +127,7 @@ class Prediction(Report):
         return self._tables(solve, len(levels))
 
     def _tables(self, compute: Callable[..., list[np.ndarray]], count: int) -> list[pd.DataFrame]:
-        values, chunks = np.empty((count, *self.mean.shape)), _gaussians(self.predictor, self.X, self._kept)
+        values, chunks = np.empty((count, *self.mean.shape)), _gaussians(self.predictor, self._x, self._kept)
         for rows, gaussians in zip(self.predictor.chunks(len(self.X)), chunks, strict=True):
             covariance = gaussians.covariance(self.noise)
             for output, log in enumerate(self.predictor.signature.logarithmic):
@@ -135,8 +141,7 @@ class Prediction(Report):
         return [f"Prediction of {what}", pd.concat({"mean": self.mean, "std": self.std}, axis=1)]
 
 
-def _gaussians(predictor: Predicts, X: pd.DataFrame, kept: list[Gaussians]) -> Iterator[Gaussians]:
-    x = X.to_numpy()
+def _gaussians(predictor: Predicts, x: np.ndarray, kept: list[Gaussians]) -> Iterator[Gaussians]:
     yield from kept
     yield from (predictor.gaussians(x[rows]) for rows in islice(predictor.chunks(len(x)), len(kept), None))
 
@@ -147,11 +152,19 @@ def check_level(level: float) -> None:
         raise ModelError(f"level must be a number strictly between 0 and 1 (0.9 for 90%), not {shown}.")
 
 
-def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:
-    """Quantiles of Gaussian mixtures with (members, points) means, by Newton's method inside a bracket."""
+def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, level: Any) -> np.ndarray:
+    """Quantiles of Gaussian mixtures with (members, points) means, by Newton's method inside a bracket.
+
+    The `weights` and the `level` are shared by all points, or given for each.
+    """
+    level = np.broadcast_to(level, mean.shape[1])
+
+    def average(values: np.ndarray, points: Any) -> np.ndarray:
+        return weights @ values if weights.ndim == 1 else np.einsum("mp,mp->p", weights[:, points], values)
+
     # SciPy's find_root has no use for the density, and takes 1.4 to 9 times as long.
     own = mean + ndtri(level) * std
-    low, high, guess = own.min(axis=0), own.max(axis=0), weights @ own
+    low, high, guess = own.min(axis=0), own.max(axis=0), average(own, slice(None))
     resolution = 1e-12 * (high - low)
     open_ = np.flatnonzero(high > low)
     for _ in range(100):
@@ -160,15 +173,34 @@ def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, lev
         at, scale = guess[open_], std[:, open_]
         with np.errstate(all="ignore"):
             z = (at - mean[:, open_]) / scale
-            excess = weights @ ndtr(z) - level
-            newton = at - excess * np.sqrt(2 * np.pi) / (weights @ (np.exp(-(z**2) / 2) / scale))
+            excess = average(ndtr(z), open_) - level[open_]
+            newton = at - excess * np.sqrt(2 * np.pi) / average(np.exp(-(z**2) / 2) / scale, open_)
         low[open_] = np.where(excess < 0, at, low[open_])
         high[open_] = np.where(excess < 0, high[open_], at)
         inside = (low[open_] <= newton) & (newton <= high[open_])
         guess[open_] = np.where(inside, newton, (low[open_] + high[open_]) / 2)
-        close = inside & (np.abs(excess) < 1e-6 * min(level, 1 - level))
+        close = inside & (np.abs(excess) < 1e-6 * np.minimum(level, 1 - level)[open_])
         open_ = open_[~close & (high[open_] - low[open_] > resolution[open_])]
     return guess
+
+
+def _mean_distance(
+    weights: np.ndarray, mean: np.ndarray, std: np.ndarray, distance: Callable[..., np.ndarray]
+) -> np.ndarray:
+    """E|ŷ − ŷ′| = Σᵢⱼ wᵢwⱼ E|ŷᵢ − ŷⱼ|, for mixtures with (members, points) means.
+
+    With many members, each meets a stratified sample of them all, taken in order of their means.
+    """
+    members, order = len(weights), mean.argsort(axis=0)
+    weight, mean, std = weights[order], np.take_along_axis(mean, order, 0), np.take_along_axis(std, order, 0)
+    strata = min(members, max(_PAIRS // members, _LEAST_PARTNERS))
+    offsets, total, mass = np.arange(members) * golden % 1, 0.0, 0.0
+    for stratum in range(strata):
+        partner = ((stratum + offsets) * members / strata).astype(int)
+        pairs = weight * weight[partner]
+        total += (pairs * distance(mean, std, mean[partner], std[partner])).sum(axis=0)
+        mass += pairs.sum(axis=0)
+    return np.divide(total, mass)
 
 
 def _log(y: np.ndarray) -> np.ndarray:

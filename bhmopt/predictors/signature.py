@@ -1,6 +1,6 @@
 """A predictor's columns, with their ranges, links and units."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import ModelError
+from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.expressions.units import unit_text
 from bhmopt.storage import stored
-from bhmopt.tables import listing, positive_outputs
+from bhmopt.tables import Levels, label_text, listing, numeric_table, positive_outputs
 
 
-@stored("Signature", "inputs outputs data_bounds log_outputs units")
+@stored("Signature", "inputs outputs data_bounds log_outputs units categories")
 @dataclass(frozen=True)
 class Signature:
     """A predictor's columns, and what is known of them."""
@@ -26,6 +27,8 @@ class Signature:
     log_outputs: tuple[str, ...] = ()
     #: Pyomo units of the columns that have them, as text.
     units: dict[str, str] = field(default_factory=dict)
+    #: Each categorical input with its levels. In an array of inputs it holds the position of a level.
+    categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     @classmethod
     def of(
@@ -35,16 +38,76 @@ class Signature:
         *,
         log_outputs: Sequence[str] = (),
         units: Mapping[str, Any] | None = None,
+        levels: Levels | None = None,
     ) -> "Signature":
         """The signature of a model trained on the clean table `X`."""
         bounds = {name: (float(X[name].min()), float(X[name].max())) for name in X.columns}
-        return cls(tuple(X.columns), tuple(outputs), bounds, tuple(log_outputs)).with_units(units or {})
+        categories = tuple((name, tuple(each)) for name, each in (levels or {}).items())
+        signature = cls(tuple(X.columns), tuple(outputs), bounds, tuple(log_outputs), categories=categories)
+        return signature.with_units(units or {})
+
+    @property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """The levels of each categorical input, by its name."""
+        return dict(self.categories)
+
+    def read(self, X: Any) -> pd.DataFrame:
+        """The inputs in the user's table `X`, as floats."""
+        return numeric_table(X, "X", columns=self.inputs, levels=self.levels)
+
+    def encode(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` by input name, with each level replaced by its position. The others are left alone."""
+        encoded = dict(values)
+        for name, levels in self.categories:
+            if name in values:
+                if not np.isscalar(values[name]) or label_text(values[name]) not in levels:
+                    shown = repr(values[name]) if np.isscalar(values[name]) else type(values[name]).__name__
+                    raise ModelError(
+                        f"The input {name!r} is categorical, and takes one of the levels that the model has "
+                        f"seen, {listing(levels)}, not {shown}. To choose between levels, solve for each."
+                    )
+                encoded[name] = float(levels.index(label_text(values[name])))
+        return encoded
+
+    @property
+    def indicator_columns(self) -> list[tuple[str, int, int | None]]:
+        """For each column of `with_indicators`: its name, its input's position, and its level's or None."""
+        columns: list[tuple[str, int, int | None]] = []
+        for position, name in enumerate(self.inputs):
+            levels = list(enumerate(self.levels.get(name, ())))
+            # Of two levels, one indicator says all.
+            indicators = [(f"{name}={level}", position, k) for k, level in levels[len(levels) == 2 :]]
+            columns += indicators or [(name, position, None)]
+        return columns
+
+    def with_indicators(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """`x` (points, inputs) with a 0/1 column for each level, so that levels have no order."""
+        if not self.categories:
+            return x
+
+        def column(values: np.ndarray, level: int | None) -> np.ndarray:
+            return values if level is None else xp.where(xp.less(xp.abs(values - level), 0.5), 1.0, 0.0)
+
+        return np.stack(
+            [column(x[:, position], level) for _, position, level in self.indicator_columns], axis=1
+        )
 
     def with_units(self, units: Mapping[str, Any]) -> "Signature":
         columns = self.inputs + self.outputs
         if unknown := [name for name in units if name not in columns]:
             raise ModelError(f"units names {listing(unknown)}, but the columns are {listing(columns)}.")
         return replace(self, units={name: unit_text(unit) for name, unit in units.items()})
+
+    def without(self, inputs: Collection[str]) -> "Signature":
+        return replace(
+            self,
+            inputs=tuple(name for name in self.inputs if name not in inputs),
+            data_bounds={name: bounds for name, bounds in self.data_bounds.items() if name not in inputs},
+            units={
+                name: unit for name, unit in self.units.items() if name not in inputs or name in self.outputs
+            },
+            categories=tuple(each for each in self.categories if each[0] not in inputs),
+        )
 
     def covering(self, X: pd.DataFrame) -> "Signature":
         """The signature once the clean table `X` has been learned as well."""

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import bhmopt as bo
+from bhmopt.predictors.prediction import mixture_quantile
 from tests.mixtures import mixture
 
 AT = pd.DataFrame({"x": [0.4]}, index=["here"])
@@ -62,3 +66,38 @@ def test_a_level_in_percent_is_refused():
 
 def test_names_stay_text_in_html():
     assert "<script>" not in mixture(("<script>",)).predict(AT)._repr_html_()
+
+
+@pytest.mark.parametrize("members", [1, 2, 16, 17, 20, 33, 50, 90, 100, 150, 700])
+@pytest.mark.parametrize("equal", [True, False])
+def test_crps_is_the_integral_of_the_squared_gap_at_every_member_count(members, equal):
+    grid = np.linspace(-8, 8, 4001)
+    for seed in range(4):
+        predictor = mixture(members=members, seed=seed)
+        weights = np.full(members, 1 / members) if equal else predictor.weights
+        # Narrow members, so that the pairs of different ones decide the score.
+        predictor = replace(predictor, probabilities=weights, covariances=predictor.covariances / 100)
+        mean, std = predictor.offsets + 0.4 * predictor.slopes, np.sqrt(predictor.covariances[:, 0])
+        exact = ((weights @ stats.norm.cdf(grid, mean, std) - (grid > 0.402)) ** 2).sum() * 0.004
+        found = predictor.predict(AT, noise=False).crps(AT.assign(y=0.402)).y.item()
+        assert found == pytest.approx(exact, rel=2e-4 if members <= 90 else 0.003 if equal else 0.01)
+
+
+def test_each_point_may_have_its_own_weights_and_level():
+    rng = np.random.default_rng(0)
+    weights, level = rng.dirichlet(np.ones(6), 40).T, rng.uniform(0.001, 0.999, 40)
+    mean, std = rng.normal(0, 3, (6, 40)), rng.uniform(0.05, 2, (6, 40))
+    found = mixture_quantile(weights, mean, std, level)
+    assert (weights * stats.norm.cdf(found, mean, std)).sum(axis=0) == pytest.approx(level, abs=1e-7)
+
+
+def test_a_given_input_is_no_longer_one():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.random((30, 3)), columns=["a", "b", "c"])
+    whole = bo.fit_affine(X, {"y": X @ [1, 2, 3] + rng.normal(0, 0.1, 30)})
+    part = whole.given({"b": 0.25})
+    assert part.inputs == ("a", "c")
+    assert part.predict(X).std.equals(whole.predict(X.assign(b=0.25)).std)
+    assert part.linearize(np.zeros((1, 2))).jacobian[0, 0] == pytest.approx([1, 3], abs=0.2)
+    with pytest.raises(bo.DataError, match="'d'"):
+        whole.given({"d": 1})
