@@ -1,12 +1,32 @@
 """Radau collocation: the same equations advance an ODE on numbers and inside the Pyomo block."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-_ITERATIONS = 30
+from bhmopt.solver.dynamics.model import ModelFunction, solve_each
+
+# Where Newton's method needs more, a shorter element is the cheaper cure.
+_ITERATIONS = 15
+# The error after a step of this relative size is its square.
+_LAST_STEP = 1e-7
+_ROUNDING = 1e-14
+_NOTHING = 1e-30  # a state this small is zero in any units, so a tank that runs dry needs no more digits
+_CHUNK_ENTRIES = 2_000_000  # 16 MB of Newton matrices
+# The usual limits on how fast a step size may change, and the usual safety factor.
+_SHRINK, _GROW, _SAFETY = 0.2, 4.0, 0.8
+_SHORTEST = 1e-12  # of the step: the solution has blown up, or left the model's domain
+
+
+class Element(NamedTuple):
+    """The `states` (rows, points, states) at the collocation points, NaN where Newton's method fails."""
+
+    states: np.ndarray
+    #: Of the last point, in the values at the element's start: (rows, states, values).
+    jacobian: np.ndarray
+    #: The error that rounding alone may leave in each state.
+    rounding: np.ndarray
 
 
 @functools.cache
@@ -18,31 +38,119 @@ def radau_matrix(points: int) -> np.ndarray:
     return (times[:, None] ** powers / powers) @ np.linalg.inv(times[:, None] ** (powers - 1))
 
 
-def collocate(
-    rates: Callable[[np.ndarray], np.ndarray], start: np.ndarray, length: float, points: int
-) -> np.ndarray:
-    """The states (rows, points, states) within one element, by Newton's method; NaN where that fails.
-
-    `rates` maps states (..., rows, points, states) to their derivatives.
-    """
-    rows, size = start.shape
-    matrix = length * radau_matrix(points)
-    inner = np.repeat(start[:, None], points, axis=1)
-    probes = np.vstack([np.zeros(size), np.eye(size)])[:, None, None]
-    settled: Any = np.zeros(rows, dtype=bool)
+def collocate(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, points: int) -> Element:
+    """One element from each row of `values`, whose first columns are the states."""
+    size = rates.results.numel()
+    chunk = max(1, _CHUNK_ENTRIES // (points**2 * size * values.shape[1]))
     with np.errstate(all="ignore"):
-        for _ in range(_ITERATIONS):
-            magnitude = np.abs(inner).max(axis=1, keepdims=True)
-            magnitude = np.where(magnitude > 0, magnitude, 1.0)
-            values = rates(inner + 1e-7 * magnitude * probes)
-            slopes = np.moveaxis(values[1:] - values[0], 0, -1) / (1e-7 * magnitude[:, :, None])
-            residual = (inner - start[:, None] - matrix @ values[0]).reshape(rows, -1, 1)
-            coupling = np.einsum("ij,rjab->riajb", matrix, slopes).reshape(rows, points * size, -1)
-            lost = ~np.isfinite(coupling).all(axis=(1, 2))
-            coupling[lost] = 0
-            change = np.linalg.solve(np.eye(points * size) - coupling, residual).reshape(inner.shape)
-            inner = inner - change
-            settled = (np.abs(change) <= 1e-8 * magnitude).all(axis=(1, 2))
-            if (settled | lost).all():
-                break
-    return np.where(settled[:, None, None], inner, np.nan)
+        parts = [
+            _newton(rates, values[first : first + chunk], lengths[first : first + chunk], points, size)
+            for first in range(0, len(values), chunk)
+        ]
+    return parts[0] if len(parts) == 1 else Element(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, points: int, size: int) -> Element:
+    rows, names = values.shape
+    found = Element(*(np.full((rows, *shape), np.nan) for shape in ((points, size), (size, names), (size,))))
+    active, weights = np.arange(rows), lengths[:, None, None] * radau_matrix(points)
+    inner, start = np.repeat(values[:, None], points, axis=1), values[:, None, :size]
+    identity, previous = np.eye(points * size), np.zeros((rows, points, size))
+    for iteration in range(_ITERATIONS):
+        slopes, jacobian = rates.linearize(inner.reshape(-1, names))
+        jacobian = jacobian.reshape(-1, points, size, names)
+        residual = inner[..., :size] - start - weights @ slopes.reshape(-1, points, size)
+        coupling = weights[:, :, None, :, None] * jacobian[..., :size].transpose(0, 2, 1, 3)[:, None]
+        matrix = identity - coupling.reshape(len(active), points * size, -1)
+        change = solve_each(matrix, residual.reshape(len(active), -1, 1)).reshape(residual.shape)
+        magnitude = np.maximum(np.abs(inner[..., :size]).max(axis=1, keepdims=True), np.abs(start)) + _NOTHING
+        rounding = _ROUNDING * np.abs(weights) @ (np.abs(jacobian) @ np.abs(inner[..., None]))[..., 0]
+        settled = (np.abs(change) <= _LAST_STEP * magnitude) | (np.abs(residual) <= rounding)
+        lost = np.asarray(~np.isfinite(change).all(axis=(1, 2)))
+        if (done := settled.all(axis=(1, 2)) & ~lost).any():
+            found.states[active[done]] = inner[done, :, :size] - change[done]
+            found.jacobian[active[done]] = _sensitivity(matrix[done], weights[done], jacobian[done])
+            found.rounding[active[done]] = rounding[done, -1]
+        going = ~(done | lost) if iteration == 0 else ~done
+        if not going.any():
+            break
+        if iteration:
+            # Halve a step that undoes the last one, as about a square root; and retreat from where f is NaN.
+            now, before = change / magnitude, previous / magnitude
+            undoing = (now * before).sum(axis=(1, 2)) < -0.5 * (before**2).sum(axis=(1, 2))
+            change[undoing] /= 2
+            change[lost] = -previous[lost] / 2
+        inner[..., :size] -= change
+        previous = np.where(lost[:, None, None], -change, change)
+        if not going.all():
+            active, weights, inner, start, previous = (
+                part[going] for part in (active, weights, inner, start, previous)
+            )
+    return found
+
+
+def _sensitivity(matrix: np.ndarray, weights: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+    """By the implicit function theorem, with Newton's own matrix."""
+    rows, points, size, names = jacobian.shape
+    right = (weights @ jacobian.reshape(rows, points, -1)).reshape(jacobian.shape)
+    right[..., :size] = np.eye(size)
+    return solve_each(matrix, right.reshape(rows, -1, names))[:, -size:]
+
+
+def chained(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """The Jacobian of two elements in turn. Only the states change between them."""
+    size = later.shape[1]
+    total = later[..., :size] @ earlier
+    total[..., size:] += later[..., size:]
+    return total
+
+
+def with_states(values: np.ndarray, states: np.ndarray) -> np.ndarray:
+    return np.concatenate([states, values[:, states.shape[1] :]], axis=1)
+
+
+def fixed_steps(
+    rates: ModelFunction, values: np.ndarray, dt: float, elements: int, points: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states (rows, elements, points, states) on equal elements, and the Jacobian of the last."""
+    lengths = np.full(len(values), dt / elements)
+    element = collocate(rates, values, lengths, points)
+    states, jacobian = [element.states], element.jacobian
+    for _ in range(1, elements):
+        element = collocate(rates, with_states(values, states[-1][:, -1]), lengths, points)
+        states.append(element.states)
+        jacobian = chained(element.jacobian, jacobian)
+    return np.stack(states, axis=1), jacobian
+
+
+def adaptive_steps(
+    rates: ModelFunction, values: np.ndarray, dt: float, tolerance: float, attempts: int, points: int = 3
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states `dt` later and their Jacobian, or NaN after too many `attempts`.
+
+    An element counts if it and its two halves agree to `tolerance`, as a share of each state's size.
+    """
+    size = rates.results.numel()
+    states, sizes = values[:, :size].copy(), np.abs(values[:, :size])
+    jacobian = np.tile(np.eye(size, values.shape[1]), (len(values), 1, 1))
+    left, lengths = np.full(len(values), dt), np.full(len(values), dt)
+    for _ in range(attempts):
+        if not len(rows := np.flatnonzero((left > 0) & (lengths > _SHORTEST * dt))):
+            break
+        start, length = with_states(values[rows], states[rows]), np.minimum(lengths[rows], left[rows])
+        both = collocate(rates, np.vstack([start, start]), np.append(length, length / 2), points)
+        whole, half = np.split(both.states[:, -1], 2)
+        second = collocate(rates, with_states(start, half), length / 2, points)
+        end = second.states[:, -1]
+        sizes[rows] = np.fmax(sizes[rows], np.minimum(np.abs(whole), np.abs(end)))
+        allowed = tolerance * sizes[rows] + second.rounding + _NOTHING
+        with np.errstate(all="ignore"):
+            error = np.nan_to_num(np.abs(end - whole) / allowed, nan=np.inf).max(axis=1)
+            lengths[rows] = length * np.clip(_SAFETY * error ** (-1 / (2 * points)), _SHRINK, _GROW)
+        good = error <= 1
+        halves = chained(second.jacobian[good], both.jacobian[len(rows) :][good])
+        kept = rows[good]
+        states[kept], jacobian[kept] = end[good], chained(halves, jacobian[kept])
+        left[kept] -= length[good]
+    states[left > 0], jacobian[left > 0] = np.nan, np.nan
+    return states, jacobian

@@ -1,35 +1,51 @@
-"""The nominal model of a plant, with its limits, and its error on a log."""
+"""The nominal model of a plant, as the user declares it."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, real_number, whole_number
 from bhmopt.display import Report
-from bhmopt.dynamics.collocation import collocate
+from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
+from bhmopt.dynamics.model import Bound, DynamicModel, columns_of
+from bhmopt.dynamics.replay import free_run, lagged_name, one_step_errors
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import Formula
-from bhmopt.tables import listing, named_table, numeric_table
+from bhmopt.storage import stored
+from bhmopt.tables import listing, numeric_table
 
-#: A number, the name of a parameter, or None for no limit.
-Bound = float | str | None
+__all__ = ["Bound", "System", "columns_of", "lagged_name"]
 
 
-class System(Report):
+@stored(
+    "System",
+    "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
+    "initial rate_limits delays B_d continuous elements collocation_points adaptive",
+)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class System(DynamicModel, Report):
     """A nominal model x⁺ = f(x, u, p) + B_d y, where the mismatch y is what a predictor learns.
 
-    `nominal` takes arguments named after states, inputs and parameters, and returns a dict with each state
-    `dt` later. With `continuous=True` it returns each state's rate of change, and a step is `elements` Radau
-    elements of `collocation_points` points.
-
-    `states` and `inputs` map names to `(lower, upper)` or `None`. A limit is a number, `None`, or the name of
-    a parameter. `parameters` gives the default values of set points, limits and measured disturbances.
-    `B_d` is a table with a row a state and a column a mismatch output; without it, each output is added to
-    the state of its name.
+    Args:
+        nominal: Takes arguments named after states, inputs, parameters and algebraic variables, and returns a
+            dict with each state `dt` later or, with `continuous=True`, each state's rate of change.
+        states, inputs: Map names to `(lower, upper)` or `None`. A limit is a number, `None`, or the name of
+            a parameter.
+        parameters: The default values of constants, set points, limits and measured disturbances.
+        measurements: A function like `nominal` that returns a dict of what the sensors read, or a list of
+            the states that they read. By default, every state.
+        algebraic: Maps each variable that an equation determines to a guess, or to `(lower, upper)`.
+            `nominal` returns that equation, as `left == right`, under the variable's name.
+        rate_limits: The largest move of an input in one step.
+        delays: The dead time of an input, in steps.
+        B_d: A table with a row a state and a column a mismatch output. Without it, each output is added to
+            the state of its name.
+        elements, collocation_points: An ODE's step is this many Radau elements of this many points. By
+            default there are as many elements as accuracy needs.
     """
 
     def __init__(
@@ -40,178 +56,137 @@ class System(Report):
         inputs: Mapping[str, tuple[Bound, Bound] | None],
         dt: float,
         parameters: Mapping[str, float] | None = None,
+        measurements: Callable[..., Any] | Sequence[str] | None = None,
+        algebraic: Mapping[str, float | tuple[float | None, float | None]] | None = None,
+        rate_limits: Mapping[str, float] | None = None,
+        delays: Mapping[str, int] | None = None,
         B_d: Any = None,
         continuous: bool = False,
-        elements: int = 1,
+        elements: int | None = None,
         collocation_points: int = 3,
     ) -> None:
-        self.dt = real_number(dt, "dt", least=0)
+        own = vars(self)
+        own.update(dt=real_number(dt, "dt", least=0), parameters=_defaults(parameters))
         if self.dt == 0:
             raise ModelError("dt must be positive.")
-        self.parameters = _defaults(parameters)
-        self.states, self.inputs = self._limits(states, "states"), self._limits(inputs, "inputs")
+        own.update(
+            states=self._limits(states, "states"),
+            inputs=self._limits(inputs, "inputs"),
+            algebraic_values={n: _guess(n, v) for n, v in by_name(algebraic or {}, "algebraic").items()},
+            continuous=bool(continuous),
+            adaptive=elements is None,
+            elements=1 if elements is None else whole_number(elements, "elements", least=1),
+            collocation_points=whole_number(collocation_points, "collocation_points", least=1),
+            constraints=NO_FORMULA,
+            held=NO_FORMULA,
+            initial={},
+        )
         self._refuse_shared_names()
-        self.continuous = continuous
-        self.elements = whole_number(elements, "elements", least=1)
-        self.collocation_points = whole_number(collocation_points, "collocation_points", least=1)
-        self.formula = self._trace(nominal)
-        self.B_d = None if B_d is None else self._mismatch_table(B_d)
+        own.update(self._actuators(rate_limits, delays))
+        own.update(self._trace(nominal), measurement_formula=self._trace_measurements(measurements))
+        own.update(B_d=None if B_d is None else self._mismatch_table(B_d))
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """States, inputs and parameters: the columns of every array of `values`."""
-        return (*self.states, *self.inputs, *self.parameters)
-
-    @property
-    def input_columns(self) -> slice:
-        return slice(len(self.states), len(self.states) + len(self.inputs))
-
-    @property
-    def defaults(self) -> np.ndarray:
-        return np.array(list(self.parameters.values()))
-
-    def logged_parameters(self, log: Any) -> list[str]:
-        """The parameters that `log` has a column for."""
-        present = [str(label).strip() for label in getattr(log, "keys", tuple)()]
-        return [name for name in self.parameters if name in present]
-
-    def values(self, table: pd.DataFrame) -> np.ndarray:
-        """A clean `table` as (rows, names). A parameter that it lacks has its default, and a state 1."""
-        filler = dict.fromkeys(self.states, 1.0) | self.parameters
-        absent = {name: filler[name] for name in self.names if name not in table}
-        return table.assign(**absent)[list(self.names)].to_numpy()
-
-    def with_parameters(self, parameters: Mapping[str, float] | None) -> "System":
+    def with_parameters(self, parameters: Mapping[str, float] | None) -> Self:
         """A copy with more parameters, or other defaults."""
-        twin = copy.copy(self)
-        twin.parameters = self.parameters | _defaults(parameters)
+        if not (given := _defaults(parameters)):
+            return self
+        twin = self._changed(parameters=self.parameters | given)
         twin._refuse_shared_names()
         return twin
 
-    def bounds(self, limits: Mapping[str, tuple[Bound, Bound]], parameters: np.ndarray) -> np.ndarray:
-        """Lower and upper `limits` (2, names) as numbers, at one stage's `parameters`."""
-        values = dict(zip(self.parameters, parameters, strict=True))
-        return np.array(
-            [
-                [
-                    values[bound] if isinstance(bound, str) else absent if bound is None else bound
-                    for bound in side
-                ]
-                for side, absent in zip(zip(*limits.values(), strict=True), (-np.inf, np.inf), strict=True)
-            ]
-        )
-
-    def mismatch_matrix(self, outputs: Sequence[str]) -> np.ndarray:
-        """B_d (states, outputs)."""
-        known = self.states if self.B_d is None else self.B_d.columns
-        if unknown := [name for name in outputs if name not in known]:
-            raise ModelError(
-                f"The mismatch has the output {listing(unknown)}, which is none of {listing(known)}. "
-                "Name outputs after states, or after the columns of the system's B_d table."
-            )
-        if self.B_d is not None:
-            return self.B_d[list(outputs)].to_numpy()
-        return np.array([[float(state == name) for name in outputs] for state in self.states])
-
-    def advance(self, values: np.ndarray) -> np.ndarray:
-        """The nominal next states (rows, states) from `values` (rows, names)."""
-        return self.inner_states(values)[:, -1, -1] if self.continuous else self._evaluate(values)
-
-    def jacobian(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The slopes (states, len(steps)) of `advance` along the first names, by central differences."""
-        shifts = np.eye(len(steps), len(values)) * steps[:, None]
-        above, below = np.split(self.advance(np.vstack([values + shifts, values - shifts])), 2)
-        return np.nan_to_num((above - below).T / (2 * steps), posinf=0, neginf=0)
-
-    def step_error(self, values: np.ndarray, scales: np.ndarray) -> float:
-        """How far twice the elements would move an ODE's next state, as a share of `scales`."""
-        finer = copy.copy(self)
-        finer.elements *= 2
-        return float(np.max(np.abs(finer.advance(values[None]) - self.advance(values[None])) / scales))
-
-    def inner_states(self, values: np.ndarray) -> np.ndarray:
-        """An ODE's states (rows, elements, points, states) during the step."""
-        size = len(self.states)
-
-        def rates(states: np.ndarray) -> np.ndarray:
-            held = np.broadcast_to(values[:, None, size:], (*states.shape[:-1], values.shape[1] - size))
-            return self._evaluate(np.concatenate([states, held], axis=-1))
-
-        elements, start = [], values[:, :size]
-        for _ in range(self.elements):
-            elements.append(collocate(rates, start, self.dt / self.elements, self.collocation_points))
-            start = elements[-1][:, -1]
-        return np.stack(elements, axis=1)
+    def with_formula(
+        self, formula: Formula, parameters: Mapping[str, float] | None = None, held: Formula = NO_FORMULA
+    ) -> Self:
+        """A copy with other rates, which may use more `parameters`, some of them `held` over each step."""
+        return self.with_parameters(parameters)._changed(formula=selected(formula, [*self.states]), held=held)
 
     def mismatch(
-        self, log: Any, *, states: Sequence[str] | None = None, run: str | None = None, lags: int = 0
+        self,
+        log: Any,
+        *,
+        states: Sequence[str] | None = None,
+        time: Any = None,
+        runs: Any = None,
+        run: str | None = None,
+        lags: int = 0,
     ) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Training data from `log`, which has a row a sample, its inputs acting until the next row.
 
         Y is the one-step error B_d⁺(x⁺ − f(x, u, p)) of `states` (all by default). X holds those states, the
-        inputs and the parameters that the log records, and with `lags=2` their earlier values `Ts_lag1`,
-        `Ts_lag2` and so on. No step spans an empty row, or a change in the column named by `run`.
+        inputs as they act after any delay, and the parameters that the log records; and with `lags=2` their
+        earlier values `Ts_lag1`, `Ts_lag2` and so on.
+
+        `time` names the column of time stamps, which by default are the index if it holds dates. Rows are
+        sorted by them, and their period must be `dt`. `runs` (or `run`) names the column that tells runs
+        apart. No step spans a gap in time, a missing value, an empty row or two runs.
         """
-        lags = whole_number(lags, "lags", least=0)
         chosen = list(self.states if states is None else [states] if isinstance(states, str) else states)
         if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(self.states):
             raise ModelError(f"states must be distinct names from {listing(self.states)}, not {chosen}.")
-        features = [*chosen, *self.inputs, *self.logged_parameters(log)]
-        needed = [name for name in self._sources(chosen) if name in self.states and name not in chosen]
-        table = numeric_table(log, "log", columns=features + needed, keep_empty_rows=True)
-        starts = _step_starts(table, None if run is None else named_table(log, "log", columns=[run]), lags)
+        if run is not None and runs is not None:
+            raise ModelError("run and runs mean the same. Give one of them.")
+        lags = whole_number(lags, "lags", least=0)
+        return one_step_errors(self, log, chosen, time, run if runs is None else runs, lags)
 
-        # A state that the log lacks cannot affect the chosen ones.
-        predicted = self.advance(self.values(table)[starts])
-        errors = table[chosen].to_numpy()[starts + 1] - predicted[:, [self.names.index(s) for s in chosen]]
-        if not np.isfinite(errors).all():
-            row = table.index[starts[np.isfinite(errors).all(axis=1).argmin()]]
-            advice = " For an ODE that changes fast, raise elements=." if self.continuous else ""
-            raise DataError(f"The nominal model has no finite value at row {row} of log.{advice}")
+    def simulate(self, initial: Mapping[str, float], inputs: Any, *, time: Any = None) -> pd.DataFrame:
+        """The states and measurements at each row of `inputs`, from the `initial` states at the first.
 
-        columns = {
-            lagged_name(name, lag): table[name].to_numpy()[starts - lag]
-            for lag in range(lags + 1)
-            for name in features
-        }
-        X = pd.DataFrame(columns, index=table.index[starts])
-        return X, self._as_outputs(pd.DataFrame(errors, index=X.index, columns=chosen))
+        `inputs` has a row a step, and may have columns for parameters too.
+        """
+        return free_run(self, initial, inputs, time)
 
-    def _as_outputs(self, errors: pd.DataFrame) -> pd.DataFrame:
-        if self.B_d is None:
-            return errors
-        matrix = self.B_d.loc[errors.columns].to_numpy()
-        if np.linalg.matrix_rank(matrix) < matrix.shape[1]:
-            raise ModelError(
-                f"The errors of {listing(errors.columns)} do not determine the outputs "
-                f"{listing(self.B_d.columns)} of B_d. Include more states, or drop a column of B_d."
-            )
-        return pd.DataFrame(errors.to_numpy() @ np.linalg.pinv(matrix).T, errors.index, self.B_d.columns)
-
-    def _evaluate(self, values: np.ndarray) -> np.ndarray:
-        results = self.formula.evaluate(columns_of(values, self.names))
-        table = np.empty((*values.shape[:-1], len(self.states)))
-        for position, name in enumerate(self.states):
-            table[..., position] = results[name]
-        return table
-
-    def _sources(self, states: Sequence[str]) -> tuple[str, ...]:
-        """The names on which one step of `states` depends."""
-        found = Formula(self.formula.steps, {name: self.formula.results[name] for name in states})
-        arguments = found.pruned().arguments
-        further = [name for name in arguments if name in self.states and name not in states]
-        return self._sources([*states, *further]) if self.continuous and further else arguments
-
-    def _trace(self, nominal: Callable[..., Any]) -> Formula:
-        formula = Formula.trace(nominal, self.names, role="the nominal model")
+    def _trace(self, nominal: Callable[..., Any]) -> dict[str, Formula]:
+        formula = Formula.trace(nominal, [*self.names, *self.algebraic], role="the nominal model")
         if list(formula.results) == [""] and len(self.states) == 1:
-            formula = Formula(formula.steps, dict.fromkeys(self.states, formula.results[""]))
-        if set(formula.results) != set(self.states):
+            formula = selected(formula, dict.fromkeys(self.states, ""))
+        if set(formula.results) != {*self.states, *self.algebraic}:
+            equations = f" and an equation for {listing(self.algebraic)}" * bool(self.algebraic)
             raise ModelError(
-                f"The nominal model must return a dict with the states {listing(self.states)}, "
+                f"The nominal model must return a dict with the states {listing(self.states)}{equations}, "
                 f"but it returns {listing(name for name in formula.results if name)}."
             )
+        equations_formula = as_residuals(selected(formula, self.algebraic))
+        if absent := [name for name in self.algebraic if name not in equations_formula.arguments]:
+            raise ModelError(
+                f"No algebraic equation holds {listing(absent)}, so the model has an index above 1. "
+                "Differentiate the equation that ties the states, or make one of those states algebraic."
+            )
+        return {"formula": selected(formula, [*self.states]), "equations": equations_formula}
+
+    def _trace_measurements(self, measurements: Any) -> Formula:
+        if not callable(measurements):
+            names = [measurements] if isinstance(measurements, str) else measurements
+            names = list(self.states) if names is None else names
+            if not isinstance(names, list | tuple) or not names or any(n not in self.names for n in names):
+                raise ModelError(
+                    "measurements must be a function, such as lambda TS: {'T1': TS}, or a list of states "
+                    f"from {listing(self.states)}, not {measurements!r}."
+                )
+            formula = passed_through(list(dict.fromkeys(names)))
+        else:
+            formula = Formula.trace(measurements, [*self.names, *self.algebraic], role="measurements")
+        if "" in formula.results or not formula.results:
+            raise ModelError("measurements must return a dict by sensor, such as {'T1': TS}.")
+        if taken := [name for name in formula.results if name in self.inputs or name in self.parameters]:
+            raise ModelError(f"{listing(taken)} cannot be a measurement as well as an input or a parameter.")
         return formula
+
+    def _actuators(self, rate_limits: Any, delays: Any) -> dict[str, Any]:
+        moves, lags = (
+            by_name({} if given is None else given, role, self.inputs)
+            for role, given in (("rate_limits", rate_limits), ("delays", delays))
+        )
+        moves = {
+            name: real_number(move, f"rate_limits[{name!r}]", least=0)
+            for name, move in moves.items()
+            if move is not None and move != math.inf
+        }
+        if stuck := [name for name, move in moves.items() if move == 0]:
+            raise ModelError(f"The rate limit of {listing(stuck)} is 0. Make a fixed input a parameter.")
+        lags = {
+            name: whole_number(lag, f"delays[{name!r}], in steps,", least=0) for name, lag in lags.items()
+        }
+        return {"rate_limits": moves, "delays": {name: lag for name, lag in lags.items() if lag}}
 
     def _limits(self, given: Any, role: str) -> dict[str, tuple[Bound, Bound]]:
         if not isinstance(given, Mapping) or not given:
@@ -236,8 +211,12 @@ class System(Report):
         return None if bound is None or bound == absent else real_number(bound, f"A limit of {name!r}")
 
     def _refuse_shared_names(self) -> None:
-        if twice := sorted({name for name in self.names if self.names.count(name) > 1}):
-            raise ModelError(f"{listing(twice)} can be only one of a state, an input and a parameter.")
+        names = [*self.names, *self.algebraic]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ModelError(
+                f"{listing(twice)} can be only one of a state, an input, a parameter and an algebraic "
+                "variable."
+            )
 
     def _mismatch_table(self, B_d: Any) -> pd.DataFrame:
         table = numeric_table(B_d, "B_d").rename(index=lambda label: str(label).strip())
@@ -251,17 +230,15 @@ class System(Report):
         rows = {name: ("state", *pair) for name, pair in self.states.items()}
         rows |= {name: ("input", *pair) for name, pair in self.inputs.items()}
         table = pd.DataFrame.from_dict(rows, orient="index", columns=["role", "lower", "upper"], dtype=object)
-        kind = "continuous" if self.continuous else "discrete"
-        extra = f", parameters {self.parameters}" if self.parameters else ""
-        return [f"System: {kind}, dt = {self.dt:g}{extra}", table]
-
-
-def columns_of(values: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
-    return {name: values[..., position] for position, name in enumerate(names)}
-
-
-def lagged_name(name: str, lag: int) -> str:
-    return f"{name}_lag{lag}" if lag else name
+        facts = {
+            "parameters": self.parameters,
+            "measurements": list(self.measurements) if self.measurements != tuple(self.states) else [],
+            "algebraic variables": len(self.algebraic),
+            "rate limits": self.rate_limits,
+            "delays": self.delays,
+        }
+        extra = "".join(f", {name} {fact}" for name, fact in facts.items() if fact)
+        return [f"System: {'continuous' if self.continuous else 'discrete'}, dt = {self.dt:g}{extra}", table]
 
 
 def _defaults(parameters: Mapping[str, float] | None) -> dict[str, float]:
@@ -269,20 +246,15 @@ def _defaults(parameters: Mapping[str, float] | None) -> dict[str, float]:
     return {name: real_number(value, f"The default of {name!r}") for name, value in given.items()}
 
 
-def _step_starts(table: pd.DataFrame, runs: pd.DataFrame | None, lags: int) -> np.ndarray:
-    """The rows that have `lags` rows before them and one after, all in one run."""
-    empty = table.isna().all(axis=1).to_numpy()
-    joined = ~empty[:-1] & ~empty[1:]
-    if runs is not None:
-        labels, _ = pd.factorize(
-            runs.iloc[:, 0].map(lambda v: v.strip() or None if isinstance(v, str) else v)
-        )
-        if (unlabelled := (labels < 0) & ~empty).any():
-            raise DataError(
-                f"Column {runs.columns[0]!r} of log has no value in row {table.index[unlabelled.argmax()]}."
-            )
-        joined &= labels[:-1] == labels[1:]
-    starts = np.flatnonzero(pd.Series(joined).rolling(lags + 1).sum() == lags + 1)
-    if not len(starts):
-        raise DataError(f"log has no {lags + 2} rows in a row from one run, so it holds no whole step.")
-    return starts
+def _guess(name: str, given: Any) -> tuple[float, float, float]:
+    """An algebraic variable's guess and bounds, from one or the other."""
+    role = f"algebraic[{name!r}]"
+    if given is not None and np.shape(given) != (2,):
+        return real_number(given, role), -math.inf, math.inf
+    lower, upper = (
+        absent if bound is None or bound == absent else real_number(bound, role)
+        for bound, absent in zip((None, None) if given is None else given, (-math.inf, math.inf), strict=True)
+    )
+    if lower >= upper:
+        raise ModelError(f"The lower bound of {name!r}, {lower:g}, is not below its upper, {upper:g}.")
+    return (lower + upper) / 2 if math.isfinite(upper - lower) else min(max(1.0, lower), upper), lower, upper

@@ -79,7 +79,7 @@ def test_bad_systems_are_refused(change, message):
     ("log", "message"),
     [
         (LOG.drop(columns="u"), "'u'"),
-        (LOG.assign(x=[1, 2, np.nan, 4, 5, 6]), "row 2"),
+        (LOG.assign(x=[1, np.nan] * 3), "no whole step. .x. has no value in 3 of 6 rows"),
         (LOG[:1], "no whole step"),
     ],
 )

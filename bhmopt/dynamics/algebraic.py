@@ -1,0 +1,45 @@
+"""A dynamic model's algebraic equations inside a Pyomo block."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+
+from bhmopt.expressions import Algebra, Formula, objects
+
+
+def declare_algebraic(system: Any, values: np.ndarray, xp: Algebra) -> np.ndarray:
+    """Vars (rows, algebraic) that the system's equations tie to each row of `values`."""
+    rows, names = range(len(values)), list(system.algebraic)
+    variables = xp.add("algebraic", pyo.Var(rows, names))
+    limits: Mapping[str, tuple[float, float, float]] = system.algebraic_values
+    for variable, name in zip(variables.values(), cycle(names)):
+        variable.value, variable.bounds = limits[name][0], limits[name][1:]
+    z = objects(variables.values()).reshape(len(values), -1)
+    equations: Formula = system.equations
+    residuals = equations.evaluate(dict(zip([*names, *system.names], [*z.T, *values.T], strict=True)), xp)
+    rule = {(row, name): column[row] == 0 for name, column in residuals.items() for row in rows}
+    xp.add("algebraic_equations", pyo.Constraint(rows, list(residuals), rule=rule))
+    xp.initializers.append(_AlgebraicStart(system, values.tolist(), z.tolist()))
+    return z
+
+
+@dataclass
+class _AlgebraicStart:
+    """Solves the equations at the present values of the states and inputs."""
+
+    system: Any
+    values: list[list[Any]]
+    variables: list[list[Any]]
+
+    def __call__(self) -> None:
+        numbers = np.array([[pyo.value(v, exception=False) for v in row] for row in self.values], dtype=float)
+        algebraic = self.system.compiled.algebraic
+        solved = algebraic(numbers)
+        solved = np.where(np.isnan(solved), algebraic.reference, solved)
+        for variables, row in zip(self.variables, solved.tolist(), strict=True):
+            for variable, value in zip(variables, row, strict=True):
+                variable.set_value(value, skip_validation=True)

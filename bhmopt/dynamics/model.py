@@ -1,0 +1,267 @@
+"""A plant's equations and limits as plain data, and what can be computed from them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.dynamics.algebraic import declare_algebraic
+from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
+from bhmopt.dynamics.formulas import guarded, positional, selected, substituted
+from bhmopt.errors import ModelError
+from bhmopt.expressions import NUMBERS, Algebra, Formula
+from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics
+from bhmopt.tables import listing
+
+#: A number, the name of a parameter, or None for no limit.
+Bound = float | str | None
+# Of a state's size. The halved element that is kept errs by a thirtieth of it, far below any sensor's noise.
+_ACCURATE = 1e-6, 500
+# For a planner's trial runs, where many blow up: tolerance and attempts that give up quickly.
+_ROUGH = 1e-3, 20
+# A plan's first step may err by this share of what the inputs can do; more elements only slow the solver.
+_PLAN_TOLERANCE, _MOST_ELEMENTS = 3e-3, 16
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class DynamicModel:
+    """Arrays of `values` have a column for each of `names`, with the inputs that act on the plant."""
+
+    dt: float
+    states: dict[str, tuple[Bound, Bound]]
+    inputs: dict[str, tuple[Bound, Bound]]
+    parameters: dict[str, float]
+    #: The rates or the next states, and the measurements, of `names` and the algebraic variables.
+    formula: Formula
+    measurement_formula: Formula
+    #: Each algebraic variable's guess and bounds, and the residuals that determine them.
+    algebraic_values: dict[str, tuple[float, float, float]]
+    equations: Formula
+    #: Conditions that must hold at every sample, beside the limits.
+    constraints: Formula
+    #: Parameters that are computed at the start of each step, and held over it.
+    held: Formula
+    #: Values that the model gives its states and inputs, as a Pyomo model does.
+    initial: dict[str, float]
+    rate_limits: dict[str, float]
+    delays: dict[str, int]
+    B_d: pd.DataFrame | None
+    continuous: bool
+    elements: int
+    collocation_points: int
+    #: Whether the elements are bhmopt's to choose.
+    adaptive: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def _changed(self, **changes: Any) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__() | changes)
+        return twin
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """States, inputs and parameters: the columns of every array of `values`."""
+        return (*self.states, *self.inputs, *self.parameters)
+
+    @property
+    def measurements(self) -> tuple[str, ...]:
+        return tuple(self.measurement_formula.results)
+
+    @property
+    def algebraic(self) -> tuple[str, ...]:
+        return tuple(self.algebraic_values)
+
+    @cached_property
+    def measured_states(self) -> dict[str, str]:
+        """The state of each measurement that is just a state."""
+        formula = self.measurement_formula
+        steps = {name: formula.steps[position] for name, position in formula.results.items()}
+        return {
+            name: step[1] for name, step in steps.items() if step[0] == "argument" and step[1] in self.states
+        }
+
+    @property
+    def input_columns(self) -> slice:
+        return slice(len(self.states), len(self.states) + len(self.inputs))
+
+    @property
+    def defaults(self) -> np.ndarray:
+        return np.array(list(self.parameters.values()))
+
+    @property
+    def typical(self) -> np.ndarray:
+        """Values (names,) at which the model should make sense: its own, or else within its limits."""
+        lower, upper = self.bounds(self.states | self.inputs, self.defaults)
+        with np.errstate(invalid="ignore"):
+            inside = np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(1.0, lower, upper))
+        given = [self.initial.get(name, value) for name, value in zip(self.names, inside, strict=False)]
+        return np.append(given, self.defaults)
+
+    @cached_property
+    def compiled(self) -> CompiledDynamics:
+        *functions, equations = (
+            positional(guarded(formula), self.algebraic, self.names)
+            for formula in (self.formula, self.measurement_formula, self.held, self.equations)
+        )
+        algebraic = None
+        if self.algebraic:
+            guesses = np.array(list(self.algebraic_values.values())).T
+            algebraic = AlgebraicVariables(equations, guesses[0], guesses[1:], self.typical)
+        return CompiledDynamics(functions, len(self.names), algebraic)
+
+    def logged_parameters(self, log: Any) -> list[str]:
+        """The parameters that `log` has a column for."""
+        return [name for name in self.parameters if name in column_names(log)]
+
+    def values(self, table: pd.DataFrame) -> np.ndarray:
+        """A clean `table` as (rows, names). A parameter that it lacks has its default, and a state 1."""
+        filler = dict.fromkeys(self.states, 1.0) | self.initial | self.parameters
+        absent = {name: filler[name] for name in self.names if name not in table}
+        return table.assign(**absent)[list(self.names)].to_numpy()
+
+    def bounds(self, limits: Mapping[str, tuple[Bound, Bound]], parameters: np.ndarray) -> np.ndarray:
+        """Lower and upper `limits` (2, names) as numbers, at one stage's `parameters`."""
+        values = dict(zip(self.parameters, parameters, strict=True))
+        return np.array(
+            [
+                [
+                    values[bound] if isinstance(bound, str) else absent if bound is None else bound
+                    for bound in side
+                ]
+                for side, absent in zip(zip(*limits.values(), strict=True), (-np.inf, np.inf), strict=True)
+            ]
+        )
+
+    def mismatch_matrix(self, outputs: Sequence[str]) -> np.ndarray:
+        """B_d (states, outputs)."""
+        known = self.states if self.B_d is None else self.B_d.columns
+        if unknown := [name for name in outputs if name not in known]:
+            raise ModelError(
+                f"The mismatch has the output {listing(unknown)}, which is none of {listing(known)}. "
+                "Name outputs after states, or after the columns of the system's B_d table."
+            )
+        if self.B_d is not None:
+            return self.B_d[list(outputs)].to_numpy()
+        return np.array([[float(state == name) for name in outputs] for state in self.states])
+
+    def trace(self, function: Callable[..., Any], *, role: str) -> Formula:
+        """A function of `names`, algebraic variables and measurements, for `evaluate`."""
+        own = [*self.names, *self.algebraic]
+        derived = [name for name in self.measurements if name not in own]
+        formula = Formula.trace(function, own + derived, role=role)
+        return substituted(formula, selected(self.measurement_formula, derived)) if derived else formula
+
+    def evaluate(self, formula: Formula, values: np.ndarray, xp: Algebra = NUMBERS) -> dict[str, np.ndarray]:
+        """The results at `values` (..., names). A block gets Vars for the algebraic variables, if needed."""
+        arguments = columns_of(values, self.names)
+        if self.algebraic and not set(self.algebraic).isdisjoint(formula.arguments):
+            rows, solve = values.reshape(-1, values.shape[-1]), self.compiled.algebraic
+            z = declare_algebraic(self, rows, xp) if xp.symbolic or solve is None else solve(rows)
+            arguments |= columns_of(z.reshape(*values.shape[:-1], len(self.algebraic)), self.algebraic)
+        results = formula.evaluate(arguments, xp)
+        return {name: _broadcast(result, values.shape[:-1]) for name, result in results.items()}
+
+    def hold(self, values: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """`values` with the `held` parameters that they imply."""
+        if not self.held.results:
+            return values
+        held = values.astype(object if xp.symbolic else float)
+        if xp.symbolic:
+            results = np.stack(list(self.evaluate(self.held, values, xp).values()), axis=-1)
+            held[..., self._held_columns] = xp.named("held", results.astype(object))
+        else:
+            results = self.compiled.held(held.reshape(-1, values.shape[-1]))
+            held[..., self._held_columns] = results.reshape(*values.shape[:-1], -1)
+        return held
+
+    def advance(self, values: np.ndarray) -> np.ndarray:
+        """The next states (rows, states) from `values` (rows, names), as a controller's block has them."""
+        held = self.hold(np.asarray(values, dtype=float))
+        return self._step(held)[0] if self.continuous else self.compiled.rates(held)
+
+    def integrate(self, values: np.ndarray) -> np.ndarray:
+        """The same with the error under control, unless the user chose the elements. NaN where that fails."""
+        if not (self.continuous and self.adaptive):
+            return self.advance(values)
+        held = self.hold(np.asarray(values, dtype=float))
+        return adaptive_steps(self.compiled.rates, held, self.dt, *_ACCURATE)[0]
+
+    def linearize(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`advance`, and its exact Jacobian (rows, states, names)."""
+        return self._through_held(self._step if self.continuous else self.compiled.rates.linearize, values)
+
+    def measure(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The measurements (rows, measurements), and their exact Jacobian."""
+        if self.held.results.keys().isdisjoint(self.measurement_formula.arguments) and not self.algebraic:
+            return self.compiled.measurements.linearize(np.asarray(values, dtype=float))
+        return self._through_held(self.compiled.measurements.linearize, values)
+
+    def jacobian(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The slopes (states, len(steps)) of `advance` along the first names."""
+        return np.nan_to_num(self.linearize(values[None])[1][0, :, : len(steps)], posinf=0, neginf=0)
+
+    def inner_states(self, values: np.ndarray) -> np.ndarray:
+        """An ODE's states (rows, elements, points, states) during the step; NaN where there are none."""
+        return self._collocate(self.hold(np.asarray(values, dtype=float)))[0]
+
+    def step_error(self, values: np.ndarray, scales: np.ndarray) -> float:
+        """The largest error of the elements in a step from `values`, as a share of the states' `scales`."""
+        if not self.continuous:
+            return 0.0
+        rows = self.hold(np.atleast_2d(values).astype(float))
+        exact = adaptive_steps(self.compiled.rates, rows, self.dt, *_ACCURATE)[0]
+        errors = np.abs(self._collocate(rows)[0][:, -1, -1] - exact) / scales
+        return float(np.nan_to_num(errors, nan=np.inf).max(initial=0.0, where=np.isfinite(exact)))
+
+    def refined(self, values: np.ndarray, scales: np.ndarray) -> Self:
+        """This model or, if the elements are bhmopt's to choose and too few at `values`, a copy with more."""
+        model = self
+        while self.adaptive and model.elements < _MOST_ELEMENTS:
+            if model.step_error(values, scales) <= _PLAN_TOLERANCE:
+                break
+            model = self._changed(elements=2 * model.elements, compiled=self.compiled)
+        return model
+
+    @cached_property
+    def _held_columns(self) -> list[int]:
+        return [self.names.index(name) for name in self.held.results]
+
+    def _collocate(self, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return fixed_steps(self.compiled.rates, held, self.dt, self.elements, self.collocation_points)
+
+    def _step(self, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        inner, jacobian = self._collocate(held)
+        states = inner[:, -1, -1]
+        if (failed := np.isnan(states).any(axis=1) & np.isfinite(held).all(axis=1)).any():
+            rough = adaptive_steps(self.compiled.rates, held[failed], self.dt, *_ROUGH)
+            states[failed], jacobian[failed] = rough
+        return states, jacobian
+
+    def _through_held(
+        self, function: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values = np.array(values, dtype=float)
+        if not self.held.results:
+            return function(values)
+        values[:, self._held_columns], slopes = self.compiled.held.linearize(values)
+        results, jacobian = function(values)
+        by_held = jacobian[..., self._held_columns]
+        jacobian[..., self._held_columns] = 0
+        return results, jacobian + by_held @ slopes
+
+
+def _broadcast(result: Any, shape: tuple[int, ...]) -> np.ndarray:
+    return result if isinstance(result, np.ndarray) and result.shape == shape else np.full(shape, result)
+
+
+def columns_of(values: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+    return {name: values[..., position] for position, name in enumerate(names)}
+
+
+def column_names(log: Any) -> list[str]:
+    return [str(label).strip() for label in getattr(log, "keys", tuple)()]

@@ -1,0 +1,140 @@
+"""A model run beside a log: one step from each row, or freely from a start."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.checks import by_name, finite_vector
+from bhmopt.dynamics.formulas import selected
+from bhmopt.dynamics.logs import Log, read_log
+from bhmopt.dynamics.model import DynamicModel, column_names
+from bhmopt.errors import DataError, ModelError, SolveError
+from bhmopt.tables import listing
+
+
+def lagged_name(name: str, lag: int) -> str:
+    return f"{name}_lag{lag}" if lag else name
+
+
+def one_step_errors(
+    model: DynamicModel, log: Any, chosen: list[str], time: Any, runs: Any, lags: int
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The tables of `System.mismatch`."""
+    features = [*chosen, *model.inputs, *model.logged_parameters(log)]
+    needed = features + [
+        name for name in _sources(model, chosen) if name in model.states and name not in chosen
+    ]
+    read = read_log(log, _columns(model, log, needed), dt=model.dt, time=time, runs=runs)
+    read.check_period(model.dt)
+    table, joined = read.table.set_axis(needed, axis=1), read.steps(model.dt)
+    acting = table.assign(**{name: _earlier(table[name], joined, lag) for name, lag in model.delays.items()})
+    X = pd.DataFrame(
+        {
+            lagged_name(name, lag): _earlier(acting[name], joined, lag)
+            for lag in range(lags + 1)
+            for name in features
+        },
+        index=table.index,
+    )
+    known = X.notna().all(axis=1).to_numpy() & acting.notna().all(axis=1).to_numpy()
+    starts = np.flatnonzero(known[:-1] & joined & table[chosen].notna().all(axis=1).to_numpy()[1:])
+    if not len(starts):
+        missing = table.isna().sum()
+        cause = f" {missing.idxmax()!r} has no value in {missing.max()} of {len(table)} rows." * bool(
+            missing.any()
+        )
+        rows = lags + 2 + max(model.delays.values(), default=0)
+        raise DataError(
+            f"log has no {rows} full rows in a row from one run, so it holds no whole step.{cause}"
+        )
+
+    # A state that the log lacks cannot affect the chosen ones.
+    predicted = model.integrate(model.values(acting)[starts])
+    errors = table[chosen].to_numpy()[starts + 1] - predicted[:, [model.names.index(s) for s in chosen]]
+    if not np.isfinite(errors).all():
+        row = table.index[starts[np.isfinite(errors).all(axis=1).argmin()]]
+        raise DataError(f"The nominal model has no finite value at row {row} of log.")
+    X = X.iloc[starts]
+    # For the learners, which hold out whole stretches of time and whole runs.
+    X.attrs = {"time_order": "index" if X.index.is_unique and X.index.is_monotonic_increasing else "rows"}
+    if runs is not None and len(lengths := np.unique(read.run[starts], return_counts=True)[1]) > 1:
+        X.attrs["run_lengths"] = lengths.tolist()
+    return X, _as_outputs(model, pd.DataFrame(errors, index=X.index, columns=chosen))
+
+
+def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: Any) -> pd.DataFrame:
+    """The table of `System.simulate`."""
+    start = finite_vector(model.initial | by_name(initial, "initial"), list(model.states), "initial")
+    columns = [*model.inputs, *model.logged_parameters(log)]
+    read = read_log(log, columns, dt=model.dt, time=time, role="inputs")
+    read.check_period(model.dt, "inputs")
+    _refuse_gaps(read, model.dt)
+    table = read.table
+    # Before the first row, each input is taken to have had its first value.
+    late = {
+        name: table[name].shift(lag, fill_value=table[name].iloc[0]) for name, lag in model.delays.items()
+    }
+    values, size = model.values(table.assign(**late)).copy(), len(start)
+    values[0, :size] = start
+    for row in range(1, len(values)):
+        values[row, :size] = model.integrate(values[row - 1 : row])[0]
+        if not np.isfinite(values[row]).all():
+            raise SolveError(f"The model has no finite solution in the step from row {table.index[row - 1]}.")
+    # A reading is taken just before the row's own inputs start to act.
+    before = values.copy()
+    before[1:, model.input_columns] = values[:-1, model.input_columns]
+    states = dict(zip(model.states, values.T, strict=False))
+    measured = dict(zip(model.measurements, model.measure(before)[0].T, strict=True))
+    return pd.DataFrame(states | measured | states, index=table.index)
+
+
+def _refuse_gaps(read: Log, dt: float) -> None:
+    table = read.table
+    for row in np.flatnonzero(~read.steps(dt))[:1]:
+        raise DataError(f"Row {table.index[row + 1]} of inputs is not one step after row {table.index[row]}.")
+    for row, column in np.argwhere(table.isna().to_numpy())[:1]:
+        raise DataError(f"Column {table.columns[column]!r} of inputs has no value in row {table.index[row]}.")
+
+
+def _earlier(column: pd.Series, joined: np.ndarray, lag: int) -> np.ndarray:
+    """Each row's value `lag` samples before; NaN if a gap lies between."""
+    stretch = pd.Series(np.append(0, np.cumsum(~joined)))
+    return np.where(stretch.shift(lag) == stretch, column.shift(lag), np.nan)
+
+
+def _columns(model: DynamicModel, log: Any, names: list[str]) -> list[str]:
+    """The log's column for each name: its own, or that of the sensor that reads it."""
+    present = column_names(log)
+    sensors = {state: name for name, state in model.measured_states.items() if name in present}
+    columns = [name if name in present else sensors.get(name, name) for name in names]
+    hidden = [n for n in columns if n not in present and n in model.states]
+    if hidden := [name for name in hidden if name not in model.measured_states.values()]:
+        raise DataError(
+            f"log lacks the state {listing(hidden)}, and a one-step error needs every state that affects "
+            "it. bo.identify learns from the measurements alone."
+        )
+    return columns
+
+
+def _sources(model: DynamicModel, states: Sequence[str]) -> tuple[str, ...]:
+    """The names on which one step of `states` depends."""
+    arguments = selected(model.formula, states).arguments
+    if not set(model.algebraic).isdisjoint(arguments):
+        arguments += model.equations.arguments
+    arguments = tuple(dict.fromkeys(arguments + model.held.arguments))
+    further = [name for name in arguments if name in model.states and name not in states]
+    return _sources(model, [*states, *further]) if model.continuous and further else arguments
+
+
+def _as_outputs(model: DynamicModel, errors: pd.DataFrame) -> pd.DataFrame:
+    if model.B_d is None:
+        return errors
+    matrix = model.B_d.loc[errors.columns].to_numpy()
+    if np.linalg.matrix_rank(matrix) < matrix.shape[1]:
+        raise ModelError(
+            f"The errors of {listing(errors.columns)} do not determine the outputs "
+            f"{listing(model.B_d.columns)} of B_d. Include more states, or drop a column of B_d."
+        )
+    return pd.DataFrame(errors.to_numpy() @ np.linalg.pinv(matrix).T, errors.index, model.B_d.columns)

@@ -1,0 +1,1 @@
+"""Dynamic models on CasADi's symbols: their functions with exact slopes, and what is built from those."""
