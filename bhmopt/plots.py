@@ -9,7 +9,7 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import listing, numeric_table, paired_tables
+from bhmopt.tables import labelled, listing, numeric_table, paired_tables
 
 
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:
@@ -40,8 +40,12 @@ def prediction_band(
     `observed` is a table of measurements for the same rows.
     """
     output, ax = _one_of(output, predictor.outputs, "outputs"), _axes(ax)
-    x = numeric_table(X, "X", columns=list(dict.fromkeys([*predictor.inputs, *([along] if along else [])])))
-    position = (x[along] if along else x.index).to_numpy()
+    columns, levels = (
+        list(dict.fromkeys([*predictor.inputs, *([along] if along else [])])),
+        predictor.signature.levels,
+    )
+    x = labelled(numeric_table(X, "X", columns=columns, levels=levels), levels)
+    position = _positions(x, along)
     order = np.argsort(position, kind="stable")
     for noise, alpha, what in ((True, 0.2, "next observation"), (False, 0.35, "underlying response")):
         prediction = predictor.predict(x, noise=noise)
@@ -52,9 +56,9 @@ def prediction_band(
     ax.plot(position[order], prediction.mean[output].iloc[order], color="C0", label="mean")
     if observed is not None:
         x, y = paired_tables(
-            X, observed, inputs=list(x.columns), outputs=[output], allow_missing_outputs=True
+            X, observed, inputs=columns, outputs=[output], allow_missing_outputs=True, levels=levels
         )
-        ax.plot(x[along] if along else x.index, y[output], "k.", markersize=4, label="observed")
+        ax.plot(_positions(labelled(x, levels), along), y[output], "k.", markersize=4, label="observed")
     return _finish(ax, along or x.index.name or "Row", output)
 
 
@@ -73,15 +77,22 @@ def residuals(
     physics alone, whose pattern is what the physics misses, and marks suspect rows at the edge of the plot.
     """
     output, record = _one_of(output, predictor.outputs, "outputs"), getattr(predictor, "record", None)
+    levels = predictor.signature.levels
     if X is None and Y is None and record is not None:
         x, y, wild = record.x, record.y[output], record.wild[:, predictor.outputs.index(output)]
     elif X is None or Y is None:
         raise ModelError(f"This {type(predictor).__name__} does not hold its data, so give both X and Y.")
     else:
-        x, table = paired_tables(X, Y, inputs=predictor.inputs, outputs=[output], allow_missing_outputs=True)
+        x, table = paired_tables(
+            X, Y, inputs=predictor.inputs, outputs=[output], allow_missing_outputs=True, levels=levels
+        )
         y, wild = table[output], np.zeros(len(x), dtype=bool)
     ax, predicted = _axes(ax), predictor.moments(x.to_numpy()).mean[:, predictor.outputs.index(output)]
-    position = predicted if along is None else x[_one_of(along, predictor.inputs, "inputs")].to_numpy()
+    position = (
+        predicted
+        if along is None
+        else _positions(labelled(x, levels), _one_of(along, predictor.inputs, "inputs"))
+    )
     ax.axhline(0, color="black", linewidth=1)
     if record is not None:
         alone = y - best_fit_values(predictor, x)[output]
@@ -174,6 +185,11 @@ def time_against_violations(study: Any, *, ax: Any = None) -> Any:
         ax.errorbar(row["median_time"], share, bars, marker="o", capsize=3, label=_text(name))
     ax.set_ylim(-0.04, 1.04)
     return _finish(ax, "Median time", "Share of runs with a violation")
+
+
+def _positions(x: pd.DataFrame, along: str | None) -> np.ndarray:
+    values = x[along] if along else x.index
+    return (values.map(_text) if isinstance(values.dtype, pd.CategoricalDtype) else values).to_numpy()
 
 
 def _draw_near_limits(ax: Any, limits: Any) -> None:

@@ -40,6 +40,7 @@ def predictors():
         "network": network,
         "variational": bo.fit_bnn(X, Y, method="variational", variational_layers=(1, 2), **small),
         "affine": bo.fit_affine(X, Y),
+        "given": bo.fit_affine(X.assign(grade=np.where(X.x > 0.6, "A", "B")), Y).given({"grade": "B"}),
         "grid": bo.ScenarioGrid(network, points=9),
     }
 

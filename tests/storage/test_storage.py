@@ -16,7 +16,8 @@ from bhmopt import storage
 from tests.mixtures import mixture
 from tests.storage.saved_models import decision, predictors, summary
 
-KINDS = ("gp", "hybrid", "equations", "network", "variational", "affine", "grid")
+VERSION_1_KINDS = ("gp", "hybrid", "equations", "network", "variational", "affine", "grid")
+KINDS = (*VERSION_1_KINDS, "given")
 VERSION_1 = Path(__file__).parent / "version_1"
 
 WITHOUT_LEARNING_LIBRARIES = """
@@ -68,7 +69,7 @@ def test_predictions_and_decisions_are_identical_without_torch_or_pymc(made, tmp
     assert json.loads(run.stdout) == here
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", VERSION_1_KINDS)
 def test_version_1_files_still_load(kind):
     expected = pd.read_csv(VERSION_1 / "expected.csv")[kind].tolist()
     assert summary(bo.load(VERSION_1 / f"{kind}.bhm")) == pytest.approx(expected, rel=1e-7)
