@@ -32,12 +32,20 @@ def write_values(components: Iterable[Any], values: np.ndarray) -> None:
     deque(map(setattr, components, repeat("_value"), values.ravel().tolist()), maxlen=0)
 
 
+def members(component: Any) -> Any:
+    """The component's entries, in no particular order."""
+    return component._data.values()
+
+
 def fingerprint(block: Any) -> list[Any]:
     """Objects of which one is replaced by any change to `block`, other than to its values."""
     found = list(block.component_objects(active=True))
     for component in tuple(found):
         for field in _FIELDS.get(component.ctype, ()):
-            found += map(field, component._data.values())
+            try:
+                found += map(field, members(component))
+            except AttributeError:  # a matrix constraint, whose arrays can change in place
+                found.append(object())
     return found
 
 

@@ -47,21 +47,29 @@ class NlpFunctions:
             ca.Function("nlp_hess_l", symbols, [hessian]),
         )
 
+    @classmethod
+    def from_problem(cls, problem: dict[str, Any]) -> "NlpFunctions":
+        """Differentiate a problem in the form of CasADi's `nlpsol`."""
+        x, kind = problem["x"], type(problem["x"])
+        f, p, g = kind(problem.get("f", 0)), problem.get("p", kind(0, 1)), problem.get("g", kind(0, 1))
+        sigma, lam = kind.sym("sigma"), kind.sym("lam", g.size1())
+        hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
+        first = (f, ca.gradient(f, x)), (g, ca.jacobian(g, x))
+        return cls.from_symbols([x, p, sigma, lam], f, g, *first, hessian)
+
 
 def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int) -> NlpFunctions:
     """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
     x, p = graph.arguments
     kind, (f, g) = type(x), graph.outputs
-    sigma, lam = kind.sym("sigma"), kind.sym("lam", len(rows))
     f = f if sense > 0 else -f
     g = g if len(rows) == g.size1() else g[rows.tolist()] if len(rows) else kind(0, 1)
     if isinstance(graph, ScalarGraph):
-        gradient, jacobian = ca.gradient(f, x), ca.jacobian(g, x)
-        hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
-    else:
-        chain, (objective, constraints) = Chain(graph), graph.program.levels[-2:]
-        gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
-        jacobian = chain.derivative(constraints, rows)
-        parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
-        hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
+        return NlpFunctions.from_problem({"x": x, "p": p, "f": f, "g": g})
+    sigma, lam = MX.sym("sigma"), MX.sym("lam", len(rows))
+    chain, (objective, constraints) = Chain(graph), graph.program.levels[-2:]
+    gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
+    jacobian = chain.derivative(constraints, rows)
+    parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
+    hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
     return NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)

@@ -1,41 +1,48 @@
 """Run the Ipopt that comes with CasADi."""
 
 import re
-from contextlib import AbstractContextManager, redirect_stdout
+import sys
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import casadi as ca
 import numpy as np
 
 from bhmopt.solver.derivatives.calls import BufferedFunction
 from bhmopt.solver.derivatives.nlp import NlpFunctions
+from bhmopt.solver.ipopt.external import Cyipopt
+from bhmopt.solver.ipopt.solution import SUCCESS, Run
+from bhmopt.solver.threads import SOLVER_LOCK, stdout_to
 
-SUCCESS = "Solve_Succeeded"
+__all__ = ["SUCCESS", "BundledIpopt", "Run"]
 
 
-class Run(NamedTuple):
-    """What Ipopt returned."""
+@cache
+def _own_version() -> tuple[int, ...]:
+    header = next((Path(ca.__file__).parent / "include").glob("coin*/IpoptConfig.h")).read_text()
+    return tuple(map(int, re.findall(r"define IPOPT_VERSION_[A-Z]+ (\d+)", header)))
 
-    status: str
-    iterations: int
-    x: np.ndarray
-    x_multipliers: np.ndarray
-    g_multipliers: np.ndarray
 
-    @property
-    def optimal(self) -> bool:
-        return self.status == SUCCESS
+def _displaced() -> bool:
+    """Whether cyipopt has loaded another series of Ipopt under the same name, on which CasADi would crash."""
+    first = sys.platform == "linux" and not Cyipopt.shadowed and sys.modules.get("cyipopt")
+    return bool(first) and Cyipopt.version()[:2] != _own_version()[:2]
 
 
 class BundledIpopt:
     """One problem with one set of options, for the Ipopt in CasADi's wheel. A dict is `nlpsol`'s problem."""
 
-    loaded = False
-
     def __init__(self, functions: NlpFunctions | dict[str, Any], options: dict[str, Any]) -> None:
-        BundledIpopt.loaded = True
+        self._substitute = None
+        if _displaced():
+            derived = (
+                functions if isinstance(functions, NlpFunctions) else NlpFunctions.from_problem(functions)
+            )
+            self._substitute = Cyipopt(derived, options)
+            return
+        Cyipopt.shadowed = True
         settings: dict[str, Any] = {
             "ipopt": options,
             "print_time": False,
@@ -48,12 +55,16 @@ class BundledIpopt:
             parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
             settings["cache"] = {part.name(): part for part in parts}
         problem = functions.nlp if isinstance(functions, NlpFunctions) else functions
-        self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", problem, settings))
+        with SOLVER_LOCK:
+            self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", problem, settings))
 
     def __call__(self, *arrays: np.ndarray | float) -> Run:
         """Solve from (x, p, x lower, x upper, g lower, g upper, λx, λg)."""
-        x, _, _, x_multipliers, g_multipliers, _ = self._solver(*arrays)
-        stats = self._solver.buffer.stats()
+        if self._substitute:
+            return self._substitute(*arrays)
+        with SOLVER_LOCK:
+            x, _, _, x_multipliers, g_multipliers, _ = self._solver(*arrays)
+            stats = self._solver.buffer.stats()
         if stats["return_status"] == "NonIpopt_Exception_Thrown":
             raise KeyboardInterrupt
         # The count is uninitialised memory if Ipopt stops before its first iteration.
@@ -65,11 +76,9 @@ class BundledIpopt:
         return True
 
     @staticmethod
-    @cache
     def version() -> tuple[int, ...]:
-        header = next((Path(ca.__file__).parent / "include").glob("coin*/IpoptConfig.h")).read_text()
-        return tuple(map(int, re.findall(r"define IPOPT_VERSION_[A-Z]+ (\d+)", header)))
+        return Cyipopt.version() if _displaced() else _own_version()
 
     @staticmethod
-    def log_to(stream: Any) -> AbstractContextManager[Any]:
-        return redirect_stdout(stream)
+    def log_to(*streams: Any) -> AbstractContextManager[Any]:
+        return Cyipopt.log_to(*streams) if _displaced() else stdout_to(*streams)

@@ -1,9 +1,11 @@
 """Turn options as users write them into options that Ipopt accepts, and choose the linear solver."""
 
 import io
-import threading
+import re
+import shlex
 from collections.abc import Mapping
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ from pyomo.core import Var
 
 from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import SolverOptionError
-from bhmopt.solver.ipopt.backends import BACKENDS, logger
+from bhmopt.solver.ipopt.backends import BACKENDS
+from bhmopt.solver.ipopt.external import LIBRARIES, library_logger, load_error
+from bhmopt.solver.threads import SOLVER_LOCK
 from bhmopt.solver.translation.program import schedule
 from bhmopt.solver.translation.scalars import ScalarGraph
 from bhmopt.solver.translation.tape import Tape
@@ -21,11 +25,9 @@ QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
 FILES = ("output_file", "option_file_name")
 _PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
-_AMPL_ONLY = {"halt_on_ampl_error", "outlev", "wantsol"}
+_AMPL_ONLY = {"solver", "halt_on_ampl_error", "outlev", "wantsol"}
 _AMPL_NAMES = {"maxit": "max_iter"}
 _LINEAR_SOLVERS = ("ma27", "ma57", "ma77", "ma86", "ma97", "mumps", "pardiso", "pardisomkl", "spral", "wsmp")
-_LIBRARIES = ("hsllib", "pardisolib")
-_CAPTURE = threading.Lock()
 
 
 def warm_start(push: float) -> dict[str, Any]:
@@ -37,17 +39,36 @@ def clean_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Strip the OF_ prefix, drop options of the AMPL executable, and read numbers and Booleans."""
     names = (_AMPL_NAMES.get(name, name.removeprefix("OF_")) for name in options)
     return {
-        name: str(value) if name in FILES + _LIBRARIES else _parsed(value)
+        name: str(value) if name in FILES + LIBRARIES else _parsed(value)
         for name, value in zip(names, options.values(), strict=True)
         if name not in _AMPL_ONLY and value is not None
     }
+
+
+def with_option_file(options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with those of the file that they name in its place. As in Ipopt, the file's count first."""
+    path = options.get("option_file_name")
+    if not path:
+        return options
+    try:
+        reader = shlex.shlex(Path(path).read_text("utf-8-sig", errors="replace"), posix=True)
+        reader.whitespace_split, reader.escape, reader.quotes = True, "", '"'
+        words = list(reader)
+    except (OSError, ValueError) as error:
+        raise SolverOptionError(f"The option_file_name '{path}' cannot be read: {error}.") from None
+    if len(words) % 2:
+        raise SolverOptionError(f"An option in the option_file_name '{path}' has no value.")
+    # Of two entries for one option, Ipopt keeps the first.
+    entries = reversed([*zip(map(str.lower, words[::2]), words[1::2], strict=True)])
+    return options | clean_options(dict(entries)) | {"option_file_name": ""}
 
 
 def _parsed(value: Any) -> float | str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     try:
-        return float(value)
+        # Ipopt also reads Fortran's 1d-6.
+        return float(re.sub(r"(?<=[\d.])[dD]", "e", value) if isinstance(value, str) else value)
     except (TypeError, ValueError):
         return str(value)
 
@@ -58,13 +79,20 @@ def ipopt_options(options: Mapping[str, Any], backend: str) -> dict[str, Any]:
         raise SolverOptionError(f"The backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
     options = clean_options(options)
     wanted = options.pop("linear_solver", None)
-    checked = QUIET | {name: _checked(backend, name, value) for name, value in options.items()}
-    libraries = tuple((name, checked[name]) for name in _LIBRARIES if name in checked)
+    checked: dict[str, Any] = QUIET | {
+        name: _checked(backend, name, value) for name, value in options.items()
+    }
+    libraries = tuple((name, checked[name]) for name in LIBRARIES if name in checked)
     return checked | {"linear_solver": _linear_solver(backend, wanted, libraries)}
 
 
 def _checked(backend: str, name: str, value: float | str) -> Any:
-    if name in FILES + _LIBRARIES:
+    if name == "output_file" and value:
+        try:
+            Path(str(value)).open("a").close()
+        except OSError as error:
+            raise SolverOptionError(f"The output_file '{value}' cannot be written: {error}.") from None
+    if name in FILES + LIBRARIES:
         return value
     if name in TIME_LIMITS and isinstance(value, float) and value >= 0:
         return min(max(value, 1e-9), 1e20)
@@ -95,7 +123,13 @@ def _linear_solver(backend: str, wanted: Any, libraries: tuple[tuple[str, str], 
     candidates += ["ma57", "mumps", "ma27"]
     chosen = next((name for name in candidates if has_linear_solver(backend, name, libraries)), "mumps")
     if chosen != candidates[0] and (wanted or libraries):
-        logger.warning("Ipopt could not load the linear solver %s, and uses %s.", candidates[0], chosen)
+        reasons = [load_error(path) for _, path in libraries]
+        if libraries and not any(reasons):
+            recent = BACKENDS[backend].version() >= (3, 14)
+            old = f"Ipopt 3.13 takes no {libraries[0][0]}, and looks for libhsl on the library path."
+            reasons = ["The library loads, but does not provide it." if recent else old]
+        message = f"Ipopt could not load the linear solver {candidates[0]}, and uses {chosen}."
+        library_logger.warning(" ".join([message, *filter(None, reasons)]))
     return chosen
 
 
@@ -110,7 +144,7 @@ def has_linear_solver(backend: str, name: str, libraries: tuple[tuple[str, str],
 
 def _probe(backend: str, options: dict[str, Any], log: io.StringIO) -> str:
     zero, none = np.zeros(1), np.zeros(0)
-    with _CAPTURE, BACKENDS[backend].log_to(log):
+    with SOLVER_LOCK, BACKENDS[backend].log_to(log):
         solver = BACKENDS[backend](_parabola(), QUIET | {"max_iter": 1} | options)
         return solver(zero, none, zero - np.inf, zero + np.inf, none, none, zero, none).status
 

@@ -74,6 +74,16 @@ def judge(problem: CompiledProblem, solution: ArraySolution, attempts: AttemptLo
     )
 
 
+def crossed_bounds(problem: CompiledProblem, variables: list[Any]) -> Outcome:
+    """The outcome if the bounds cross of `variables`, which the problem does not use."""
+    solution = problem.unsolved(problem.start(), problem.parameter_values(), CONTRADICTION)
+    outcome = judge(problem, solution, AttemptLog())
+    listing = _listing(
+        "Unused, with lower bound above upper bound", [v.name for v in variables[:_MOST_NAMED]]
+    )
+    return replace(outcome, message=f"{outcome.message} {listing}")
+
+
 def with_linear_proof(outcome: Outcome) -> Outcome:
     """Upgrade "locally infeasible" to "proven infeasible" where the linear equations show it."""
     if outcome.termination is TerminationCondition.locallyInfeasible and linear_equations_contradict(

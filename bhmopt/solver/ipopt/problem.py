@@ -1,12 +1,11 @@
 """A Pyomo block compiled once, then solved from arrays as often as needed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import casadi as ca
 import numpy as np
-from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.staleflag import StaleFlagManager
 
@@ -21,6 +20,7 @@ from bhmopt.solver.ipopt.options import FILES, ipopt_options
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
 from bhmopt.solver.pyomo_internals import given_lower, given_upper
+from bhmopt.solver.threads import paused_gc
 from bhmopt.solver.translation.components import leaf_values, require_continuous, variable_bounds
 from bhmopt.solver.translation.graph import Graph
 from bhmopt.solver.translation.program import schedule
@@ -106,7 +106,7 @@ class CompiledProblem:
     @cached_property
     def functions(self) -> NlpFunctions:
         """The CasADi functions and derivatives. For use inside `bhmopt.solver` only."""
-        with PauseGC():
+        with paused_gc():
             return nlp_functions(self._graph, self.rows, self.sense)
 
     @cached_property
@@ -121,6 +121,10 @@ class CompiledProblem:
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""
         return not any(v.fixed for v in self.variables) and all(leaf.is_fixed() for leaf in self.parameters)
+
+    def unused(self, variables: Iterable[Any]) -> list[Any]:
+        """Those of `variables` that are in neither x nor p."""
+        return [variable for variable in variables if id(variable) not in self._position]
 
     def variable_positions(self, variables: Any) -> np.ndarray:
         """The place in x of each of `variables`, or −1 for one that is fixed or unused."""

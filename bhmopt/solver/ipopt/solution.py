@@ -1,15 +1,31 @@
 """The end of a solve, as arrays, and the tests of whether its constraints hold."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+SUCCESS = "Solve_Succeeded"
 # Statuses of our own, for problems that never reach Ipopt.
 CONTRADICTION = "Bounds_Or_Constants_Contradict"
 NO_VARIABLES = "No_Free_Variables"
 
 # How far fixed values may miss a bound, relative to it: they often come from an earlier solve.
 _FIXED_TOLERANCE = 1e-6
+
+
+class Run(NamedTuple):
+    """What Ipopt returned."""
+
+    status: str
+    iterations: int
+    x: np.ndarray
+    x_multipliers: np.ndarray
+    g_multipliers: np.ndarray
+
+    @property
+    def optimal(self) -> bool:
+        return self.status == SUCCESS
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
 from bhmopt.solver.ipopt.linear import consistent_start
@@ -161,6 +162,8 @@ class _Solve:
         if self.request.log:  # the first keeps its limits as given, so that its set-up serves later solves
             spent = time.perf_counter() - self.request.began
             options |= {name: max(options[name] - spent, 0.0) for name in TIME_LIMITS if name in options}
+            if "output_file" in options and BACKENDS[self.request.backend].version() >= (3, 14, 13):
+                options["file_append"] = "yes"
         solution = problem.solve(
             x,
             self.p,

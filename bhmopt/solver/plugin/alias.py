@@ -7,18 +7,13 @@ from pyomo.common.factory import Factory
 from pyomo.contrib.solver.common.factory import SolverFactory
 from pyomo.opt import SolverFactory as LegacySolverFactory
 
-from bhmopt.solver.plugin.interface import Ipopt, IpoptConfig
+from bhmopt.solver.plugin.classic import ClassicIpopt
+from bhmopt.solver.plugin.interface import Ipopt
 from bhmopt.solver.plugin.legacy import LegacyIpopt
 
 _DESCRIPTION = "Ipopt in process, with no executable"
 
 SolverFactory.register("bhmopt_ipopt", doc=_DESCRIPTION)(Ipopt, LegacyIpopt)
-
-
-class _ClassicIpopt(LegacyIpopt):
-    def _scales_by_default(self, config: IpoptConfig) -> bool:
-        # The executable reads scaling_factor only under nlp_scaling_method=user-scaling.
-        return False
 
 
 def use_as_ipopt(*, backend: str = "bundled") -> ExitStack:
@@ -30,15 +25,16 @@ def use_as_ipopt(*, backend: str = "bundled") -> ExitStack:
     """
     import pyomo.environ  # noqa: F401  (Pyomo must register its own solvers first)
 
-    config = Ipopt.CONFIG({"backend": backend})
+    # IDAES's own Ipopt ends within the bounds, and its models rely on that.
+    attributes = {"CONFIG": Ipopt.CONFIG({"backend": backend}), "honor_original_bounds": "yes"}
     undo = ExitStack()
     for factory, name, base in (
-        (LegacySolverFactory, "ipopt", _ClassicIpopt),
+        (LegacySolverFactory, "ipopt", ClassicIpopt),
         (LegacySolverFactory, "ipopt_v2", LegacyIpopt),
         (SolverFactory, "ipopt", Ipopt),
     ):
         undo.callback(_register, factory, name, factory.get_class(name), factory.doc(name))
-        _register(factory, name, type(base.__name__, (base,), {"CONFIG": config, "name": name}), _DESCRIPTION)
+        _register(factory, name, type(base.__name__, (base,), attributes | {"name": name}), _DESCRIPTION)
     return undo
 
 

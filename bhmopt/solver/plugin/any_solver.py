@@ -5,11 +5,14 @@ from typing import Any
 
 import pyomo.environ as pyo
 from pyomo.common.errors import ApplicationError, PyomoException
-from pyomo.common.log import LoggingIntercept
 from pyomo.contrib.solver.common.base import LegacySolverWrapper, SolverBase
 from pyomo.contrib.solver.common.results import SolutionStatus
 
 from bhmopt.solver.errors import BhmoptError, SolveError
+from bhmopt.solver.threads import muted
+
+# Where Pyomo and this solver log a solver that is missing, or a solve that fails.
+_LOGGERS = ("pyomo.core", "pyomo.opt", "pyomo.solvers", "bhmopt.solver")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class SolverStatus:
 
 def available_solver(solver: Any) -> Any:
     """`solver` itself, or the Pyomo solver of that name."""
-    with LoggingIntercept(module="pyomo"):
+    with muted(*_LOGGERS):
         found = pyo.SolverFactory(solver) if isinstance(solver, str) else solver
         if not hasattr(found, "available"):
             raise SolveError(f"solver must be a Pyomo solver or its name, not {type(solver).__name__}.")
@@ -39,7 +42,7 @@ def available_solver(solver: Any) -> Any:
 def run_solver(solver: Any, model: Any) -> SolverStatus:
     """Solve, and load the point where the solver stopped, if it gives one, whether optimal or not."""
     # Solvers log a warning for what may be only one failed start. The caller reports what matters.
-    with LoggingIntercept(module="pyomo"), LoggingIntercept(module="bhmopt.solver"):
+    with muted(*_LOGGERS):
         return _run(solver, model)
 
 
@@ -48,16 +51,20 @@ def _run(solver: Any, model: Any) -> SolverStatus:
         results = solver.solve(model, load_solutions=False, raise_exception_on_nonoptimal_result=False)
         if results.solution_status != SolutionStatus.noSolution:
             results.solution_loader.load_solution()
-        return SolverStatus(
-            results.solution_status == SolutionStatus.optimal, results.termination_condition.name
-        )
+        optimal = results.solution_status == SolutionStatus.optimal
+        return SolverStatus(optimal, results.termination_condition.name, _iterations(results.extra_info))
     try:
         results = solver.solve(model)
     except BhmoptError:
         raise
     except (ApplicationError, PyomoException, ValueError) as error:
         return SolverStatus(False, str(error))
-    return SolverStatus(pyo.check_optimal_termination(results), str(results.solver.termination_condition))
+    status = str(results.solver.termination_condition)
+    return SolverStatus(pyo.check_optimal_termination(results), status, _iterations(results.solver))
+
+
+def _iterations(details: Any) -> int:
+    return getattr(details, "iteration_count", None) or 0
 
 
 def _is_modern(solver: Any) -> bool:

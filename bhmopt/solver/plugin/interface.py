@@ -3,12 +3,13 @@
 import datetime
 import io
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from pyomo.common.collections import ComponentMap
 from pyomo.common.config import Bool, ConfigDict, ConfigValue, In
 from pyomo.common.timing import HierarchicalTimer
@@ -18,14 +19,16 @@ from pyomo.contrib.solver.common.results import Results, SolutionStatus
 from pyomo.contrib.solver.common.solution_loader import NoSolutionSolutionLoader, SolutionLoader
 from pyomo.core.staleflag import StaleFlagManager
 
-from bhmopt.solver.errors import NoPointError, NotOptimalError
+from bhmopt.solver.errors import NoPointError, NotOptimalError, UnsupportedModelError
 from bhmopt.solver.ipopt.backends import BACKENDS, logger
-from bhmopt.solver.ipopt.options import clean_options, has_linear_solver
-from bhmopt.solver.ipopt.outcome import Outcome, judge, with_linear_proof
+from bhmopt.solver.ipopt.options import clean_options, has_linear_solver, with_option_file
+from bhmopt.solver.ipopt.outcome import Outcome, crossed_bounds, judge, with_linear_proof
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, Request, solve_model
-from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling
-from bhmopt.solver.translation.structure import Structure, active_parts
+from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling, reverses_objective
+from bhmopt.solver.threads import SOLVER_LOCK
+from bhmopt.solver.translation.components import crossed_variables
+from bhmopt.solver.translation.structure import Structure, active_parts, declared_variables
 
 
 class IpoptConfig(SolverConfig):
@@ -41,24 +44,6 @@ class IpoptConfig(SolverConfig):
         writer.declare("linear_presolve", ConfigValue(False, Bool, "Try to prove infeasibility by an LP."))
 
 
-class _Log(io.StringIO):
-    """Keeps Ipopt's log, and passes it on as it comes."""
-
-    def __init__(self, streams: Sequence[Any]) -> None:
-        super().__init__()
-        self._streams = streams
-
-    def write(self, text: str) -> int:
-        for stream in self._streams:
-            stream.write(text)
-        return super().write(text)
-
-    def flush(self) -> None:
-        for stream in self._streams:
-            with suppress(ValueError):  # closed by its owner once the solve is over
-                stream.flush()
-
-
 class Ipopt(SolverBase):
     """Ipopt in process: `SolverFactory("bhmopt_ipopt")`.
 
@@ -69,6 +54,8 @@ class Ipopt(SolverBase):
     """
 
     CONFIG = IpoptConfig()
+    #: The default of Ipopt's option of this name.
+    honor_original_bounds = "no"
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -94,7 +81,7 @@ class Ipopt(SolverBase):
 
     def has_linear_solver(self, linear_solver: str) -> bool:
         """Whether Ipopt can load this linear solver."""
-        library = self.config.solver_options.get("hsllib", None) or self.config.hsllib
+        library = clean_options(self._lasting_options()).get("hsllib") or self.config.hsllib
         return has_linear_solver(
             self.config.backend, linear_solver, (("hsllib", library),) if library else ()
         )
@@ -103,8 +90,9 @@ class Ipopt(SolverBase):
         """Solve `model`. `settings` override `config` for this call only."""
         began, results = time.perf_counter(), Results()
         results.timing_info.start_timestamp = datetime.datetime.now(datetime.UTC)
-        config = self.config(value=settings, preserve_implicit=True)
-        outcome, results.solution_loader, results.solver_log = self._run(model, config)
+        with SOLVER_LOCK:
+            config = self.config(value=settings, preserve_implicit=True)
+            outcome, results.solution_loader, results.solver_log = self._run(model, config)
         solution = outcome.solution
         if config.raise_exception_on_nonoptimal_result and not solution.optimal:
             raise NotOptimalError(
@@ -129,37 +117,65 @@ class Ipopt(SolverBase):
 
     def _run(self, model: Any, config: IpoptConfig) -> tuple[Outcome, SolutionLoader, str]:
         objectives, constraints, suffixes = active_parts(model)
-        problem = self._problems.get(model)
-        if problem is None or not problem.structure.describes(objectives, constraints):
-            problem = CompiledProblem(Structure(objectives, constraints))
-        elif not problem.fixes_the_same_variables():
-            problem = CompiledProblem(problem.structure)
-        self._problems[model] = problem
-
-        options = clean_options({"hsllib": config.hsllib} | config.solver_options.value())
-        options["print_level"] = options.get("print_level", 5) if config.tee else 0
+        if not objectives and not constraints:
+            raise UnsupportedModelError(f"'{model.name}' has no active objective or constraint to solve for.")
+        options = with_option_file(clean_options({"hsllib": config.hsllib} | config.solver_options.value()))
+        level = options.get("print_level", 5)
+        options["print_level"] = level if config.tee else 0
+        if "output_file" in options:
+            options.setdefault("file_print_level", level)
         if config.time_limit is not None:
             options["max_wall_time"] = config.time_limit
         scaled = self._scales_by_default(config)
         if options.get("nlp_scaling_method") == "user-scaling":
             scaled, options["nlp_scaling_method"] = True, "none"
+        scalings = suffixes if scaled else []
+
+        # A negative factor turns the objective over. Here it turns the sense, which every check then sees.
+        sense = int(objectives[0].sense) if objectives else 1
+        if objectives and reverses_objective(model, scalings, objectives[0]):
+            sense = -sense
+        if isinstance(factor := options.get("obj_scaling_factor"), float) and factor < 0:
+            sense, options["obj_scaling_factor"] = -sense, -factor
+        problem = self._compiled(model, objectives, constraints, sense)
         warm = options.get("warm_start_init_point") == "yes"
         request = Request(
             options,
             config.backend,
-            partial(read_scaling, model, suffixes if scaled else []),
+            partial(read_scaling, model, scalings),
             partial(read_multipliers, suffixes) if warm else lambda _: (None, None),
             self.typical_sizes,
         )
         StaleFlagManager.mark_all_as_stale()
-        log = _Log(config.tee)
-        with BACKENDS[config.backend].log_to(log) if config.tee else nullcontext():
-            outcome = judge(*solve_model(problem, request), request.log)
+        log = io.StringIO()
+        if crossed := crossed_variables(problem.unused(declared_variables(model))):
+            outcome = crossed_bounds(problem, crossed)
+        else:
+            with BACKENDS[config.backend].log_to(log, *config.tee) if config.tee else nullcontext():
+                outcome = judge(*solve_model(problem, request), request.log)
+        if options.get("honor_original_bounds", self.honor_original_bounds) == "yes":
+            # Only after the checks, since a derivative may be infinite on the bound itself.
+            x = np.clip(outcome.solution.x, *outcome.problem.variable_bounds())
+            outcome = replace(outcome, solution=replace(outcome.solution, x=x))
         if config.writer_config.linear_presolve:
             outcome = with_linear_proof(outcome)
         if outcome.status is SolutionStatus.noSolution:
             return outcome, NoSolutionSolutionLoader(model, outcome.message), log.getvalue()
         return outcome, Loader(suffixes, outcome.problem, outcome.solution), log.getvalue()
+
+    def _compiled(
+        self, model: Any, objectives: list[Any], constraints: list[Any], sense: int
+    ) -> CompiledProblem:
+        problem = self._problems.get(model)
+        if problem is None or not problem.structure.describes(objectives, constraints):
+            problem = CompiledProblem(Structure(objectives, constraints).with_sense(sense))
+        elif not problem.fixes_the_same_variables() or problem.sense != sense:
+            problem = CompiledProblem(problem.structure.with_sense(sense))
+        self._problems[model] = problem
+        return problem
+
+    def _lasting_options(self) -> dict[str, Any]:
+        return dict(self.config.solver_options.value())
 
     def _scales_by_default(self, config: IpoptConfig) -> bool:
         return config.writer_config.scale_model

@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from pyomo.common.collections import Bunch
 from pyomo.contrib.solver.common import results as v2
 from pyomo.contrib.solver.common.base import LegacySolverWrapper
 from pyomo.core import SymbolMap
@@ -18,6 +19,7 @@ from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import Ipopt, details
 from bhmopt.solver.plugin.suffixes import Loader
 from bhmopt.solver.pyomo_internals import set_symbol_map
+from bhmopt.solver.threads import SOLVER_LOCK
 
 # These concern the files that an executable needs.
 _WITHOUT_EFFECT = {"solver_io", "validate", "keepfiles", "solnfile", "suffixes", "report_timing"}
@@ -30,7 +32,12 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
     """`solve` returns a status where it finds no optimum. `results.solver` holds the details."""
 
     def __init__(self, **settings: Any) -> None:
+        # Pyomo's stand-in for this claims to have every attribute, so it cannot be copied.
+        self._capabilities = Bunch(linear=True, quadratic_objective=True, quadratic_constraint=True)
         super().__init__(**_effective(settings))
+
+    def has_capability(self, capability: str) -> bool:
+        return bool(self._capabilities[capability])
 
     def warm_start_capable(self) -> bool:
         return True
@@ -59,13 +66,13 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
         given = {"warm_start_init_point": "yes"} if warmstart else {}
         for source in (_split(options_string), options, settings.pop("solver_options", None)):
             given.update((source or {}).items())
-        config = self.config(value=_effective(settings), preserve_implicit=True)
-        config.solver_options.set_value(clean_options(config.solver_options.value()) | clean_options(given))
-        if timelimit is not None:
-            config.time_limit = timelimit
-        if tee:
-            config.tee = tee
-        with ExitStack() as files:
+        with SOLVER_LOCK, ExitStack() as files:
+            config = self.config(value=_effective(settings), preserve_implicit=True)
+            config.solver_options.set_value(clean_options(self._lasting_options()) | clean_options(given))
+            if timelimit is not None:
+                config.time_limit = timelimit
+            if tee:
+                config.tee = tee
             if logfile is not None:
                 config.tee = [*config.tee, files.enter_context(open(logfile, "w"))]
             outcome, loader, _ = self._run(model, config)
@@ -77,11 +84,16 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
             logger.warning(outcome.message)
         if isinstance(loader, Loader):
             if load_solutions:
-                loader.load_solution()
+                self._load(model, outcome, loader)
             else:
-                _attach_solution(results, outcome, loader)
+                solution, symbols = as_solution(outcome, loader)
+                results.solution.insert(solution)
+                set_symbol_map(results, symbols)
         results.solver.time = results.solver.wallclock_time = time.perf_counter() - began
         return results
+
+    def _load(self, model: Any, outcome: Outcome, loader: Loader) -> None:
+        loader.load_solution()
 
     def _results(self, outcome: Outcome) -> SolverResults:
         results, problem = SolverResults(), outcome.problem
@@ -121,8 +133,8 @@ def _effective(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _attach_solution(results: SolverResults, outcome: Outcome, loader: Loader) -> None:
-    """Put the point into `results`, for `model.solutions.load_from`."""
+def as_solution(outcome: Outcome, loader: Loader) -> tuple[Solution, SymbolMap]:
+    """The point as `model.solutions` takes it, and what the names in it stand for."""
     solution, symbols = Solution(), SymbolMap(NumericLabeler("x"))
     solution.status = {
         v2.SolutionStatus.optimal: SolutionStatus.optimal,
@@ -139,5 +151,4 @@ def _attach_solution(results: SolverResults, outcome: Outcome, loader: Loader) -
         solution.objective[symbols.getSymbol(outcome.problem.objective)] = {
             "Value": outcome.solution.objective
         }
-    results.solution.insert(solution)
-    set_symbol_map(results, symbols)
+    return solution, symbols

@@ -15,11 +15,22 @@ from bhmopt.solver.ipopt.scaling import Scaling
 from bhmopt.solver.ipopt.solution import ArraySolution
 
 
-def read_scaling(block: Any, suffixes: list[Any], problem: CompiledProblem) -> Scaling | None:
-    """The factors in the `scaling_factor` suffixes, or None if they are all 1."""
+def _factor_finder(block: Any, suffixes: list[Any]) -> Any:
     if not any(suffix.local_name == "scaling_factor" and len(suffix) for suffix in suffixes):
         return None
-    finder = SuffixFinder("scaling_factor", 1.0, context=None if block.is_indexed() else block)
+    return SuffixFinder("scaling_factor", 1.0, context=None if block.is_indexed() else block)
+
+
+def reverses_objective(block: Any, suffixes: list[Any], objective: Any) -> bool:
+    """Whether the objective's scaling factor is negative, which makes Ipopt maximise it."""
+    finder = _factor_finder(block, suffixes)
+    return bool(finder and value(finder.find(objective)) < 0)
+
+
+def read_scaling(block: Any, suffixes: list[Any], problem: CompiledProblem) -> Scaling | None:
+    """The sizes of the factors in the `scaling_factor` suffixes, or None if they are all 1."""
+    if not (finder := _factor_finder(block, suffixes)):
+        return None
     components = [*problem.variables, *problem.constraints, *([problem.objective] * problem.has_objective)]
     factors = np.abs(np.array([value(finder.find(component)) for component in components], dtype=float))
     for i in np.flatnonzero(~np.isfinite(factors) | (factors == 0)):

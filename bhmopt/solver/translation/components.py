@@ -1,6 +1,6 @@
 """Read the present values and bounds of Pyomo's Vars and Params into arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -26,15 +26,18 @@ def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
 
 def variable_bounds(variables: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     """The (lower, upper) bounds. This is `Var.bounds`, at a fifth of its cost."""
-    lower = _numbers([*map(given_lower, variables)], -np.inf)
-    upper = _numbers([*map(given_upper, variables)], np.inf)
-    for example, members in _by_domain(variables):
-        low, high = example.domain.bounds()
-        lower[members] = np.maximum(lower[members], -np.inf if low is None else low)
-        upper[members] = np.minimum(upper[members], np.inf if high is None else high)
+    lower, upper = _bounds(variables, required=True)
     for i in np.flatnonzero(np.isnan(lower) | np.isnan(upper)).tolist():
         raise UnsupportedModelError(f"Variable '{variables[i].name}' has a bound that is NaN.")
     return lower, upper
+
+
+def crossed_variables(variables: Sequence[Any]) -> list[Any]:
+    """The variables whose lower bound is above their upper. A bound with no value counts as none."""
+    if not variables:
+        return []
+    lower, upper = _bounds(variables, required=False)
+    return [variables[i] for i in np.flatnonzero(lower > upper).tolist()]
 
 
 def require_continuous(variables: Sequence[Any]) -> None:
@@ -47,10 +50,18 @@ def require_continuous(variables: Sequence[Any]) -> None:
             )
 
 
-def _numbers(bounds: list[Any], missing: float) -> np.ndarray:
-    numbers = [
-        missing if b is None else b if b.__class__ in native_numeric_types else value(b) for b in bounds
-    ]
+def _bounds(variables: Sequence[Any], *, required: bool) -> tuple[np.ndarray, np.ndarray]:
+    lower = _numbers(map(given_lower, variables), -np.inf, required)
+    upper = _numbers(map(given_upper, variables), np.inf, required)
+    for example, members in _by_domain(variables):
+        low, high = example.domain.bounds()
+        lower[members] = np.maximum(lower[members], -np.inf if low is None else low)
+        upper[members] = np.minimum(upper[members], np.inf if high is None else high)
+    return lower, upper
+
+
+def _numbers(bounds: Iterable[Any], missing: float, required: bool) -> np.ndarray:
+    numbers = [b if b is None or b.__class__ in native_numeric_types else value(b, required) for b in bounds]
     return np.array([missing if number is None else number for number in numbers], dtype=float)
 
 

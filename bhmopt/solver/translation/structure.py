@@ -1,17 +1,21 @@
 """Find a block's objective and constraints, record them, and notice when they change."""
 
+from collections.abc import Iterator
 from copy import copy
 from operator import is_
 from typing import Any
 
 import numpy as np
-from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import native_numeric_types
-from pyomo.core import AbstractModel, Block, Constraint, Objective, Suffix
+from pyomo.core import AbstractModel, Block, Constraint, Objective, Suffix, Var
 from pyomo.core.base.block import BlockData
 from pyomo.core.base.component import ActiveComponent
+from pyomo.core.expr import RangedExpression
+from pyomo.core.expr.numvalue import is_potentially_variable
 
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.pyomo_internals import members
+from bhmopt.solver.threads import paused_gc
 from bhmopt.solver.translation.folding import fold
 from bhmopt.solver.translation.tape import Tape
 
@@ -33,7 +37,11 @@ def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
             f"{type(block).__module__}.{type(block).__name__}."
         )
     found: dict[type, list[Any]] = {Objective: [], Constraint: [], Suffix: []}
-    blocks = list(block.values()) if block.is_indexed() else [block]
+    blocks = _active_members(block)
+    if not blocks:
+        raise UnsupportedModelError(
+            f"'{block.name}' is deactivated, so there is nothing to solve. Activate it."
+        )
     for current in blocks:
         for component in current.component_objects(active=True, descend_into=False):
             ctype = component.ctype
@@ -55,6 +63,18 @@ def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
         list({id(c): c for c in found[kind]}.values()) for kind in (Objective, Constraint)
     )
     return objectives, constraints, found[Suffix]
+
+
+def declared_variables(block: Any) -> Iterator[Any]:
+    """The Vars that belong to `block` and the active blocks inside it, whether or not anything uses them."""
+    for member in _active_members(block):
+        for component in member.component_objects(Var, active=True):
+            if not component.is_reference():
+                yield from members(component)
+
+
+def _active_members(block: Any) -> list[Any]:
+    return [member for member in (block.values() if block.is_indexed() else [block]) if member.active]
 
 
 class Structure:
@@ -79,9 +99,9 @@ class Structure:
         count = len(constraints)
         bounds = [-np.inf] * count + [np.inf] * count
         bodies = [objectives[0].arg(0) if objectives else 0.0]
-        with PauseGC():
+        with paused_gc():
             for i, constraint in enumerate(constraints):
-                lower, body, upper = constraint.to_bounded_expression()
+                lower, body, upper = _bounded(constraint)
                 if lower is upper and lower is not None and lower.__class__ not in native_numeric_types:
                     lower, body, upper = 0.0, body - lower, 0.0
                 bodies.append(body)
@@ -94,6 +114,16 @@ class Structure:
         for i in np.flatnonzero(np.isnan(self.bounds).any(axis=0)).tolist():
             raise UnsupportedModelError(f"Constraint '{constraints[i].name}' has a bound that is NaN.")
         self.tape = Tape(bodies, [self.objective, *constraints])
+        # A named Expression may also stand in a bound.
+        places = [i for i, bound in self.varying_bounds.items() if is_potentially_variable(bound)]
+        in_bounds = Tape([self.varying_bounds[i] for i in places], [constraints[i % count] for i in places])
+        self._named = self.tape.named + in_bounds.named
+
+    def with_sense(self, sense: int) -> "Structure":
+        """A copy that minimises (+1) or maximises (−1), whatever the objective says."""
+        structure = copy(self)
+        structure.sense = sense
+        return structure
 
     def folded(self) -> "Structure | None":
         """A copy with the present values of parameters put in, if any variable term then drops out."""
@@ -110,11 +140,23 @@ class Structure:
         return (
             len(sources) == len(self._sources)
             and all(map(is_, sources, self._sources))
-            and all(named.arg(0) is body for named, body in self.tape.named)
+            and all(named.arg(0) is body for named, body in self._named)
         )
 
 
 def _sources(objectives: list[Any], constraints: list[Any]) -> list[Any]:
     """Pyomo's expressions are immutable, so any change to a component replaces one of these objects."""
     parts = [part for objective in objectives for part in (objective, objective.arg(0), objective.sense)]
-    return parts + constraints + [constraint.expr for constraint in constraints]
+    # A matrix constraint has no expression, and its arrays can change in place, so it always counts as new.
+    new = object()
+    return parts + constraints + [getattr(constraint, "expr", new) for constraint in constraints]
+
+
+def _bounded(constraint: Any) -> tuple[Any, ...]:
+    """(lower, body, upper)."""
+    expression: Any = getattr(constraint, "expr", NotImplemented)
+    if expression is NotImplemented:
+        return constraint.lower, constraint.body, constraint.upper
+    if expression is None:
+        raise UnsupportedModelError(f"Constraint '{constraint.name}' has no expression. Give it one.")
+    return expression.args if expression.__class__ is RangedExpression else constraint.to_bounded_expression()

@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyomo.common.gc_manager import PauseGC
 from pyomo.common.numeric_types import check_if_numeric_type, native_numeric_types
 from pyomo.core import expr as nodes
 from pyomo.core.expr import numeric_expr, relational_expr
 
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.pyomo_internals import PyomoUnit, external_function
+from bhmopt.solver.threads import paused_gc
 from bhmopt.solver.translation.operators import EXTERNAL_FUNCTIONS, POWERS, UNARY_FUNCTIONS
 
 Shape = tuple[str | int, ...]
@@ -101,7 +101,7 @@ class Tape:
         self.constants: dict[int, float] = {}
         self.linear = Terms()
         self.terms: dict[Shape, Terms] = defaultdict(Terms)
-        with PauseGC():
+        with paused_gc():
             self._record(owners)
         self.leaves: list[Any] = [self.nodes[slot] for slot in self.leaf_slots]
 

@@ -209,7 +209,7 @@ def test_ctrl_c_stops_the_solve_and_the_solver_still_works(solver):
 def test_a_solution_just_outside_a_bound_loads_without_a_warning(solver, m, caplog):
     m.x.setub(1)
     m.p = 9
-    solver.solve(m, options={"tol": 1e-10})
+    solver.solve(m, options={"tol": 1e-10, "honor_original_bounds": "no"})
     assert 1 < m.x.value < 1 + 2e-8
     assert not caplog.text
 
