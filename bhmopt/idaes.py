@@ -9,6 +9,7 @@ import pandas as pd
 import pyomo.environ as pyo
 
 from bhmopt.decisions.block import UncertainBlock
+from bhmopt.decisions.source import require_predictor
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.units import magnitude, units_of
 from bhmopt.predictors.base import Predictor
@@ -31,11 +32,7 @@ def as_surrogate(predictor: Predictor, *, noise: bool = True) -> "Surrogate":
         predictor: Any learned model.
         noise: Whether the standard deviation is that of the next observation, or of the underlying response.
     """
-    if not isinstance(predictor, Predictor):
-        raise ModelError(
-            "as_surrogate needs a predictor, as from bo.calibrate, bo.fit_gp or bo.fit_bnn, "
-            f"not {type(predictor).__name__}."
-        )
+    require_predictor(predictor, "as_surrogate")
     columns = predictor.inputs + predictor.outputs
     if taken := [f"{name}_std" for name in predictor.outputs if f"{name}_std" in columns]:
         raise ModelError(f"The column {listing(taken)} has the name of a standard deviation. Rename it.")

@@ -1,13 +1,14 @@
 """A predictor's uncertain outputs as a Pyomo block, with risk measures of them."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData, ScalarBlock
-from pyomo.core.base.set import Set
+from pyomo.dae import ContinuousSet
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
@@ -17,7 +18,7 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.risk import RecourseRisk
 from bhmopt.decisions.recourse.second_stage import Recourse
 from bhmopt.decisions.risk import CompactRisk, Risk
-from bhmopt.decisions.source import Source, Surveys
+from bhmopt.decisions.source import Source, Surveys, require_predictor
 from bhmopt.decisions.tracing import trace_outputs
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, Formula
@@ -127,7 +128,7 @@ class UncertainBlockData(BlockData):
     def refine(self) -> None:
         """Choose the scenarios again, in place, so that they are exact at the current point."""
         for risk in self.risks.values():
-            risk.anchor()
+            risk.match_here()
             risk.rebuild()
 
     def initialize(self, *_: Any, **__: Any) -> None:
@@ -211,17 +212,11 @@ def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=columns)
 
 
-class _Rule:
-    """Connects each entry of a block. It is kept only to serve new points of a ContinuousSet."""
-
-    def __init__(self, predictor: Predictor, inputs: Any, noise: bool, extensive: Any) -> None:
-        self.predictor, self.inputs, self.noise, self.extensive = predictor, inputs, noise, extensive
-        self.surveys = Surveys()
-
-    def __call__(self, block: UncertainBlockData, *index: Any) -> None:
-        indexed = block.parent_component().is_indexed()
-        inputs = self.inputs(*index) if indexed and callable(self.inputs) else self.inputs
-        block._connect(Source(self.predictor, inputs, self.noise, self.surveys), self.extensive)
+def _connect_entry(
+    source: Callable[[Any], Source], inputs: Any, extensive: Any, block: UncertainBlockData, *index: Any
+) -> None:
+    indexed = block.parent_component().is_indexed()
+    block._connect(source(inputs(*index) if indexed and callable(inputs) else inputs), extensive)
 
 
 class UncertainBlock(pyo.Block):
@@ -262,20 +257,19 @@ class UncertainBlock(pyo.Block):
         nodes: int = 10,
         combine: Callable[..., Any] | None = None,
     ) -> None:
-        if not isinstance(predictor, Predictor):
-            raise ModelError(
-                "UncertainBlock needs a predictor, as from bo.calibrate, bo.fit_gp or bo.fit_bnn, "
-                f"not {type(predictor).__name__}."
-            )
+        require_predictor(predictor, "UncertainBlock")
         if formulation not in ("compact", "extensive"):
             raise ModelError(f'formulation must be "compact" or "extensive", not {formulation!r}.')
         if formulation == "compact" and (combine is not None or nodes != 10):
             raise ModelError('nodes and combine belong to formulation="extensive".')
         whole_number(nodes, "nodes", least=1, most=200)
+        source = partial(Source, predictor, noise=noise, surveys=Surveys())
         if index is None:
             # Checked now, so that a mistake leaves nothing half built on the user's model.
-            Source(predictor, inputs, noise, Surveys())  # type: ignore[arg-type]
-        rule = _Rule(predictor, inputs, noise, (nodes, combine) if formulation == "extensive" else None)
+            source(inputs)  # type: ignore[arg-type]
+        rule = partial(
+            _connect_entry, source, inputs, (nodes, combine) if formulation == "extensive" else None
+        )
         pyo.Block.__init__(self, *(() if index is None else (index,)), rule=rule)
 
     def construct(self, data: Any = None) -> None:
@@ -285,11 +279,9 @@ class UncertainBlock(pyo.Block):
             if self.parent_block() is not None:
                 self.parent_block().del_component(self)
             raise
-        if not any(subset.ctype.__name__ == "ContinuousSet" for subset in self._index_subsets()):
+        # The rule is kept only to serve new points of a ContinuousSet.
+        if not (self.is_indexed() and any(s.ctype is ContinuousSet for s in self.index_set().subsets())):
             self._rule = None
-
-    def _index_subsets(self) -> list[Set]:
-        return list(self.index_set().subsets()) if self.is_indexed() else []
 
 
 class ScalarUncertainBlock(UncertainBlockData, UncertainBlock):

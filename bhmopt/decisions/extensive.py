@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,11 @@ import pyomo.environ as pyo
 
 from bhmopt.decisions.integration.measures import Measure
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.integration.unknowns import assign
 from bhmopt.decisions.risk import Risk
-from bhmopt.decisions.source import current_values
+from bhmopt.decisions.source import current_point, current_values
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
+from bhmopt.expressions.algebra import assign
 from bhmopt.scenarios.quadrature import gauss_hermite
 
 MAX_SCENARIOS = 500_000
@@ -85,23 +86,16 @@ class ExtensiveForm:
 
     def numbers(self) -> dict[str, np.ndarray]:
         """The variables' values at the current inputs, by name."""
-        x = current_values(self.source.inputs)
-        mean, std, eta = self._parts(
-            np.where(np.isnan(x), self.source.ranges().mean(axis=0), x)[None], NUMBERS
-        )
+        x = current_point(self.source.inputs, *self.source.ranges())
+        mean, std, eta = self._parts(x[None], NUMBERS)
         delta = mean + std * self.scores
-        return {
-            "gp_mean": mean,
-            "gp_std": std,
-            "delta": delta,
-            "eta": eta,
-            "y": self._combined(eta, delta, NUMBERS),
-        }
+        y = self._combined(eta, delta, NUMBERS)
+        return {"gp_mean": mean, "gp_std": std, "delta": delta, "eta": eta, "y": y}
 
     def initialize(self) -> None:
         self.xp.initialize()
         for name, values in self.numbers().items():
-            assign(self.block.component(name), values)
+            assign(self.block.component(name).values(), values)
 
 
 class ExtensiveExpectation(Risk):
@@ -118,11 +112,13 @@ class ExtensiveExpectation(Risk):
             return part.evaluate(dict.fromkeys(part.arguments, y), self.xp, leaves)[""]
 
         utility = 0.0
-        for term in formula.terms():
-            weight, inside = _absolute_value(term)
-            if inside is None:
-                utility = utility + on_scenarios(term)
+        for weight, position in formula.summands():
+            operation, *operands = formula.steps[position]
+            term = replace(formula, results={"": position}).pruned()
+            if operation != "abs" or not term.arguments:
+                utility = utility + weight * on_scenarios(term)
                 continue
+            inside = replace(formula, results={"": operands[0]}).pruned()
             plus, minus = (
                 self.xp.add(label, pyo.Var(owner.samples, owner.nodes, within=pyo.NonNegativeReals))
                 for label in ("u_plus", "u_minus")
@@ -146,29 +142,20 @@ class ExtensiveExpectation(Risk):
     def initialize(self) -> None:
         for inside, plus, minus in self.slacks:
             values = self._numbers(inside)
-            assign(plus, np.maximum(values, 0))
-            assign(minus, np.maximum(-values, 0))
-        assign(self.u, self._numbers(self.formula))
+            assign(plus.values(), np.maximum(values, 0))
+            assign(minus.values(), np.maximum(-values, 0))
+        assign(self.u.values(), self._numbers(self.formula))
 
     def value(self) -> float:
         return float(self.form.source.weights @ self._by_sample(self._numbers(self.formula)))
 
     def assess(self) -> Assessment:
         weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.formula))
-        value, in_model = (
-            weights @ by_sample,
-            weights @ self._by_sample(current_values(list(self.u.values()))),
-        )
+        value, in_model = weights @ by_sample, weights @ self._by_sample(current_values([*self.u.values()]))
         error = abs(in_model - value) / (weights @ np.abs(by_sample) + 1e-300)
         return Assessment(
             float(value), float(in_model), float(error), error < 1e-3, weights * (by_sample - value)
         )
-
-    def anchor(self) -> None:
-        """Every sample is a scenario already."""
-
-    def rebuild(self) -> None:
-        self.initialize()
 
     def _numbers(self, formula: Formula) -> np.ndarray:
         leaves = np.nan_to_num(current_values(formula.leaves))
@@ -176,13 +163,3 @@ class ExtensiveExpectation(Risk):
 
     def _by_sample(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(-1, len(self.form.scores)) @ self.form.node_weights
-
-
-def _absolute_value(term: Formula) -> tuple[float, Formula | None]:
-    """The weight w and the g of a term w·|g(y)|, or no g for any other term."""
-    weight, step = 1.0, term.steps[term.results[""]]
-    if step[0] == "multiply" and term.steps[step[1]][0] == "constant":
-        weight, step = term.steps[step[1]][1], term.steps[step[2]]
-    if step[0] != "abs" or not term.arguments:
-        return weight, None
-    return weight, Formula(term.steps, {"": step[1]}, term.leaves).pruned()

@@ -47,13 +47,12 @@ class Risk(ABC):
     def assess(self) -> Assessment:
         """Compare with the whole posterior at the current point, in pure numbers."""
 
-    @abstractmethod
-    def anchor(self) -> None:
+    def match_here(self) -> None:  # noqa: B027 (where every sample is a scenario, there is nothing to do)
         """Have the next `rebuild` be exact at the current point."""
 
-    @abstractmethod
     def rebuild(self) -> None:
         """Choose the scenarios again, and replace the components in place."""
+        self.initialize()
 
     def obstacle(self) -> str:
         """What in this measure's own constraints may have stopped a solver at the current point."""
@@ -102,8 +101,8 @@ class CompactRisk(Risk):
     def assess(self) -> Assessment:
         return self.selection.assess()
 
-    def anchor(self) -> None:
-        self.selection.anchor()
+    def match_here(self) -> None:
+        self.selection.match_here()
 
     def rebuild(self) -> None:
         self.selection.choose()

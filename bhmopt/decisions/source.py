@@ -15,12 +15,13 @@ from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.units import magnitude
 from bhmopt.predictors.base import Predictor
-from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.scenarios.quadrature import stretched_points
 from bhmopt.solver.derivatives.expressions import compile_expressions
 from bhmopt.tables import listing
 
 #: Where each draw needs a solve, this many stand for the whole posterior.
 SOLVED_DRAWS = 500
+#: Four measures' surveys, at 16 pieces each.
 _REMEMBERED = 64
 
 
@@ -65,8 +66,15 @@ class Source:
                 reach = (most - least) * (1.0 if np.isfinite(high - low) else 0.25)
                 if max(low, least - reach) < min(high, most + reach):
                     low, high = max(low, least - reach), min(high, most + reach)
-            found.append(finite_range(expression, low, high))
+            found.append(finite_range(expression, (low, high)))
         return np.transpose(found)
+
+    def no_value(self, x: np.ndarray, what: str) -> ModelError:
+        at = dict(zip(self.predictor.inputs, x.tolist(), strict=False))
+        return ModelError(
+            f"The {what} is not finite at {at}: the model, or the function of its outputs, "
+            "has no value there for part of the distribution. Bound the inputs, or guard the function."
+        )
 
     def normals(self, x: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
         """The Gaussians at `x` of some `rows` of `members`, or of all."""
@@ -83,6 +91,14 @@ class Source:
         x = xp.named("input", objects(self.inputs)[None])
         gaussians = self.predictor.gaussians(x, self.members[rows], xp)
         return Normals.of(gaussians, weights, self.predictor.signature, self.noise, xp)
+
+
+def require_predictor(predictor: Any, caller: str) -> None:
+    if not isinstance(predictor, Predictor):
+        kind = type(predictor).__name__
+        raise ModelError(
+            f"{caller} needs a predictor, as from bo.calibrate, bo.fit_gp or bo.fit_bnn, not {kind}."
+        )
 
 
 def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[Any]:
@@ -128,22 +144,30 @@ def bounds_of(expression: Any) -> tuple[float, float]:
         return (-np.inf, np.inf) if np.isnan(value) else (value, value)
     if expression is variables[0]:
         return variable_bounds(expression)
+    # Pyomo's fbbt gives no finite range for a measure, whose formula repeats its variables.
     low, high = np.transpose([variable_bounds(variable) for variable in variables])
     if np.isfinite(high - low).all():
-        points = low + (high - low) * np.clip(1.4 * spread_points(64, len(variables)) - 0.2, 0, 1)
+        points = low + (high - low) * stretched_points(64, len(variables), 0.2)
         values = compile_expressions([expression], variables)(points)
         if np.isfinite(values).all():
             return values.min(), values.max()
     return -np.inf, np.inf
 
 
-def finite_range(expression: Any, low: float, high: float) -> tuple[float, float]:
-    """The range itself or, where it is open, a neighbourhood of the current value."""
+def finite_range(expression: Any, bounds: tuple[float, float] | None = None) -> tuple[float, float]:
+    """`bounds`, or the expression's own, or where they are open a neighbourhood of the current value."""
+    low, high = bounds or bounds_of(expression)
     if np.isfinite(high - low):
         return low, high
     centre = np.clip(np.nan_to_num(current_values([expression])[0]), low, high)
     reach = 0.2 * abs(centre) or 1.0
     return max(low, centre - reach), min(high, centre + reach)
+
+
+def current_point(expressions: Sequence[Any], low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The current values, with the middle of the range for one that is not set."""
+    values = current_values(expressions)
+    return np.where(np.isnan(values), (low + high) / 2, values)
 
 
 def current_values(expressions: Sequence[Any]) -> np.ndarray:

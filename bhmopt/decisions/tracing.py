@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import pyomo.environ as pyo
-from pyomo.core.base.units_container import _PyomoUnit
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
+from bhmopt.solver.pyomo_internals import PyomoUnit
 from bhmopt.tables import listing
 
 
@@ -32,10 +32,10 @@ def trace_outputs(function: Callable[..., Any] | str, signature: Signature, role
         return formula, 1
     result_units = _result_units(formula, units, leaf_units, role)
     steps = tuple(
-        ("constant", 1.0) if step[0] == "leaf" and isinstance(formula.leaves[step[1]], _PyomoUnit) else step
+        ("constant", 1.0) if step[0] == "leaf" and isinstance(formula.leaves[step[1]], PyomoUnit) else step
         for step in formula.steps
     )
-    leaves = tuple(1.0 if isinstance(leaf, _PyomoUnit) else magnitude(leaf) for leaf in formula.leaves)
+    leaves = tuple(1.0 if isinstance(leaf, PyomoUnit) else magnitude(leaf) for leaf in formula.leaves)
     return Formula(steps, formula.results, leaves), result_units
 
 
@@ -71,4 +71,4 @@ def _result_units(formula: Formula, outputs: dict[str, Any], leaves: list[Any], 
                 unit = left ** (0.5 if operation == "sqrt" else exponent[1])
         found.append(None if unit is None or unit == registry.dimensionless else unit)
     result = found[formula.results[""]]
-    return 1 if result is None else _PyomoUnit(result, registry)
+    return 1 if result is None else PyomoUnit(result, registry)

@@ -6,8 +6,8 @@ expressions travel in arrays of dtype object. Compare with `xp.less_equal`, not 
 
 import math
 import operator
-from collections.abc import Callable, Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,18 @@ _CDF_CHAIN = (
 def objects(items: Iterable[Any]) -> np.ndarray:
     """A vector of Pyomo expressions or numbers. `np.array` would look inside Pyomo components."""
     return np.fromiter(items, dtype=object)
+
+
+def assign(variables: Iterable[Any], values: Any) -> None:
+    """Set each Var to its value, within its bounds or not."""
+    for variable, value in zip(variables, np.ravel(values).tolist(), strict=True):
+        variable.set_value(value, skip_validation=True)
+
+
+def ancestors(component: Any) -> Iterator[Any]:
+    """The blocks that hold `component`, innermost first."""
+    while (component := component.parent_block()) is not None:
+        yield component
 
 
 def is_number(value: Any) -> bool:
@@ -253,19 +265,13 @@ class BlockAlgebra:
         variables = self.add(label, pyo.Var(range(len(bodies)), initialize=0.0))
         equations = {position: variables[position] == body for position, body in enumerate(bodies)}
         self.add(f"{label}_definition", pyo.Constraint(range(len(bodies)), rule=equations))
-        definition = _Definition(list(variables.values()), bodies)
-        definition()
-        self.initializers.append(definition)
+        self.initializers.append(partial(_evaluate_into, list(variables.values()), bodies))
+        self.initializers[-1]()
         return variables
 
 
-class _Definition:
-    def __init__(self, variables: list[Any], bodies: list[Any]) -> None:
-        self.variables, self.bodies = variables, bodies
-
-    def __call__(self) -> None:
-        for variable, body in zip(self.variables, self.bodies, strict=True):
-            # An input with no value yet leaves the variable as it is.
-            value = body(exception=False)
-            if value is not None:
-                variable.set_value(value, skip_validation=True)
+def _evaluate_into(variables: list[Any], bodies: list[Any]) -> None:
+    for variable, body in zip(variables, bodies, strict=True):
+        # An input with no value yet leaves the variable as it is.
+        if (value := body(exception=False)) is not None:
+            variable.set_value(value, skip_validation=True)

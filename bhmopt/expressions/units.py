@@ -3,10 +3,11 @@
 from typing import Any
 
 import pyomo.environ as pyo
-from pyomo.core.base.units_container import UnitsError, _PyomoUnit
+from pyomo.core.base.units_container import UnitsError
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import is_number
+from bhmopt.solver.pyomo_internals import PyomoUnit
 
 
 def unit_text(unit: Any) -> str:
@@ -20,7 +21,7 @@ def unit_text(unit: Any) -> str:
 def pyomo_unit(text: str) -> Any:
     registry = pyo.units.pint_registry
     try:
-        return _PyomoUnit(registry.parse_units(text), registry)
+        return PyomoUnit(registry.parse_units(text), registry)
     except (AttributeError, ValueError) as error:
         raise ModelError(f"{text!r} is not a unit that Pyomo knows.") from error
 

@@ -75,10 +75,10 @@ def corner_branches(
     if rho.shape != (outputs, outputs) or not np.all(abs(rho) <= 1 + 1e-9):
         raise ModelError(f"correlation must be a {outputs} by {outputs} matrix with entries from -1 to 1.")
     signs = np.array(list(product((1.0, -1.0), repeat=outputs)))
-    shares = (1 + np.einsum("si,ij,sj->s", signs, np.triu(rho, 1), signs)).clip(0)
+    relative = (1 + np.einsum("si,ij,sj->s", signs, np.triu(rho, 1), signs)).clip(0)
     return Branches(
         np.vstack([np.zeros(outputs), multiplier * signs]),
-        np.r_[centre, (1 - centre) * shares / shares.sum()],
+        np.r_[centre, (1 - centre) * relative / relative.sum()],
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import nnls
 
+#: Makes an exact feature's error 10⁵ times as costly as a loose one's, and leaves NNLS well conditioned.
 _EXACT_WEIGHT = 300.0
 
 
@@ -54,8 +55,8 @@ def thin(responses: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.nda
     precision = 1 / (squares @ weights + 1e-300)
     correlation = centred @ centred.T * np.sqrt(precision) * np.sqrt(precision)[:, None]
     order = np.argsort((np.sqrt(precision) * np.linalg.eigh(correlation)[1][:, -1:].sum(axis=1)) @ centred)
-    appeal = weights * (1 + precision @ squares / max(len(centred), 1))
-    chance = np.minimum(appeal * count / appeal.sum(), 1)
+    importance = weights * (1 + precision @ squares / max(len(centred), 1))
+    chance = np.minimum(importance * count / importance.sum(), 1)
     kept = np.sort(order[np.diff(np.floor(np.cumsum(chance[order]) + 0.5), prepend=0) > 0])
     kept_weights = weights[kept] / chance[kept]
     return kept, kept_weights / kept_weights.sum()

@@ -13,9 +13,11 @@ from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError
 from bhmopt.scenarios.branches import MAX_BRANCHES
 from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs, moments_of
+from bhmopt.solver.plugin.any_solver import run_solver
 from bhmopt.tables import listing, numeric_table
 
 MAX_TERMS = 1_000_000
+#: Ten times HiGHS's feasibility tolerance.
 MATCHED = 1e-6
 
 
@@ -189,9 +191,6 @@ def _model(z: np.ndarray, targets: np.ndarray, costs: np.ndarray, *, nonconvex: 
 
 
 def _solve(model: Any, solver: str, **options: float) -> None:
-    results = pyo.SolverFactory(solver).solve(model, options=options, load_solutions=False)
-    if not pyo.check_optimal_termination(results):
-        raise SolveError(
-            f"Moment matching ended with {results.solver.termination_condition}. Try points nearer the mean."
-        )
-    model.solutions.load_from(results)
+    end = run_solver(pyo.SolverFactory(solver, options=options), model)
+    if not end.optimal:
+        raise SolveError(f"Moment matching ended with {end.status}. Try points nearer the mean.")

@@ -60,7 +60,13 @@ def _extras(dimension: int, order: int) -> range:
 
 def spread_points(count: int, dimension: int, *, shift: np.ndarray | float = 0.5) -> np.ndarray:
     """Points in the unit cube of which every leading run is evenly spread: an additive recurrence."""
+    # SciPy's qmc would do, but importing scipy.stats takes several times as long as a small solve.
     ratio = 2.0
     for _ in range(40):
         ratio = (1 + ratio) ** (1 / (dimension + 1))
     return (shift + np.arange(count)[:, None] * ratio ** -np.arange(1.0, dimension + 1)) % 1
+
+
+def stretched_points(count: int, dimension: int, margin: float = 0.05) -> np.ndarray:
+    """`spread_points` with the share `margin` of each coordinate on each bound, where decisions often end."""
+    return np.clip((1 + 2 * margin) * spread_points(count, dimension) - margin, 0, 1)

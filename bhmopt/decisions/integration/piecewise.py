@@ -12,6 +12,7 @@ from typing import Any
 
 from bhmopt.expressions.algebra import Algebra, is_number, is_zero, plus, times
 
+#: Beyond this a quadrature rule is the shorter expression.
 _MAX_PIECES = 200
 _TINY = 1e-30
 

@@ -8,17 +8,20 @@ from bhmopt.decisions.integration.integrals import FINEST_RESOLUTION, Integrals,
 from bhmopt.decisions.integration.measures import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.unknowns import Numbers
-from bhmopt.decisions.source import Source, bounds_of, current_values, finite_range
-from bhmopt.errors import ModelError
+from bhmopt.decisions.source import Source, current_point, current_values, finite_range
 from bhmopt.scenarios.compression import compress, reweight, thin
-from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.scenarios.quadrature import stretched_points
 
 #: A predictor with this many members or fewer is not compressed.
 FEW_MEMBERS = 12
+#: On fresh survey points, which leaves room for the 1% that is promised between them.
 _SURVEY_TOLERANCE = 7e-3
+#: The finite-difference step, as a share of a range: well above the noise of a solved glass box.
 _STEP = 2e-3
-_ANCHORS = 8
-_BANDWIDTH = 0.15
+#: Three optima, over the last three rounds or so. Each costs scenarios.
+_MATCHED_POINTS = 8
+#: As a share of the draws' spread: a few dozen scenarios then overlap into a smooth distribution.
+BANDWIDTH = 0.15
 # A model may have no value in part of the box. What is not finite is dropped or reported, not warned of.
 _quietly = np.errstate(all="ignore")
 
@@ -52,7 +55,7 @@ class Assessment:
 
 
 class Selection:
-    """Weighted members that reproduce a measure: within 1% over the inputs' ranges, and exactly at anchors.
+    """Weighted members that reproduce a measure: to 1% over the inputs' ranges, and exactly at a few points.
 
     A point lists the predictor's inputs, then the values of the user's components in the measure's function.
     """
@@ -63,8 +66,8 @@ class Selection:
         self.rule, self.bandwidth = Rule(), 0.0
         self.candidates, self.candidate_weights = np.arange(len(source.members)), source.weights
         self.rows, self.weights = self.candidates, self.candidate_weights
-        self.anchors: list[np.ndarray] = []
-        #: Members whose equations had no solution at an anchor. Each gets a copy with no weight.
+        self.matched: list[np.ndarray] = []
+        #: Members whose equations had no solution at a matched point. Each gets a copy with no weight.
         self.guards = np.zeros(0, dtype=int)
         self._measure_ranges()
         probes = np.vstack([self.point(), self._survey(0, 7)])
@@ -74,7 +77,7 @@ class Selection:
             responses = normals.mean.reshape(len(normals.mean), -1, order="F")
             self.candidates, self.candidate_weights = thin(responses, source.weights, self.effort.candidates)
         if not np.isnan(current_values(self._coordinates)).any():
-            self.anchor(required=False)
+            self.match_here(required=False)
         self.choose()
 
     @property
@@ -82,9 +85,7 @@ class Selection:
         return [*self.source.inputs, *self.measure.formula.leaves]
 
     def point(self) -> np.ndarray:
-        """The current point, with the middle of the range for a value that is not set."""
-        values = current_values(self._coordinates)
-        return np.where(np.isnan(values), (self.low + self.high) / 2, values)
+        return current_point(self._coordinates, self.low, self.high)
 
     def prepared(self, normals: Normals) -> Normals:
         return normals.marginal(self.measure.formula.arguments).smoothed(self.bandwidth)
@@ -107,7 +108,7 @@ class Selection:
         value = estimate.value[0]
         if not np.isfinite(influence).all():
             if not len(self._unsolved()):
-                raise self._no_value(point[0])
+                raise self.source.no_value(point[0], self.measure.name)
             in_model = self.on_scenarios()[0]
             return Assessment(in_model, in_model, np.inf, False, np.zeros(len(weights)))
         if self.by_rule:
@@ -120,7 +121,7 @@ class Selection:
         return Assessment(float(value), float(in_model), float(error), bool(settled), noise)
 
     @_quietly
-    def anchor(self, *, required: bool = True) -> None:
+    def match_here(self, *, required: bool = True) -> None:
         """Have the next choice match the measure and its slopes at the current point."""
         point = self.point()[None]
         if required and len(unsolved := self._unsolved()):
@@ -137,9 +138,9 @@ class Selection:
             centre, between, _ = normals.moments
             scores = (normals.mean[:, 0] - centre) / np.sqrt(np.diagonal(between[0]) + 1e-300)
             features += [scores, scores**2 - self.source.weights @ scores**2]
-        anchor = np.column_stack(features)[self.candidates]
-        if np.isfinite(anchor).all():
-            self.anchors = [*self.anchors, anchor][-_ANCHORS:]
+        here = np.column_stack(features)[self.candidates]
+        if np.isfinite(here).all():
+            self.matched = [*self.matched, here][-_MATCHED_POINTS:]
 
     @_quietly
     def choose(self) -> None:
@@ -147,9 +148,9 @@ class Selection:
         if len(self.candidates) <= FEW_MEMBERS:
             return
         self._measure_ranges()
-        exact = np.column_stack([np.zeros((len(self.candidates), 0)), *self.anchors])
-        # Candidates thinned from a larger posterior must first agree with it at the anchors.
-        weights = reweight(self.candidate_weights, exact) if self.anchors else self.candidate_weights
+        exact = np.column_stack([np.zeros((len(self.candidates), 0)), *self.matched])
+        # Candidates thinned from a larger posterior must first agree with it at the matched points.
+        weights = reweight(self.candidate_weights, exact) if self.matched else self.candidate_weights
         count = 16 if (self.low < self.high).any() else 1
         fitted = self._survey_features(0, count, weights)
         while True:
@@ -170,21 +171,12 @@ class Selection:
         mean = self._normals(self.point()[None], None, self.source.weights).mean
         return np.setdiff1d(np.flatnonzero(~np.isfinite(mean).all(axis=(1, 2))), [*self.rows, *self.guards])
 
-    def _no_value(self, point: np.ndarray) -> ModelError:
-        at = dict(zip(self.source.predictor.inputs, point.tolist(), strict=False))
-        return ModelError(
-            f"The {self.measure.name} is not finite at {at}: the model, or the function of its outputs, "
-            "has no value there for part of the distribution. Bound the inputs, or guard the function."
-        )
-
     def _measure_ranges(self) -> None:
-        leaves = [finite_range(leaf, *bounds_of(leaf)) for leaf in self.measure.formula.leaves]
+        leaves = [finite_range(leaf) for leaf in self.measure.formula.leaves]
         self.low, self.high = np.column_stack([self.source.ranges(), *leaves])
 
     def _survey(self, start: int, stop: int) -> np.ndarray:
-        # Stretching the cube puts some points on the bounds, where decisions often end.
-        cube = np.clip(1.1 * spread_points(stop, len(self.low))[start:] - 0.05, 0, 1)
-        return self.low + cube * (self.high - self.low)
+        return self.low + stretched_points(stop, len(self.low))[start:] * (self.high - self.low)
 
     def _adapt_to(self, probes: np.ndarray, normals: Normals) -> None:
         """Decide on smoothing, effort and rule from a first look at the whole posterior."""
@@ -192,17 +184,17 @@ class Selection:
         weights = self.source.weights[rows] / self.source.weights[rows].sum()
         _, between, within = (np.nan_to_num(moment) for moment in normals.moments)
         # Draws with next to no spread of their own would make every probability a staircase.
-        bare = np.diagonal(within < (_BANDWIDTH / 5) ** 2 * between, axis1=1, axis2=2).mean(axis=0) > 0.5
+        bare = np.diagonal(within < (BANDWIDTH / 5) ** 2 * between, axis1=1, axis2=2).mean(axis=0) > 0.5
         if self.source.predictor.members_are_draws and len(normals.mean) > FEW_MEMBERS and bare.any():
-            self.bandwidth = _BANDWIDTH
+            self.bandwidth = BANDWIDTH
         #: Whether some output takes only a few exact values.
         self.is_discrete = not (self.bandwidth or np.diagonal(within, axis1=1, axis2=2).any(axis=0).all())
         integrals, leaves = self._integrals(probes, rows, weights, self.rule)
         if not np.isfinite(integrals.normals.mean).all(axis=(0, 2)).any():
-            raise self._no_value(probes[0])
+            raise self.source.no_value(probes[0], self.measure.name)
         self.measure = self.measure.scaled_to(integrals, leaves)
         if not np.isfinite(self.measure.estimate(integrals, leaves, Numbers()).value).any():
-            raise self._no_value(probes[0])
+            raise self.source.no_value(probes[0], self.measure.name)
         self.by_rule = integrals.nodes > 0
         self.effort = _BY_RULE if self.by_rule else _CLOSED_FORM
         if self.source.predictor.needs_solve:

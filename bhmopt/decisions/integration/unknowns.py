@@ -10,6 +10,7 @@ import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.expressions.algebra import assign
 
 
 class Unknowns(Protocol):
@@ -40,7 +41,7 @@ class Variables:
 
     def assign(self, values: Sequence[np.ndarray]) -> None:
         for variable, numbers in zip(self.variables, values, strict=True):
-            assign(variable, np.resize(np.nan_to_num(numbers), len(variable)))
+            assign(variable.values(), np.resize(np.nan_to_num(numbers), len(variable)))
 
     def _declare(self, label: str, count: int) -> np.ndarray:
         self.variables.append(self.xp.add(label, pyo.Var(range(count))))
@@ -49,12 +50,6 @@ class Variables:
     def _require(self, label: str, residuals: np.ndarray) -> None:
         equations = {position: residual == 0 for position, residual in enumerate(residuals)}
         self.xp.add(label, pyo.Constraint(range(len(residuals)), rule=equations))
-
-
-def assign(variable: Any, values: Any) -> None:
-    """Set every entry of a Var, in order."""
-    for entry, value in zip(variable.values(), np.ravel(values).tolist(), strict=True):
-        entry.set_value(value, skip_validation=True)
 
 
 class Numbers:

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, softmax
 
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.decisions.integration.selection import FEW_MEMBERS
+from bhmopt.decisions.integration.selection import BANDWIDTH, FEW_MEMBERS
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns, Variables
-from bhmopt.decisions.source import Source, current_values
-from bhmopt.errors import ModelError
+from bhmopt.decisions.source import Source, current_point
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.predictors.prediction import mixture_quantile
 from bhmopt.scenarios.compression import compress, reweight
-from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.scenarios.quadrature import spread_points, stretched_points
 
 #: The standard score at which the sample ends, and the one beyond which the tail's mean is that.
 REACH, _EDGE = 4.0, 3.7622
+#: Sampling a wider normal puts about three times as many points beyond 2.5 standard deviations.
 _INFLATION = 1.25
-_BANDWIDTH = 0.15
 _CHUNK_ENTRIES = 250_000
-#: A scenario follows its slopes at the anchor for about this share of each input's range.
+#: A scenario follows its slopes at x₀ for about this share of each input's range.
 _TRUST = 0.2
 
 
@@ -68,43 +68,27 @@ class Draw:
 
     values: np.ndarray
     #: (members, points): each member's share of the density.
-    shares: np.ndarray
+    membership: np.ndarray
 
 
 def transported(normals: Normals, scores: np.ndarray) -> Draw:
     """Rosenblatt's map from standard scores to the mixture at one point: each output given those before."""
     size = max(1, _CHUNK_ENTRIES // len(normals.weights))
     parts = [_transported(normals, scores[start : start + size]) for start in range(0, len(scores), size)]
-    return Draw(np.vstack([part.values for part in parts]), np.hstack([part.shares for part in parts]))
+    return Draw(np.vstack([part.values for part in parts]), np.hstack([part.membership for part in parts]))
 
 
 def _transported(normals: Normals, scores: np.ndarray) -> Draw:
-    shares = np.repeat(normals.weights[:, None], len(scores), axis=1)
+    membership = np.repeat(normals.weights[:, None], len(scores), axis=1)
     values = np.empty(scores.shape)
     residuals: list[np.ndarray] = []
     for i, row in enumerate(normals.cholesky):
         mean, std = normals.mean[..., i] + sum(a * r for a, r in zip(row, residuals, strict=False)), row[i]
-        values[:, i] = _quantiles(shares, mean, std, scores[:, i])
+        mean, std, _ = np.broadcast_arrays(mean, std, membership)
+        values[:, i] = mixture_quantile(membership, mean, std, ndtr(scores[:, i]))
         residuals.append((values[:, i] - mean) / std)
-        density = np.log(shares + 1e-300) - np.log(std) - residuals[i] ** 2 / 2
-        shares = np.exp(density - density.max(axis=0))
-        shares /= shares.sum(axis=0)
-    return Draw(values, shares)
-
-
-@np.errstate(all="ignore")
-def _quantiles(shares: np.ndarray, mean: np.ndarray, std: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    centre = (shares * mean).sum(axis=0)
-    spread = np.sqrt((shares * ((mean - centre) ** 2 + std**2)).sum(axis=0))
-    if len(shares) == 1:
-        return centre + spread * scores
-    offset, slope = (centre + spread * scores - mean) / std, spread / std
-
-    def gap(shift: Any) -> np.ndarray:
-        below = np.einsum("mp,mp->p", shares, ndtr(offset + slope * shift))
-        return ndtri(below.clip(1e-15, 1 - 1e-15)) - scores
-
-    return centre + spread * (scores + Numbers().root(gap, 0.0))
+        membership = softmax(np.log(membership + 1e-300) - np.log(std) - residuals[i] ** 2 / 2, axis=0)
+    return Draw(values, membership)
 
 
 class MovingPoints:
@@ -113,22 +97,20 @@ class MovingPoints:
         y[s](x) = μ(x) + L(x) (z[s] + G[s] h(x − x₀)).
 
     μ and L Lᵀ are the mean and covariance of a few weighted members. z and G make each point, and its slopes,
-    those of the whole posterior at the anchor x₀; h is a tanh that ends their say far from there.
+    those of the whole posterior at the expansion point x₀; h is a tanh that ends their say far from there.
     A few members with no spread of their own are themselves the sample.
     """
 
     def __init__(self, source: Source, outputs: tuple[str, ...], count: int, block: Any) -> None:
         self.source, self.outputs = source, outputs
         self.low, self.high = source.ranges()
-        normals = self._normals(self.point()[None])
-        if not np.isfinite(normals.mean).all():
-            raise self._no_value(self.point())
+        normals = self._whole_posterior(self.point())
         self.logarithmic = normals.logarithmic
         _, between, within = (np.diagonal(np.atleast_2d(moment[0])) for moment in normals.moments)
         self.scales = np.where(between + within > 0, np.sqrt(np.abs(between + within)), 1.0)
         self.discrete = len(source.members) <= FEW_MEMBERS and not within.any()
         # Draws with next to no spread of their own would make the quantiles a staircase.
-        self.bandwidth = _BANDWIDTH * bool((within < (_BANDWIDTH / 5) ** 2 * between).any())
+        self.bandwidth = BANDWIDTH * bool((within < (BANDWIDTH / 5) ** 2 * between).any())
         self.scores, self.weights = normal_sample(len(outputs), count)
         if self.discrete:
             self.scores, self.weights = np.zeros((len(source.members), len(outputs))), source.weights
@@ -140,9 +122,7 @@ class MovingPoints:
         self.initialize()
 
     def point(self) -> np.ndarray:
-        """The current inputs, with the middle of the range for one that is not set."""
-        values = current_values(self.source.inputs)
-        return np.where(np.isnan(values), (self.low + self.high) / 2, values)
+        return current_point(self.source.inputs, self.low, self.high)
 
     def initialize(self) -> tuple[np.ndarray, np.ndarray]:
         """Set the variables of the frame, and return its values."""
@@ -154,9 +134,7 @@ class MovingPoints:
 
     def draw(self, x: np.ndarray, chosen: Any = slice(None)) -> Draw:
         """Points of the sample at `x`, from the whole posterior."""
-        normals = self._normals(x[None])
-        if not np.isfinite(normals.mean).all():
-            raise self._no_value(x)
+        normals = self._whole_posterior(x)
         if self.discrete:
             return Draw(normals.mean[chosen, 0], np.eye(len(self.weights))[:, chosen])
         return transported(normals.smoothed(self.bandwidth), self.scores[chosen])
@@ -190,6 +168,12 @@ class MovingPoints:
     def _normals(self, x: np.ndarray) -> Normals:
         return self.source.normals(x, None, self.source.weights).marginal(self.outputs)
 
+    def _whole_posterior(self, x: np.ndarray) -> Normals:
+        normals = self._normals(x[None])
+        if not np.isfinite(normals.mean).all():
+            raise self.source.no_value(x, "prediction")
+        return normals
+
     def _frame_at(self, x: np.ndarray, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]:
         normals = self.source.normals(x[None], self.rows, self.member_weights)
         return self._frame(normals.marginal(self.outputs), numbers)
@@ -213,7 +197,7 @@ class MovingPoints:
         if len(weights) <= FEW_MEMBERS:
             return np.arange(len(weights)), weights
         count = 24 if self.source.predictor.needs_solve else 64
-        cube = np.clip(1.1 * spread_points(count, len(self.low)) - 0.05, 0, 1)
+        cube = stretched_points(count, len(self.low))
         normals = self._normals(np.vstack([self.point(), self.low + cube * (self.high - self.low)]))
         centre, between, within = normals.moments
         stds = np.sqrt(np.diagonal(between + within, axis1=1, axis2=2))
@@ -225,7 +209,3 @@ class MovingPoints:
         features = features[:, np.isfinite(features).all(axis=0)]
         features -= weights @ features
         return compress(features, features[:, :0], enough=lambda _, error: error < 5e-3, limit=count * 2 // 3)
-
-    def _no_value(self, x: np.ndarray) -> ModelError:
-        at = dict(zip(self.source.predictor.inputs, x.tolist(), strict=True))
-        return ModelError(f"The model has no value at {at} for part of the distribution. Bound the inputs.")

@@ -10,11 +10,11 @@ from pyomo.common.collections import ComponentSet
 
 from bhmopt.decisions.integration.measures import Measure
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.integration.unknowns import assign
 from bhmopt.decisions.recourse.second_stage import Recourse
 from bhmopt.decisions.risk import Risk, own_rows
 from bhmopt.decisions.source import current_values, free_variables
 from bhmopt.errors import LimitError, ModelError
+from bhmopt.expressions.algebra import assign
 
 #: By how many of its standard deviations a slope may be off. The regret is about half its square.
 _SLOPE_TOLERANCE = 0.03
@@ -92,7 +92,7 @@ class RecourseRisk(Risk):
         if self.measure.level and np.isfinite(losses).all():
             threshold = self.measure.on(losses, self.recourse.probabilities)[1]
             self.block.threshold.value = threshold / self.scale
-            assign(self.block.excess, np.maximum(losses - threshold, 0) / self.scale)
+            assign(self.block.excess.values(), np.maximum(losses - threshold, 0) / self.scale)
 
     def keep_only(self, positions: range, probability: float) -> None:
         """Turn a copy of the model into a subproblem with these scenarios, and that `probability`."""
@@ -128,17 +128,17 @@ class RecourseRisk(Risk):
         error = np.nan_to_num(abs(in_model - value) / scale, nan=np.inf)
         slope_error = np.abs(recourse.probabilities @ slopes[recourse.chosen]).max(initial=0)
         settled = error <= self.measure.tolerance and slope_error <= _SLOPE_TOLERANCE
-        noise = trial.draw.shares @ (weights * influence) * self.owner.source.predictor.members_are_draws
+        noise = trial.draw.membership @ (weights * influence) * self.owner.source.predictor.members_are_draws
         return Assessment(value, in_model, float(error), bool(settled), noise)
 
-    def anchor(self) -> None:
+    def match_here(self) -> None:
         features = np.zeros(0)
         if not self.recourse.trial().failed.any():
             _, influence, slopes, _ = self._on_sample()
             features = np.column_stack(
                 [_standardised(influence[:, None], self.recourse.points.weights), slopes]
             )
-        self.recourse.anchor(features)
+        self.recourse.match_here(features)
 
     def rebuild(self) -> None:
         self.recourse.rebuild()

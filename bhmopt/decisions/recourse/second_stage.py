@@ -16,12 +16,14 @@ from bhmopt.decisions.source import current_values
 from bhmopt.display import Report
 from bhmopt.errors import LimitError
 from bhmopt.expressions import BlockAlgebra
+from bhmopt.expressions.algebra import assign
 from bhmopt.expressions.units import magnitude
 from bhmopt.scenarios.compression import compress
 
 #: The most scenarios that are chosen from a larger sample, and the largest sample.
 MAX_CHOSEN, MAX_SAMPLE = 400, 20_000
-_ANCHORS = 4
+#: For each measure: the best three optima, and one from the round before.
+_MATCHED_POINTS = 4
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class Recourse(Report):
         self._solver: StageSolver | None = None
         self._known: dict[str, tuple[bytes, Any]] = {}
         self._starts = {uid: variable.value or 0.0 for uid, variable in self._paths().items()}
-        self._anchors: list[np.ndarray] = []
+        self._matched: list[np.ndarray] = []
         self._required: set[int] = set()
-        self._anchor: np.ndarray | None = None
+        self._expansion_point: np.ndarray | None = None
         self._stale = True
         self.risks: list[Any] = []
         self.rebuild()
@@ -113,9 +115,7 @@ class Recourse(Report):
         for scenario, own, y, values in zip(
             self.scenarios, self._variables, outputs, responses.values, strict=True
         ):
-            variables = [*own, *(scenario.output[name].y for name in self.outputs)]
-            for variable, value in zip(variables, [*values.tolist(), *y.tolist()], strict=True):
-                variable.set_value(value, skip_validation=True)
+            assign([*own, *(scenario.output[name].y for name in self.outputs)], [*values, *y])
         return responses.losses
 
     def trial(self) -> Trial:
@@ -143,7 +143,7 @@ class Recourse(Report):
             "negative, fit it as positive."
         )
 
-    def anchor(self, features: np.ndarray) -> None:
+    def match_here(self, features: np.ndarray) -> None:
         """Have the next scenarios match these features of the sample, and hold its hardest points."""
         trial, weights = self.trial(), self.points.weights
         if trial.failed.any():
@@ -152,11 +152,13 @@ class Recourse(Report):
             directions = np.vstack([scores[failed].mean(axis=0), scores[failed[:: 1 + len(failed) // 32]]])
             self._required |= set(failed[np.argmax(scores[failed] @ directions.T, axis=0)].tolist())
         else:
-            self._anchors = [*self._anchors, features - weights @ features][-_ANCHORS * len(self.risks) :]
-        self._anchor, self._stale = trial.x, True
+            self._matched = [*self._matched, features - weights @ features][
+                -_MATCHED_POINTS * len(self.risks) :
+            ]
+        self._expansion_point, self._stale = trial.x, True
 
     def rebuild(self) -> None:
-        """Choose the scenarios, if anything was anchored since the last time."""
+        """Choose the scenarios, if anything was matched since the last time."""
         if not self._stale:
             return
         self.chosen, self.probabilities = self._choice()
@@ -169,8 +171,8 @@ class Recourse(Report):
         self.block.del_component("placement")
         self.block.placement = placement = pyo.Block()
         xp, points = BlockAlgebra(placement), self.points
-        x = points.point() if self._anchor is None else self._anchor
-        self.formulas = points.formulas(self.chosen, x, xp, slopes=self._anchor is not None)
+        x = points.point() if self._expansion_point is None else self._expansion_point
+        self.formulas = points.formulas(self.chosen, x, xp, slopes=self._expansion_point is not None)
         placement.equations = self.ties(self.formulas)
         self._stale = False
         self.initialize()
@@ -188,7 +190,7 @@ class Recourse(Report):
 
     def _choice(self) -> tuple[np.ndarray, np.ndarray]:
         scores, weights = self.points.scores, self.points.weights
-        exact = _independent(self._anchors, weights)
+        exact = _independent(self._matched, weights)
         limit = min(self.count + exact.shape[1], MAX_CHOSEN)
         if self.points.discrete or max(limit, self.count) >= len(weights):
             return np.arange(len(weights)), weights
@@ -234,8 +236,8 @@ def _sizes(outputs: int, scenarios: Any, sample: Any) -> tuple[int, int]:
     return scenarios, sample
 
 
-def _independent(anchors: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """The anchors' features without those that the others imply, since each costs a scenario."""
-    features = np.column_stack([np.zeros((len(weights), 0)), *anchors])
+def _independent(matched: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """The matched features without those that the others imply, since each costs a scenario."""
+    features = np.column_stack([np.zeros((len(weights), 0)), *matched])
     _, sizes, directions = np.linalg.svd(features * np.sqrt(weights)[:, None], full_matrices=False)
     return features @ directions[sizes > 3e-3].T

@@ -10,19 +10,22 @@ import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 from pyomo.network import Arc
 
-from bhmopt.decisions.source import finite_range, variable_bounds
+from bhmopt.decisions.source import finite_range
 from bhmopt.errors import ModelError
-from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.ipopt.options import warm_start
 from bhmopt.solver.ipopt.problem import ArraySolution, CompiledProblem
+from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.translation.structure import Structure, active_parts
 from bhmopt.tables import listing
 
 _ROLE = "The function given to recourse"
+# A second stage is small. From a neighbour's solution it takes a few iterations, or will not converge.
 _COLD = {"mu_strategy": "adaptive", "max_iter": 300, "bound_relax_factor": 0.0}
-_PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
-_WARM = _COLD | {"max_iter": 25} | {f"warm_start_{name}": 1e-8 for name in _PUSHES}
+_WARM = _COLD | {"max_iter": 25} | warm_start(1e-8)
 
 
 def rule_outputs(rule: Callable[..., Any], signature: Signature) -> tuple[str, ...]:
@@ -83,13 +86,6 @@ def _structure(block: Any) -> Structure:
     return Structure([objective], constraints)
 
 
-def _is_inside(component: Any, block: Any) -> bool:
-    parent = component.parent_block()
-    while parent is not None and parent is not block:
-        parent = parent.parent_block()
-    return parent is not None
-
-
 @dataclass(frozen=True)
 class Responses:
     """The second stage at each of some points. Where it has no solution, the loss is NaN."""
@@ -109,7 +105,7 @@ class StageSolver:
         self.block = block
         self.problem = problem = CompiledProblem(_structure(block))
         outputs = [block.output[name].y for name in outputs]
-        self.first_stage = [v for v in problem.variables if not _is_inside(v, block)]
+        self.first_stage = [v for v in problem.variables if not any(b is block for b in ancestors(v))]
         held = ComponentSet([*outputs, *self.first_stage])
         self.own = [v for v in problem.variables if v not in held]
         self._outputs, self._first, self._own = map(
@@ -123,12 +119,7 @@ class StageSolver:
 
     def first_stage_values(self) -> np.ndarray:
         """A variable with no value counts as the middle of its range."""
-        return np.array(
-            [
-                np.mean(finite_range(v, *variable_bounds(v))) if v.value is None else v.value
-                for v in self.first_stage
-            ]
-        )
+        return np.array([np.mean(finite_range(v)) if v.value is None else v.value for v in self.first_stage])
 
     def state(self) -> bytes:
         """Changes whenever a solve could give another result."""
@@ -152,8 +143,7 @@ class StageSolver:
             solution = self._solve_one(p, bounds, cold, solved.get(nearest[i]), scale)
             if solution.optimal and not solved:
                 # Ipopt's tolerances are absolute, and would swamp a cost in small units.
-                size = problem.slopes(solution.x, p).objective_size(enough=0.0)
-                scale = 1 / size if 0 < size < 1 else 1.0
+                scale = float(scale_factors(problem.slopes(solution.x, p).objective_size(enough=0.0)))
                 solution = solution if scale == 1 else self._solve_one(p, bounds, cold, None, scale)
             if solution.optimal:
                 solved[i], distance = solution, ((scores - scores[i]) ** 2).sum(axis=1)
@@ -174,10 +164,14 @@ class StageSolver:
             x = np.clip(x, *bounds)
             return self.problem.solve(x, p, x_bounds=tuple(bounds), options=options, **multipliers)  # type: ignore[arg-type]
 
-        if near is not None:
-            solution = run(near.x, _WARM, x_multipliers=near.x_multipliers, g_multipliers=near.g_multipliers)
-            if solution.optimal:
-                return solution
-        solution = run(cold, _COLD)
-        # A point is only given up once Ipopt's own defaults have failed too.
-        return solution if solution.optimal else run(cold if near is None else near.x, {"max_iter": 300})
+        def warm(_: Any) -> ArraySolution | None:
+            return near and run(
+                near.x, _WARM, x_multipliers=near.x_multipliers, g_multipliers=near.g_multipliers
+            )
+
+        attempts = {
+            "from the nearest solved point": warm,
+            "from the rule's values": lambda _: run(cold, _COLD),
+            "with Ipopt's defaults": lambda _: run(near.x if near else cold, {"max_iter": 300}),
+        }
+        return AttemptLog().run(SolveAttempt(*attempt) for attempt in attempts.items())

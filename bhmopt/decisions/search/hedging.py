@@ -17,9 +17,11 @@ from pyomo.repn import generate_standard_repn
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.recourse.risk import RecourseRisk, first_stage_variables, recourse_risks
+from bhmopt.decisions.search.mpisppy_internals import iterations_made, set_probability
 from bhmopt.decisions.search.program import StochasticProgram
-from bhmopt.decisions.source import current_values, finite_range, variable_bounds
+from bhmopt.decisions.source import current_values, finite_range
 from bhmopt.errors import ModelError, SolveError
+from bhmopt.expressions.algebra import assign
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +45,8 @@ class ProgressiveHedging:
     solver: str = "bhmopt_ipopt"
 
     def __post_init__(self) -> None:
-        for name, value in (
-            ("bundles", 1 if self.bundles is None else self.bundles),
-            ("iterations", self.iterations),
-        ):
-            whole_number(value, name, least=1)
+        whole_number(1 if self.bundles is None else self.bundles, "bundles", least=1)
+        whole_number(self.iterations, "iterations", least=1)
         if not (self.rho > 0 and self.tolerance > 0):
             raise ModelError(f"rho and tolerance must be positive, not {self.rho} and {self.tolerance}.")
 
@@ -114,9 +113,9 @@ class ProgressiveHedging:
             return TerminationCondition.infeasible
         # The average can break a nonlinear first-stage constraint, which one bundle's own solution cannot.
         first = hedging.local_scenarios.get(names[0])
-        bundles.load(COMM_WORLD.bcast(None if first is None else bundles.values(first)))
+        assign(bundles.variables, COMM_WORLD.bcast(None if first is None else bundles.values(first)))
         program.initialize()
-        converged = hedging._PHIter < self.iterations
+        converged = iterations_made(hedging) < self.iterations
         return TerminationCondition.optimal if converged else TerminationCondition.maxIterations
 
 
@@ -127,7 +126,7 @@ class _Bundles:
         self.model, self.risks, self.count = program.model, risks, count
         self.variables = list(self.model.component_data_objects(pyo.Var))
         shared = first_stage_variables(risks)
-        spans = [np.ptp(_near(variable)) for variable in shared]
+        spans = [np.ptp(finite_range(variable)) for variable in shared]
         for risk in risks:
             if risk.measure.level:
                 shared, spans = [*shared, risk.block.threshold], [*spans, 10.0]
@@ -164,20 +163,12 @@ class _Bundles:
             range(len(shared)), rule={i: hedged.scaled[i] == v for i, v in enumerate(shared)}
         )
         attach_root_node(bundle, 0, [hedged.scaled])
-        bundle._mpisppy_probability = probability
+        set_probability(bundle, probability)
         return bundle
 
     def values(self, bundle: Any) -> list[float | None]:
         """A copy lists its variables in the same order, with mpi-sppy's own at the end."""
         return [variable.value for variable in bundle.component_data_objects(pyo.Var)][: len(self.variables)]
-
-    def load(self, values: list[float | None]) -> None:
-        for variable, value in zip(self.variables, values, strict=True):
-            variable.set_value(value, skip_validation=True)
-
-
-def _near(variable: Any) -> tuple[float, float]:
-    return finite_range(variable, *variable_bounds(variable))
 
 
 def _require_separable(program: StochasticProgram, risks: Sequence[RecourseRisk]) -> None:

@@ -1,8 +1,9 @@
 """Local solves of one program from several points, here or on an executor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -11,87 +12,72 @@ from tqdm.auto import tqdm
 
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
-from bhmopt.solver.plugin.any_solver import SolverStatus, run_solver
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.plugin.any_solver import run_solver
 
 
 @dataclass(frozen=True)
-class Start:
-    state: State
-    #: Values of the decisions to use in place of the state's.
-    decision: np.ndarray | None = None
-
-    def load(self, program: StochasticProgram) -> None:
-        self.state.restore()
-        if self.decision is not None:
-            program.move_to(self.decision)
-
-
-@dataclass(frozen=True)
-class Attempt:
+class LocalSolution:
     """Where one local solve ended."""
 
-    outcome: SolverStatus
+    optimal: bool
+    status: str
+    iterations: int
     state: State
     decision: np.ndarray
     #: How many starts ended here.
     starts: int = 1
 
 
-def solve_starts(
-    program: StochasticProgram, solver: Any, points: Sequence[np.ndarray], executor: Executor | None
-) -> list[Attempt]:
-    """One attempt for each of `points`, each from the model's present state otherwise."""
-    state = program.state()
-    if executor is None:
-        return solve_each(program, solver, [Start(state, point) for point in points])
-    # cloudpickle also carries the rules, often lambdas, that the user's own components keep.
-    parcel = cloudpickle.dumps((program.model, solver))
-    futures = [executor.submit(_solve_copy, parcel, point) for point in points]
-    return [
-        Attempt(outcome, replace(state, values=values), decision)
-        for outcome, values, decision in (future.result() for future in futures)
-    ]
+@dataclass(frozen=True)
+class LocalSolver:
+    program: StochasticProgram
+    solver: Any
+    log: AttemptLog = field(default_factory=AttemptLog)
+
+    def from_starts(self, starts: Mapping[str, State], executor: Executor | None) -> list[LocalSolution]:
+        """One solution for each start. The keys name them in the log."""
+        if executor is not None:
+            # cloudpickle also carries the rules, often lambdas, that the user's own components keep.
+            work = partial(_solve_copy, cloudpickle.dumps((self.program.model, self.solver)))
+            results = list(executor.map(work, starts, [start.values for start in starts.values()]))
+            self.log.extend(record for _, log in results for record in log)
+            state = self.program.state()
+            return [replace(found, state=replace(state, values=found.state.values)) for found, _ in results]
+        next(iter(starts.values())).restore()
+        slopes = ProbabilitySlopes(self.program)
+        named = tqdm(starts.items(), desc="Starts", disable=None, leave=False, delay=2)
+        return [self._from_start(name, start, slopes) for name, start in named]
+
+    def again(self, solutions: Sequence[LocalSolution], name: str) -> list[LocalSolution]:
+        found = self.from_starts({f"{name}, point {i}": s.state for i, s in enumerate(solutions, 1)}, None)
+        return [replace(new, starts=old.starts) for new, old in zip(found, solutions, strict=True)]
+
+    def _from_start(self, name: str, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
+        def with_ramps(state: State) -> LocalSolution:
+            found = self._solve(state, slopes.stand_ins)
+            return found if slopes.are_exact() else self._solve(found.state, {})
+
+        def led_back(_: Any) -> LocalSolution | None:
+            # A start that fails may have leapt the limit of a flat probability.
+            rough = self._solve(start, slopes.lines) if slopes.pushes else None
+            return with_ramps(rough.state) if rough and rough.optimal else rough
+
+        first = SolveAttempt(name, lambda _: with_ramps(start))
+        second = SolveAttempt(f"{name}, led back to the limit", led_back, overrides=lambda _: False)
+        return self.log.run([first, second])
+
+    def _solve(self, start: State, bodies: Mapping[Any, Any]) -> LocalSolution:
+        program = self.program
+        start.restore()
+        program.initialize()
+        with program.substituted(bodies):
+            end = run_solver(self.solver, program.model)
+        return LocalSolution(end.optimal, end.status, end.iterations, program.state(), program.decision())
 
 
-def solve_each(program: StochasticProgram, solver: Any, starts: Sequence[Start]) -> list[Attempt]:
-    """A start that fails may have leapt the limit of a flat probability, so it is led back there."""
-    starts[0].load(program)
-    slopes = ProbabilitySlopes(program)
-    attempts = _solve_with(slopes, program, solver, starts)
-    failed = [i for i, attempt in enumerate(attempts) if slopes.pushes and not attempt.outcome.optimal]
-    with program.substituted(slopes.lines()):
-        rough = {position: _solve_from(program, solver, starts[position]) for position in failed}
-    nearer = {position: Start(found.state) for position, found in rough.items() if found.outcome.optimal}
-    for position, attempt in zip(
-        nearer, _solve_with(slopes, program, solver, [*nearer.values()]), strict=True
-    ):
-        if attempt.outcome.optimal:
-            attempts[position] = attempt
-    return attempts
-
-
-def _solve_with(
-    slopes: ProbabilitySlopes, program: StochasticProgram, solver: Any, starts: Sequence[Start]
-) -> list[Attempt]:
-    """All starts share one form of the model at a time, so that a solver need not translate it for each."""
-    attempts, unfinished = [], []
-    with program.substituted(slopes.stand_ins()):
-        for start in tqdm(starts, desc="Starts", disable=None, leave=False, delay=2):
-            attempts.append(_solve_from(program, solver, start))
-            if not slopes.are_exact():
-                unfinished.append(len(attempts) - 1)
-    for position in unfinished:
-        attempts[position] = _solve_from(program, solver, Start(attempts[position].state))
-    return attempts
-
-
-def _solve_from(program: StochasticProgram, solver: Any, start: Start) -> Attempt:
-    start.load(program)
-    program.initialize()
-    return Attempt(run_solver(solver, program.model), program.state(), program.decision())
-
-
-def _solve_copy(parcel: bytes, point: np.ndarray) -> tuple[SolverStatus, list[float | None], np.ndarray]:
+def _solve_copy(parcel: bytes, name: str, values: list[float | None]) -> tuple[LocalSolution, AttemptLog]:
     model, solver = cloudpickle.loads(parcel)
-    (attempt,) = solve_starts(StochasticProgram(model), solver, [point], None)
-    return attempt.outcome, attempt.state.values, attempt.decision
+    local = LocalSolver(StochasticProgram(model), solver)
+    (found,) = local.from_starts({name: replace(local.program.state(), values=values)}, None)
+    return replace(found, state=State([], found.state.values, [])), local.log

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
-from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.algebra import ancestors, assign, is_number
 from bhmopt.solver.ipopt.solution import fixed_values_miss
 
 
@@ -29,8 +29,7 @@ class State:
     suffixes: list[tuple[Any, list[Any]]]
 
     def restore(self) -> None:
-        for variable, value in zip(self.variables, self.values, strict=True):
-            variable.set_value(value, skip_validation=True)
+        assign(self.variables, self.values)
         for suffix, entries in self.suffixes:
             suffix.clear()
             suffix.update(entries)
@@ -93,13 +92,14 @@ class StochasticProgram:
     def decision(self) -> np.ndarray:
         return current_values(self.decisions)
 
-    def move_to(self, decision: np.ndarray) -> None:
-        for variable, value in zip(self.decisions, decision.tolist(), strict=True):
-            variable.set_value(value, skip_validation=True)
+    def state_at(self, decision: np.ndarray) -> State:
+        """The present state, with other values of the decisions."""
+        state = self.state()
+        return replace(state, values=[*decision.tolist(), *state.values[len(decision) :]])
 
     def ranges(self) -> np.ndarray:
         """Where to start each decision, (2, decisions): in its bounds and, for an input, near the data."""
-        found = ComponentMap((v, finite_range(v, *variable_bounds(v))) for v in self.decisions)
+        found = ComponentMap((v, finite_range(v)) for v in self.decisions)
         for block in self.blocks:
             for expression, (low, high) in zip(block.source.inputs, block.source.ranges().T, strict=True):
                 feeding = free_variables([expression])
@@ -172,10 +172,7 @@ class StochasticProgram:
 
 
 def _inside_uncertain_block(component: Any) -> bool:
-    block = component.parent_block()
-    while block is not None and not isinstance(block, UncertainBlockData):
-        block = block.parent_block()
-    return block is not None
+    return any(isinstance(block, UncertainBlockData) for block in ancestors(component))
 
 
 def _line(expression: Any, variable: Any) -> tuple[float, float] | None:

@@ -1,5 +1,6 @@
 """Gives probabilities a slope where they are flat, so that a solver far from the limit finds its way back."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ _RAMPS = {1: (-1.0, None), -1: (None, 1.0), 0: (-3.0, 3.0)}
 class ProbabilitySlopes:
     """Stand-ins that continue each probability below 0, or above 1, on the side that the model shuns.
 
-    Under a chance constraint of a usual level they equal the probability wherever it holds.
+    Under a chance constraint of a usual level they equal the probability wherever it holds. All starts
+    share the same ones, so that a solver need not translate the model for each.
     """
 
     def __init__(self, program: StochasticProgram) -> None:
@@ -26,12 +28,14 @@ class ProbabilitySlopes:
         ]
         self.pushes = {risk: _push(program, risk) for risk in risks}
 
+    @cached_property
     def stand_ins(self) -> dict[Risk, Any]:
         return {
             risk: risk.expression.expr + _ramps(risk.margin_score(symbolic=True), push, risk.xp)
             for risk, push in self.pushes.items()
         }
 
+    @cached_property
     def lines(self) -> dict[Risk, Any]:
         """Stand-ins that are flat nowhere: straight in the margin's score, and about right at 5% and 95%."""
         return {risk: 0.5 + 0.45 / 1.645 * risk.margin_score(symbolic=True) for risk in self.pushes}

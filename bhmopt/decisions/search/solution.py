@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from bhmopt.display import Report
+from bhmopt.solver.attempts import AttemptLog
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,6 +26,8 @@ class Solution(Report):
     outside_data: pd.DataFrame
     starts: int
     failed_starts: int
+    #: Every local solve, with how it ended. Print it, or pass it to `pandas.DataFrame`.
+    attempts: AttemptLog
 
     def _report(self) -> list[str | pd.DataFrame]:
         error = f" ± {self.monte_carlo_error:.2g} (Monte Carlo)" if self.monte_carlo_error > 0 else ""

@@ -1,38 +1,39 @@
 """Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
 
 from concurrent.futures import Executor
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyomo.environ as pyo
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
-from bhmopt.decisions.search.multistart import Attempt, Start, solve_each, solve_starts
+from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.search.solution import Solution
+from bhmopt.decisions.source import current_point
 from bhmopt.errors import SolveError
 from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.plugin.any_solver import available_solver
 from bhmopt.solver.plugin.interface import Ipopt
 
+#: Refinement settles in one to three rounds, so one that takes more than this will not.
 _ROUNDS = 8
+#: The first scenarios are within 1%, which can swap neighbours in the ranking but no more.
 _REFINED_OPTIMA = 3
 #: By default the search ends early if this many starts all reach one optimum.
 _AGREEING_STARTS = 8
 #: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
 _SAME = 5e-3
-_TINY = 1e-2
 
 
 @dataclass(frozen=True)
 class _Optimum:
-    attempt: Attempt
+    attempt: LocalSolution
     assessments: dict[Risk, Assessment]
     objective: float
     settled: bool
@@ -67,26 +68,23 @@ def solve(
         whole_number(starts, "starts", least=1)
     program = StochasticProgram(model)
     program.require_used_blocks()
-    before, undo = program.state(), ExitStack()
+    before = program.state()
     try:
         ranges = program.ranges()
-        _scale_tiny_decisions(program, ranges, undo)
         points = _starting_points(program, ranges, starts, seed)
-        solver = _scaled_ipopt(program, points) if solver is None else available_solver(solver)
-        spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
-        attempts = solve_starts(program, solver, points[:first], executor)
-        if points[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
-            before.restore()
-            attempts += solve_starts(program, solver, points[first:], executor)
-        optima = _refined(program, solver, attempts, spans)
+        solver = _default_solver(program, points, ranges) if solver is None else available_solver(solver)
+        local, spans, first = LocalSolver(program, solver), np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+        states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
+        attempts = local.from_starts(dict(states[:first]), executor)
+        if states[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
+            attempts += local.from_starts(dict(states[first:]), executor)
+        optima = _refined(local, attempts, spans)
         optima[0].attempt.state.restore()
         _require_accuracy(program, optima[0])
     except BaseException:
         before.restore()
         program.initialize()
         raise
-    finally:
-        undo.close()
     best, names = optima[0], [variable.name for variable in program.decisions]
     rows = [(*optimum.attempt.decision, optimum.objective, optimum.attempt.starts) for optimum in optima]
     return Solution(
@@ -97,55 +95,47 @@ def solve(
         local_optima=pd.DataFrame(rows, columns=[*names, "objective", "starts"]),
         outside_data=program.outside_data(),
         starts=len(attempts),
-        failed_starts=sum(not attempt.outcome.optimal for attempt in attempts),
+        failed_starts=sum(not attempt.optimal for attempt in attempts),
+        attempts=local.log,
     )
 
 
 def _starting_points(
     program: StochasticProgram, ranges: np.ndarray, starts: int | None, seed: int
 ) -> list[np.ndarray]:
-    (low, high), own = ranges, program.decision()
-    count = (starts or min(4 + 4 * len(own), 20)) if len(own) else 1
-    cube = spread_points(count - 1, len(own), shift=np.random.default_rng(seed).random(len(own)))
-    return [np.where(np.isnan(own), (low + high) / 2, own), *(low + cube * (high - low))]
+    (low, high), size = ranges, len(program.decisions)
+    count = (starts or min(4 + 4 * size, 20)) if size else 1
+    cube = spread_points(count - 1, size, shift=np.random.default_rng(seed).random(size))
+    return [current_point(program.decisions, low, high), *(low + cube * (high - low))]
 
 
-def _scale_tiny_decisions(program: StochasticProgram, ranges: np.ndarray, undo: ExitStack) -> None:
-    """Ipopt starts 0.01 inside a bound, which is far from the data in tiny units. A user's scaling stands."""
-    sizes, model = np.abs(ranges).max(axis=0), program.model
-    tiny = np.flatnonzero((sizes > 0) & (sizes < _TINY))
-    if len(tiny) and not hasattr(model, "scaling_factor"):
-        model.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
-        undo.callback(model.del_component, model.scaling_factor)
-        model.scaling_factor.update([(program.decisions[i], float(1 / sizes[i])) for i in tiny])
-
-
-def _scaled_ipopt(program: StochasticProgram, points: list[np.ndarray]) -> Any:
+def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges: np.ndarray) -> Any:
     """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
     state, sizes = program.state(), []
     for point in points[:5]:
-        program.move_to(point)
+        program.state_at(point).restore()
         sizes.append(abs(program.objective_value({risk: risk.value() for risk in program.risks})))
     state.restore()
     typical = np.median([size for size in sizes if 0 < size < np.inf] or [np.inf])
-    factor = float(np.clip(10 / typical, 1, 1e8))
+    factor = min(float(scale_factors(typical / 10)), 1e8)
     # Rounding in a large GP keeps Ipopt from its usual 1e-8. Only a tiny objective needs that,
     # or thousands of scenarios, whose slacks each keep a distance from their bounds.
     scenarios = max((risk.scenarios for risk in program.risks), default=1)
     tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
-    return Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
+    solver = Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
+    solver.typical_sizes.update(zip(program.decisions, np.abs(ranges).max(axis=0).tolist(), strict=True))
+    return solver
 
 
-def _refined(
-    program: StochasticProgram, solver: Any, attempts: list[Attempt], spans: np.ndarray
-) -> list[_Optimum]:
-    """Anchor the scenarios at the best few optima and solve again, until those agree with the posterior."""
+def _refined(local: LocalSolver, attempts: list[LocalSolution], spans: np.ndarray) -> list[_Optimum]:
+    """Match the scenarios at the best few optima and solve again, until those agree with the posterior."""
+    program = local.program
     others: list[_Optimum] = []
     for remaining in reversed(range(_ROUNDS)):
-        if program.risks and not any(attempt.outcome.optimal for attempt in attempts):
+        if program.risks and not any(attempt.optimal for attempt in attempts):
             # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
-            attempts = _again(program, solver, attempts[:_REFINED_OPTIMA]) + attempts[_REFINED_OPTIMA:]
-        if not any(attempt.outcome.optimal for attempt in attempts):
+            attempts = local.again(attempts[:_REFINED_OPTIMA], "restart") + attempts[_REFINED_OPTIMA:]
+        if not any(attempt.optimal for attempt in attempts):
             break
         optima = [_assessed(program, attempt) for attempt in _distinct(attempts, spans)]
         optima.sort(key=lambda optimum: program.sense * optimum.objective)
@@ -157,26 +147,21 @@ def _refined(
         for optimum in reversed(leaders):
             optimum.attempt.state.restore()
             for risk in loose or program.risks:
-                risk.anchor()
+                risk.match_here()
         for risk in loose or program.risks:
             risk.rebuild()
-        attempts = _again(program, solver, [optimum.attempt for optimum in leaders])
+        attempts = local.again([one.attempt for one in leaders], f"refinement {_ROUNDS - remaining}")
     raise _failure(program, attempts)
 
 
-def _again(program: StochasticProgram, solver: Any, attempts: list[Attempt]) -> list[Attempt]:
-    again = solve_each(program, solver, [Start(attempt.state) for attempt in attempts])
-    return [replace(new, starts=old.starts) for new, old in zip(again, attempts, strict=True)]
-
-
-def _differ(first: Attempt, second: Attempt, spans: np.ndarray) -> bool:
+def _differ(first: LocalSolution, second: LocalSolution, spans: np.ndarray) -> bool:
     sizes = np.clip(np.maximum(np.abs(first.decision), np.abs(second.decision)), 1e-3 * spans, spans)
     return bool((np.abs(first.decision - second.decision) > _SAME * sizes).any())
 
 
-def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:
-    kept: list[Attempt] = []
-    for attempt in (attempt for attempt in attempts if attempt.outcome.optimal):
+def _distinct(attempts: list[LocalSolution], spans: np.ndarray) -> list[LocalSolution]:
+    kept: list[LocalSolution] = []
+    for attempt in (attempt for attempt in attempts if attempt.optimal):
         twin = next((i for i, other in enumerate(kept) if not _differ(attempt, other, spans)), None)
         if twin is None:
             kept.append(attempt)
@@ -185,7 +170,7 @@ def _distinct(attempts: list[Attempt], spans: np.ndarray) -> list[Attempt]:
     return kept
 
 
-def _assessed(program: StochasticProgram, attempt: Attempt) -> _Optimum:
+def _assessed(program: StochasticProgram, attempt: LocalSolution) -> _Optimum:
     attempt.state.restore()
     assessments = {risk: risk.assess() for risk in program.risks}
     # Assessing a second stage also makes the best of those scenarios that the solver had no reason to.
@@ -199,32 +184,32 @@ def _assessed(program: StochasticProgram, attempt: Attempt) -> _Optimum:
 
 
 def _require_accuracy(program: StochasticProgram, best: _Optimum) -> None:
-    """Refinement can run out of rounds. That is an error only if it leaves the decision in doubt."""
-    doubtful = {
+    """Refinement can run out of rounds. That is an error only if it could change the decision."""
+    inaccurate = {
         risk: found for risk, found in best.assessments.items() if found.error > risk.measure.tolerance
     }
-    if not doubtful:
+    if not inaccurate:
         return
-    risk = max(doubtful, key=lambda risk: doubtful[risk].error)
-    if doubtful[risk].obstacle:
-        raise SolveError(doubtful[risk].obstacle)
+    risk = max(inaccurate, key=lambda risk: inaccurate[risk].error)
+    if inaccurate[risk].obstacle:
+        raise SolveError(inaccurate[risk].obstacle)
     violations = program.violations({risk: found.whole_posterior for risk, found in best.assessments.items()})
-    if doubtful[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
+    if inaccurate[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
         raise SolveError(
-            f"'{risk.expression.name}' is still {doubtful[risk].error:.2%} from its value on the whole "
+            f"'{risk.expression.name}' is still {inaccurate[risk].error:.2%} from its value on the whole "
             "posterior after refinement. Its function may have jumps or kinks in several outputs at once or, "
             "in the extensive form, an absolute value that the solver does not push down."
         )
 
 
-def _failure(program: StochasticProgram, attempts: list[Attempt]) -> SolveError:
+def _failure(program: StochasticProgram, attempts: list[LocalSolution]) -> SolveError:
     nearest = []
     for attempt in attempts:
         attempt.state.restore()
         violations = program.violations({risk: risk.value() for risk in program.risks})
         if violations:
             nearest.append((violations, attempt.decision.tolist()))
-    reasons = ", ".join(dict.fromkeys(attempt.outcome.reason for attempt in attempts))
+    reasons = ", ".join(dict.fromkeys(attempt.status for attempt in attempts))
     message = f"No start gave a solution ({reasons})."
     obstacle = " ".join(dict.fromkeys(filter(None, (risk.obstacle() for risk in program.risks))))
     if len(nearest) < len(attempts):

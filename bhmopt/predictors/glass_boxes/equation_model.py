@@ -14,7 +14,7 @@ from pyomo.core.base.block import BlockData
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError
 from bhmopt.expressions import NUMBERS, Algebra, objects
-from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.algebra import assign, is_number
 from bhmopt.predictors.glass_boxes.equation_reader import (
     Equations,
     find_components,
@@ -269,5 +269,4 @@ class _Initializer:
             # A copy with no solution here starts from another draw's, or else from the model's own.
             source = draw if good[draw, point] else good[:, point].argmax()
             values = solved[source, point] if good[source, point] else self.model._function.reference
-            for variable, value in zip(self.variables[draw][point], values.tolist(), strict=True):
-                variable.set_value(value, skip_validation=True)
+            assign(self.variables[draw][point], values)

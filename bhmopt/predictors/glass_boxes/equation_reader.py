@@ -19,6 +19,7 @@ from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.formula import SOURCES, _Recorder, apply
 from bhmopt.expressions.units import unit_text, units_of
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.pyomo_internals import external_function
 from bhmopt.solver.translation.structure import active_parts
 from bhmopt.storage import stored
 from bhmopt.tables import listing
@@ -235,7 +236,8 @@ class _Reader(_Recorder):
         return super()._source(node)
 
     def _children(self, node: Any) -> Sequence[Any]:
-        if isinstance(node, nodes.ExternalFunctionExpression) and not _is_cube_root(node):
+        # IDAES's heat exchangers call one external function, the cube root.
+        if isinstance(node, nodes.ExternalFunctionExpression) and external_function(node)[1] != "cbrt":
             raise ModelError(
                 f"{self.role} calls the external function {node.getname()!r}, whose derivatives bhmopt "
                 "cannot take. Write it with Pyomo's own functions, or use an ideal property package."
@@ -248,11 +250,6 @@ class _Reader(_Recorder):
         size = self._add("power", self._add("abs", operands[0]), self._add("constant", 1 / 3))
         negative = self._add("less", operands[0], self._add("constant", 0.0))
         return self._add("where", negative, self._add("negative", size), size)
-
-
-def _is_cube_root(node: Any) -> bool:
-    """IDAES's heat exchangers call this one external function."""
-    return getattr(node._fcn, "_function", None) == "cbrt" and node.nargs() == 1
 
 
 def _check_square(formula: Formula, equations: list[str], free: dict[int, str]) -> None:

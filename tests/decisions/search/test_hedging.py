@@ -1,5 +1,6 @@
 """Progressive hedging against the extensive form."""
 
+import inspect
 import json
 import os
 import shutil
@@ -55,3 +56,11 @@ def test_a_model_that_does_not_separate_is_refused(tie):
         m.cost.set_value(m.order + (1 + m.order) * sales)
     with pytest.raises(bo.ModelError, match="ties the scenarios together"):
         bo.solve(m, solver=bo.ProgressiveHedging())
+
+
+def test_the_private_names_of_mpi_sppy_are_unchanged():
+    from mpisppy import phbase, spbase
+
+    advice = "mpi-sppy has renamed a private attribute: update decisions/search/mpisppy_internals.py"
+    assert "self._PHIter" in inspect.getsource(phbase), advice
+    assert "._mpisppy_probability" in inspect.getsource(spbase), advice

@@ -62,6 +62,7 @@ def test_the_objective_is_that_of_the_whole_posterior():
     assert solution.outside_data["input"].tolist() == ["psi"]
     assert solution.risks["scenarios"].item() < 30
     assert "Local optima" in repr(solution)
+    assert [record.name for record in solution.attempts[:12]] == [f"start {i}" for i in range(1, 13)]
 
 
 def test_cvar_is_minimised_as_brute_force_does():
