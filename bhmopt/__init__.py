@@ -23,9 +23,10 @@ from bhmopt.decisions import (
     value_of_stochastic_solution,
 )
 from bhmopt.dynamics import System
+from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.errors import BhmoptError, DataError, FitError, LimitError, ModelError, SolveError
 from bhmopt.expressions import maximum, minimum
-from bhmopt.learning import Validation, calibrate, cross_validate, fit_affine, fit_bnn, fit_gp
+from bhmopt.learning import Validation, calibrate, cross_validate, fit_affine, fit_bnn, fit_gp, identify
 from bhmopt.predictors import (
     EquationModel,
     GaussianProcess,
@@ -56,6 +57,7 @@ __all__ = [
     "FixedScenarios",
     "GaussianProcess",
     "HybridModel",
+    "HybridSystem",
     "LimitError",
     "ModelError",
     "MomentMatch",
@@ -84,6 +86,7 @@ __all__ = [
     "fit_bnn",
     "fit_gp",
     "idaes",
+    "identify",
     "load",
     "match_moments",
     "maximum",

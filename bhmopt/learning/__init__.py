@@ -2,6 +2,7 @@
 
 from bhmopt.learning.calibration.gp_fit import fit_gp
 from bhmopt.learning.calibration.hybrid_fit import calibrate
+from bhmopt.learning.identification.fit import identify
 from bhmopt.learning.networks.fit import fit_affine, fit_bnn
 from bhmopt.learning.validation import Validation, cross_validate
 
@@ -12,4 +13,5 @@ __all__ = [
     "fit_affine",
     "fit_bnn",
     "fit_gp",
+    "identify",
 ]

@@ -1,0 +1,100 @@
+"""A hybrid system as a plain System and its noise, which is what an estimator and a controller take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+
+from bhmopt.dynamics.formulas import selected, substituted
+from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
+from bhmopt.dynamics.noise import NoiseModel
+from bhmopt.dynamics.system import System
+from bhmopt.expressions import Formula
+
+#: Features are at most 1 in size, so terms below these shares of an error's largest are left out of its mean,
+#: and of each direction of its uncertainty.
+_NEGLIGIBLE_MEAN, _NEGLIGIBLE_SPREAD = 1e-4, 0.03
+
+
+def estimated_names(equations: HybridEquations, directions: int) -> tuple[str, ...]:
+    noisy = equations.errors.targets[: equations.errors.disturbed]
+    names = [f"{kind}[{name}]" for kind in ("disturbance", "offset") for name in noisy]
+    return (*names, *(f"posterior[{j}]" for j in range(directions)))
+
+
+def running_system(equations: HybridEquations, coefficients: Coefficients, directions: np.ndarray) -> System:
+    """The learned model, with parameters for disturbances, offsets and the posterior's `directions`."""
+    physics, errors, count = equations.physics, equations.errors, len(equations.learned)
+    estimated = estimated_names(equations, directions.shape[1])
+    added = {name: f"error[{name}]" for name in errors.targets if name in physics.states}
+    weights = np.vstack([coefficients.weights, directions[count : count + len(coefficients.weights)].T])
+    matrices = errors.matrix(weights)
+    least = np.where(np.arange(len(matrices)) == 0, _NEGLIGIBLE_MEAN, _NEGLIGIBLE_SPREAD)[:, None, None]
+    matrices[np.abs(matrices) < least * np.abs(matrices).max(axis=2, keepdims=True, initial=0)] = 0
+
+    def held(**values: Any) -> dict[str, Any]:
+        normals = [1.0, *(values[name] for name in estimated[2 * errors.disturbed :])]
+        features = [values[f"\0{name}"] for name in errors.features.results]
+        results = {}
+        for name, mode, slopes in zip(equations.learned, coefficients.parameters, directions, strict=False):
+            # In the logarithm where that keeps the sign that the posterior is sure of.
+            change = _combination(slopes, normals[1:])
+            sure = np.linalg.norm(slopes) < 2 * abs(mode)
+            results[name] = values[name] * pyo.exp(change / mode) if sure else values[name] + change
+        for i, name in enumerate(errors.targets):
+            error = sum(
+                z * _combination(matrix[i], features) for z, matrix in zip(normals, matrices, strict=True)
+            )
+            if i < errors.disturbed:
+                error += values[estimated[i]] + values[estimated[errors.disturbed + i]]
+            if name in added:
+                results[added[name]] = error
+            else:
+                value = results.get(name, values[name])
+                results[name] = value * pyo.exp(error) if errors.relative[i] else value + error
+        return results
+
+    # A name that starts with a null character cannot be one of the user's.
+    features = selected(errors.features, {f"\0{name}": name for name in errors.features.results})
+    formula = substituted(Formula.trace(held, [*physics.names, *estimated, *features.results]), features)
+    defaults = dict(zip(equations.learned, coefficients.parameters.tolist(), strict=True))
+    defaults |= dict.fromkeys([*added.values(), *estimated], 0.0)
+    return physics.with_formula(_with_added(physics.formula, added), defaults, held=formula)
+
+
+def _combination(coefficients: np.ndarray, terms: Sequence[Any]) -> Any:
+    return sum(c * term for c, term in zip(coefficients.tolist(), terms, strict=True) if c)
+
+
+def _with_added(formula: Formula, added: dict[str, str]) -> Formula:
+    """`formula` with an argument added to some of its results."""
+    steps, results = list(formula.steps), dict(formula.results)
+    for result, argument in added.items():
+        steps += [("argument", argument), ("add", results[result], len(steps))]
+        results[result] = len(steps) - 1
+    return Formula(tuple(steps), results)
+
+
+def running_noise(
+    equations: HybridEquations, coefficients: Coefficients, factor: np.ndarray, leading: int, period: float
+) -> NoiseModel:
+    """`factor` is the posterior's, and `period` the interval of the log that the noise was learned from."""
+    dt, n, times = equations.physics.dt, len(equations.physics.states), coefficients.disturbance_time
+    # A disturbance that was seen to change within dt acts through its average over dt.
+    lags = np.arange(max(round(dt / period), 1))
+    correlation = np.exp(-period * np.abs(lags - lags[:, None])[..., None] / times).mean(axis=(0, 1))
+    variance, persistence = coefficients.disturbance_sd**2 * correlation, np.exp(-dt / times)
+    constant = np.ones(len(times) + leading)
+    own = np.concatenate([coefficients.initial.sd**2, variance, coefficients.offset_sd**2, np.zeros(leading)])
+    shared = np.zeros((len(own), factor.shape[1]))
+    shared[:n], shared[len(own) - leading :] = factor[-n:], np.eye(leading, factor.shape[1])
+    return NoiseModel(
+        coefficients.sensor_sd,
+        np.zeros((n, n)),
+        estimated_names(equations, leading),
+        np.append(persistence, constant),
+        np.append(variance * (1 - persistence**2), 0 * constant),
+        coefficients.initial.mean,
+        np.diag(own) + shared @ shared.T,
+    )

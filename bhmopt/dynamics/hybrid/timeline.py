@@ -1,0 +1,137 @@
+"""A log as the filter sees it: points in time, with the inputs that act from each to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.dynamics.logs import Log, read_log
+from bhmopt.dynamics.model import column_names
+from bhmopt.dynamics.system import System
+from bhmopt.errors import DataError, LimitError
+from bhmopt.solver.dynamics.kalman import FilterRows
+
+#: Times within this share of a step are the same time, as far as a logger's jitter goes.
+_JITTER = 0.25
+#: Over a gap this many times the usual interval, nobody knows when the inputs moved.
+_OUTAGE = 5
+#: The states are unknown after an outage, so simulating more of it than this many steps tells nothing.
+_OUTAGE_STEPS = 200
+MOST_POINTS = 2_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Every row of the log is a point. Long intervals, and inputs that arrive late, add points between."""
+
+    log: Log
+    rows: FilterRows
+    #: Run r has the points bounds[r]:bounds[r + 1].
+    bounds: np.ndarray
+    #: The point of each row of `log.table`.
+    points: np.ndarray
+
+    @property
+    def runs(self) -> int:
+        return len(self.bounds) - 1
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    def at(self, points: Any) -> FilterRows:
+        return FilterRows(*(part[points] for part in self.rows))
+
+    def with_rows(self, **parts: np.ndarray) -> Self:
+        return replace(self, rows=self.rows._replace(**parts))
+
+    def first_values(self, name: str) -> np.ndarray:
+        """The first value that each run has in a column of the log, or NaN."""
+        return self.log.table[name].groupby(self.log.run).first().to_numpy()
+
+    def head(self, count: int) -> Self:
+        """About `count` points, from the start of each run. The log stays whole."""
+        lengths = np.minimum(np.diff(self.bounds), max(count // self.runs, 2))
+        kept = np.concatenate([first + np.arange(n) for first, n in zip(self.bounds, lengths, strict=False)])
+        return replace(self, rows=self.at(kept), bounds=np.append(0, lengths.cumsum()), points=kept[:0])
+
+
+def read_timeline(
+    system: System, log: Any, *, time: Any, runs: Any, learned: Sequence[str], extra: Sequence[str] = ()
+) -> Timeline:
+    """Read the inputs, the recorded parameters, whichever measurements `log` has, and its `extra` columns."""
+    given = [*system.inputs, *(name for name in system.logged_parameters(log) if name not in learned)]
+    measured = [name for name in system.measurements if name in column_names(log)]
+    read = read_log(log, list(dict.fromkeys([*given, *measured, *extra])), dt=system.dt, time=time, runs=runs)
+    held = read.table[given].groupby(read.run).ffill().groupby(read.run).bfill()
+    for row, column in np.argwhere(held.isna().to_numpy())[:1]:
+        raise DataError(
+            f"Column {given[column]!r} of log has no value in the run that has row {held.index[row]}."
+        )
+    known = system.values(held)[:, len(system.states) :]
+    readings = read.table.reindex(columns=list(system.measurements)).to_numpy()
+    times = read.time if system.continuous else _whole_steps(read, system.dt)
+
+    edges = np.searchsorted(read.run, np.arange(read.run[-1] + 2))
+    pieces = [
+        _run_points(system, times[first:end], known[first:end], readings[first:end])
+        for first, end in pairwise(edges)
+    ]
+    bounds = np.cumsum([0, *(len(rows.length) for rows, _ in pieces)])
+    rows = FilterRows(*map(np.concatenate, zip(*(rows for rows, _ in pieces), strict=True)))
+    points = np.concatenate([first + own for first, (_, own) in zip(bounds, pieces, strict=False)])
+    return Timeline(read, rows, bounds, points)
+
+
+def _whole_steps(log: Log, dt: float) -> np.ndarray:
+    """The times of a discrete model's rows, which must be whole steps apart."""
+    intervals, within = np.diff(log.time) / dt, np.diff(log.run) == 0
+    steps = np.rint(intervals)
+    for row in np.flatnonzero(within & ((steps < 1) | (np.abs(intervals - steps) > _JITTER)))[:1]:
+        raise DataError(
+            f"Row {log.table.index[row + 1]} of log is {intervals[row]:.3g} steps of dt = {dt:g} after the "
+            "row before, but a discrete model takes whole steps. Resample the log, or write the model's "
+            "rates and give continuous=True."
+        )
+    return dt * np.append(0, np.cumsum(steps * within))
+
+
+def _run_points(
+    system: System, times: np.ndarray, known: np.ndarray, readings: np.ndarray
+) -> tuple[FilterRows, np.ndarray]:
+    """One run's points, and the point of each of its rows."""
+    dt, inputs, intervals = system.dt, list(system.inputs), np.diff(times)
+    usual = float(np.median(intervals)) if len(intervals) else dt
+    moved = np.diff(known[:, : len(inputs)], axis=0) != 0
+    outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
+    times = np.cumsum(np.append(0, np.where(outage, np.minimum(intervals, _OUTAGE_STEPS * dt), intervals)))
+
+    grid, slack = times, _JITTER * min(usual, dt)
+    for name, delay in system.delays.items():
+        arrivals = times[1:][moved[:, inputs.index(name)]] + delay * dt
+        nearby = np.searchsorted(grid, arrivals + slack) - np.searchsorted(grid, arrivals - slack)
+        grid = np.union1d(grid, arrivals[(nearby == 0) & (arrivals < times[-1])])
+    parts = np.maximum(np.ceil(np.diff(grid) / dt - _JITTER), 1)
+    if parts.sum() > MOST_POINTS:
+        raise LimitError(
+            f"A run of log spans {parts.sum():,.0f} steps of dt = {dt:g}, and the limit is {MOST_POINTS:,}. "
+            "Check that its times are in the units of dt."
+        )
+    grid = np.interp(np.arange(parts.sum() + 1), np.append(0, parts.cumsum()), grid)
+    points = np.searchsorted(grid, times)
+
+    acting = known[np.searchsorted(times, grid, side="right") - 1]
+    for name, delay in system.delays.items():
+        # Before the run, the input is taken to have had its first value.
+        rows = np.maximum(np.searchsorted(times, grid - delay * dt + slack) - 1, 0)
+        acting[:, inputs.index(name)] = known[rows, inputs.index(name)]
+    values, lost = np.full((len(grid), readings.shape[1]), np.nan), np.zeros(len(grid))
+    values[points] = readings
+    lost[points[1:][outage] - 1] = 1
+    lengths = np.append(np.diff(grid), 0.0)
+    # A reading is taken before its row's inputs act.
+    sensed = acting.copy()
+    sensed[1:, : len(inputs)] = acting[:-1, : len(inputs)]
+    return FilterRows(lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values)), points

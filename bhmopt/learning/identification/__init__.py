@@ -1,0 +1,1 @@
+"""Learning a dynamic model, its error and its noise from logs."""

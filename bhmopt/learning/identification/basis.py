@@ -1,0 +1,176 @@
+"""The prior on the discrepancy: where it enters the rates, and the functions that it is made of."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pyomo.environ as pyo
+
+from bhmopt.dynamics.hybrid.equations import RateErrors
+from bhmopt.dynamics.system import System
+from bhmopt.errors import LimitError
+from bhmopt.expressions import Formula
+from bhmopt.learning.identification.scales import Scales
+from bhmopt.learning.posterior.priors import Prior
+from bhmopt.scenarios.quadrature import spread_points
+
+#: Sines for a variable that a rate depends on, and for an input that it should not depend on.
+_SINES, _FEW_SINES = 10, 3
+#: Each range is scaled to ±0.5, and saturates at ±_SATURATION, short of where the sines vanish.
+_SATURATION, _BOUNDARY = 0.9, 1.2
+#: The Matérn 3/2 length scale: half a range.
+_LENGTH = 0.5
+#: Radial functions of all the variables together, for errors that no sum of one-variable terms describes.
+_CENTRES = 24
+#: A named parameter may be wrong by a factor of e², if the data say so.
+_NAMED_SIZE = 2.0
+#: The posterior is a dense matrix, factorised at every iteration.
+MOST_WEIGHTS = 4000
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorPrior:
+    """The form of the errors, and their sizes before the data have scaled them."""
+
+    errors: RateErrors
+    #: The natural size of each error.
+    sizes: np.ndarray
+    #: Each weight is its amplitude, times its group's scale, times a standard normal.
+    amplitudes: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls(RateErrors.unrepeatable(), np.zeros(0))
+
+    @classmethod
+    def unrepeatable(
+        cls, system: System, scales: Scales, names: Sequence[str], priors: Mapping[str, Prior]
+    ) -> Self:
+        """A disturbance and an offset in each of the states' rates or parameters `names`."""
+        sizes, relative = [], []
+        for name in names:
+            if name in system.states:
+                own = scales.rates[system.names.index(name)], False
+            else:
+                value = np.abs(scales.values[:, system.names.index(name)]).max()
+                size, one_sign = _prior_size(priors[name]) if name in priors else (1.0, value > 0)
+                own = (_NAMED_SIZE, True) if one_sign else (_NAMED_SIZE * max(size, value), False)
+            sizes.append(own[0])
+            relative.append(bool(own[1]))
+        return cls(RateErrors.unrepeatable(tuple(names), tuple(relative)), np.array(sizes))
+
+    def with_repeatable(self, system: System, scales: Scales, varying: Mapping[str, Prior]) -> Self:
+        """These errors with a Gaussian process in each, and one more in each of the `varying` parameters."""
+        more = [_prior_size(prior) for prior in varying.values()]
+        targets = (*self.errors.targets, *varying)
+        sizes = np.append(self.sizes, [size for size, _ in more])
+        basis = _Basis(system, scales)
+        groups = [
+            (error, keys, amplitudes)
+            for error, (name, size) in enumerate(zip(targets, sizes, strict=True))
+            for keys, amplitudes in basis.groups(system.names.index(name), size, name not in varying)
+        ]
+        keys = [key for _, own, _ in groups for key in own]
+        if len(keys) > MOST_WEIGHTS:
+            raise LimitError(
+                f"A discrepancy in every rate of this model has {len(keys):,} weights, and the limit is "
+                f"{MOST_WEIGHTS:,}. Name the doubtful states or parameters, as in discrepancy=['k']."
+            )
+        features = {key: position for position, key in enumerate(dict.fromkeys(keys))}
+        errors = RateErrors(
+            targets,
+            (*self.errors.relative, *(relative for _, relative in more)),
+            self.errors.disturbed,
+            basis.formula(list(features)),
+            np.array([error for error, own, _ in groups for _ in own], int),
+            np.array([features[key] for key in keys], int),
+        )
+        amplitudes = np.concatenate([np.zeros(0), *(own for *_, own in groups)])
+        return type(self)(
+            errors, sizes, amplitudes, np.repeat(range(len(groups)), [len(g[1]) for g in groups])
+        )
+
+
+def _prior_size(prior: Prior) -> tuple[float, bool]:
+    """How far a parameter may vary, and whether that is in its logarithm, since its sign is known."""
+    least, low, high, most = prior.value(np.quantile(prior.quantiles, [0.005, 0.16, 0.84, 0.995]))[0]
+    if least * most > 0:
+        return min(abs(float(np.log(high / low))) / 2, 1.0), True
+    return float(high - low) / 2, False
+
+
+class _Basis:
+    """A feature's key is ("sine", variable, harmonic), ("linear", variable) or ("radial", centre)."""
+
+    def __init__(self, system: System, scales: Scales) -> None:
+        self.system, self.scales = system, scales
+        self.variables = np.flatnonzero(scales.width > 0).tolist()
+        # Anything that moves a rate by less than rounding error is not in its equation.
+        self.effects = scales.slopes * scales.width / np.sqrt(12)
+        self.involved = self.effects > 1e-9 * scales.rates[:, None]
+        self.involved[:, : len(scales.rates)] |= np.eye(len(scales.rates), dtype=bool)
+        points = ((scales.values - scales.centre)[:, self.variables]) / scales.width[self.variables]
+        self.centres = _farthest_points(points, _CENTRES)
+        self.length = _LENGTH / 2 * np.sqrt(len(self.variables))
+        radial = np.exp(-np.sum((points[:, None] - self.centres) ** 2, axis=2) / (2 * self.length**2))
+        self.radial_size = np.sqrt(np.mean(np.sum(radial**2, axis=1)))
+
+    def groups(self, target: int, size: float, full: bool) -> Iterator[tuple[list[Any], np.ndarray]]:
+        """The features, and their amplitudes, of each group in the error of the name at `target`."""
+        additive, inputs = target < len(self.involved), self.system.input_columns
+        rows = [target] if additive else self.scales.slopes[:, target] > 0
+        involved = self.involved[rows].any(axis=0)
+        for v in self.variables:
+            if v != target or additive:
+                count = _SINES if involved[v] else _FEW_SINES * (full and inputs.start <= v < inputs.stop)
+                amplitude = max(size, self.effects[target, v]) if additive else size
+                if count:
+                    yield [("sine", v, j) for j in range(1, count + 1)], amplitude * _spectrum(count)
+        if additive and len(linear := np.flatnonzero(self.effects[target] * involved)):
+            # Every gain may be wrong by a share of itself, and that error grows without end beyond the data.
+            yield [("linear", v) for v in linear], 3 * np.sqrt(12) * self.effects[target, linear]
+        if full and len(self.variables) > 1:
+            count = len(self.centres)
+            yield [("radial", c) for c in range(count)], np.full(count, size / self.radial_size)
+
+    def formula(self, keys: Sequence[Any]) -> Formula:
+        names, scales = self.system.names, self.scales
+
+        def features(**values: Any) -> dict[str, Any]:
+            scaled = {
+                v: (values[names[v]] - scales.centre[v]) * (1 / scales.width[v]) for v in self.variables
+            }
+            bounded = {v: _SATURATION * pyo.tanh(value * (1 / _SATURATION)) for v, value in scaled.items()}
+            angles = {v: (value + _BOUNDARY) * (np.pi / 2 / _BOUNDARY) for v, value in bounded.items()}
+
+            def feature(kind: str, which: int, harmonic: int = 0) -> Any:
+                if kind == "radial":
+                    pairs = zip(scaled.values(), self.centres[which].tolist(), strict=True)
+                    return pyo.exp(sum((value - at) ** 2 for value, at in pairs) * (-0.5 / self.length**2))
+                return scaled[which] if kind == "linear" else pyo.sin(harmonic * angles[which])
+
+            return {str(position): feature(*key) for position, key in enumerate(keys)}
+
+        return Formula.trace(features, names)
+
+
+def _spectrum(count: int) -> np.ndarray:
+    """The amplitudes of the sines that make a Matérn 3/2 process of unit variance."""
+    frequencies, decay = np.arange(1, count + 1) * np.pi / (2 * _BOUNDARY), np.sqrt(3) / _LENGTH
+    return np.sqrt(4 * decay**3 / _BOUNDARY) / (decay**2 + frequencies**2)
+
+
+def _farthest_points(points: np.ndarray, count: int) -> np.ndarray:
+    """Centres that cover the data and, less densely, the rest of the box ±0.5."""
+    box = spread_points(4 * count, points.shape[1]) - 0.5
+    candidates = np.vstack([points, box])
+    priority = np.append(np.ones(len(points)), np.full(len(box), 0.4))
+    chosen, distance = [], np.full(len(candidates), np.inf)
+    best = int(np.argmin(np.sum((points - points.mean(axis=0)) ** 2, axis=1)))
+    for _ in range(count):
+        chosen.append(best)
+        distance = np.minimum(distance, np.sum((candidates - candidates[best]) ** 2, axis=1))
+        best = int(np.argmax(distance * priority))
+    return candidates[chosen]

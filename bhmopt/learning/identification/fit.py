@@ -1,0 +1,165 @@
+"""`identify`: from a system and its logs to a hybrid system."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from tqdm.auto import tqdm
+
+from bhmopt.checks import by_name, whole_number
+from bhmopt.dynamics.hybrid.filtering import MOST_SUBSTEPS
+from bhmopt.dynamics.hybrid.initial import InitialStates
+from bhmopt.dynamics.hybrid.system import HybridSystem
+from bhmopt.dynamics.hybrid.timeline import Timeline, read_timeline
+from bhmopt.dynamics.model import column_names
+from bhmopt.dynamics.system import System
+from bhmopt.errors import DataError, FitError, ModelError
+from bhmopt.learning.identification.findings import fit_report
+from bhmopt.learning.identification.laplace import Laplace
+from bhmopt.learning.identification.search import Mode
+from bhmopt.learning.identification.stages import Stages
+from bhmopt.learning.posterior.priors import Prior, read_prior
+from bhmopt.tables import listing
+
+
+def identify(
+    system: System,
+    log: Any,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    discrepancy: bool | str | Sequence[str] = True,
+    time: Any = None,
+    runs: Any = None,
+    seed: int = 0,
+) -> HybridSystem:
+    """Learn a system's parameters, the error in its rates, how its runs differ, and its noise, from a log.
+
+    Args:
+        log: A table with the inputs, which act until the next row; the measurements, NaN where not sampled;
+            and any parameters that were recorded.
+        priors: For each parameter to learn, `(low, high)` or a `scipy.stats` or PyMC distribution.
+        initial: A state's start in each run: a number, `(low, high)`, a distribution or a column of `log`.
+            By default a measured state starts near its first reading, and a hidden one is learned.
+        discrepancy: By default every rate and every learned parameter may be wrong. A list of parameters or
+            states confines the error to them, and `False` gives the plain fit with white sensor noise.
+        time: The column of time stamps, which may be uneven. By default the index if it holds dates, or else
+            a row every `dt`.
+        runs: The column that tells runs apart, or a label for each row.
+    """
+    if not isinstance(system, System):
+        raise ModelError(f"identify needs a bo.System, not {type(system).__name__}.")
+    rng = np.random.default_rng(whole_number(seed, "seed", least=0))
+    learned = _read_priors(system, priors)
+    names, varying = _doubtful(system, discrepancy, learned)
+    starts = _read_initial(system, initial, learned)
+    timeline = read_timeline(
+        system, log, time=time, runs=runs, learned=[*learned], extra=starts.columns(system, log)
+    )
+    _check_readings(system, log, timeline)
+
+    with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
+        stages = Stages(system, timeline, learned, starts, bar.update)
+        first = stages.first(seed)
+        mode = stages.with_errors(first, names, varying) if names else stages.plain(first)
+        _check_fit(mode)
+        posterior = best = Laplace.at(mode)
+        if learned:
+            plain = stages.plain(mode) if names else mode
+            # An unstable plant may have no finite free run.
+            best = Laplace.at(stages.least_squares(plain)) if np.isfinite(plain.objective) else posterior
+        draws = posterior.draws(rng)
+        report = fit_report(mode, best, draws, timeline)
+        factor, leading = posterior.factor(rng)
+    columns = [given if isinstance(given, str) else None for given in (time, runs)]
+    filtered = mode.trial.filtered
+    return HybridSystem(
+        filtered.equations,
+        filtered.coefficients,
+        factor,
+        leading,
+        draws,
+        report,
+        timeline.log.period,
+        *columns,
+    )
+
+
+def _read_priors(system: System, priors: Mapping[str, Any] | None) -> dict[str, Prior]:
+    given = by_name({} if priors is None else priors, "priors")
+    if unknown := [name for name in given if name not in system.parameters]:
+        raise ModelError(
+            f"priors names {listing(unknown)}, but the system's parameters are {listing(system.parameters)}. "
+            "Declare it in parameters=, or describe a state's start in initial=."
+        )
+    _refuse_idle(system, list(given), "priors")
+    return {name: read_prior(name, prior) for name, prior in given.items()}
+
+
+def _refuse_idle(system: System, names: Sequence[str], role: str) -> None:
+    formulas = (system.formula, system.equations, system.measurement_formula)
+    used = {*system.states, *(name for formula in formulas for name in formula.arguments)}
+    if idle := [name for name in names if name not in used]:
+        raise ModelError(
+            f"{role} names {listing(idle)}, which no equation or measurement of the system uses."
+        )
+
+
+def _doubtful(system: System, discrepancy: Any, learned: Mapping[str, Prior]) -> tuple[list[str], list[str]]:
+    """The states and parameters that get every kind of error, and those that get a repeatable one."""
+    if isinstance(discrepancy, bool | np.bool_):
+        return (list(system.states), list(learned)) if discrepancy else ([], [])
+    names = [discrepancy] if isinstance(discrepancy, str) else discrepancy
+    known = [*system.states, *system.parameters]
+    if not isinstance(names, list | tuple | set) or any(str(name).strip() not in known for name in names):
+        raise ModelError(
+            f"discrepancy must be True, False or a list from {listing(known)}, not {discrepancy!r}."
+        )
+    names = [name for name in known if name in [str(each).strip() for each in names]]
+    _refuse_idle(system, names, "discrepancy")
+    if zero := [name for name in names if system.parameters.get(name) == 0 and name not in learned]:
+        raise ModelError(f"discrepancy names {listing(zero)}, which is 0. Give it a prior, to set its size.")
+    return names, []
+
+
+def _read_initial(
+    system: System, initial: Mapping[str, Any] | None, learned: Mapping[str, Prior]
+) -> InitialStates:
+    given = by_name({} if initial is None else initial, "initial")
+    for name, start in given.items():
+        if isinstance(start, str) and start.strip() in learned:
+            raise ModelError(
+                f"initial[{name!r}] is {start!r}, which has a prior. Give the distribution itself, or leave "
+                f"{name!r} out of initial= to learn its start."
+            )
+        if type(start).__module__.startswith("pytensor"):
+            prior = read_prior(name, start)
+            values = prior.value(prior.quantiles)[0]
+            given[name] = stats.norm(values.mean(), values.std())
+    return InitialStates.unknown(len(system.states)).updated(system, given)
+
+
+def _check_readings(system: System, log: Any, timeline: Timeline) -> None:
+    absent = [name for name in system.measurements if name not in column_names(log)]
+    if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
+        raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
+    later = np.delete(timeline.rows.used, timeline.bounds[:-1], axis=0)
+    if later.sum() < 2:
+        raise DataError(
+            f"log has fewer than two readings of {listing(system.measurements)} after the first rows of its "
+            "runs, so it shows nothing of the dynamics. Check runs=, or add data."
+        )
+
+
+def _check_fit(mode: Mode) -> None:
+    if not np.isfinite(mode.objective):
+        raise FitError(
+            "The model has no finite value along the log with this choice of discrepancy. Try the default, "
+            "narrow the priors, or give initial= for the states that are not measured."
+        )
+    if not mode.trial.filtered.accurate_equations()[1]:
+        raise FitError(
+            f"The model cannot be integrated accurately with {MOST_SUBSTEPS} steps in each dt. Give the "
+            "system a shorter dt; the log can stay as it is."
+        )

@@ -1,0 +1,274 @@
+"""The posterior of a hybrid system, as a function of one vector whose prior has about unit spread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
+from bhmopt.dynamics.hybrid.filtering import FilterPass
+from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.learning.identification.basis import ErrorPrior
+from bhmopt.learning.posterior.priors import Prior
+
+#: Each run's start is solved for, up to this many numbers. Beyond it the filter integrates over them, which
+#: is the same but for the point of linearisation.
+_MOST_RUN_STARTS = 200
+#: The log standard deviations of the noise's priors: a factor of twenty either way, and of seven.
+_VAGUE, _ROUGH = 1.5, 1.0
+_STEP = 1e-5
+
+
+class Parts(NamedTuple):
+    """The pieces of the vector. The last five are logarithms of the noise's sizes and times."""
+
+    parameters: Any
+    #: Of the states whose start is learned, over all runs.
+    start_means: Any
+    #: Of the states that the user gave a distribution, run by run.
+    run_starts: Any
+    weights: Any
+    sensor_sd: Any
+    disturbance_sd: Any
+    disturbance_time: Any
+    offset_sd: Any
+    start_sd: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    vector: np.ndarray
+    filtered: FilterPass
+    #: The standard deviation (runs, states) of the filter's start.
+    start_sd: np.ndarray
+
+
+class Differences(NamedTuple):
+    """Some columns of the Fisher information's square root, by finite differences."""
+
+    columns: np.ndarray
+    #: Slopes (readings, columns) of the prediction errors, in standard deviations, and of the log variances.
+    errors: np.ndarray
+    log_variances: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """The data's part of the objective, to second order."""
+
+    gradient: np.ndarray
+    fisher: np.ndarray
+    #: Slopes (readings, vector) of the prediction errors, in standard deviations.
+    jacobian: np.ndarray
+    #: How a unit normal in each run's offsets and starts would look to the vector: (sizes, runs, vector).
+    run_effects: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class LogPosterior:
+    equations: HybridEquations
+    timeline: Timeline
+    priors: Sequence[Prior]
+    error_prior: ErrorPrior
+    #: The priors' medians, and the prior standard deviation of each state's learned start.
+    medians: Coefficients
+    start_width: np.ndarray
+    #: Noise-free data would otherwise drive a sensor's noise below the filter's rounding error.
+    sensor_floor: np.ndarray
+    #: Near 0, the mode is the least-squares fit.
+    prior_weight: float = 1.0
+
+    @cached_property
+    def _states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The states whose starts have a learned mean, a value for each run, and a learned spread."""
+        initial = self.medians.initial
+        given = np.intersect1d(initial.of_kind("given"), np.flatnonzero(initial.sd))
+        given = given[: len(given) * (len(given) * self.timeline.runs <= _MOST_RUN_STARTS)]
+        return initial.of_kind("learned"), given, initial.of_kind("learned", "column")
+
+    @cached_property
+    def at(self) -> Parts:
+        """The positions of each piece."""
+        (learned, given, varied), noisy = self._states, self.equations.errors.disturbed
+        sizes = [
+            len(self.priors),
+            len(learned),
+            len(given) * self.timeline.runs,
+            len(self.error_prior.groups),
+        ]
+        sizes += [len(self.sensor_floor), noisy, noisy, noisy, len(varied)]
+        return Parts(*np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.at))
+
+    @cached_property
+    def noise(self) -> np.ndarray:
+        return np.concatenate(self.at[4:])
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        return self.timeline.rows.used.astype(bool)
+
+    @cached_property
+    def _starts(self) -> tuple[np.ndarray, np.ndarray]:
+        medians = self.medians
+        return medians.initial.of_runs(self.equations.physics, self.timeline, medians.spread, any_row=True)
+
+    def parameters(self, z: np.ndarray) -> np.ndarray:
+        """The learned parameters and their slopes (2, ..., parameters) at the priors' coordinates `z`."""
+        pairs = [prior.value(z[..., i]) for i, prior in enumerate(self.priors)]
+        return np.moveaxis(np.reshape(pairs, (len(pairs), 2, *z.shape[:-1])), 0, -1)
+
+    def coefficients(self, vector: np.ndarray) -> Coefficients:
+        parts, medians, (learned, _, varied) = (
+            Parts(*(vector[at] for at in self.at)),
+            self.medians,
+            self._states,
+        )
+        mean, sd = medians.initial.mean.copy(), medians.initial.sd.copy()
+        mean[learned] += self.start_width[learned] * parts.start_means
+        sd[varied] *= np.exp(_ROUGH * parts.start_sd)
+        return Coefficients(
+            self.parameters(parts.parameters)[0],
+            self.error_prior.amplitudes * parts.weights,
+            np.hypot(medians.sensor_sd * np.exp(_VAGUE * parts.sensor_sd), self.sensor_floor),
+            medians.disturbance_sd * np.exp(_VAGUE * parts.disturbance_sd),
+            medians.disturbance_time * np.exp(_VAGUE * parts.disturbance_time),
+            medians.offset_sd * np.exp(_ROUGH * parts.offset_sd),
+            medians.spread,
+            replace(medians.initial, mean=mean, sd=sd),
+        )
+
+    def resumed(self, earlier: "LogPosterior", vector: np.ndarray) -> np.ndarray:
+        """The vector nearest to that of an `earlier` stage, whose priors or errors may differ."""
+        found, start, medians = earlier.coefficients(vector), np.zeros(self.size), self.medians
+        learned = self._states[0]
+        start[self.at.parameters] = vector[earlier.at.parameters]
+        start[self.at.run_starts] = vector[earlier.at.run_starts]
+        start[self.at.start_means] = (found.initial.mean - medians.initial.mean)[learned] / self.start_width[
+            learned
+        ]
+        for name in ("sensor_sd", "disturbance_sd", "disturbance_time"):
+            if len(getattr(found, name)) == len(getattr(medians, name)):
+                start[getattr(self.at, name)] = np.log(getattr(found, name) / getattr(medians, name)) / _VAGUE
+        return start
+
+    @np.errstate(all="ignore")
+    def with_matched_noise(self, vector: np.ndarray) -> np.ndarray:
+        """`vector` with each sensor's noise scaled to its prediction errors."""
+        squares = np.sum(self.trial(vector).filtered.innovations.standardized ** 2, axis=0) / self.used.sum(
+            axis=0
+        )
+        matched = vector.copy()
+        matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * _VAGUE)
+        return matched
+
+    @np.errstate(all="ignore")
+    def trial(self, vector: np.ndarray, gate: float = np.inf) -> Trial:
+        coefficients, (learned, given, varied) = self.coefficients(vector), self._states
+        mean, sd = (part.copy() for part in self._starts)
+        mean[:, learned], sd[:, varied] = coefficients.initial.mean[learned], coefficients.initial.sd[varied]
+        mean[:, given] += sd[:, given] * vector[self.at.run_starts].reshape(len(mean), len(given))
+        sd[:, given] = 0
+        return Trial(vector, FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate), sd)
+
+    def errors(self, trial: Trial, reference: Trial) -> np.ndarray:
+        """The prediction errors of `trial`, in the standard deviations of `reference`."""
+        own, other = trial.filtered.innovations, reference.filtered.innovations
+        return (own.standardized * np.exp((own.log_variance - other.log_variance) / 2))[self.used]
+
+    def differences(self, trial: Trial, columns: np.ndarray) -> Differences:
+        slopes = np.zeros((2, self.used.sum(), len(columns)))
+        base = self.errors(trial, trial), trial.filtered.innovations.log_variance[self.used]
+        for i, column in enumerate(columns):
+            moved = self.trial(trial.vector + _STEP * (np.arange(self.size) == column))
+            if np.isfinite(moved.filtered.loss):
+                slopes[0, :, i] = self.errors(moved, trial) - base[0]
+                slopes[1, :, i] = moved.filtered.innovations.log_variance[self.used] - base[1]
+        return Differences(columns, *(slopes / _STEP))
+
+    def curvature(self, trial: Trial, differences: Differences) -> Curvature:
+        """The exact gradient, and the Fisher information with the gain held fixed but for `differences`."""
+        at, (learned, given, varied), states = self.at, self._states, len(self.start_width)
+        jacobian, initial = self._frozen_gain_jacobian(trial)
+        edges = np.append(0, self.used.sum(axis=1).cumsum())[self.timeline.bounds]
+        runs = [slice(first, end) for first, end in pairwise(edges)]
+        jacobian[:, at.start_means] = initial[:, learned] * self.start_width[learned]
+        for rows, columns in zip(runs, at.run_starts.reshape(len(runs), len(given)), strict=True):
+            jacobian[rows, columns] = initial[rows, given] * self.medians.initial.sd[given]
+        jacobian[:, differences.columns] = differences.errors
+        fisher = jacobian.T @ jacobian
+        fisher[np.ix_(*[differences.columns] * 2)] += (
+            differences.log_variances.T @ differences.log_variances / 2
+        )
+
+        # Offsets and starts are variance components, whose information follows from each run's slopes.
+        found, sizes = trial.filtered.coefficients, np.append(at.offset_sd, at.start_sd)
+        offsets = initial[:, states + len(at.offset_sd) :] * found.offset_sd
+        effects = np.hstack([offsets, initial[:, varied] * found.initial.sd[varied]])
+        fisher[np.ix_(sizes, sizes)] += 2 * _ROUGH**2 * sum((effects[r].T @ effects[r]) ** 2 for r in runs)
+        run_effects = np.stack([effects[rows].T @ jacobian[rows] for rows in runs], axis=1)
+        run_effects[..., self.noise] = 0
+        return Curvature(self._gradient(trial), fisher, jacobian, run_effects)
+
+    def _frozen_gain_jacobian(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+        """The columns of the parameters and weights, and those of the filter's start."""
+        at, size = self.at, self.equations.filter.size
+        jacobian, initial = np.zeros((self.used.sum(), self.size)), np.zeros((self.used.sum(), size))
+        slopes = self.parameters(trial.vector[at.parameters])[1]
+        first, weights = 0, slice(self.noise[0] - len(at.weights), self.noise[0])
+        for points, found, _ in trial.filtered.sensitivities():
+            own = -(found.slopes.whitening @ found.predicted)[self.used[points]]
+            rows, first = slice(first, first + len(own)), first + len(own)
+            jacobian[rows, : len(slopes)] = own[:, : len(slopes)] * slopes
+            jacobian[rows, weights] = own[:, len(slopes) : -size] * self.error_prior.amplitudes
+            initial[rows] = own[:, -size:]
+        return jacobian, initial
+
+    def _gradient(self, trial: Trial) -> np.ndarray:
+        filtered, (learned, given, varied), states = trial.filtered, self._states, len(self.start_width)
+        found, timeline = filtered.coefficients, self.timeline
+        constants, mean, variance = self.equations.filter.gradient(
+            filtered.carries, timeline.bounds, timeline.rows, filtered.constants
+        )
+        disturbance, offset = np.split(variance[:, states:].sum(axis=0), 2)
+        parts = Parts(
+            constants.parameters * self.parameters(trial.vector[self.at.parameters])[1],
+            (mean[:, :states].sum(axis=0) * self.start_width)[learned],
+            (mean[:, given] * self.medians.initial.sd[given]).ravel(),
+            constants.weights * self.error_prior.amplitudes,
+            2 * _VAGUE * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
+            2 * _VAGUE * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
+            -_VAGUE * constants.disturbance_rate / found.disturbance_time,
+            2 * _ROUGH * offset * found.offset_sd**2,
+            2 * _ROUGH * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
+        )
+        return np.concatenate(parts)
+
+    def prior(self, vector: np.ndarray, scales: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """Minus the log prior, its gradient and its curvature, given the scale of each group of weights."""
+        precision = np.ones(self.size)
+        precision[self.at.weights] = scales[self.error_prior.groups] ** -2.0
+        gradient = precision * vector
+        values = gradient * vector / 2
+        with np.errstate(all="ignore"):
+            for i, prior in enumerate(self.priors):
+                density, slope, curvature = self.prior_weight * np.ravel(prior.derivatives(vector[[i]]))
+                values[i], gradient[i], precision[i] = -density, -slope, curvature
+        return float(np.nan_to_num(values.sum(), nan=np.inf)), gradient, precision
+
+    def restriction(self, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
+        """The slope that restricted maximum likelihood adds for the sizes of the offsets and starts.
+
+        The parameters and weights can mimic some runs' offsets, which would otherwise look too small.
+        """
+        slope, effects = np.zeros(self.size), curvature.run_effects
+        slope[np.append(self.at.offset_sd, self.at.start_sd)] = np.sum(
+            effects @ covariance * effects, axis=(1, 2)
+        )
+        return -_ROUGH * slope

@@ -1,0 +1,139 @@
+"""The natural size of each state, rate and sensor, so that no prior depends on the user's units."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.dynamics.system import System
+from bhmopt.errors import FitError
+
+#: Limits this many times wider than an input's data say "unbounded", not where the plant will run.
+_WIDEST_LIMITS = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """Sizes along one trajectory. For a discrete model, a rate is the change in one step."""
+
+    #: The trajectory, as (points, names).
+    values: np.ndarray
+    #: Each state's standard deviation, and the size of its rate.
+    spread: np.ndarray
+    rates: np.ndarray
+    #: The root mean square slope (states, names) of each rate.
+    slopes: np.ndarray
+    #: The middle and the width of the range of each of the system's names. A constant's width is 0.
+    centre: np.ndarray
+    width: np.ndarray
+    #: The usual interval between points, and the usual length of a run.
+    period: float
+    duration: float
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def along(cls, system: System, timeline: Timeline, values: np.ndarray, least_spread: np.ndarray) -> Self:
+        n, lengths = len(system.states), timeline.rows.length
+        rates, slopes = system.compiled.rates.linearize(values)
+        if not system.continuous:
+            rates, slopes = rates - values[:, :n], slopes - np.eye(*slopes.shape[1:])
+        if not (finite := np.isfinite(rates).all(axis=1)).any():
+            raise FitError(
+                "The model has no finite rates at the log's readings and the priors' medians. Check the "
+                "priors, and give initial= for the states that are not measured."
+            )
+        values, rates, slopes = values[finite], _size(rates[finite]), _size(np.nan_to_num(slopes[finite]))
+        spread = np.maximum(values[:, :n].std(axis=0), least_spread)
+        period, duration = float(np.median(lengths[lengths > 0])), float(lengths.sum() / timeline.runs)
+        # A state that settles quickly has a small net rate, but its terms are as large as its own relaxation.
+        rates = np.hypot(rates, np.diagonal(slopes) * spread)
+        rates = np.maximum(rates, spread / (duration if system.continuous else duration / system.dt))
+        return cls(
+            values, spread, rates, slopes, *_ranges(system, values, spread, rates, slopes), period, duration
+        )
+
+
+def _size(values: np.ndarray) -> np.ndarray:
+    """The root mean square over the rows, but for a brief transient."""
+    sizes = np.abs(values)
+    cap = np.quantile(sizes, 0.95, axis=0)
+    return np.sqrt(np.mean(np.minimum(sizes, np.where(cap > 0, cap, np.inf)) ** 2, axis=0))
+
+
+def _ranges(
+    system: System, values: np.ndarray, spread: np.ndarray, rates: np.ndarray, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    low, high, inputs = values.min(axis=0), values.max(axis=0), system.input_columns
+    lower, upper = system.bounds(system.inputs, system.defaults)
+    lower, upper = np.minimum(lower, low[inputs]), np.maximum(upper, high[inputs])
+    seen = (high - low)[inputs]
+    reach = _WIDEST_LIMITS * np.where(seen > 0, seen, np.abs(low[inputs]))
+    declared = np.isfinite(upper - lower) & ((upper - lower <= reach) | (reach == 0))
+    low[inputs], high[inputs] = (
+        np.where(declared, lower, low[inputs]),
+        np.where(declared, upper, high[inputs]),
+    )
+    width = high - low
+    width[: len(spread)] = np.maximum(width[: len(spread)], 2 * spread)
+    wide = np.where(np.isfinite(upper - lower), reach, np.maximum(seen, reach / _WIDEST_LIMITS))
+    width[inputs] = np.where(declared, width[inputs], wide)
+    # A recorded parameter that barely moves the rates must not come to label the runs.
+    recorded = slice(inputs.stop, None)
+    telling = np.min(rates[:, None] / slopes[:, recorded], axis=0)
+    width[recorded] = np.maximum(width[recorded], np.nan_to_num(telling, posinf=0)) * (width[recorded] > 0)
+    return (low + high) / 2, width
+
+
+def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
+    """Each sensor's standard deviation, and a first guess at its noise. Both are 0 with no readings."""
+    signal, noise = np.zeros((2, timeline.rows.used.shape[1]))
+    for sensor, used in enumerate(timeline.rows.used.T.astype(bool)):
+        if len(readings := timeline.rows.readings[used, sensor]):
+            signal[sensor] = readings.std() or 1e-3 * abs(readings[0]) or 1.0
+            # Second differences of white noise have six times its variance. Sparse readings show only signal.
+            rough = _size(np.diff(readings, 2)) / np.sqrt(6) if len(readings) > 2 else np.inf
+            noise[sensor] = np.clip(rough, 1e-3 * signal[sensor], 0.3 * signal[sensor])
+    return signal, noise
+
+
+@np.errstate(all="ignore")
+def guessed_start(
+    system: System, values: np.ndarray, unknown: np.ndarray, readings: np.ndarray
+) -> np.ndarray:
+    """`values` (names,) with the `unknown` states set to match the `readings` or, if unseen, to be steady."""
+    values, present = values.copy(), np.isfinite(readings)
+    lower, upper = system.bounds(system.states, system.defaults)
+    own = np.array([name in system.initial for name in system.states])
+    vague = ~own & ~np.isfinite(upper - lower)
+    values[unknown] = np.where(vague, np.abs(readings[present]).max() or 1.0, system.typical[: len(own)])[
+        unknown
+    ]
+    size = np.where(values == 0, 1.0, np.abs(values))
+
+    def solved(states: np.ndarray, residuals: Callable[[np.ndarray], np.ndarray], least: float) -> np.ndarray:
+        def moved(ratios: np.ndarray) -> np.ndarray:
+            trial = values.copy()
+            trial[states] = ratios * size[states]
+            return trial
+
+        first = residuals(values[None])[0]
+        if not len(states) or not np.isfinite(first).all():
+            return values
+        weight = np.where(first == 0, 1.0, np.abs(first))
+        start = (values / size)[states]
+        bounds = np.where(start > 0, least, -np.inf), np.inf
+        found = least_squares(
+            lambda r: residuals(moved(r)[None])[0] / weight, start, bounds=bounds, max_nfev=50
+        )
+        # A batch is steady only once it is used up, which says nothing of its start.
+        return moved(np.where((np.abs(found.x) > 1e-3) & (np.abs(found.x) < 1e6), found.x, start))
+
+    seen = np.nan_to_num(system.measure(values[None])[1][0, present][:, unknown]).any(axis=0)
+    values = solved(
+        unknown[seen], lambda v: (system.compiled.measurements(v) - readings)[:, present], -np.inf
+    )
+    hidden, step = unknown[~seen & ~own[unknown]], not system.continuous
+    return solved(hidden, lambda v: system.compiled.rates(v)[:, hidden] - step * v[:, hidden], 0.0)

@@ -1,0 +1,163 @@
+"""The posterior's mode by Levenberg–Marquardt, with the discrepancy's scales set by their evidence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
+
+from bhmopt.learning.identification.likelihood import Curvature, LogPosterior, Trial
+
+#: A group of weights has a log-normal scale with this median and a log standard deviation of 1. Above the
+#: largest, the discrepancy would outweigh the physics, and evidence alone then overfits.
+SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 1.0
+#: A step that would gain less log density than this moves the mode by under a third of a standard deviation.
+_GAIN = 0.05
+_SCALE_CHANGE = 0.05
+#: No parameter or noise size moves by more than this many of its prior's standard deviations in a step.
+_LONGEST_STEP = 1.5
+_ATTEMPTS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """Where a search ended."""
+
+    posterior: LogPosterior
+    trial: Trial
+    scales: np.ndarray
+    #: Minus the log posterior, and how much lower a further step was expected to take it.
+    objective: float
+    remaining: float
+
+
+def inverse(matrix: np.ndarray) -> np.ndarray:
+    """Of a positive definite matrix, which rounding may have made slightly less than that."""
+    lower = lapack.dpotri(_factor(matrix)[0], lower=True)[0]
+    return np.tril(lower) + np.tril(lower, -1).T
+
+
+def _factor(matrix: np.ndarray) -> tuple[np.ndarray, bool]:
+    try:
+        return cho_factor(matrix, lower=True, check_finite=False)
+    except LinAlgError:
+        return cho_factor(matrix + 1e-11 * np.diag(np.diag(matrix)), lower=True, check_finite=False)
+
+
+def find_mode(
+    posterior: LogPosterior,
+    vector: np.ndarray,
+    scales: np.ndarray | None = None,
+    *,
+    iterations: int = 60,
+    gain: float = _GAIN,
+    progress: Callable[[], object] = lambda: None,
+) -> Mode:
+    at, groups = posterior.at, posterior.error_prior.groups
+    scales = np.full(groups.max(initial=-1) + 1, SCALE_MEDIAN) if scales is None else scales
+    trial, damping, remaining = posterior.trial(vector), 1.0, np.inf
+    noise, differenced_at = (
+        np.concatenate([at.sensor_sd, at.disturbance_sd, at.disturbance_time]),
+        vector + np.inf,
+    )
+    for _ in range(iterations if np.isfinite(trial.filtered.loss) else 0):
+        progress()
+        # These columns take a pass of the filter each, and change slowly.
+        if np.abs(trial.vector - differenced_at)[noise].max() > 0.5:
+            differences, differenced_at = posterior.differences(trial, noise), trial.vector
+        with np.errstate(all="ignore"):
+            curvature = posterior.curvature(trial, differences)
+        if not np.isfinite(curvature.fisher).all() or not np.isfinite(curvature.gradient).all():
+            break
+        # While the noise is too small, the Fisher information understates how fast it is corrected.
+        excess = max(np.mean(posterior.errors(trial, trial) ** 2) - 1, 0)
+        curvature.fisher[posterior.noise, posterior.noise] *= 1 + excess
+        covariance, change, scales = _rescaled(posterior, trial.vector, curvature, scales)
+        step = _Step(posterior, trial, curvature, scales, posterior.restriction(curvature, covariance))
+        remaining = step.gradient @ covariance @ step.gradient / 2
+        if remaining < gain and change < _SCALE_CHANGE:
+            break
+        trial, damping, gained = step.taken(damping)
+        if gained < gain / 5 and change < _SCALE_CHANGE and (damping > 1 or not gained):
+            remaining = gained
+            break
+    objective = trial.filtered.loss + posterior.prior(trial.vector, scales)[0]
+    return Mode(posterior, trial, scales, objective, remaining)
+
+
+def _rescaled(
+    posterior: LogPosterior, vector: np.ndarray, curvature: Curvature, scales: np.ndarray
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """The covariance, the largest change in a log scale, and scales nearer the peak of their evidence."""
+    _, slope, precision = posterior.prior(vector, scales)
+    covariance = inverse(curvature.fisher + np.diag(precision))
+    if not len(scales):
+        return covariance, 0.0, scales
+    at, groups = posterior.at.weights, posterior.error_prior.groups
+    # Judged at the weights that these scales lead to, since the present ones lag and would oscillate.
+    weights = (vector - covariance @ (curvature.gradient + slope))[at]
+    size = np.bincount(groups, weights**2 * precision[at])
+    determined = np.bincount(groups, 1 - np.diag(covariance)[at] * precision[at])
+    change = (size - determined - np.log(scales / SCALE_MEDIAN)) / (size + determined + 1)
+    new = np.minimum(scales * np.exp(np.clip(change, -0.5, 0.5)), _LARGEST_SCALE)
+    return covariance, float(np.abs(np.log(new / scales)).max()), new
+
+
+class _Step:
+    """One iteration's quadratic model. `tilt` is a constant slope that is added to the objective."""
+
+    def __init__(
+        self,
+        posterior: LogPosterior,
+        trial: Trial,
+        curvature: Curvature,
+        scales: np.ndarray,
+        tilt: np.ndarray,
+    ) -> None:
+        self.posterior, self.trial, self.curvature, self.scales, self.tilt = (
+            posterior,
+            trial,
+            curvature,
+            scales,
+            tilt,
+        )
+        _, slope, self.precision = posterior.prior(trial.vector, scales)
+        self.gradient, self.start = curvature.gradient + slope + tilt, self._objective(trial)
+
+    def _objective(self, trial: Trial) -> float:
+        return (
+            trial.filtered.loss
+            + self.posterior.prior(trial.vector, self.scales)[0]
+            + self.tilt @ trial.vector
+        )
+
+    def taken(self, damping: float) -> tuple[Trial, float, float]:
+        """The next trial, the next damping, and the fall in the objective, which is 0 if none was found."""
+        posterior, fisher, vector = self.posterior, self.curvature.fisher, self.trial.vector
+        limited, attempts = np.setdiff1d(np.arange(len(vector)), posterior.at.weights), 0
+        while attempts < _ATTEMPTS:
+            factor = _factor(fisher + np.diag((1 + damping) * self.precision))
+            step = -cho_solve(factor, self.gradient)
+            if (length := np.abs(step[limited]).max()) > _LONGEST_STEP:
+                damping = (1 + damping) * max(length / _LONGEST_STEP, 2)
+                continue
+            expected = -step @ (self.gradient + (fisher @ step + self.precision * step) / 2)
+            best = posterior.trial(vector + step)
+            gained, attempts = self.start - self._objective(best), attempts + 1
+            if gained < expected / 2 and np.isfinite(gained):
+                # In a curved valley, undo the part of the errors' change that the linear model missed.
+                jacobian = self.curvature.jacobian
+                missed = posterior.errors(best, self.trial) - posterior.errors(self.trial, self.trial)
+                correction = -cho_solve(factor, jacobian.T @ (missed - jacobian @ step))
+                corrected = posterior.trial(vector + step + correction)
+                if self.start - self._objective(corrected) > gained:
+                    best, gained = corrected, self.start - self._objective(corrected)
+            if gained > 0:
+                ratio = gained / expected
+                return (
+                    best,
+                    damping / 4 if ratio > 0.6 else damping if ratio > 0.25 else 2 * damping + 0.5,
+                    gained,
+                )
+            damping = 5 * damping + 2
+        return self.trial, 1.0, 0.0
