@@ -28,7 +28,7 @@ from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, Request, solve_model
 from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling, reverses_objective
 from bhmopt.solver.threads import SOLVER_LOCK
 from bhmopt.solver.translation.components import crossed_variables
-from bhmopt.solver.translation.structure import Structure, active_parts, declared_variables
+from bhmopt.solver.translation.structure import Structure, active_parts
 
 
 class IpoptConfig(SolverConfig):
@@ -116,7 +116,8 @@ class Ipopt(SolverBase):
         return results
 
     def _run(self, model: Any, config: IpoptConfig) -> tuple[Outcome, SolutionLoader, str]:
-        objectives, constraints, suffixes = active_parts(model)
+        declared: list[Any] = []
+        objectives, constraints, suffixes = active_parts(model, declared)
         if not objectives and not constraints:
             raise UnsupportedModelError(f"'{model.name}' has no active objective or constraint to solve for.")
         options = with_option_file(clean_options({"hsllib": config.hsllib} | config.solver_options.value()))
@@ -148,7 +149,7 @@ class Ipopt(SolverBase):
         )
         StaleFlagManager.mark_all_as_stale()
         log = io.StringIO()
-        if crossed := crossed_variables(problem.unused(declared_variables(model))):
+        if crossed := crossed_variables(problem.unused(declared)):
             outcome = crossed_bounds(problem, crossed)
         else:
             with BACKENDS[config.backend].log_to(log, *config.tee) if config.tee else nullcontext():

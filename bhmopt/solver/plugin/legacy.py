@@ -68,7 +68,8 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
             given.update((source or {}).items())
         with SOLVER_LOCK, ExitStack() as files:
             config = self.config(value=_effective(settings), preserve_implicit=True)
-            config.solver_options.set_value(clean_options(self._lasting_options()) | clean_options(given))
+            if given := clean_options(self._lasting_options()) | clean_options(given):
+                config.solver_options.set_value(given)
             if timelimit is not None:
                 config.time_limit = timelimit
             if tee:

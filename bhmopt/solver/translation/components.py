@@ -33,7 +33,8 @@ def variable_bounds(variables: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def crossed_variables(variables: Sequence[Any]) -> list[Any]:
-    """The variables whose lower bound is above their upper. A bound with no value counts as none."""
+    """The free variables whose lower bound is above their upper. A bound with no value counts as none."""
+    variables = [v for v in variables if not (v.fixed or (given_lower(v) is None and given_upper(v) is None))]
     if not variables:
         return []
     lower, upper = _bounds(variables, required=False)
@@ -65,9 +66,12 @@ def _numbers(bounds: Iterable[Any], missing: float, required: bool) -> np.ndarra
     return np.array([missing if number is None else number for number in numbers], dtype=float)
 
 
-def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, np.ndarray]]:
+def _by_domain(variables: Sequence[Any]) -> list[tuple[Any, Any]]:
     """One variable with each domain, and which variables share that domain."""
-    domains = np.array([*map(id, map(domain_of, variables))], dtype=np.uint64)
+    ids = [*map(id, map(domain_of, variables))]
+    if len(set(ids)) == 1:
+        return [(variables[0], slice(None))]
+    domains = np.array(ids, dtype=np.uint64)
     order = np.argsort(domains, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(domains[order])) + 1)
     return [(variables[members[0]], members) for members in groups if len(members)]

@@ -1,6 +1,5 @@
 """Find a block's objective and constraints, record them, and notice when they change."""
 
-from collections.abc import Iterator
 from copy import copy
 from operator import is_
 from typing import Any
@@ -29,15 +28,18 @@ _REMEDIES = {
 }
 
 
-def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """The active objectives, constraints and suffixes of `block` and the blocks inside it."""
+def active_parts(block: Any, variables: list[Any] | None = None) -> tuple[list[Any], list[Any], list[Any]]:
+    """The active objectives, constraints and suffixes of `block` and the blocks inside it.
+
+    The Vars that those blocks declare, used or not, are added to `variables`.
+    """
     if not isinstance(block, Block | BlockData) or isinstance(block, AbstractModel):
         raise UnsupportedModelError(
             "The solver needs a ConcreteModel, an instance or a Block of pyomo.environ, not a "
             f"{type(block).__module__}.{type(block).__name__}."
         )
     found: dict[type, list[Any]] = {Objective: [], Constraint: [], Suffix: []}
-    blocks = _active_members(block)
+    blocks = [member for member in (block.values() if block.is_indexed() else [block]) if member.active]
     if not blocks:
         raise UnsupportedModelError(
             f"'{block.name}' is deactivated, so there is nothing to solve. Activate it."
@@ -47,6 +49,9 @@ def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
             ctype = component.ctype
             if ctype is Suffix:
                 found[Suffix].append(component)
+            elif ctype is Var:
+                if variables is not None and not component.is_reference():
+                    variables += members(component)
             elif isinstance(component, ActiveComponent):
                 active = [data for data in component.values() if data.active]
                 if ctype is Block:
@@ -63,18 +68,6 @@ def active_parts(block: Any) -> tuple[list[Any], list[Any], list[Any]]:
         list({id(c): c for c in found[kind]}.values()) for kind in (Objective, Constraint)
     )
     return objectives, constraints, found[Suffix]
-
-
-def declared_variables(block: Any) -> Iterator[Any]:
-    """The Vars that belong to `block` and the active blocks inside it, whether or not anything uses them."""
-    for member in _active_members(block):
-        for component in member.component_objects(Var, active=True):
-            if not component.is_reference():
-                yield from members(component)
-
-
-def _active_members(block: Any) -> list[Any]:
-    return [member for member in (block.values() if block.is_indexed() else [block]) if member.active]
 
 
 class Structure:
@@ -116,8 +109,10 @@ class Structure:
         self.tape = Tape(bodies, [self.objective, *constraints])
         # A named Expression may also stand in a bound.
         places = [i for i, bound in self.varying_bounds.items() if is_potentially_variable(bound)]
-        in_bounds = Tape([self.varying_bounds[i] for i in places], [constraints[i % count] for i in places])
-        self._named = self.tape.named + in_bounds.named
+        self._named = self.tape.named
+        if places:
+            owners = [constraints[i % count] for i in places]
+            self._named = self._named + Tape([self.varying_bounds[i] for i in places], owners).named
 
     def with_sense(self, sense: int) -> "Structure":
         """A copy that minimises (+1) or maximises (−1), whatever the objective says."""

@@ -9,7 +9,6 @@ often it is used. A *shape* is a term's operators in postfix order. An integer i
 value at that place in the shape.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -51,6 +50,7 @@ _KIND_OF_BASE = (
     (nodes.NotExpression, "logical_not"),
     (PyomoUnit, "constant"),
 )
+_RENAMED = {name.replace("arc", "a"): name for name in UNARY_FUNCTIONS}
 KINDS: dict[type, str] = {float: "number", int: "number", bool: "number"}
 
 
@@ -250,7 +250,7 @@ def operator_of(node: Any) -> str:
     if kind == "inequality":
         return "less" if node.strict else "less_equal"
     if kind == "function":
-        if (function := re.sub("^a(?=sin|cos|tan)", "arc", node.getname())) not in UNARY_FUNCTIONS:
+        if (function := _RENAMED.get(node.getname(), node.getname())) not in UNARY_FUNCTIONS:
             raise UnsupportedModelError(f"it calls the unknown function '{function}'")
         return function
     if kind == "external":
