@@ -13,7 +13,7 @@ from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
 from bhmopt.dynamics.formulas import guarded, positional, selected, substituted
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra, Formula
-from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics
+from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics, ModelFunction
 from bhmopt.tables import listing
 
 #: A number, the name of a parameter, or None for no limit.
@@ -124,6 +124,11 @@ class DynamicModel:
         absent = {name: filler[name] for name in self.names if name not in table}
         return table.assign(**absent)[list(self.names)].to_numpy()
 
+    def acting_values(self, table: pd.DataFrame) -> np.ndarray:
+        """The same for consecutive steps, with the inputs delayed. Before the first, they had its values."""
+        late = {name: table[name].shift(n, fill_value=table[name].iloc[0]) for name, n in self.delays.items()}
+        return np.array(self.values(table.assign(**late)), dtype=float)
+
     def bounds(self, limits: Mapping[str, tuple[Bound, Bound]], parameters: np.ndarray) -> np.ndarray:
         """Lower and upper `limits` (2, names) as numbers, at one stage's `parameters`."""
         values = dict(zip(self.parameters, parameters, strict=True))
@@ -165,6 +170,14 @@ class DynamicModel:
             arguments |= columns_of(z.reshape(*values.shape[:-1], len(self.algebraic)), self.algebraic)
         results = formula.evaluate(arguments, xp)
         return {name: _broadcast(result, values.shape[:-1]) for name, result in results.items()}
+
+    def slopes(self, formula: Formula, values: np.ndarray) -> np.ndarray:
+        """The exact Jacobian (rows, results, names) of `evaluate` at `values` (rows, names)."""
+        key, functions = (formula.steps, *formula.results.values()), self.compiled.others
+        if key not in functions:
+            function = positional(guarded(formula), self.algebraic, self.names)
+            functions[key] = ModelFunction(function, len(self.names), self.compiled.algebraic)
+        return functions[key].linearize(np.asarray(values, dtype=float))[1]
 
     def hold(self, values: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """`values` with the `held` parameters that they imply."""

@@ -71,12 +71,7 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     read = read_log(log, columns, dt=model.dt, time=time, role="inputs")
     read.check_period(model.dt, "inputs")
     _refuse_gaps(read, model.dt)
-    table = read.table
-    # Before the first row, each input is taken to have had its first value.
-    late = {
-        name: table[name].shift(lag, fill_value=table[name].iloc[0]) for name, lag in model.delays.items()
-    }
-    values, size = model.values(table.assign(**late)).copy(), len(start)
+    table, values, size = read.table, model.acting_values(read.table), len(start)
     values[0, :size] = start
     for row in range(1, len(values)):
         values[row, :size] = model.integrate(values[row - 1 : row])[0]

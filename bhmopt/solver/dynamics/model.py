@@ -120,6 +120,8 @@ class CompiledDynamics:
 
     def __init__(self, functions: Sequence[Equations], size: int, algebraic: AlgebraicVariables | None):
         self.algebraic = algebraic
+        #: Further functions of the same values, such as limits, kept here so that each is compiled once.
+        self.others: dict[Any, ModelFunction] = {}
         self.rates, self.measurements, self.held = (ModelFunction(f, size, algebraic) for f in functions)
 
     def explicit(self, values: ca.SX) -> tuple[ca.SX, ca.SX]:

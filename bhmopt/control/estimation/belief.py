@@ -1,0 +1,94 @@
+"""What the estimator knows after each reading, as plain data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bhmopt.control.estimation.jumps import JumpTest
+from bhmopt.control.estimation.monitor import Monitor
+from bhmopt.storage import stored
+
+
+@stored("WindowSample", "mean covariance record values readings estimate")
+@dataclass(frozen=True, eq=False)
+class WindowSample:
+    """One sample of a moving horizon."""
+
+    #: The prediction, and the steps that led to it.
+    mean: np.ndarray
+    covariance: np.ndarray
+    record: np.ndarray
+    #: The inputs and parameters at the reading, and the readings that count.
+    values: np.ndarray
+    readings: np.ndarray
+    estimate: np.ndarray
+
+
+@stored("Unchanged", "mean covariance age")
+@dataclass(frozen=True, eq=False)
+class Unchanged:
+    """The prediction from before wild readings were believed, in case they came from a stuck sensor."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    age: int
+
+
+@stored(
+    "Belief",
+    "states estimated mean error_covariance noise caution given started record jumps monitor rejected "
+    "window unchanged",
+)
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """A normal distribution over the states, the biases and the estimated parameters, in that order."""
+
+    states: int
+    estimated: tuple[str, ...]
+    mean: np.ndarray
+    error_covariance: np.ndarray
+    #: What each step adds to that covariance, beside a predictor's own errors.
+    noise: np.ndarray
+    #: The variance that a change would bring, while it is open whether a wild reading shows one.
+    caution: np.ndarray
+    #: The states that the user gave (else NaN), and whether a reading has come since.
+    given: np.ndarray
+    started: bool
+    #: The steps behind the last prediction.
+    record: np.ndarray
+    jumps: JumpTest
+    monitor: Monitor
+    #: The measurements that were held back at this sample.
+    rejected: tuple[str, ...] = ()
+    window: tuple[WindowSample, ...] = ()
+    unchanged: Unchanged | None = None
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """The covariance to plan with."""
+        return self.error_covariance + np.diag(self.caution) if self.rejected else self.error_covariance
+
+    @property
+    def state(self) -> np.ndarray:
+        return self.mean[: self.states]
+
+    @property
+    def state_std(self) -> np.ndarray:
+        return np.sqrt(np.diagonal(self.error_covariance)[: self.states].clip(0))
+
+    @property
+    def bias(self) -> np.ndarray:
+        return self.mean[self.states : len(self.mean) - len(self.estimated)]
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return dict(zip(self.estimated, self.mean[self.states + len(self.bias) :].tolist(), strict=True))
+
+    @property
+    def widening(self) -> float:
+        """How many times too large recent errors were. The covariances already hold this."""
+        return float(self.monitor.widening.max())
+
+    @property
+    def coverage(self) -> float:
+        return self.monitor.coverage

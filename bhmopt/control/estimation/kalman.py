@@ -1,0 +1,302 @@
+"""An extended Kalman filter that holds back wild readings and follows real steps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bhmopt.checks import by_name, finite_vector
+from bhmopt.control.estimation.belief import Belief, Unchanged
+from bhmopt.control.estimation.jumps import JumpTest
+from bhmopt.control.estimation.monitor import GATE, Monitor
+from bhmopt.control.estimation.plant import AugmentedPlant, Transition
+from bhmopt.control.estimation.starting import (
+    GIVEN_SHARE,
+    at_rest,
+    observable_biases,
+    reach,
+    unstated_noise,
+)
+
+# A variance this many times a sensor's leaves the first reading as it is, to six digits.
+_DIFFUSE = 1e6
+# Of an innovation's variance, and of a reading's square: exact sensors that repeat each other stay solvable.
+_JITTER, _ROUNDING = 1e-12, 1e-28
+# A sensor that returns within this many steps to where the plant was heading, and makes that prediction
+# this much likelier than the filter's, was at fault. A longer free run says little.
+_LONGEST_FAULT, _LOG_ODDS = 30, np.log(100)
+
+
+@dataclass(eq=False)
+class Estimator(AugmentedPlant):
+    """Turns one `Belief` into the next. It keeps nothing of a run itself."""
+
+    #: The covariance of white noise on the states, beside the predictor's; None if nobody stated any.
+    process: np.ndarray | None
+    #: With a predictor: the biases' covariance at the start, that of their walk, and each output's variance.
+    bias_noise: tuple[np.ndarray, np.ndarray, np.ndarray] | None
+    #: Whether no noise was stated or learned, so that the variances are only proportions.
+    exact: bool
+    #: Whether to hold back wild readings, to look for jumps, to let biases jump, and to widen.
+    gate: bool
+    follow_jumps: bool
+    has_bias: bool
+    widen: bool
+    #: By measurement: the half-width, in standard deviations, of the interval whose coverage is reported.
+    multipliers: np.ndarray | float = 3.0
+
+    def start(self, state: Mapping[str, float] | None = None) -> Belief:
+        """The belief before any reading, with the states that the user knows."""
+        system, size = self.system, self.size
+        states, sensors = len(system.states), len(system.measurements)
+        named, given = (
+            by_name({} if state is None else state, "state", system.states),
+            np.full(states, np.nan),
+        )
+        given[[system.names.index(name) for name in named]] = finite_vector(named, list(named), "state")
+        prior = system.typical[:states] if self.noise is None else self.noise.start
+        return Belief(
+            states=states,
+            estimated=self.estimated,
+            mean=np.append(np.where(np.isnan(given), prior, given), self.resting[states:]),
+            error_covariance=np.zeros((size, size)),
+            noise=np.zeros((size, size)),
+            caution=np.zeros(size),
+            given=given,
+            started=False,
+            record=np.zeros((0, len(system.names))),
+            jumps=JumpTest.empty(self._entries * self.follow_jumps, size, sensors),
+            monitor=Monitor.empty(sensors, states),
+        )
+
+    def transition(self, belief: Belief, record: np.ndarray) -> Transition:
+        """The step that `record` (steps, names) ends on, linearised at the belief."""
+        return self.step(belief.mean, record, self.step_noise(belief))
+
+    def step_noise(self, belief: Belief) -> np.ndarray:
+        """The covariance that a step adds, with any widening, and without the predictor's own."""
+        noise = belief.noise.copy()
+        noise[: belief.states, : belief.states] += belief.monitor.excess
+        return noise
+
+    def update(self, belief: Belief, record: np.ndarray, readings: np.ndarray, values: np.ndarray) -> Belief:
+        """`predict` and then `correct`, at no cost if the readings are simply the state."""
+        if belief.started and self._only_reads and np.isfinite(readings).all():
+            mean = np.append(readings, belief.mean[belief.states :])
+            return replace(belief, mean=mean, error_covariance=0 * belief.noise, window=())
+        return self.correct(self.predict(belief, record), readings, values)
+
+    def predict(self, belief: Belief, record: np.ndarray) -> Belief:
+        """The belief one step later. `record` (steps, names) has the inputs as they were commanded."""
+        if not belief.started:
+            return belief
+        noise, unchanged = self.step_noise(belief), belief.unchanged
+        mean, covariance, slopes = self._propagated(belief.mean, belief.error_covariance, record, noise)
+        if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+            return self._lost(belief)
+        jumps = belief.jumps
+        if self.follow_jumps:
+            jumps = jumps.advanced(slopes, self._unit_jumps(covariance))
+        if unchanged is not None:
+            ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
+            unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
+        belief = replace(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
+        return replace(belief, mean=mean, error_covariance=covariance)
+
+    def correct(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
+        """The belief after `readings`, NaN where not sampled, under the inputs and parameters in `values`."""
+        readings = np.where(np.isfinite(readings), readings, np.nan)
+        if np.isnan(readings).all() and not belief.started and np.isnan(belief.given).all():
+            return belief
+        with np.errstate(all="ignore"):
+            if belief.started:
+                corrected = self._corrected(
+                    self._undone(belief, readings, values), readings, values, first=False
+                )
+                if np.isfinite(corrected.mean).all() and np.isfinite(corrected.error_covariance).all():
+                    return corrected
+                belief = self._lost(belief)
+            values = np.where(np.isfinite(values), values, self.system.typical)
+            return self._corrected(self._prior(belief, readings, values), readings, values, first=True)
+
+    def refine(
+        self, prior: Belief, after: Belief, readings: np.ndarray, values: np.ndarray, jumped: bool
+    ) -> Belief:
+        """A better belief than the filter's, for an estimator that has one."""
+        return after
+
+    def _propagated(
+        self, mean: np.ndarray, covariance: np.ndarray, record: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        with np.errstate(all="ignore"):
+            step = self.step(mean, record, noise)
+            return (
+                step.mean,
+                step.slopes @ covariance @ step.slopes.T + noise + step.learned_noise,
+                step.slopes,
+            )
+
+    def _undone(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
+        """The belief without the change that it accepted, if the readings are back where they would be."""
+        read = ~np.isnan(readings) & ~self._taken_as_read
+        if (unchanged := belief.unchanged) is None or not read.any():
+            return belief
+        misfits = []
+        for mean, covariance in (
+            (belief.mean, belief.error_covariance),
+            (unchanged.mean, unchanged.covariance),
+        ):
+            predicted, slopes = self.readout(mean, values)
+            variance = (np.diagonal(slopes @ covariance @ slopes.T) + self.sensor_variance)[read]
+            squares = (readings - predicted)[read] ** 2 / variance
+            misfits.append((squares + np.log(variance)).sum() / 2)
+        if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
+            return belief
+        monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
+        belief = replace(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
+        return replace(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
+
+    def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
+        prior = belief = self._with_exact_states(belief, readings)
+        mean, covariance, jumps, monitor = belief.mean, belief.error_covariance, belief.jumps, belief.monitor
+        predicted, slopes = self.readout(mean, values)
+        readings = np.where(self._taken_as_read, np.nan, readings)
+        cross = covariance @ slopes.T
+        signal = np.einsum("ms,sm->m", slopes, cross).clip(0)
+        noise = self.sensor_variance + _JITTER * signal + _ROUNDING * predicted**2 + 1e-300
+        std = np.sqrt(signal + noise)
+        surprise, held = (readings - predicted) / std, np.zeros(len(readings), dtype=bool)
+        if not first and not self.exact:
+            monitor = monitor.counted(surprise, self.multipliers)
+            if self.gate:
+                monitor, held, confirmed = monitor.screen(surprise)
+                jumps = jumps.screened(slopes / std[:, None], surprise, held, confirmed)
+                surprise[held] = np.nan
+                if confirmed.any() and belief.unchanged is None:
+                    belief = replace(belief, unchanged=Unchanged(mean, covariance, 0))
+            if self.widen:
+                monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
+
+        jump, used = None, ~np.isnan(surprise)
+        if used.any():
+            # Whitened, so that the readings are independent and of unit variance.
+            slopes, noise = slopes[used] / std[used, None], noise[used] / std[used] ** 2
+            spread, axes = np.linalg.eigh(np.nan_to_num(slopes @ covariance @ slopes.T + np.diag(noise)))
+            whitening = axes.T / np.sqrt(spread.clip(_JITTER))[:, None]
+            slopes, innovation = whitening @ slopes, whitening @ surprise[used]
+            gain = covariance @ slopes.T
+            kept, passed = np.eye(self.size) - gain @ slopes, gain @ whitening
+            # Joseph's form, which rounding cannot make indefinite.
+            mean, covariance = (
+                mean + gain @ innovation,
+                kept @ covariance @ kept.T + (passed * noise) @ passed.T,
+            )
+            if self.follow_jumps:
+                jumps = jumps.corrected(slopes, innovation, gain)
+                jump = jumps.detect()
+        if jump is not None:
+            # A change that one sensor shows has seldom spared the others.
+            others = belief.caution * (np.arange(self.size) >= belief.states)
+            mean, covariance, jumps = mean + jump[0], covariance + jump[1] + np.diag(others), jumps.cleared()
+        exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
+        mean = mean.copy()
+        mean[self.sensed[exact]] = readings[exact]
+        rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
+        after = replace(
+            belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
+        )
+        return self.refine(prior, after, np.where(used, readings, np.nan), values, jump is not None)
+
+    def _prior(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
+        """The belief that the first readings correct."""
+        system, size, states, biases = self.system, self.size, belief.states, self.biases
+        mean, covariance, noise = belief.mean.copy(), np.zeros((size, size)), np.zeros((size, size))
+        own, given = np.r_[:states, biases.stop : size], ~np.isnan(belief.given)
+        learned = np.zeros(states, dtype=bool)
+        if self.noise is not None:
+            covariance[np.ix_(own, own)] = self.noise.covariance
+            noise[own[states:], own[states:]] = self.noise.drift
+            # The starts that a model has seen say nothing of a plant that is clearly somewhere else.
+            predicted, slopes = self.readout(mean, values)
+            variance = np.diagonal(slopes @ covariance @ slopes.T) + self.sensor_variance
+            learned = ~given & (not ((readings - predicted) ** 2 > (GATE / 2) ** 2 * variance).any())
+        read = (self.sensed >= 0) & ~np.isnan(readings)
+        known = np.array([system.initial.get(name, np.nan) for name in system.states])
+        known[self.sensed[read]] = readings[read]
+        known = np.where(learned | given, mean[:states], known)
+        values = at_rest(system, np.append(known, self.values_at(mean, values)[states:]), readings)
+        mean[:states], sizes = values[:states], reach(system, values)
+
+        variances = np.where(given, GIVEN_SHARE * sizes, sizes) ** 2
+        diffuse = read & ~(learned | given)[self.sensed]
+        variances[self.sensed[diffuse]] += _DIFFUSE * self.sensor_variance[diffuse]
+        replaced = np.flatnonzero(~learned)
+        covariance[replaced], covariance[:, replaced] = 0.0, 0.0
+        covariance[replaced, replaced] = variances[replaced]
+
+        readout = np.nan_to_num(self.readout(mean, values)[1][:, :states])
+        default = unstated_noise(self, readout, sizes) ** 2
+        white = np.diag(default) if self.process is None else self.process
+        if self.bias_noise is None:
+            # A disturbance is likeliest where the noise is, but may have to go elsewhere to be seen.
+            stated = np.diagonal(white)
+            variance = self._inverse_squares @ np.where(stated > 0, stated, 0.01 * default)
+            slopes = np.nan_to_num(system.linearize(values[None])[1][0, :, :states])
+            variance = variance * observable_biases(self, slopes, readout, np.sqrt(variance))
+            first, walk = self.bias_gain * np.diag(variance), self.bias_gain**2 * np.diag(variance)
+            white, moving = (1 - self.bias_gain * self.exact) * white, stated
+        else:
+            first, walk, variance = self.bias_noise
+            moving = np.diagonal(white) + self.matrix**2 @ variance
+        covariance[biases, biases], noise[biases, biases], noise[:states, :states] = first, walk, white
+        caution = GATE**2 * np.concatenate([moving, variance * self.has_bias, np.zeros(len(self.estimated))])
+        return replace(
+            belief, mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
+        )
+
+    def _lost(self, belief: Belief) -> Belief:
+        """The model has no value here, so the next reading starts afresh."""
+        fresh = self.start()
+        return replace(fresh, mean=np.append(belief.state, fresh.mean[belief.states :]))
+
+    @cached_property
+    def _only_reads(self) -> bool:
+        """Whether a full set of readings is the state, and nothing else is to be learned from it."""
+        return self.exact and not self.has_bias and np.array_equal(self.sensed, np.arange(len(self.matrix)))
+
+    @cached_property
+    def _taken_as_read(self) -> np.ndarray:
+        """The exact readings of states, such as a running total, of whose errors a predictor says nothing."""
+        if self.predictor is None or self.process is None:
+            return np.zeros(len(self.sensed), dtype=bool)
+        quiet = ~self.matrix.any(axis=1) & (np.diagonal(self.process) == 0)
+        return (self.sensed >= 0) & (self.sensor_variance == 0) & quiet[self.sensed]
+
+    def _with_exact_states(self, belief: Belief, readings: np.ndarray) -> Belief:
+        if not (read := self._taken_as_read & ~np.isnan(readings)).any():
+            return belief
+        mean, unread = belief.mean.copy(), np.ones(self.size)
+        mean[self.sensed[read]], unread[self.sensed[read]] = readings[read], 0.0
+        jumps = replace(belief.jumps, errors=belief.jumps.errors * unread)
+        covariance = belief.error_covariance * np.outer(unread, unread)
+        return replace(belief, mean=mean, error_covariance=covariance, jumps=jumps)
+
+    @property
+    def _entries(self) -> int:
+        return self.biases.stop if self.has_bias else self.biases.start
+
+    def _unit_jumps(self, covariance: np.ndarray) -> np.ndarray:
+        """(entries, size): a jump of each state, and of each bias, by the error of one prediction."""
+        states, direct = len(self.matrix), self.sensed >= 0
+        variances = np.diagonal(covariance)[:states].clip(0)
+        variances[self.sensed[direct]] += self.sensor_variance[direct]
+        jumps = np.zeros((self.biases.stop, self.size))
+        jumps[:states, :states] = np.diag(np.sqrt(variances))
+        jumps[states:, self.biases] = np.diag(np.sqrt(self._inverse_squares @ variances))
+        jumps[states:, :states] = jumps[states:, self.biases] @ self.matrix.T
+        return jumps[: self._entries]
+
+    @cached_property
+    def _inverse_squares(self) -> np.ndarray:
+        return np.linalg.pinv(self.matrix) ** 2

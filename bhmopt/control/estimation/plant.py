@@ -1,0 +1,131 @@
+"""The plant as the estimator sees it: states, biases and estimated parameters, one step at a time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bhmopt.control.features import Features
+from bhmopt.dynamics.noise import NoiseModel
+from bhmopt.dynamics.system import System
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.gaussians import Linearization
+
+#: Process noise is a small difference of two estimates, so it is never taken below this share of the noise.
+LEAST_PROCESS_SHARE = 0.1
+
+
+class Transition(NamedTuple):
+    """One step of [states, biases, estimated parameters]."""
+
+    mean: np.ndarray
+    #: In those, and in the inputs that act. Both hold the predictor's slopes.
+    slopes: np.ndarray
+    input_slopes: np.ndarray
+    #: The covariance that the step adds, and apart from it the predictor's own.
+    noise: np.ndarray
+    learned_noise: np.ndarray
+
+
+@dataclass(eq=False)
+class AugmentedPlant:
+    """x⁺ = f(x, u, p) + matrix · (μ + bias) + w, where μ is the predictor's mean and the bias walks."""
+
+    system: System
+    predictor: Predictor | None
+    features: Features
+    matrix: np.ndarray
+    #: What a learned system knows of its own noise.
+    noise: NoiseModel | None
+    sensor_variance: np.ndarray
+    #: The share of each prediction error that goes to the bias, if readings are exact.
+    bias_gain: float
+    #: The part of each output's noise variance that is no white noise on the state.
+    other_variance: np.ndarray
+
+    @cached_property
+    def estimated(self) -> tuple[str, ...]:
+        return () if self.noise is None else self.noise.estimated
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.matrix.shape) + len(self.estimated)
+
+    @cached_property
+    def biases(self) -> slice:
+        return slice(len(self.matrix), sum(self.matrix.shape))
+
+    @cached_property
+    def persistence(self) -> np.ndarray:
+        return np.append(np.ones(self.biases.stop), [] if self.noise is None else self.noise.persistence)
+
+    @cached_property
+    def resting(self) -> np.ndarray:
+        """What the biases and parameters are before any reading."""
+        return np.append(np.zeros(self.biases.stop), [self.system.parameters[n] for n in self.estimated])
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where the states and estimated parameters stand here, and among the system's names."""
+        states, names = np.arange(len(self.matrix)), self.system.names
+        columns = np.array([names.index(name) for name in self.estimated], dtype=int)
+        return np.append(states, np.arange(self.biases.stop, self.size)), np.append(states, columns)
+
+    @cached_property
+    def _delays(self) -> np.ndarray:
+        return np.array([self.system.delays.get(name, 0) for name in self.system.names])
+
+    def acting(self, record: np.ndarray) -> np.ndarray:
+        """The last step of `record` (steps, names), with the inputs that act after their dead time."""
+        return record[(len(record) - 1 - self._delays).clip(0), np.arange(record.shape[1])]
+
+    def values_at(self, mean: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`values` (names,) with the states and estimated parameters of `mean`."""
+        (own, columns), filled = self._places, np.array(values, dtype=float)
+        filled[columns] = mean[own]
+        return filled
+
+    def process_covariance(self, model: Linearization) -> np.ndarray:
+        """The part (points, outputs, outputs) of the predictor's noise that is white and moves the state."""
+        total = np.diagonal(model.noise_covariance, axis1=1, axis2=2).clip(1e-300)
+        root = np.sqrt((1 - self.bias_gain) * (1 - self.other_variance / total).clip(LEAST_PROCESS_SHARE))
+        return root[:, :, None] * model.noise_covariance * root[:, None, :]
+
+    def step(self, mean: np.ndarray, record: np.ndarray, noise: np.ndarray) -> Transition:
+        """From `mean`, under the parameters and commanded inputs of `record` (steps, names)."""
+        states, (own, columns) = len(self.matrix), self._places
+        values = self.values_at(mean, self.acting(record))
+        following, jacobian = (part[0] for part in self.system.linearize(values[None]))
+        added, learned = mean[self.biases], np.zeros(noise.shape)
+        if self.predictor is not None:
+            features = self.features
+            latest = features.latest(np.vstack([record[:-1], self.values_at(mean, record[-1])]))
+            model = self.predictor.linearize(latest[None])
+            present = (features.lags[:, None] == self._delays) & (
+                features.columns[:, None] == np.arange(len(values))
+            )
+            added, jacobian = added + model.mean[0], jacobian + self.matrix @ model.jacobian[0] @ present
+            errors = self.process_covariance(model)[0] + model.model_covariance[0]
+            learned[:states, :states] = self.matrix @ errors @ self.matrix.T
+        after = self.resting + self.persistence * (mean - self.resting)
+        after[:states] = following + self.matrix @ added
+        slopes, by_input = np.diag(self.persistence), np.zeros((self.size, len(self.system.inputs)))
+        slopes[:states, own], slopes[:states, self.biases] = jacobian[:, columns], self.matrix
+        by_input[:states] = jacobian[:, self.system.input_columns]
+        return Transition(after, slopes, by_input, noise, learned)
+
+    def readout(self, mean: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The measurements at `mean`, and their slopes (measurements, size)."""
+        own, columns = self._places
+        predicted, jacobian = self.system.measure(self.values_at(mean, values)[None])
+        slopes = np.zeros((predicted.shape[1], self.size))
+        slopes[:, own] = jacobian[0][:, columns]
+        return predicted[0], slopes
+
+    @cached_property
+    def sensed(self) -> np.ndarray:
+        """The position of the state that each measurement is, or −1."""
+        system = self.system
+        states = system.measured_states
+        return np.array([system.names.index(states[n]) if n in states else -1 for n in system.measurements])
