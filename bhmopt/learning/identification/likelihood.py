@@ -39,7 +39,7 @@ class Parts(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Iterate:
     vector: np.ndarray
     filtered: FilterPass
     #: The standard deviation (runs, states) of the filter's start.
@@ -169,20 +169,22 @@ class LogPosterior:
         return matched
 
     @np.errstate(all="ignore")
-    def trial(self, vector: np.ndarray, gate: float = np.inf) -> Trial:
+    def trial(self, vector: np.ndarray, gate: float = np.inf) -> Iterate:
         coefficients, (learned, given, varied) = self.coefficients(vector), self._states
         mean, sd = (part.copy() for part in self._starts)
         mean[:, learned], sd[:, varied] = coefficients.initial.mean[learned], coefficients.initial.sd[varied]
         mean[:, given] += sd[:, given] * vector[self.at.run_starts].reshape(len(mean), len(given))
         sd[:, given] = 0
-        return Trial(vector, FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate), sd)
+        return Iterate(
+            vector, FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate), sd
+        )
 
-    def errors(self, trial: Trial, reference: Trial) -> np.ndarray:
+    def errors(self, trial: Iterate, reference: Iterate) -> np.ndarray:
         """The prediction errors of `trial`, in the standard deviations of `reference`."""
         own, other = trial.filtered.innovations, reference.filtered.innovations
         return (own.standardized * np.exp((own.log_variance - other.log_variance) / 2))[self.used]
 
-    def differences(self, trial: Trial, columns: np.ndarray) -> Differences:
+    def differences(self, trial: Iterate, columns: np.ndarray) -> Differences:
         slopes = np.zeros((2, self.used.sum(), len(columns)))
         base = self.errors(trial, trial), trial.filtered.innovations.log_variance[self.used]
         for i, column in enumerate(columns):
@@ -192,7 +194,7 @@ class LogPosterior:
                 slopes[1, :, i] = moved.filtered.innovations.log_variance[self.used] - base[1]
         return Differences(columns, *(slopes / _STEP))
 
-    def curvature(self, trial: Trial, differences: Differences) -> Curvature:
+    def curvature(self, trial: Iterate, differences: Differences) -> Curvature:
         """The exact gradient, and the Fisher information with the gain held fixed but for `differences`."""
         at, (learned, given, varied), states = self.at, self._states, len(self.start_width)
         jacobian, initial = self._frozen_gain_jacobian(trial)
@@ -216,7 +218,7 @@ class LogPosterior:
         run_effects[..., self.noise] = 0
         return Curvature(self._gradient(trial), fisher, jacobian, run_effects)
 
-    def _frozen_gain_jacobian(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+    def _frozen_gain_jacobian(self, trial: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """The columns of the parameters and weights, and those of the filter's start."""
         at, size = self.at, self.equations.filter.size
         jacobian, initial = np.zeros((self.used.sum(), self.size)), np.zeros((self.used.sum(), size))
@@ -230,7 +232,7 @@ class LogPosterior:
             initial[rows] = own[:, -size:]
         return jacobian, initial
 
-    def _gradient(self, trial: Trial) -> np.ndarray:
+    def _gradient(self, trial: Iterate) -> np.ndarray:
         filtered, (learned, given, varied), states = trial.filtered, self._states, len(self.start_width)
         found, timeline = filtered.coefficients, self.timeline
         constants, mean, variance = self.equations.filter.gradient(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
 
-from bhmopt.learning.identification.likelihood import Curvature, LogPosterior, Trial
+from bhmopt.learning.identification.likelihood import Curvature, Iterate, LogPosterior
 
 #: A group of weights has a log-normal scale with this median and a log standard deviation of 1. Above the
 #: largest, the discrepancy would outweigh the physics, and evidence alone then overfits.
@@ -24,7 +24,7 @@ class Mode:
     """Where a search ended."""
 
     posterior: LogPosterior
-    trial: Trial
+    trial: Iterate
     scales: np.ndarray
     #: Minus the log posterior, and how much lower a further step was expected to take it.
     objective: float
@@ -109,7 +109,7 @@ class _Step:
     def __init__(
         self,
         posterior: LogPosterior,
-        trial: Trial,
+        trial: Iterate,
         curvature: Curvature,
         scales: np.ndarray,
         tilt: np.ndarray,
@@ -124,14 +124,14 @@ class _Step:
         _, slope, self.precision = posterior.prior(trial.vector, scales)
         self.gradient, self.start = curvature.gradient + slope + tilt, self._objective(trial)
 
-    def _objective(self, trial: Trial) -> float:
+    def _objective(self, trial: Iterate) -> float:
         return (
             trial.filtered.loss
             + self.posterior.prior(trial.vector, self.scales)[0]
             + self.tilt @ trial.vector
         )
 
-    def taken(self, damping: float) -> tuple[Trial, float, float]:
+    def taken(self, damping: float) -> tuple[Iterate, float, float]:
         """The next trial, the next damping, and the fall in the objective, which is 0 if none was found."""
         posterior, fisher, vector = self.posterior, self.curvature.fisher, self.trial.vector
         limited, attempts = np.setdiff1d(np.arange(len(vector)), posterior.at.weights), 0
