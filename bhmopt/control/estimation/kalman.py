@@ -200,8 +200,7 @@ class Estimator(AugmentedPlant):
             others = belief.caution * (np.arange(self.size) >= belief.states)
             mean, covariance, jumps = mean + jump[0], covariance + jump[1] + np.diag(others), jumps.cleared()
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
-        mean = mean.copy()
-        mean[self.sensed[exact]] = readings[exact]
+        mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
         rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
         after = replace(
             belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
@@ -276,11 +275,12 @@ class Estimator(AugmentedPlant):
     def _with_exact_states(self, belief: Belief, readings: np.ndarray) -> Belief:
         if not (read := self._taken_as_read & ~np.isnan(readings)).any():
             return belief
-        mean, unread = belief.mean.copy(), np.ones(self.size)
-        mean[self.sensed[read]], unread[self.sensed[read]] = readings[read], 0.0
-        jumps = replace(belief.jumps, errors=belief.jumps.errors * unread)
-        covariance = belief.error_covariance * np.outer(unread, unread)
-        return replace(belief, mean=mean, error_covariance=covariance, jumps=jumps)
+        mean, covariance = _pinned(belief.mean, belief.error_covariance, self.sensed[read], readings[read])
+        errors = belief.jumps.errors.copy()
+        errors[..., self.sensed[read]] = 0.0
+        return replace(
+            belief, mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
+        )
 
     @property
     def _entries(self) -> int:
@@ -300,3 +300,12 @@ class Estimator(AugmentedPlant):
     @cached_property
     def _inverse_squares(self) -> np.ndarray:
         return np.linalg.pinv(self.matrix) ** 2
+
+
+def _pinned(
+    mean: np.ndarray, covariance: np.ndarray, entries: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """With some `entries` known exactly."""
+    mean, covariance = mean.copy(), covariance.copy()
+    mean[entries], covariance[entries], covariance[:, entries] = values, 0.0, 0.0
+    return mean, covariance
