@@ -66,6 +66,13 @@ def as_residuals(formula: Formula) -> Formula:
     return add.formula(results)
 
 
+def as_conditions(formula: Formula) -> Formula:
+    """`formula` with each result a turned into a ≤ 0."""
+    add = _Steps()
+    results = add.copy(formula, add)
+    return add.formula({name: add("less_equal", a, add("constant", 0.0)) for name, a in results.items()})
+
+
 def guarded(formula: Formula) -> Formula:
     """`formula` with √x and xᵖ continued below zero as odd functions, and with finite slopes at zero.
 

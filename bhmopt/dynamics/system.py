@@ -1,6 +1,7 @@
 """The nominal model of a plant, as the user declares it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,11 +11,13 @@ import pandas as pd
 
 from bhmopt.checks import by_name, real_number, whole_number
 from bhmopt.display import Report
+from bhmopt.dynamics.dae.reader import read_pyomo
 from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.dynamics.model import Bound, DynamicModel, columns_of
 from bhmopt.dynamics.replay import free_run, lagged_name, one_step_errors
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import Formula
+from bhmopt.expressions.algebra import is_number
 from bhmopt.storage import stored
 from bhmopt.tables import listing, numeric_table
 
@@ -81,17 +84,65 @@ class System(DynamicModel, Report):
             held=NO_FORMULA,
             initial={},
         )
-        self._refuse_shared_names()
+        _refuse_repeats([*self.names, *self.algebraic])
         own.update(self._actuators(rate_limits, delays))
         own.update(self._trace(nominal), measurement_formula=self._trace_measurements(measurements))
         own.update(B_d=None if B_d is None else self._mismatch_table(B_d))
+
+    @classmethod
+    def from_pyomo(
+        cls,
+        build: Callable[[], Any],
+        *,
+        states: Mapping[str, str],
+        inputs: Mapping[str, str],
+        dt: float,
+        parameters: Mapping[str, str | float] | None = None,
+        measurements: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Read the Pyomo.DAE model or dynamic IDAES flowsheet that `build` returns, its time undiscretised.
+
+        Each dict maps a name to a path in the model, such as `"h"`, `"c[*,A]"` or `"fs.tank.heat_duty[0]"`.
+        A measurement may be an Expression, and a parameter that the model lacks may be a number. The states
+        may be any variables that determine the differentiated ones, such as a temperature for an energy
+        holdup. Other variables that are indexed by time are algebraic. Limits come from the variables' bounds
+        and the model's inequalities. `options` are `rate_limits`, `delays` and the others of `System`.
+        """
+        given = {
+            "state": states,
+            "input": inputs,
+            "parameter": parameters or {},
+            "measurement": measurements or {},
+        }
+        for kind, paths in given.items():
+            if not isinstance(paths, Mapping) or (not paths and kind in ("state", "input")):
+                raise ModelError(f"{kind}s must be a dict from each {kind}'s name to its path in the model.")
+        named = {kind: by_name(paths, f"{kind}s") for kind, paths in given.items()}
+        _refuse_repeats([*named["state"], *named["input"], *named["parameter"]])
+        numbers = {name: value for name, value in named["parameter"].items() if is_number(value)}
+        named["parameter"] = {name: path for name, path in named["parameter"].items() if name not in numbers}
+        read = read_pyomo(build, named)
+        system = cls(
+            read.formula,  # type: ignore[arg-type]
+            states={name: tuple(read.limits[name]) for name in named["state"]},
+            inputs={name: tuple(read.limits[name]) for name in named["input"]},
+            dt=dt,
+            parameters={name: read.values.get(name, math.nan) for name in named["parameter"]} | numbers,
+            algebraic=dict.fromkeys(read.algebraic, 0.0),
+            measurements=read.measurements if measurements else None,  # type: ignore[arg-type]
+            continuous=True,
+            **options,
+        )
+        initial = {name: value for name, value in read.values.items() if name not in system.parameters}
+        return system._changed(algebraic_values=read.algebraic, constraints=read.constraints, initial=initial)
 
     def with_parameters(self, parameters: Mapping[str, float] | None) -> Self:
         """A copy with more parameters, or other defaults."""
         if not (given := _defaults(parameters)):
             return self
         twin = self._changed(parameters=self.parameters | given)
-        twin._refuse_shared_names()
+        _refuse_repeats([*twin.names, *twin.algebraic])
         return twin
 
     def with_formula(
@@ -135,8 +186,13 @@ class System(DynamicModel, Report):
         """
         return free_run(self, initial, inputs, time)
 
+    def _formula(self, function: Any, role: str) -> Formula:
+        if isinstance(function, Formula):
+            return function
+        return Formula.trace(function, [*self.names, *self.algebraic], role=role)
+
     def _trace(self, nominal: Callable[..., Any]) -> dict[str, Formula]:
-        formula = Formula.trace(nominal, [*self.names, *self.algebraic], role="the nominal model")
+        formula = self._formula(nominal, "the nominal model")
         if list(formula.results) == [""] and len(self.states) == 1:
             formula = selected(formula, dict.fromkeys(self.states, ""))
         if set(formula.results) != {*self.states, *self.algebraic}:
@@ -154,7 +210,7 @@ class System(DynamicModel, Report):
         return {"formula": selected(formula, [*self.states]), "equations": equations_formula}
 
     def _trace_measurements(self, measurements: Any) -> Formula:
-        if not callable(measurements):
+        if not callable(measurements) and not isinstance(measurements, Formula):
             names = [measurements] if isinstance(measurements, str) else measurements
             names = list(self.states) if names is None else names
             if not isinstance(names, list | tuple) or not names or any(n not in self.names for n in names):
@@ -164,7 +220,7 @@ class System(DynamicModel, Report):
                 )
             formula = passed_through(list(dict.fromkeys(names)))
         else:
-            formula = Formula.trace(measurements, [*self.names, *self.algebraic], role="measurements")
+            formula = self._formula(measurements, "measurements")
         if "" in formula.results or not formula.results:
             raise ModelError("measurements must return a dict by sensor, such as {'T1': TS}.")
         if taken := [name for name in formula.results if name in self.inputs or name in self.parameters]:
@@ -210,14 +266,6 @@ class System(DynamicModel, Report):
             return bound
         return None if bound is None or bound == absent else real_number(bound, f"A limit of {name!r}")
 
-    def _refuse_shared_names(self) -> None:
-        names = [*self.names, *self.algebraic]
-        if twice := sorted({name for name in names if names.count(name) > 1}):
-            raise ModelError(
-                f"{listing(twice)} can be only one of a state, an input, a parameter and an algebraic "
-                "variable."
-            )
-
     def _mismatch_table(self, B_d: Any) -> pd.DataFrame:
         table = numeric_table(B_d, "B_d").rename(index=lambda label: str(label).strip())
         if not table.index.is_unique or not set(table.index) <= set(self.states):
@@ -239,6 +287,13 @@ class System(DynamicModel, Report):
         }
         extra = "".join(f", {name} {fact}" for name, fact in facts.items() if fact)
         return [f"System: {'continuous' if self.continuous else 'discrete'}, dt = {self.dt:g}{extra}", table]
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    if twice := sorted(name for name, count in Counter(names).items() if count > 1):
+        raise ModelError(
+            f"{listing(twice)} can be only one of a state, an input, a parameter and an algebraic variable."
+        )
 
 
 def _defaults(parameters: Mapping[str, float] | None) -> dict[str, float]:
