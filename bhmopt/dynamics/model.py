@@ -121,8 +121,9 @@ class DynamicModel:
     def values(self, table: pd.DataFrame) -> np.ndarray:
         """A clean `table` as (rows, names). A parameter that it lacks has its default, and a state 1."""
         filler = dict.fromkeys(self.states, 1.0) | self.initial | self.parameters
-        absent = {name: filler[name] for name in self.names if name not in table}
-        return table.assign(**absent)[list(self.names)].to_numpy()
+        return np.column_stack(
+            [table[n] if n in table else np.full(len(table), filler[n]) for n in self.names]
+        )
 
     def acting_values(self, table: pd.DataFrame) -> np.ndarray:
         """The same for consecutive steps, with the inputs delayed. Before the first, they had its values."""

@@ -74,6 +74,45 @@ def test_idaes_holdups_as_states_and_the_one_that_is_tied():
         bo.System.from_pyomo(reactors.idaes_model, **paths, dt=reactors.DT)
 
 
+def test_a_heater_with_ideal_properties_matches_idaes_own_collocation():
+    from idaes.core import FlowsheetBlock
+    from idaes.models.properties.modular_properties import GenericParameterBlock
+    from idaes.models.properties.modular_properties.examples.BT_ideal import configuration
+    from idaes.models.unit_models import Heater
+
+    def without_equilibrium(given):
+        return {
+            key: value for key, value in given.items() if "equilibrium" not in key and "bubble" not in key
+        }
+
+    liquid = without_equilibrium(configuration) | {"phases": {"Liq": configuration["phases"]["Liq"]}}
+    liquid["components"] = {name: without_equilibrium(each) for name, each in liquid["components"].items()}
+    m = pyo.ConcreteModel()
+    m.fs = FlowsheetBlock(dynamic=True, time_set=[0, 4], time_units=pyo.units.s)
+    m.fs.liquid = GenericParameterBlock(**liquid)
+    m.fs.heater = heater = Heater(property_package=m.fs.liquid, has_holdup=True)
+    pyo.TransformationFactory("dae.collocation").apply_to(m, nfe=2, ncp=4)
+    inlet, outlet = heater.inlet, heater.outlet
+    for variable, value in [
+        *zip(
+            (inlet.flow_mol, inlet.temperature, inlet.pressure, inlet.mole_frac_comp),
+            (10, 320, 101_325, 0.5),
+            strict=True,
+        ),
+        (heater.control_volume.volume, 0.01),
+        (heater.heat_duty, 200),
+    ]:
+        variable.fix(value)
+    states = {"T": "fs.heater.outlet.temperature", "x": "fs.heater.outlet.mole_frac_comp[0,benzene]"}
+    system = bo.System.from_pyomo(m, states=states, inputs={"Q": "fs.heater.heat_duty"}, dt=4)
+
+    outlet.temperature[0].fix(330), outlet.mole_frac_comp[0, "benzene"].fix(0.3), outlet.flow_mol[0].fix(10)
+    pyo.assert_optimal_termination(pyo.SolverFactory("bhmopt_ipopt").solve(m))
+    expected = outlet.temperature[4].value, outlet.mole_frac_comp[4, "benzene"].value
+    assert system.integrate(np.array([[330, 0.3, 200]]))[0] == pytest.approx(expected, rel=1e-6)
+    assert not system.algebraic
+
+
 def discretised(method, **options):
     return lambda m: pyo.TransformationFactory(method).apply_to(m, nfe=3, **options)
 

@@ -36,12 +36,15 @@ class AlgebraicVariables:
     ) -> None:
         self.system = SquareSystem(equations, bounds[0], bounds[1], len(typical))
         self._function = ImplicitFunction(self.system, start, typical, 0, range(len(start)))
-        self._typical = typical
+        #: Where the unrolled sweeps may start: `typical`, or else the first values that had a root.
+        self._starts = [(self.reference, typical)]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """z (rows, variables), with NaN where there is no root within the bounds."""
         z, finite = np.full((len(values), len(self.system.lower)), np.nan), np.isfinite(values).all(axis=1)
         z[finite] = self._function.solve(values[finite], np.empty((1, 0)))[0][0]
+        if len(self._starts) == 1:
+            self._starts += [(z[k].copy(), values[k].copy()) for k in np.flatnonzero(~np.isnan(z[:, 0]))[:1]]
         return z
 
     @property
@@ -51,10 +54,10 @@ class AlgebraicVariables:
     def unrolled(self) -> ca.SX:
         """z as an expression of `system.p`, by Newton's method from the typical root; NaN if unconverged."""
         system = self.system
-        if (root := system.find(self.reference, self._typical)) is None:
+        if (root := next(filter(None, (system.find(*start) for start in self._starts)), None)) is None:
             raise SolveError(
-                "The algebraic equations have no solution at the typical states and inputs. Give their "
-                "variables better guesses, or the states and inputs tighter limits."
+                "The algebraic equations have no solution at the typical states and inputs. Initialise the "
+                "Pyomo model in build, or give better guesses and tighter limits."
             )
         rows, columns = (sparse.diags_array(a) for a in (1 / (abs(root.jacobian) @ root.scale), root.scale))
         scaled = sparse.csr_array(rows @ root.jacobian @ columns)

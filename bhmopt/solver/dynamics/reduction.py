@@ -20,6 +20,7 @@ from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.translation.operators import UNARY_FUNCTIONS
 
 _LARGEST_SOLVED = 3  # up to here CasADi solves by minors, which needs no pivots
+_LARGEST_BLOCK = 60  # substitution takes time in the square of the size, and larger blocks seldom yield to it
 
 
 @dataclass(frozen=True)
@@ -130,15 +131,14 @@ class _Implicit:
             own = [unknown[column] for column in columns[column_starts[k] : column_starts[k + 1]]]
             z, read = self._column(own), sorted({u for row in block for u in self.reads[row]})
             residuals = ca.vcat([self.residuals[row] for row in block])
-            slopes = ca.jacobian(residuals, z)
-            linear = len(own) <= _LARGEST_SOLVED and not ca.depends_on(slopes, z)
-            at = ca.vcat([ca.SX(0) if linear and u in own else values[u] for u in read])
-            residuals, slopes = ca.substitute([residuals, slopes], [self._column(read)], [at])
-            if linear:
-                for variable, value in zip(own, ca.vertsplit(ca.solve(slopes, -residuals)), strict=True):
-                    values[variable] = value
-            else:
-                kept.update(zip(own, ca.vertsplit(residuals), strict=True))
+            solution = _solved(residuals, z)
+            found = ca.substitute(
+                residuals if solution is None else solution,
+                self._column(read),
+                ca.vcat([values[u] for u in read]),
+            )
+            for variable, value in zip(own, ca.vertsplit(found), strict=True):
+                (kept if solution is None else values)[variable] = value
         everything = ca.vcat(self.symbols)
         needed = self._upstream(ca.jacobian_sparsity(ca.sum1(outputs), everything).get_col())
         residuals = {variable: residual for variable, residual in kept.items() if variable in needed}
@@ -179,6 +179,28 @@ class _Implicit:
 
     def _listing(self, variables: Sequence[int]) -> str:
         return ", ".join(repr(self.labels[variable]) for variable in sorted(variables)[:6])
+
+
+def _solved(residuals: ca.SX, z: ca.SX) -> ca.SX | None:
+    """The root of one block, if substituting what is plainly explicit leaves few equations, and linear."""
+    solution, rows, columns = z, list(range(z.numel())), list(range(z.numel()))
+    if len(rows) > _LARGEST_BLOCK:
+        return None
+    while rows:
+        slopes = ca.jacobian(residuals[rows], z[columns])
+        entries = zip(*slopes.sparsity().get_triplet(), slopes.nonzeros(), strict=True)
+        # A constant pivot cannot vanish anywhere.
+        pivots = [(i, j, float(slope)) for i, j, slope in entries if slope.is_constant() and float(slope)]
+        if not pivots:
+            if len(rows) > _LARGEST_SOLVED or ca.depends_on(slopes, z[columns]):
+                return None
+            at_zero = ca.substitute(residuals[rows], z[columns], ca.SX.zeros(len(rows)))
+            return ca.substitute(solution, z[columns], ca.solve(slopes, -at_zero))
+        i, j, slope = min(pivots, key=lambda pivot: slopes[pivot[0], :].nnz())
+        variable = z[columns.pop(j)]
+        value = -ca.substitute(residuals[rows.pop(i)], variable, ca.SX(0)) / slope
+        residuals, solution = ca.substitute([residuals, solution], [variable], [value])
+    return solution
 
 
 _PLAIN = {
