@@ -42,7 +42,7 @@ def calibrate_risk(
 ) -> RiskCalibration:
     """Choose each output's multiplier so that the chance of any miss in `steps` steps is at most `risk`.
 
-    `X` and `Y` are rows that the predictor has not seen; a network from `fit_bnn` brings its own. Each of m
+    `X` and `Y` are rows that the predictor has not seen; `fit_bnn` reserves its own. Each of m
     outputs gets the risk δ = risk / (steps · m), and its multiplier is the ⌈(n + 1)(1 − δ)⌉-th smallest of
     its n scores |y − mean| / std. Fewer than 1/δ − 1 rows cannot support that, and are refused.
     """
@@ -64,13 +64,15 @@ def calibrate_risk(
 
 def _scores(predictor: Predictor, X: Any, Y: Any) -> np.ndarray:
     if X is None and Y is None:
-        if (scores := getattr(predictor, "held_out_scores", None)) is None:
+        if (scores := predictor.conformal_scores) is None:
             raise ModelError(
                 f"A {type(predictor).__name__} keeps no held-out rows. "
                 "Pass risk=bo.calibrate_risk(predictor, risk, X, Y), with rows that it has not seen."
             )
         return scores
-    x, y = paired_tables(X, Y, inputs=predictor.inputs, outputs=predictor.outputs)
+    x, y = paired_tables(
+        X, Y, inputs=predictor.inputs, outputs=predictor.outputs, levels=predictor.signature.levels
+    )
     moments = predictor.moments(x.to_numpy())
     variances = np.diagonal(moments.model_covariance + moments.noise, axis1=1, axis2=2)
     if not np.all(variances > 0):

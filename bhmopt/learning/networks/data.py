@@ -1,19 +1,19 @@
 """What all ways of fitting a network share: standardised data, held-out errors, and the way back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
-from bhmopt.errors import DataError
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
+from bhmopt.learning.networks.excitation import clusters_of, thin_axes, without_idle_directions
 from bhmopt.learning.networks.last_layer import fit_last_layer
-from bhmopt.predictors.networks.holdout import calibrated_noise, calibration_folds
+from bhmopt.learning.networks.screening import standardised
+from bhmopt.predictors.networks.holdout import Blocks, calibrated_noise
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, mixture_at
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import paired_tables, positive_outputs
 
 # With fewer operating points than this, held-out rows cannot vouch for the noise at the next one.
 _ENOUGH_POINTS = 25
@@ -25,22 +25,18 @@ _FEW_POINTS = 10
 class NetworkFit:
     """Layers in standardised units, with the errors and model variances (rows, outputs) that judge them.
 
-    A row in one of the `folds` was predicted by layers that had not seen it.
+    A row in one of the folds of `blocks` was predicted by layers that had not seen it.
     """
 
     hidden: HiddenLayers
     last: LastLayer
-    folds: Sequence[np.ndarray]
+    blocks: Blocks
     errors: np.ndarray
     variance: np.ndarray
 
     @property
-    def held(self) -> np.ndarray:
-        return np.any(self.folds, axis=0)
-
-    @property
     def rmse(self) -> np.ndarray:
-        return np.sqrt((self.errors[self.held] ** 2).mean(axis=0))
+        return np.sqrt((self.errors[self.blocks.held] ** 2).mean(axis=0))
 
 
 @dataclass(frozen=True)
@@ -54,24 +50,25 @@ class TrainingData:
     x_scale: np.ndarray
     y_centre: np.ndarray
     y_scale: np.ndarray
+    #: Each row's run, numbered from 0.
+    runs: np.ndarray
+    #: Whether the rows of a run are in time order.
+    timed: bool
+    #: The rows that the inputs take to reach a new operating point.
+    memory: float
 
     @classmethod
     def of(
-        cls, X: Any, Y: Any, positive: bool | str | Sequence[str], units: Mapping[str, Any] | None
+        cls, signature: Signature, x: np.ndarray, y: np.ndarray, runs: np.ndarray, timed: bool
     ) -> "TrainingData":
-        X, Y = paired_tables(X, Y)
-        least = max(6, (5 * (X.shape[1] + 2) + 3) // 4)
-        if len(X) < least:
-            raise DataError(
-                f"With {X.shape[1]} inputs it takes at least {least} rows to fit and check even an affine "
-                f"model, but there are {len(X)}. Gather more, or use a physics model with bo.calibrate."
-            )
-        signature = Signature.of(X, list(Y.columns), log_outputs=positive_outputs(positive, Y), units=units)
-        (z, *x_units), (y, *y_units) = _standardise(X.to_numpy()), _standardise(signature.linked(Y))
-        return cls(signature, z, y, *x_units, *y_units)
+        (z, x_centre, x_scale), (y, y_centre, y_scale) = standardised(x), standardised(y)
+        z, runs = without_idle_directions(z, y), np.unique(runs, return_inverse=True)[1]
+        slowness = input_memory(z) if timed or runs.any() else 1.0
+        return cls(signature, z, y, x_centre, x_scale, y_centre, y_scale, runs, timed, slowness)
 
-    def folds(self) -> list[np.ndarray]:
-        return calibration_folds(len(self.z), input_memory(self.z))
+    def blocks(self) -> Blocks:
+        """Whole runs are held out if there are several, and otherwise stretches of rows."""
+        return Blocks.of(self.runs) if self.runs.any() else Blocks.consecutive(len(self.z), self.memory)
 
     def judge(
         self, models: Sequence[tuple[HiddenLayers, LastLayer]], folds: Sequence[np.ndarray]
@@ -91,10 +88,10 @@ class TrainingData:
             for layers, fold in zip(hidden, folds, strict=True)
         ]
 
-    def affine_fit(self, folds: Sequence[np.ndarray]) -> NetworkFit:
-        none = HiddenLayers()
+    def affine_fit(self, blocks: Blocks) -> NetworkFit:
+        none, folds = HiddenLayers(), blocks.folds
         judged = self.judge(self.last_layers([none] * len(folds), folds), folds)
-        return NetworkFit(none, fit_last_layer(none, self.z, self.y), folds, *judged)
+        return NetworkFit(none, fit_last_layer(none, self.z, self.y), blocks, *judged)
 
     def network(
         self, method: str, fit: NetworkFit, *, affine: NetworkFit, curved: NetworkFit | None = None
@@ -102,15 +99,18 @@ class TrainingData:
         """`fit` with its calibrated noise, in the data's own units, and the errors of the fits compared."""
         # Beyond the data, each standard deviation further may add as much error as a straight line has.
         growth = affine.rmse * (method != "variational")
-
-        def beyond(z: np.ndarray, unit: np.ndarray | float = 1.0) -> Extrapolation:
-            return Extrapolation(z.min(axis=0), z.max(axis=0), growth * unit)
-
+        axes = thin_axes(self.z, growth)
         variance = fit.variance.copy()
-        for fold in fit.folds:
-            variance[fold] += beyond(self.z[~fold]).variance(self.z[fold])
-        residuals = self.y - mixture_at(fit.hidden, fit.last, self.z)[0]
-        noise, scores = calibrated_noise(self.z, fit.errors, variance, fit.folds, residuals)
+        for fold in fit.blocks.folds:
+            variance[fold] += Extrapolation.around(self.z[~fold], growth, axes).variance(self.z[fold])
+        errors, between_runs = _within_runs(fit.errors, self.runs)
+        residuals = _within_runs(self.y - mixture_at(fit.hidden, fit.last, self.z)[0], self.runs)[0]
+        noise, total = calibrated_noise(self.z, errors, variance, fit.blocks, residuals)
+        between_runs = between_runs * _student_factor(self.runs.max())
+
+        beyond = Extrapolation.around(self.z, growth * self.y_scale, axes)
+        if not (self.timed or self.runs.any()):
+            beyond = replace(beyond, clusters=clusters_of(self.z))
 
         mean = fit.last.mean * self.y_scale[:, None]
         mean[..., -1] += self.y_centre
@@ -121,35 +121,53 @@ class TrainingData:
             scale=self.x_scale,
             hidden=fit.hidden,
             last=LastLayer(mean, fit.last.factor * self.y_scale[:, None, None]),
-            extrapolation=beyond(self.z, self.y_scale),
+            extrapolation=beyond,
             noise=replace(noise, level=noise.level * self.y_scale),
             method=method,
-            held_out_scores=scores,
+            held_out_scores=(fit.errors / np.sqrt(total + between_runs))[fit.blocks.held],
+            run_variance=between_runs * self.y_scale**2 if self.runs.any() else None,
             held_out_rmse={name: other.rmse * self.y_scale for name, other in compared.items()},
         )
-        return network if method == "variational" else self._widened_for_memory(network, fit.errors)
+        return network if method == "variational" else self._widened_for_memory(network, errors)
 
     def _widened_for_memory(self, network: Network, errors: np.ndarray) -> Network:
-        """Allow for rows that repeat their neighbours. With independent rows next to nothing changes.
+        """Allow for rows that repeat their neighbours. With independent rows nothing changes.
 
         Errors that last τ rows leave the weights τ times the variance. Inputs that visit few operating points
         understate the curvature beyond them, and the error between them, which may be the affine fit's.
         """
-        per_point = (input_memory(self.z) - 1) / len(self.z)
+        per_point = (self.memory - 1) / len(self.z)
         last, beyond, noise = network.last, network.extrapolation, network.noise
-        least = network.held_out_rmse["affine"] ** 2 * np.clip(_ENOUGH_POINTS * per_point - 1, 0, 1)
+        # Held-out runs are themselves evidence of the error at new operating points.
+        unvouched = 0.0 if self.runs.any() else np.clip(_ENOUGH_POINTS * per_point - 1, 0, 1)
+        least = network.held_out_rmse["affine"] ** 2 * unvouched
+        lasting = memory(errors) if self.timed else np.ones(errors.shape[1])
         shortfall = np.maximum(least / (noise.std(self.z) ** 2).mean(axis=0), 1)
+        if self.timed:
+            # Errors that last leave few independent ones to give their size.
+            shortfall *= _student_factor(len(errors) / lasting) / _student_factor(len(errors))
         return replace(
             network,
-            last=replace(last, factor=last.factor * np.sqrt(memory(errors))[:, None, None]),
+            last=replace(last, factor=last.factor * np.sqrt(lasting)[:, None, None]),
             extrapolation=replace(beyond, growth=beyond.growth * (1 + _FEW_POINTS * per_point)),
             noise=replace(noise, level=noise.level * np.sqrt(shortfall)),
         )
 
 
-def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    centre, scale = values.mean(axis=0), values.std(axis=0)
-    # A column that never moved is measured against its own size, which follows its units.
-    constant = scale <= 1e-12 * abs(centre)
-    scale = np.where(constant, np.where(centre == 0, 1.0, abs(centre)), scale)
-    return np.where(constant, 0.0, (values - centre) / scale), centre, scale
+def _student_factor(freedom: np.ndarray | float) -> np.ndarray:
+    """What a variance with few degrees of freedom needs, for a normal 90% interval to be Student's."""
+    return (stdtrit(np.maximum(freedom, 1), 0.95) / ndtri(0.95)) ** 2
+
+
+def _within_runs(errors: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`errors` without an offset for each run, and the variance of those offsets."""
+    counts = np.bincount(runs)[:, None]
+    if len(counts) in (1, len(runs)):
+        return errors, np.zeros(errors.shape[1])
+    means = np.transpose([np.bincount(runs, column) for column in errors.T]) / counts
+    within = ((errors - means[runs]) ** 2).sum(axis=0) / (len(runs) - len(counts)) + 1e-24
+    between = np.maximum((means**2 - within / counts).mean(axis=0), 0)
+    shrinkage = between / (between + within / counts)
+    # An estimated offset takes some of its rows' noise with it.
+    kept = np.maximum(1 - shrinkage / counts, 1e-12)
+    return (errors - (shrinkage * means)[runs]) / np.sqrt(kept[runs]), between

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.networks.autocorrelation import input_memory
+from bhmopt.learning.networks.autocorrelation import memory
 from bhmopt.learning.networks.data import NetworkFit, TrainingData
 from bhmopt.learning.networks.last_layer import fit_last_layer
 from bhmopt.learning.networks.training import Schedule, hidden_layers, train_members
-from bhmopt.predictors.networks.holdout import block_means, is_short_log, standard_error
+from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS, standard_error
 from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer, mixture_at, triangular
 from bhmopt.predictors.networks.network import Network
 
 _BLENDS = np.r_[0.0, np.arange(2, 9) / 10, 1.0]  # within 0.1 of either end, a blend is not worth its terms
 # The F statistic that choosing the best of many checkpoints and blends can show by chance.
 _CHANCE_F = 6.0
+# Beyond this many rows members differ little, so a fold's error is judged by fewer of them, down to two.
+_FULL_ENSEMBLE_ROWS = 600
 _CHECKPOINTS = 8  # each at half the steps of the next, back to when the networks have learned next to nothing
 _CHECKPOINT_ROWS = 5000  # enough to rank checkpoints whose errors differ by 2%
 
@@ -33,8 +35,10 @@ def fit_ensemble(
 
     The result takes its hidden layers from the folds' ensembles in turn, and its last layers from all rows.
     """
-    folds = data.folds()
-    affine = data.affine_fit(folds)
+    blocks = data.blocks()
+    folds, affine = blocks.folds, data.affine_fit(blocks)
+    least = max(-(-members // len(folds)), min(members, 2))
+    trained = int(np.clip(members * _FULL_ENSEMBLE_ROWS // len(data.z), least, members))
     # The hidden layers learn what the affine fit leaves, so their effort goes to the curvature.
     lines = data.last_layers([HiddenLayers()] * len(folds), folds)
     left = np.array([data.y - mixture_at(*line, data.z)[0] for line in lines])
@@ -42,7 +46,7 @@ def fit_ensemble(
         data.z,
         left / (left.std(axis=1, keepdims=True) + 1e-6),
         [np.flatnonzero(~fold) for fold in folds],
-        members=members,
+        members=trained,
         widths=widths,
         activation="tanh",
         schedule=Schedule.of(len(data.z), epochs, batch_size),
@@ -52,7 +56,7 @@ def fit_ensemble(
     stride = max(len(data.z) // _CHECKPOINT_ROWS, 1)
 
     def by_fold(hidden: HiddenLayers) -> list[HiddenLayers]:
-        return [hidden.of_members(fold * members + np.arange(members)) for fold in range(len(folds))]
+        return [hidden.of_members(fold * trained + np.arange(trained)) for fold in range(len(folds))]
 
     def held_out_loss(hidden: HiddenLayers) -> float:
         models = zip(data.last_layers(by_fold(hidden), folds, stride), folds, strict=True)
@@ -61,8 +65,8 @@ def fit_ensemble(
 
     best = min((hidden_layers(layers, "tanh") for layers in training), key=held_out_loss)
     judged = data.judge(data.last_layers(by_fold(best), folds), folds)
-    hidden = best.of_members(np.arange(members) % len(folds) * members + np.arange(members))
-    curved = NetworkFit(hidden, fit_last_layer(hidden, data.z, data.y), folds, *judged)
+    hidden = best.of_members(np.arange(members) % len(folds) * trained + np.arange(members) // len(folds))
+    curved = NetworkFit(hidden, fit_last_layer(hidden, data.z, data.y), blocks, *judged)
 
     weights = np.minimum(_sufficient_weights(curved, affine), _supported_weights(curved, affine, data))
     chosen = _blend(weights, curved, affine) if weights.any() else affine
@@ -73,12 +77,12 @@ def fit_ensemble(
 
 def _sufficient_weights(curved: NetworkFit, affine: NetworkFit) -> np.ndarray:
     """For each output, the least weight λ of the networks in affine + λ (networks − affine) that is as good
-    as the best: within a standard error over blocks of time, and within a fifth of its squared error.
+    as the best: within a standard error over the blocks, and within a fifth of its squared error.
 
     A gain that comes and goes from block to block is a drift of the plant, and will not last.
     """
     errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
-    losses = np.array([block_means(each**2, curved.held) for each in errors])
+    losses = np.array([curved.blocks.means(each**2) for each in errors])
     best = np.take_along_axis(losses, losses.mean(axis=1, keepdims=True).argmin(axis=0)[None], axis=0)[0]
     excess = losses - best
     allowed = np.minimum(standard_error(excess, axis=1), best.mean(axis=0) / 5)
@@ -89,13 +93,18 @@ def _supported_weights(curved: NetworkFit, affine: NetworkFit, data: TrainingDat
     """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
 
     n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
-    a few of them does not carry over to the next.
+    a few of them does not carry over to the next. With runs, they count the rows whose errors differ.
     """
     errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
-    losses = np.array([(each[curved.held] ** 2).mean(axis=0) for each in errors]) + 1e-12
-    rows, memory = len(data.z), input_memory(data.z)
-    points = rows / memory if is_short_log(rows, memory) else rows
-    evidence = (points - data.z.shape[1] - 1) * (losses[0] / losses.min(axis=0) - 1)
+    losses = np.array([(each**2).mean(axis=0) for each in errors]) + 1e-12
+    rows = len(data.z)
+    # From 0 while the blocks are long enough as they are, to 1 when the inputs' memory alone fills one.
+    shortness = np.clip((BLOCK_MEMORIES * data.memory * BLOCKS / rows - 1) / (BLOCK_MEMORIES - 1), 0, 1)
+    if data.runs.any():
+        freedom = np.maximum(rows / memory(curved.errors) - data.z.shape[1] - 1, 1)
+    else:
+        freedom = rows / data.memory**shortness - data.z.shape[1] - 1
+    evidence = freedom * (losses[0] / losses.min(axis=0) - 1)
     return _BLENDS[abs(_BLENDS[:, None] - (1 - _CHANCE_F / np.maximum(evidence, _CHANCE_F))).argmin(axis=0)]
 
 

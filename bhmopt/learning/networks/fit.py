@@ -1,13 +1,16 @@
 """Tables → a Bayesian neural network, or the affine fit that it has to beat."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bhmopt.checks import whole_number
 from bhmopt.errors import LimitError, ModelError
+from bhmopt.learning.networks.assembly import assemble
 from bhmopt.learning.networks.data import TrainingData
+from bhmopt.learning.networks.ordering import ordered_rows
 from bhmopt.predictors.networks.network import Network
 
 MAX_WEIGHTS = 2_000_000  # beyond this, training on a CPU takes many minutes
@@ -18,6 +21,8 @@ def fit_bnn(
     X: Any,
     Y: Any,
     *,
+    runs: Any = None,
+    time: Any = None,
     method: str = "ensemble",
     hidden: Sequence[int] | None = None,
     members: int | None = None,
@@ -30,13 +35,18 @@ def fit_bnn(
     units: Mapping[str, Any] | None = None,
     seed: int | None = 0,
 ) -> Network:
-    """Learn `Y` from `X`, whose rows are in time order, with a Bayesian neural network.
+    """Learn `Y` from `X` with a Bayesian neural network. The order of the rows does not matter.
+
+    `time` and `runs` each name a column of `X`, which is then no input, or hold a value for each row. With
+    `time` the rows are a log, which counts for its operating points and not its rows. An index of dates, and
+    a table from `System.mismatch`, bring their own. With `runs`, intervals describe a new run. Text columns
+    are categorical inputs. Wild rows are left out, and listed in `suspect_rows`.
 
     `method="ensemble"` trains `members` (5) tanh networks with `hidden` units (32, 16; more above four
     outputs), each with an exact Bayesian last layer. A noise term, which may vary with the inputs, is
-    calibrated on held-out blocks of time. An output on which the networks do not clearly beat an affine fit
-    there falls back to that fit, and is listed in `affine_outputs`. A log whose inputs move slowly counts for
-    its operating points and not its rows, so shuffle a designed table that is not in time order.
+    calibrated on held-out rows. An output on which the networks do not clearly beat an affine fit there falls
+    back to that fit, and is listed in `affine_outputs`. Up to a fifth of the rows are reserved for a
+    controller's `risk=`, and are not learned.
 
     `method="variational"` is that of Bao et al.: a plain ELU network with `hidden` (32, 32, 32) units hands
     its weights to one whose `variational_layers` (by position; the last, -1) have independent Gaussian
@@ -52,9 +62,9 @@ def fit_bnn(
     ensemble = method == "ensemble"
     if ensemble and not (variational_layers is None and prior is None and noise_sd is None):
         raise ModelError("variational_layers, prior and noise_sd belong to method='variational'.")
-    data = TrainingData.of(X, Y, positive, units)
+    rows = ordered_rows(X, Y, runs, time)
     if hidden is None:
-        last = int(np.clip(4 * data.y.shape[1], 16, 64))
+        last = int(np.clip(4 * rows.y.shape[1], 16, 64))
         hidden = (2 * last, last) if ensemble else (32, 32, 32)
     if np.ndim(hidden) != 1 or (ensemble and len(hidden) == 0):
         raise ModelError(f"hidden must list the units of each layer, such as (32, 16), not {hidden!r}.")
@@ -65,31 +75,42 @@ def fit_bnn(
         if count is not None:
             whole_number(count, name, least=1)
 
-    _check_size([data.z.shape[1], *hidden, data.y.shape[1]], members)
+    _check_size([rows.x.shape[1], *hidden, rows.y.shape[1]], members)
+    rng = np.random.default_rng(seed)
     options: dict[str, Any] = {"widths": tuple(hidden), "members": members, "epochs": epochs}
-    options |= {"batch_size": batch_size, "rng": np.random.default_rng(seed)}
+    options |= {"batch_size": batch_size, "rng": rng}
     if ensemble:
         from bhmopt.learning.networks.ensemble import fit_ensemble
 
-        network = fit_ensemble(data, **options)
+        fit = partial(fit_ensemble, **options)
     else:
         from bhmopt.learning.networks.variational import fit_variational
 
-        network = fit_variational(data, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
+        fit = partial(fit_variational, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
+    network = assemble(rows, positive, units, fit, rng)
     # Pyomo's `value` follows every path through nested layers, which takes minutes from three layers on.
     return network.with_formulation("full" if len(hidden) > 2 else "reduced")
 
 
 def fit_affine(
-    X: Any, Y: Any, *, positive: bool | str | Sequence[str] = False, units: Mapping[str, Any] | None = None
+    X: Any,
+    Y: Any,
+    *,
+    runs: Any = None,
+    time: Any = None,
+    positive: bool | str | Sequence[str] = False,
+    units: Mapping[str, Any] | None = None,
 ) -> Network:
-    """Least squares on the inputs and a constant, with the noise term and calibration of `fit_bnn`.
+    """Least squares on the inputs and a constant, with the options and the noise term of `fit_bnn`.
 
-    This is the baseline that a network has to beat. It does not need torch.
+    This is the baseline that a network has to beat. It reserves no rows, and does not need torch.
     """
-    data = TrainingData.of(X, Y, positive, units)
-    affine = data.affine_fit(data.folds())
-    return data.network("affine", affine, affine=affine)
+
+    def fit(data: TrainingData) -> Network:
+        affine = data.affine_fit(data.blocks())
+        return data.network("affine", affine, affine=affine)
+
+    return assemble(ordered_rows(X, Y, runs, time), positive, units, fit)
 
 
 def _check_size(sizes: list[int], members: int) -> None:

@@ -4,10 +4,9 @@ import numpy as np
 
 from bhmopt.predictors.networks.layers import HiddenLayers, LastLayer, row_chunks, triangular
 
-# Prior precisions, relative to the noise's: next to none, and as much as one row gives.
-_FREE, _ONE_ROW = 1e-6, 1.0
+_FREE = 1e-6  # a prior precision, relative to the noise's, that only keeps the matrix invertible
 # The standard deviation of a standardised slope that the data say nothing about. Fitted ones are below 1.
-_UNSEEN_SLOPE = 3.0
+UNSEEN_SLOPE = 3.0
 _HIDDEN_PRECISIONS = 10.0 ** np.arange(-6, 4.5, 0.5)  # from noise-free data to units that add nothing
 
 
@@ -24,13 +23,15 @@ def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLa
     for rows in row_chunks(len(z)):
         features = hidden.features(z[rows])
         gram, cross = gram + features.mT @ features, cross + left[rows].T @ features
-    candidates, slope = (_HIDDEN_PRECISIONS, _ONE_ROW) if width else ([_FREE], _FREE)
-    precisions = np.array([[each] * width + [slope] * (affine - 1) + [_FREE] for each in candidates])
-    # Axes: member, candidate, then features or outputs.
+    candidates = _HIDDEN_PRECISIONS if width else [_FREE]
+    precisions = np.array([[each] * width + [_FREE] * affine for each in candidates])
     unseen = np.pad(unseen_directions(z), ((width, 1), (0, 0)))
-    root = np.linalg.cholesky(
-        gram[:, None] + len(z) * unseen @ unseen.T + precisions[:, :, None] * np.eye(width + affine)
-    )
+    gram = gram + len(z) * unseen @ unseen.T
+    if width:
+        # The slopes' prior is worth one row, and so says as little as the rows do where they hardly move.
+        gram[:, width:-1, width:-1] += np.cov(z, rowvar=False, ddof=0)
+    # Axes: member, candidate, then features or outputs.
+    root = np.linalg.cholesky(gram[:, None] + precisions[:, :, None] * np.eye(width + affine))
     inverse = np.linalg.inv(root)
     whitened = cross[:, None] @ inverse.mT
     freedom = max(len(z) - affine, 1)
@@ -45,7 +46,7 @@ def fit_last_layer(hidden: HiddenLayers, z: np.ndarray, y: np.ndarray) -> LastLa
     factor = factor * np.sqrt(variance[member, best, output])[..., None, None]
     # Such a slope turns about the rows' centre, which therefore stays as certain as it was.
     unseen[-1] = -z.mean(axis=0) @ unseen[width:-1]
-    unknown = np.broadcast_to(_UNSEEN_SLOPE * unseen, (*best.shape, *unseen.shape))
+    unknown = np.broadcast_to(UNSEEN_SLOPE * unseen, (*best.shape, *unseen.shape))
     return LastLayer(mean, triangular(np.concatenate([factor, unknown], axis=-1)))
 
 

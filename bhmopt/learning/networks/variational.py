@@ -16,7 +16,6 @@ from bhmopt.learning.networks.training import (
     train_variational,
 )
 from bhmopt.predictors.gp import numbers_by_name
-from bhmopt.predictors.networks.holdout import held_out_folds
 from bhmopt.predictors.networks.layers import LastLayer, Noise
 from bhmopt.predictors.networks.network import Network
 
@@ -39,7 +38,8 @@ def fit_variational(
     given = (
         None if noise_sd is None else numbers_by_name(noise_sd, data.signature.outputs, "noise_sd", above=0)
     )
-    folds = held_out_folds(len(data.z), cross_fit=False)
+    folds = data.blocks().folds[:1]
+    blocks = replace(data.blocks(), folds=folds)
     rows = np.flatnonzero(~folds[0])
     schedule = Schedule.of(len(data.z), epochs, batch_size)
     shared: dict[str, Any] = {"activation": "elu", "schedule": schedule, "rng": rng}
@@ -63,11 +63,11 @@ def fit_variational(
     mean, std = (np.insert(part[-1], gaps, 0.0, axis=1).mT.repeat(count, axis=0) for part in (means, stds))
     last = LastLayer(mean, std[..., None] * np.eye(std.shape[-1]))
 
-    fit = NetworkFit(hidden, last, folds, *data.judge([(hidden, last)], folds))
-    network = data.network("variational", fit, affine=data.affine_fit(folds), curved=fit)
+    fit = NetworkFit(hidden, last, blocks, *data.judge([(hidden, last)], folds))
+    network = data.network("variational", fit, affine=data.affine_fit(blocks), curved=fit)
     if given is None:
         return network
-    scores = (fit.errors / np.sqrt(fit.variance + (given / data.y_scale) ** 2))[fit.held]
+    scores = (fit.errors / np.sqrt(fit.variance + (given / data.y_scale) ** 2))[blocks.held]
     noise = Noise(given, 0 * network.noise.slopes, np.eye(len(given)))
     return replace(network, noise=noise, held_out_scores=scores)
 
@@ -82,5 +82,5 @@ def _positions(layers: Sequence[int], depth: int) -> list[int]:
 
 def _prior(prior: tuple[float, float, float]) -> ScaleMixture:
     if np.shape(prior) != (3,) or not (0 <= prior[0] <= 1 and all(0 < std < np.inf for std in prior[1:])):
-        raise ModelError(f"prior must be (π, σ₁, σ₂) with π from 0 to 1 and positive σ, not {prior!r}.")
+        raise ModelError(f"prior must be a fraction from 0 to 1 and two positive widths, not {prior!r}.")
     return ScaleMixture(*prior)

@@ -1,6 +1,6 @@
-"""Blocks of time that training never sees, and the noise term that is calibrated on them."""
+"""Blocks of rows that are held out together, and the noise term that is calibrated on them."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
@@ -9,8 +9,7 @@ from bhmopt.predictors.networks.layers import Noise
 
 FOLDS = 5  # each model then trains on 80% of the rows, and errs little more than the final one
 BLOCKS = 20  # four to a fold, so that a fold samples the whole log
-#: Below this many rows every fold is held out in turn. From here on, one fold is enough.
-CROSS_FIT_ROWS = 1000
+BLOCK_MEMORIES = 3  # a block that lasts this many autocorrelation times is mostly unlike its neighbours
 _NOISE_ROWS = 20_000  # enough to give a noise level to 0.5%
 _SLOPE_PENALTIES = (300.0, 30.0, 3.0)  # prior standard deviations of log σ's slopes from 0.06 to 0.6
 # Varying noise must gain this much held-out log likelihood, and a standard error, over constant noise.
@@ -18,70 +17,64 @@ _CLEAR_GAIN = 2.0
 _LEAST_NOISE = 1e-6  # of an output's spread: the resolution of the networks' single precision
 
 
-def time_blocks(rows: int) -> np.ndarray:
-    """The block of each row, counted back from the newest."""
-    # Short blocks would leave each row's neighbours in training.
-    blocks = BLOCKS if rows >= 10 * BLOCKS else min(BLOCKS // 2, rows)
-    return (np.arange(rows) * blocks // rows)[::-1]
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Each row's block, numbered from 0, and masks of the folds that the blocks are dealt into."""
 
+    labels: np.ndarray
+    folds: list[np.ndarray]
 
-def held_out_folds(rows: int, *, cross_fit: bool) -> list[np.ndarray]:
-    """Masks that each hold out a fifth of the rows, in blocks of time.
+    @classmethod
+    def of(cls, labels: np.ndarray) -> "Blocks":
+        return cls(labels, [labels % FOLDS == fold for fold in range(min(FOLDS, labels.max() + 1))])
 
-    A single fold is the newest tenth, which shows drift, and two earlier blocks, in case the table is sorted.
-    """
-    blocks = time_blocks(rows)
-    if cross_fit:
-        return [blocks % FOLDS == fold for fold in range(min(FOLDS, rows))]
-    return [np.isin(blocks, (0, 1, 8, 14) if blocks.max() >= 14 else (0, 5))]
+    @classmethod
+    def consecutive(cls, rows: int, memory: float = 1.0) -> "Blocks":
+        """Stretches of rows, counted back from the newest. A slow log has longer ones, down to one a fold."""
+        length = max(np.clip(BLOCK_MEMORIES * memory, rows / BLOCKS, rows / FOLDS), 1)
+        return cls.of((np.arange(rows)[::-1] / length).astype(int))
 
+    @property
+    def held(self) -> np.ndarray:
+        return np.any(self.folds, axis=0)
 
-def is_short_log(rows: int, memory: float) -> bool:
-    """Whether the inputs take longer to move on than a block lasts, so that its neighbours give it away."""
-    return bool(memory > rows / (time_blocks(rows).max() + 1))
-
-
-def calibration_folds(rows: int, memory: float) -> list[np.ndarray]:
-    """The folds that judge a fit. A short log is cut into five unbroken stretches."""
-    if not is_short_log(rows, memory):
-        return held_out_folds(rows, cross_fit=rows < CROSS_FIT_ROWS)
-    stretches = (np.arange(rows) * FOLDS // rows)[::-1]
-    return [stretches == fold for fold in range(FOLDS)]
-
-
-def block_means(values: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """The mean of `values` (rows, outputs) in each block of time that is `held` out."""
-    blocks = time_blocks(len(values))
-    return np.array([values[blocks == block].mean(axis=0) for block in np.unique(blocks[held])])
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """The mean of `values` (rows, ...) in each held-out block, weighted so that short ones count less."""
+        held = self.held
+        labels, centre = self.labels[held], values[held].mean(axis=0)
+        sums = np.zeros((labels.max() + 1, *values.shape[1:]))
+        np.add.at(sums, labels, values[held] - centre)
+        present = np.unique(labels)
+        return centre + sums[present] * len(present) / len(labels)
 
 
 def standard_error(blocks: np.ndarray, axis: int = 0) -> np.ndarray:
-    return blocks.std(axis=axis, ddof=1) / np.sqrt(blocks.shape[axis])
+    return blocks.std(axis=axis) / np.sqrt(max(blocks.shape[axis] - 1, 1))
 
 
 def calibrated_noise(
     z: np.ndarray,
     errors: np.ndarray,
     model_variance: np.ndarray,
-    folds: Sequence[np.ndarray],
+    blocks: Blocks,
     residuals: np.ndarray,
 ) -> tuple[Noise, np.ndarray]:
-    """The noise under which `errors` ~ N(0, model_variance + σ(z)²), and the held-out rows' scores.
+    """The noise under which `errors` ~ N(0, model_variance + σ(z)²), and that variance at each row.
 
-    Outside `folds` the errors are those of training rows: they help to shape σ, but do not set its level.
+    Outside the folds the errors are those of training rows: they help to shape σ, but do not set its level.
     The final model's own `residuals` are the least that the noise can be.
     """
-    features, held = Noise.features(z), np.any(folds, axis=0)
-    fits = [_fit_output(features, e**2, v, folds) for e, v in zip(errors.T, model_variance.T, strict=True)]
+    features, held = Noise.features(z), blocks.held
+    fits = [_fit_output(features, e**2, v, blocks) for e, v in zip(errors.T, model_variance.T, strict=True)]
     levels, slopes, shapes = (np.array(part).T for part in zip(*fits, strict=True))
     # The level is itself uncertain, with few rows or a plant that drifts: add its standard error.
-    blocks = block_means(errors**2 / (model_variance + (levels * shapes) ** 2), held)
-    levels = levels * np.sqrt(1 + standard_error(blocks))
+    ratios = blocks.means(errors**2 / (model_variance + (levels * shapes) ** 2))
+    levels = levels * np.sqrt(1 + standard_error(ratios))
     # A fold that extrapolates has a model variance that can hide the noise.
     least = np.sqrt(((residuals / np.exp(features @ slopes)) ** 2).mean(axis=0))
     levels = np.maximum(levels, least)
-    scores = (errors / np.sqrt(model_variance + (levels * shapes) ** 2))[held]
-    return Noise(levels, slopes, _correlation(scores)), scores
+    total = model_variance + (levels * shapes) ** 2
+    return Noise(levels, slopes, _correlation((errors / np.sqrt(total))[held])), total
 
 
 def _correlation(scores: np.ndarray) -> np.ndarray:
@@ -92,11 +85,11 @@ def _correlation(scores: np.ndarray) -> np.ndarray:
 
 
 def _fit_output(
-    features: np.ndarray, squares: np.ndarray, variance: np.ndarray, folds: Sequence[np.ndarray]
+    features: np.ndarray, squares: np.ndarray, variance: np.ndarray, blocks: Blocks
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """One output's level and slopes, and σ / level at each row from slopes that were fitted without it."""
     design = np.column_stack([np.ones(len(features)), features])
-    held = np.any(folds, axis=0)
+    held = blocks.held
 
     def fit(rows: np.ndarray, penalty: float | None, offset: np.ndarray | None = None) -> np.ndarray:
         chosen = np.flatnonzero(rows)[:: max(rows.sum() // _NOISE_ROWS, 1)]
@@ -108,11 +101,11 @@ def _fit_output(
     def trial(penalty: float | None) -> tuple[np.ndarray, float, np.ndarray]:
         log_shape = np.zeros(len(design))
         if penalty is not None:
-            for fold in folds:
+            for fold in blocks.folds:
                 log_shape[fold] = (features[fold] - features.mean(axis=0)) @ fit(~fold, penalty)[1:]
         level = fit(held, None, log_shape)[0]
         total = variance + np.exp(2 * (level + log_shape))
-        return block_means((np.log(total) + squares / total) / 2, held), level, log_shape
+        return blocks.means((np.log(total) + squares / total) / 2), level, log_shape
 
     trials = {penalty: trial(penalty) for penalty in (None, *(_SLOPE_PENALTIES if features.size else ()))}
 

@@ -18,7 +18,7 @@ def test_it_reaches_the_noise_with_honest_intervals(method, request, curved_data
     assert (((network.predict(X).mean - Y) ** 2).mean() ** 0.5 < 0.112).all()
     assert coverage(network, X, Y).between(0.86, 0.94).all()
     assert network.noise.correlation[0, 1] == pytest.approx(0.6, abs=0.1)
-    assert network.held_out_scores.shape == (300, 2)
+    assert network.conformal_scores.shape == (272, 2)
     assert network.held_out_scores.std(axis=0) == pytest.approx([1, 1], abs=0.1)
 
 
@@ -28,8 +28,11 @@ def test_an_output_that_is_affine_falls_back_and_says_so(ensemble, curved_data):
     X, Y = curved_data(1500)
     design = np.c_[X, np.ones(len(X))]
     line = design @ np.linalg.lstsq(design, Y.straight)[0]
-    for network in (ensemble, bo.fit_affine(X, Y)):
-        assert network.predict(X).mean.straight.to_numpy() == pytest.approx(line, abs=1e-6)
+    assert bo.fit_affine(X, Y).predict(X).mean.straight.to_numpy() == pytest.approx(line, abs=1e-6)
+    # The network's line is fitted without its reserved rows.
+    mean = ensemble.predict(X).mean.straight.to_numpy()
+    assert mean == pytest.approx(design @ np.linalg.lstsq(design, mean)[0], abs=1e-9)
+    assert mean == pytest.approx(line, abs=0.01)
 
 
 def test_the_affine_fit_has_the_least_squares_covariance():
@@ -48,7 +51,7 @@ def test_fifty_rows_are_enough_for_a_curve(sort, coverage):
     network = bo.fit_bnn(X[:50], Y[:50], epochs=300)
     assert (network.predict(X[50:]).mean.y - Y.y[50:]).std() < 0.13
     assert 0.8 < coverage(network, X[50:], Y[50:]).y < 0.98
-    assert len(network.held_out_scores) == 50
+    assert len(network.held_out_scores) + len(network.conformal_scores) == 50
 
 
 def test_noise_follows_the_inputs_only_when_it_varies(ensemble):
@@ -61,15 +64,17 @@ def test_noise_follows_the_inputs_only_when_it_varies(ensemble):
 
 def test_scores_are_in_time_order_and_end_with_the_newest_rows(curved_data):
     X, Y = curved_data(2000)
-    Y.iloc[-3, 1] += 5
-    scores = bo.fit_affine(X, Y).held_out_scores[:, 1]
-    assert scores.argmax() == len(scores) - 3
+    Y.iloc[-3, 1] = 3 * (X.iloc[-3, 0] - 350) / 50 - X.iloc[-3, 1] + 0.42
+    for table, time in ((slice(None), None), (slice(None, None, -1), np.arange(2000)[::-1])):
+        scores = bo.fit_affine(X[table], Y[table], time=time).held_out_scores[:, 1]
+        assert scores.argmax() == len(scores) - 3
 
 
-def test_the_spread_grows_with_the_distance_beyond_the_data(ensemble, curved_data):
-    T = curved_data(1500)[0]["T (K)"]
+def test_the_spread_grows_with_the_distance_beyond_the_data(ensemble):
+    box, centre, scale = ensemble.extrapolation, ensemble.centre[0], ensemble.scale[0]
+    assert centre + scale * np.r_[box.low[0], box.high[0]] == pytest.approx([300, 400], abs=0.3)
     distance = np.array([0.5, 2, 10])
-    X = {"T (K)": np.r_[T.max() + distance * T.std(), T.min() - distance * T.std()], "flow": np.ones(6)}
+    X = {"T (K)": centre + scale * np.r_[box.high[0] + distance, box.low[0] - distance], "flow": np.ones(6)}
     std = ensemble.predict(X, noise=False).std
     least = np.outer(np.tile(distance, 2), ensemble.held_out_rmse["affine"])
     assert (std.bent > least[:, 0]).all()

@@ -7,8 +7,12 @@ from scipy.signal import lfilter
 
 import bhmopt as bo
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
-from bhmopt.predictors.networks.holdout import calibration_folds
+from bhmopt.predictors.networks.holdout import Blocks
 from models.plasma_jet_plant import generate_log, mismatch_data
+
+
+def timed(X):
+    return X.set_axis(pd.to_timedelta(X.index, unit="s"))
 
 
 def held_log(rows, seed, hold=60):
@@ -17,7 +21,7 @@ def held_log(rows, seed, hold=60):
     u, v, disturbance = rng.normal(size=(3, rows // hold + 1)).repeat(hold, axis=1)[:, :rows]
     state = lfilter([0.05], [1, -0.95], u - v)
     y = state + u + 0.3 * disturbance + rng.normal(0, 0.1, rows)
-    return pd.DataFrame({"state": state, "u": u, "v": v}), pd.DataFrame({"y": y})
+    return timed(pd.DataFrame({"state": state, "u": u, "v": v})), timed(pd.DataFrame({"y": y}))
 
 
 def heater_log(power, seed):
@@ -25,7 +29,7 @@ def heater_log(power, seed):
     lagged = lfilter([0, 0.5], [1, -0.5], lfilter([0.05], [1, -0.94], power))
     T = lagged + np.random.default_rng(seed).normal(0, 0.1, len(power))
     X = pd.DataFrame({"T": T, "Q": power, "previous Q": np.r_[0, power[:-1]]})
-    return X[:-1], pd.DataFrame({"rise": np.diff(T)})
+    return timed(X[:-1]), timed(pd.DataFrame({"rise": np.diff(T)}))
 
 
 def error_ratio(network, line, X, Y):
@@ -48,7 +52,7 @@ def test_sort_keys_and_constants_are_no_memory_and_hide_none():
 
 @pytest.mark.parametrize("rows", [400, 1200])
 def test_a_short_log_is_held_out_in_unbroken_stretches(rows):
-    folds = calibration_folds(rows, memory=100)
+    folds = Blocks.consecutive(rows, memory=100).folds
     assert (np.sum(folds, axis=0) == 1).all()
     assert all((np.diff(np.flatnonzero(fold)) == 1).all() for fold in folds)
 
@@ -65,11 +69,24 @@ def test_the_affine_fit_covers_after_a_few_operating_points(coverage):
     logs = (held_log(3000, seed) for seed in range(20))
     covered = [coverage(bo.fit_affine(X[:400], Y[:400]), X[400:], Y[400:]).y for X, Y in logs]
     assert 0.88 <= np.mean(covered) <= 0.98
+    # Seven points leave three degrees of freedom, where an exact interval's tenth percentile is 0.70.
+    assert np.quantile(covered, 0.1) >= 0.7
+
+
+def test_a_log_with_no_time_is_named_and_widened_between_its_operating_points(coverage):
+    covered = []
+    for seed in range(10):
+        X, Y = (table.reset_index(drop=True) for table in held_log(3000, seed))
+        line = bo.fit_affine(X[:400], Y[:400])
+        assert any("pass time=" in finding for finding in line.findings)
+        assert line.predict(X[:400]).std.y.median() < 0.4
+        covered.append(coverage(line, X[400:], Y[400:]).y)
+    assert np.mean(covered) >= 0.75
 
 
 def test_fifty_rows_of_the_jet_give_honest_intervals(coverage):
     X, Y = mismatch_data(generate_log(450, seed=2))
-    assert coverage(bo.fit_bnn(X[:50], Y[:50], epochs=300), X[50:], Y[50:]).min() >= 0.75
+    assert coverage(bo.fit_bnn(X[:50], Y[:50], time=range(50), epochs=300), X[50:], Y[50:]).min() >= 0.75
 
 
 @pytest.mark.parametrize("seed", [0, 10])

@@ -1,0 +1,124 @@
+"""From a user's rows to a finished network: wild rows out, some rows reserved, and the findings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bhmopt.errors import DataError
+from bhmopt.learning.networks.autocorrelation import input_memory
+from bhmopt.learning.networks.data import TrainingData
+from bhmopt.learning.networks.excitation import unexplored_directions
+from bhmopt.learning.networks.ordering import OrderedRows
+from bhmopt.learning.networks.screening import screen, standardised, wild_errors
+from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS
+from bhmopt.predictors.networks.network import Network
+from bhmopt.predictors.signature import Signature
+from bhmopt.tables import positive_outputs
+
+# A large table can spare a fifth of its rows. One of 150 rows spares a tenth, which costs it about 3% in
+# error, and so does a log of 50 operating points.
+_RESERVED_SHARE, _HALF_SHARE_ROWS, _FULL_SHARE_POINTS = 0.2, 150, 100
+# A second fit is worth its time if it changes the errors' variance, or the rows, by this share.
+_REFIT_VARIANCE, _REFIT_ROWS = 0.1, 0.002
+_SLOW = 4.0  # rows of memory, which independent inputs do not show by chance
+
+
+def assemble(
+    rows: OrderedRows,
+    positive: bool | str | Sequence[str],
+    units: Mapping[str, Any] | None,
+    fit: Callable[[TrainingData], Network],
+    rng: np.random.Generator | None = None,
+) -> Network:
+    """`fit` the sound rows. With `rng`, some are reserved for conformal scores, and never seen by `fit`."""
+    options: dict[str, Any] = {"log_outputs": positive_outputs(positive, rows.y), "levels": rows.levels}
+    signature = Signature.of(rows.x, list(rows.y), units=units, **options)
+    inputs, y = rows.x.to_numpy(), signature.linked(rows.y)
+    x = signature.with_indicators(inputs)
+    _check_rows(*x.shape)
+    wild, certain = screen(x, y, rows.sequential)
+    z = standardised(x, ~wild)[0]
+    reserved = np.zeros(len(x), dtype=bool) if rng is None else _reserved(z[~wild], rows, rng)
+
+    def fitted(used: np.ndarray) -> tuple[Network, np.ndarray, np.ndarray]:
+        """The network, and every row's score and standard deviation, held out wherever possible."""
+        network = fit(TrainingData.of(signature, x[used], y[used], rows.runs[used], rows.timed))
+        mean, std = network.linked_moments(inputs)
+        scores = (y - mean) / std
+        if len(network.held_out_scores) == used.sum():
+            scores[used] = network.held_out_scores
+        return network, scores, std
+
+    network, scores, std = fitted(~wild & ~reserved)
+    if rng is not None:
+        # A trained network sees finer detail than the pilot fit did.
+        found, rest = certain.copy(), ~certain
+        found[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
+        if _worth_refitting(wild[~reserved], found[~reserved], scores[~reserved]):
+            wild = found
+            network, scores, std = fitted(~wild & ~reserved)
+        wild = np.where(reserved, found, wild)
+
+    used = ~wild & ~reserved
+    # An affine fit chooses nothing by its held-out rows, so their scores serve as they are.
+    scored = reserved if rng is not None else np.ones(len(x), dtype=bool)
+    conformal = network.measured_scores(inputs[scored], scores[scored])
+    if rows.runs.any() and (reserved & ~wild).any():
+        # Reserved rows come from runs that the network knows, and may flatter it.
+        ratio = (network.held_out_scores**2).mean(axis=0) / (scores[reserved & ~wild] ** 2).mean(axis=0)
+        conformal = conformal * np.sqrt(np.fmax(ratio, 1))
+
+    held_out, given = network.held_out_scores, np.argsort(rows.positions[used])
+    if not rows.timed and len(held_out) == used.sum():
+        held_out = held_out[given]
+    return replace(
+        network,
+        signature=Signature.of(rows.x[~wild], list(rows.y), units=units, **options),
+        held_out_scores=held_out,
+        reserved_scores=conformal,
+        suspects=rows.x.index[wild][np.argsort(rows.positions[wild])],
+        unexplored=unexplored_directions(network.standardised(inputs[used]), signature),
+        notes=() if rows.sequential else _undeclared_log(x[used][given], y[used][given]),
+    )
+
+
+def _check_rows(rows: int, inputs: int) -> None:
+    # Four fifths of the rows must leave an affine fit a degree of freedom.
+    least = max(6, (5 * (inputs + 2) + 3) // 4)
+    if rows < least:
+        raise DataError(
+            f"With {inputs} inputs it takes at least {least} rows to fit and check even an affine "
+            f"model, but there are {rows}. Gather more, or use a physics model with bo.calibrate."
+        )
+
+
+def _reserved(z: np.ndarray, rows: OrderedRows, rng: np.random.Generator) -> np.ndarray:
+    """Rows at random or, from a log, stretches of time that are long enough not to be given away."""
+    total, slowness = len(rows.x), input_memory(z) if rows.timed else 1.0
+    share = _RESERVED_SHARE * total / (total + _HALF_SHARE_ROWS)
+    count = int(total * share * (min(total / slowness / _FULL_SHARE_POINTS, 1) if slowness > 1 else 1))
+    if not rows.timed:
+        # The inputs join the seed, or the default seed would reserve the same ranks of every table.
+        return np.random.default_rng([rng.integers(2**32), int(10 * np.sum(z**4))]).permutation(total) < count
+    stretches = int(np.clip(count / (BLOCK_MEMORIES * slowness), 1, BLOCKS))
+    phase = (np.arange(total) + 0.5) * stretches / total % 1
+    return np.argsort(np.argsort(np.abs(phase - 0.5))) < count
+
+
+def _worth_refitting(before: np.ndarray, after: np.ndarray, scores: np.ndarray) -> bool:
+    missed, sound = ((scores[rows] ** 2).sum(axis=0) for rows in (after & ~before, ~after))
+    return bool((missed > _REFIT_VARIANCE * sound).any() or (before & ~after).mean() > _REFIT_ROWS)
+
+
+def _undeclared_log(x: np.ndarray, y: np.ndarray) -> tuple[str, ...]:
+    """The finding for rows that move slowly in the order given, and are not just sorted."""
+    steps = np.diff(np.c_[x, y], axis=0)
+    is_sorted = ((steps > 0).any(axis=0) != (steps < 0).any(axis=0)).any()
+    if is_sorted or input_memory(standardised(x)[0]) < _SLOW:
+        return ()
+    return (
+        "The inputs move slowly from row to row, as in a log, but the rows were fitted as independent "
+        "measurements. If they are a log, pass time=, or the intervals may be too narrow.",
+    )
