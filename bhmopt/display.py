@@ -4,6 +4,8 @@ from html import escape
 
 import pandas as pd
 
+from bhmopt.errors import printable
+
 
 class Report:
     """Gives `repr` and notebook HTML to a class that describes itself in lines and tables.
@@ -15,10 +17,11 @@ class Report:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n".join(
+        parts = (
             part if isinstance(part, str) else part.to_string(max_rows=20, float_format=_figure)
             for part in self._report()
         )
+        return printable("\n".join(parts))
 
     def _repr_html_(self) -> str:
         return "".join(

@@ -1,8 +1,8 @@
 """The errors that bhmopt raises. Each message says what happened, to what, and what to try."""
 
-from bhmopt.solver.errors import BhmoptError, SolveError
+from bhmopt.solver.errors import BhmoptError, SolveError, printable
 
-__all__ = ["BhmoptError", "DataError", "FitError", "LimitError", "ModelError", "SolveError"]
+__all__ = ["BhmoptError", "DataError", "FitError", "LimitError", "ModelError", "SolveError", "printable"]
 
 
 class DataError(BhmoptError, ValueError):
