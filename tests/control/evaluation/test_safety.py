@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import bhmopt as bo
+from models.plasma_jet_plant import generate_log
 from tests.control.helpers import JET, JET_TREE, known, scalar_system, tank_plant
 
 LIMITED = scalar_system((None, 1))
@@ -43,8 +44,11 @@ def test_the_multiplier_is_the_conformal_order_statistic():
 
 def test_a_network_brings_its_own_held_out_rows(jet_network):
     risk = bo.ScenarioTreeMPC(JET, jet_network, risk=0.05, **JET_TREE).risk
-    misses = np.abs(jet_network.held_out_scores) > list(risk.multipliers.values())
-    assert 0.03 < misses.any(axis=1).mean() <= 0.05
+    X, Y = JET.mismatch(generate_log(3000, seed=5), states=["Ts", "Tg"])
+    fresh = jet_network.predict(X)
+    misses = (Y - fresh.mean).abs() > fresh.std * pd.Series(risk.multipliers)
+    # From 370 reserved rows, the share varies by about 0.012 from fit to fit.
+    assert 0.02 < misses.any(axis=1).mean() < 0.075
     with pytest.raises(bo.DataError, match="held-out rows"):
         bo.ScenarioTreeMPC(JET, jet_network, risk=1e-6, **JET_TREE)
 
