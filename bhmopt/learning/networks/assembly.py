@@ -101,7 +101,8 @@ def _reserved(z: np.ndarray, rows: OrderedRows, rng: np.random.Generator) -> np.
     count = int(total * share * (min(total / slowness / _FULL_SHARE_POINTS, 1) if slowness > 1 else 1))
     if not rows.timed:
         # The inputs join the seed, or the default seed would reserve the same ranks of every table.
-        return np.random.default_rng([int(rng.integers(2**32)), int(10 * np.sum(z**4))]).permutation(total) < count
+        seed = [int(rng.integers(2**32)), int(10 * np.sum(z**4))]
+        return np.random.default_rng(seed).permutation(total) < count
     stretches = int(np.clip(count / (BLOCK_MEMORIES * slowness), 1, BLOCKS))
     phase = (np.arange(total) + 0.5) * stretches / total % 1
     return np.argsort(np.argsort(np.abs(phase - 0.5))) < count

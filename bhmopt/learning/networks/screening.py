@@ -80,9 +80,21 @@ def wild_errors(
     doubtful = false_discovery_control(chance, axis=None).reshape(size.shape) < _FALSE_DISCOVERIES
     # One step of a coarse sensor is not wild, however seldom it takes one.
     step = [np.diff(np.unique(column), append=np.inf).min() for column in y.T]
-    least = np.maximum(_LEAST_ERROR * _robust_scale(np.abs(y - np.median(y, axis=0))), 1.5 * np.array(step))
-    wild = unshared(np.abs(errors), doubtful & (np.abs(errors) > least), z, sequential)
+    spread = _robust_scale(np.abs(y - np.median(y, axis=0)))
+    doubtful &= np.abs(errors) > 1.5 * np.array(step)
+    if len(rows := np.flatnonzero(doubtful.any(axis=1))):
+        # Where rows are sparse a fit's own error grows, about as the cube of their spacing.
+        least = np.clip(_LEAST_ERROR * _sparseness(z, rows) ** 3, _LEAST_ERROR, 1)
+        doubtful[rows] &= np.abs(errors[rows]) > least[:, None] * spread
+    wild = unshared(np.abs(errors), doubtful, z, sequential)
     return wild & ~_at_one_edge(wild, z)
+
+
+def _sparseness(z: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The distance from `rows` to their fourth nearest neighbours, over that of a typical row."""
+    tree, rank = KDTree(z), [min(5, len(z))]
+    typical = np.median(tree.query(z[:: len(z) // 200 + 1], rank)[0])
+    return tree.query(z[rows], rank)[0][:, 0] / (typical + 1e-12)
 
 
 def _at_one_edge(wild: np.ndarray, z: np.ndarray) -> np.ndarray:
