@@ -11,7 +11,7 @@ import pyomo.environ as pyo
 from bhmopt.decisions.block import UncertainBlock
 from bhmopt.decisions.source import require_predictor
 from bhmopt.errors import DataError, ModelError
-from bhmopt.expressions.units import magnitude, units_of
+from bhmopt.expressions.units import conversion, magnitude, pint_unit, units_of
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.process import Process, check_rows
@@ -92,10 +92,9 @@ class Surrogate:
 def _conversion(variable: Any, unit: str | None, label: str) -> tuple[float, float]:
     """Slope and offset that take the variable's value to the predictor's `unit`."""
     own = units_of(variable)
-    if own is None:
+    if own is None or unit is None:
         return 1.0, 0.0
-    one, two = (pyo.value(magnitude(size * own, unit, role=f"the output {label!r}")) for size in (1, 2))
-    return two - one, 2 * one - two
+    return conversion(pint_unit(own), unit, f"the output {label!r}")
 
 
 def from_pysmo(

@@ -1,6 +1,8 @@
 """A predictor's uncertain outputs as a Pyomo block, with risk measures of them."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,8 @@ from bhmopt.decisions.source import Source, Surveys, require_predictor
 from bhmopt.decisions.tracing import trace_outputs
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, Formula
+from bhmopt.expressions.algebra import ancestors, is_number
+from bhmopt.expressions.units import difference_unit, pint_unit, pyomo_unit
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
 
@@ -52,6 +56,7 @@ class UncertainBlockData(BlockData):
     def std(self, output: Function) -> Any:
         """The standard deviation of an output, from parameters, discrepancy and noise together."""
         formula, units = self._trace(output, "std")
+        units = units if is_number(units) else pyomo_unit(difference_unit(pint_unit(units)))
         return self._declare(measures.Std(formula), units)
 
     def quantile(self, function: Function, *, level: float) -> Any:
@@ -110,26 +115,49 @@ class UncertainBlockData(BlockData):
             raise ModelError(f"sense must be pyo.minimize or pyo.maximize, not {sense!r}.")
         if self.extensive and not self.extensive.is_additive:
             raise ModelError("With combine=, the extensive form offers expectation and mean, not recourse.")
-        block = BlockAlgebra(self).add("second_stage", pyo.Block())
-        try:
+        with self._declaring():
+            block = BlockAlgebra(self).add("second_stage", pyo.Block())
             return Recourse(self, block, rule, int(sense), scenarios, sample)
-        except BaseException:
-            self.del_component(block)
-            raise
 
     def check(self) -> pd.DataFrame:
         """Compare each measure with the whole posterior at the current point.
 
         `error` is relative to the value or, for a probability, to the risk. `ok` says that it is
-        within 0.1% (1% of the risk), and that the slopes agree too.
+        within 0.1% (1% of the risk), that the slopes agree too, and that a sample of the predictor does.
         """
-        return assessment_table({risk: risk.assess() for risk in self.risks.values()})
+        self.require_unscaled()
+        found = {risk: risk.assess() for risk in self.risks.values()}
+        for risk in found:
+            if (
+                isinstance(risk, CompactRisk)
+                and not risk.selection.sampled(found[risk].whole_posterior, found[risk].scale).agrees
+            ):
+                found[risk] = replace(found[risk], settled=False)
+        return assessment_table(found)
 
     def refine(self) -> None:
         """Choose the scenarios again, in place, so that they are exact at the current point."""
+        self.require_unscaled()
+        try:
+            for risk in self.risks.values():
+                risk.match_here()
+                risk.rebuild()
+        except BaseException:
+            self.recover()
+            raise
+
+    def recover(self) -> None:
+        """After an interrupt, leave every measure whole: as it was, or rebuilt."""
         for risk in self.risks.values():
-            risk.match_here()
-            risk.rebuild()
+            risk.install()
+        self.initialize()
+
+    def require_unscaled(self) -> None:
+        if self._is_scaled() and not self._declared_scaled:
+            raise ModelError(
+                f"core.scale_model has changed what the inputs of '{self.name}' mean. Use bo.solve, "
+                "check and refine on the unscaled model: bhmopt_ipopt honours its scaling_factor Suffix."
+            )
 
     def initialize(self, *_: Any, **__: Any) -> None:
         """Set the block's own variables from the current inputs. IDAES's arguments are ignored."""
@@ -141,15 +169,31 @@ class UncertainBlockData(BlockData):
         """The expressions of a predictor with few members, which all measures share."""
         if self._shared is None:
             self.members = pyo.Block()
-            rows = np.arange(len(self.source.members))
+            rows = np.arange(len(self.source.weights))
             self._shared = self.source.expressions(rows, self.source.weights, BlockAlgebra(self.members))
         return self._shared
 
     def _connect(self, source: Source, extensive: tuple[int, Callable[..., Any] | None] | None) -> None:
-        self.source = source
+        self.source, self._declared_scaled = source, self._is_scaled()
         self.risks: dict[str, Risk] = {}
         self._shared = None
         self.extensive = ExtensiveForm(self, *extensive) if extensive else None
+
+    def _is_scaled(self) -> bool:
+        return any(hasattr(block, "component_scaling_factor_map") for block in ancestors(self))
+
+    @contextmanager
+    def _declaring(self) -> Iterator[None]:
+        """A declaration that fails, or is interrupted, leaves no components."""
+        self.require_unscaled()
+        before, shared, risks = set(self.component_map()), self._shared, dict(self.risks)
+        try:
+            yield
+        except BaseException:
+            self._shared, self.risks = shared, risks
+            for name in set(self.component_map()) - before:
+                self.del_component(name)
+            raise
 
     def _trace(self, function: Function, method: str) -> tuple[Formula, Any]:
         if isinstance(function, Recourse):
@@ -171,7 +215,8 @@ class UncertainBlockData(BlockData):
                 risk.initialize()
                 return risk.expression
         name = f"recourse_{kind}_{1 + sum(name.startswith(f'recourse_{kind}') for name in self.risks)}"
-        self.risks[name] = RecourseRisk(self, name, recourse, level)
+        with self._declaring():
+            self.risks[name] = RecourseRisk(self, name, recourse, level)
         return self.risks[name].expression
 
     def _declare(self, measure: measures.Measure, factor: Any) -> Any:
@@ -181,14 +226,15 @@ class UncertainBlockData(BlockData):
                 risk.initialize()
                 return risk.expression
         name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"
-        if self.extensive and isinstance(measure, measures.Expectation):
-            self.risks[name] = ExtensiveExpectation(self, name, factor, measure)
-        elif self.extensive and not self.extensive.is_additive:
+        on_nodes = self.extensive and isinstance(measure, measures.Expectation)
+        if self.extensive and not (on_nodes or self.extensive.is_additive):
             raise ModelError(
                 f"With combine=, the extensive form offers expectation and mean, not {measure.name}."
             )
-        else:
-            self.risks[name] = CompactRisk(self, name, factor, measure)
+        with self._declaring():
+            self.risks[name] = (ExtensiveExpectation if on_nodes else CompactRisk)(
+                self, name, factor, measure
+            )
         return self.risks[name].expression
 
 

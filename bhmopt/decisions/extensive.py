@@ -10,7 +10,7 @@ import pyomo.environ as pyo
 
 from bhmopt.decisions.integration.measures import Measure
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.risk import Formulation, Risk
 from bhmopt.decisions.source import current_point, current_values
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
@@ -35,9 +35,9 @@ class ExtensiveForm:
                 'formulation="extensive" needs a hybrid model with one output, and one discrepancy that all '
                 'draws share, as method="sequential" gives. The default formulation takes any predictor.'
             )
-        if len(self.source.members) * nodes > MAX_SCENARIOS:
+        if len(self.source.weights) * nodes > MAX_SCENARIOS:
             raise LimitError(
-                f"{len(self.source.members):,} samples × {nodes} nodes is over the extensive form's limit of "
+                f"{len(self.source.weights):,} samples × {nodes} nodes is over the extensive form's limit of "
                 f"{MAX_SCENARIOS:,} scenarios. Use fewer draws, or the default formulation."
             )
         self.is_additive = combine is None
@@ -52,7 +52,7 @@ class ExtensiveForm:
     def _declare(self) -> None:
         b, source = self.block, self.source
         self.xp = xp = BlockAlgebra(b)
-        b.samples, b.nodes = pyo.RangeSet(0, len(source.members) - 1), pyo.RangeSet(0, len(self.scores) - 1)
+        b.samples, b.nodes = pyo.RangeSet(0, len(source.weights) - 1), pyo.RangeSet(0, len(self.scores) - 1)
         b.sample_weight = pyo.Param(b.samples, initialize=dict(enumerate(source.weights.tolist())))
         b.node = pyo.Param(b.nodes, initialize=dict(enumerate((self.scores / math.sqrt(2)).tolist())))
         b.node_weight = pyo.Param(
@@ -77,7 +77,7 @@ class ExtensiveForm:
     def _parts(self, x: np.ndarray, xp: Any) -> tuple[Any, Any, np.ndarray]:
         hybrid = self.source.predictor
         gp = self.discrepancy.gaussians(x[:, : len(self.discrepancy.inputs)], None, xp)
-        eta = hybrid.glass_box_values(x, self.source.members, xp)[:, 0, 0]
+        eta = hybrid.glass_box_values(x, np.arange(len(self.source.weights)), xp)[:, 0, 0]
         return gp.mean.item(), xp.sqrt(gp.covariance(self.source.noise).item() + 1e-60), eta
 
     def _combined(self, eta: np.ndarray, delta: np.ndarray, xp: Any) -> np.ndarray:
@@ -104,7 +104,7 @@ class ExtensiveExpectation(Risk):
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         super().__init__(owner, name, factor, measure)
         formula = measure.formula
-        self.form, self.formula, self.xp = owner.extensive, formula, self.fresh_algebra()
+        self.form, self.xp = owner.extensive, BlockAlgebra(self.new_block())
         self.slacks: list[tuple[Formula, Any, Any]] = []
         y, leaves = objects(owner.y.values()), [objects([leaf]) for leaf in formula.leaves]
 
@@ -132,7 +132,8 @@ class ExtensiveExpectation(Risk):
         total = pyo.quicksum(
             owner.sample_weight[s] * owner.node_weight[j] * u for (s, j), u in self.u.items()
         )
-        self.expression.set_value(factor * (total / math.sqrt(math.pi)))
+        self.formulation = Formulation(self.xp.block, self.formula(total / math.sqrt(math.pi)))
+        self.install()
         self.initialize()
 
     @property
@@ -144,17 +145,18 @@ class ExtensiveExpectation(Risk):
             values = self._numbers(inside)
             assign(plus.values(), np.maximum(values, 0))
             assign(minus.values(), np.maximum(-values, 0))
-        assign(self.u.values(), self._numbers(self.formula))
+        assign(self.u.values(), self._numbers(self.measure.formula))
 
     def value(self) -> float:
-        return float(self.form.source.weights @ self._by_sample(self._numbers(self.formula)))
+        return float(self.form.source.weights @ self._by_sample(self._numbers(self.measure.formula)))
 
     def assess(self) -> Assessment:
-        weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.formula))
+        weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.measure.formula))
         value, in_model = weights @ by_sample, weights @ self._by_sample(current_values([*self.u.values()]))
-        error = abs(in_model - value) / (weights @ np.abs(by_sample) + 1e-300)
+        scale = float(weights @ np.abs(by_sample)) + 1e-300
+        error = abs(in_model - value) / scale
         return Assessment(
-            float(value), float(in_model), float(error), error < 1e-3, weights * (by_sample - value)
+            float(value), float(in_model), float(error), error < 1e-3, weights * (by_sample - value), scale
         )
 
     def _numbers(self, formula: Formula) -> np.ndarray:

@@ -3,20 +3,48 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.common.gc_manager import PauseGC
 
-from bhmopt.decisions.integration.integrals import Integrals
+from bhmopt.decisions.expression import MeasureExpression
+from bhmopt.decisions.integration.approximation import FEW_MEMBERS
 from bhmopt.decisions.integration.measures import Measure, margin_score
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.decisions.integration.selection import FEW_MEMBERS, Assessment, Selection
+from bhmopt.decisions.integration.selection import Assessment, Selection
 from bhmopt.decisions.integration.unknowns import Variables
 from bhmopt.decisions.source import Source
+from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.expressions.algebra import ancestors
+from bhmopt.solver.threads import paused_gc
+
+
+@dataclass(frozen=True, eq=False)
+class Formulation:
+    """A measure's components. A rebuild makes new ones beside them, and switches in one assignment."""
+
+    block: Any
+    body: Any
+
+
+def versions() -> Any:
+    """Room for a set of components, and for the set that will replace it."""
+    return pyo.Block([0, 1], dense=False)
+
+
+def new_version(versions: Any, current: Any = None) -> Any:
+    """An empty entry beside the `current` one."""
+    keep_version(versions, current)
+    return versions[0 if current is None else 1 - current.index()]
+
+
+def keep_version(versions: Any, block: Any) -> None:
+    for key in [key for key, entry in versions.items() if entry is not block]:
+        del versions[key]
 
 
 class Risk(ABC):
@@ -26,10 +54,19 @@ class Risk(ABC):
     carries the units, and a sign where the measure is computed on the negated function.
     """
 
+    formulation: Formulation
+    #: While it is, `bo.solve` takes the expression for a plain one.
+    is_hidden = False
+
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         self.owner, self.name, self.factor, self.measure = owner, name, factor, measure
-        self.expression = pyo.Expression()
-        owner.add_component(name, self.expression)
+        self.expression = MeasureExpression()
+        #: A zero in the formula, by which a copy of it can be told.
+        self.tag = pyo.Param(initialize=0.0, mutable=True)
+        self.expression.risk = self.tag.risk = self
+        self.versions = versions()
+        for suffix, component in (("", self.expression), ("_tag", self.tag), ("_scenarios", self.versions)):
+            owner.add_component(name + suffix, component)
 
     @property
     @abstractmethod
@@ -58,33 +95,82 @@ class Risk(ABC):
         """What in this measure's own constraints may have stopped a solver at the current point."""
         return ""
 
+    @property
+    def is_probability(self) -> bool:
+        return self.measure.name == "probability"
+
+    def new_block(self) -> Any:
+        """For the components of the next formulation."""
+        return new_version(self.versions, self.formulation.block if hasattr(self, "formulation") else None)
+
+    def formula(self, number: Any) -> Any:
+        """The body of `expression`, for this pure number."""
+        return self.factor * (number + self.tag)
+
+    def install(self) -> None:
+        """Make the model hold `formulation` and nothing else, whatever an interrupt left half done."""
+        keep_version(self.versions, self.formulation.block)
+        self.expression.set_value(self.formulation.body)
+
     @contextmanager
-    def replaced_by(self, body: Any) -> Iterator[None]:
-        original = self.expression.expr
-        self.expression.set_value(self.factor * body)
+    def replaced_by(self, number: Any) -> Iterator[None]:
         try:
+            self.expression.set_value(self.factor * number)
             yield
         finally:
-            self.expression.set_value(original)
+            self.expression.set_value(self.formulation.body)
 
-    def fresh_algebra(self) -> BlockAlgebra:
-        """Start this measure's sub-block anew."""
-        name = f"{self.name}_scenarios"
-        self.owner.del_component(name)
-        self.owner.add_component(name, pyo.Block())
-        return BlockAlgebra(self.owner.component(name))
+    def own_blocks(self) -> list[Any]:
+        """The blocks whose equations define the measure."""
+        return [self.formulation.block]
+
+    def require_intact(self) -> None:
+        if self.expression.expr is not self.formulation.body:
+            raise self.rewritten(f"'{self.expression.name}' was given another formula")
+        for block in self.own_blocks():
+            if block.parent_component() is None or not any(b is self.owner for b in ancestors(block)):
+                raise self.rewritten(f"A part of '{self.expression.name}' was deleted")
+            for part in (block, *block.component_data_objects((pyo.Constraint, pyo.Var))):
+                if getattr(part, "fixed", False) or not part.active:
+                    change = "fixed" if part.active else "deactivated"
+                    raise self.rewritten(f"'{part.name}', a part of '{self.expression.name}', is {change}")
+
+    def rewritten(self, finding: str) -> ModelError:
+        return ModelError(
+            f"{finding}, so it no longer follows the predictor. Pyomo transformations that rewrite "
+            "expressions do this, such as core.scale_model, as does editing a block's own components. Give "
+            "bo.solve the model as it was declared (it honours a scaling_factor Suffix), or declare the "
+            "block and whatever uses it after the change."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _CompactFormulation(Formulation):
+    selection: Selection
+    normals: Normals
+    unknowns: Variables
+    #: Expressions that are only built if a solve asks for them.
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 class CompactRisk(Risk):
     """A few weighted members, each integrated in closed form or by a rule."""
 
-    normals: Normals
-    _score: Any
+    formulation: _CompactFormulation
 
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
-        self.selection = Selection(owner.source, measure)
+        #: What the next rebuild starts from. It is replaced and never changed, like the formulation's own.
+        self._next = Selection(owner.source, measure)
         super().__init__(owner, name, factor, measure)
-        self._build()
+        self._build(self._next)
+
+    @property
+    def selection(self) -> Selection:
+        return self.formulation.selection
+
+    @property
+    def xp(self) -> BlockAlgebra:
+        return self.formulation.unknowns.xp
 
     @property
     def scenarios(self) -> int:
@@ -92,8 +178,8 @@ class CompactRisk(Risk):
 
     def initialize(self) -> None:
         self.xp.initialize()
-        if self.unknowns.variables:
-            self.unknowns.assign(self.selection.on_scenarios()[1])
+        if self.formulation.unknowns.variables:
+            self.formulation.unknowns.assign(self.selection.on_scenarios()[1])
 
     def value(self) -> float:
         return self.selection.on_scenarios()[0]
@@ -102,11 +188,19 @@ class CompactRisk(Risk):
         return self.selection.assess()
 
     def match_here(self) -> None:
-        self.selection.match_here()
+        selection = copy(self._next)
+        selection.match_here()
+        self._next = selection
 
     def rebuild(self) -> None:
-        self.selection.choose()
-        self._build()
+        selection = copy(self._next)
+        selection.choose()
+        self._next = selection
+        self._build(selection)
+
+    def own_blocks(self) -> list[Any]:
+        few = len(self.owner.source.weights) <= FEW_MEMBERS
+        return [self.formulation.block, *([self.owner.every_member().xp.block] if few else [])]
 
     def obstacle(self) -> str:
         if not (self.selection.is_discrete and self.measure.name in ("probability", "quantile")):
@@ -119,32 +213,30 @@ class CompactRisk(Risk):
     def margin_score(self, *, symbolic: bool) -> Any:
         """For a probability: by how many standard deviations its condition holds."""
         if not symbolic:
-            integrals, leaves = self.selection.at_point()
-            return float(margin_score(self.measure, integrals.normals, leaves)[0])
-        if self._score is None:
-            self._score = margin_score(self.measure, self.normals, self._leaves())[0]
-        return self._score
+            return float(margin_score(self.measure, *self.selection.at_point())[0])
+        extras = self.formulation.extras
+        if "score" not in extras:
+            extras["score"] = margin_score(self.measure, self.formulation.normals, self._leaves())[0]
+        return extras["score"]
 
-    def _build(self) -> None:
-        selection, self.xp = self.selection, self.fresh_algebra()
-        self.unknowns = Variables(self.xp)
-        self._score = None
-        with PauseGC():
-            if len(selection.source.members) <= FEW_MEMBERS:
-                normals = replace(self.owner.every_member(), xp=self.xp)
+    def _build(self, selection: Selection) -> None:
+        unknowns = Variables(xp := BlockAlgebra(self.new_block()))
+        with paused_gc():
+            if len(selection.source.weights) <= FEW_MEMBERS:
+                normals = replace(self.owner.every_member(), xp=xp)
             else:
-                normals = selection.source.expressions(selection.rows, selection.weights, self.xp)
+                normals = selection.source.expressions(selection.rows, selection.weights, xp)
             if len(guards := np.setdiff1d(selection.guards, selection.rows)):
-                selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), self.xp)
-            self.normals = selection.prepared(normals)
-            estimate = selection.measure.estimate(
-                Integrals(self.normals, selection.rule), self._leaves(), self.unknowns
-            )
-        self.expression.set_value(self.factor * estimate.value[0])
+                selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), xp)
+            normals = normals.marginal(self.measure.formula.arguments)
+            estimate = selection.estimate(normals, self._leaves(), unknowns)
+        body = self.formula(estimate.value[0])
+        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns)
+        self.install()
         self.initialize()
 
     def _leaves(self) -> list[np.ndarray]:
-        return [objects([leaf]) for leaf in self.selection.measure.formula.leaves]
+        return [objects([leaf]) for leaf in self.measure.formula.leaves]
 
 
 def own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:

@@ -7,20 +7,17 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
-from pyomo.core.expr import identify_variables
 
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
-from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.units import magnitude
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.quadrature import stretched_points
 from bhmopt.solver.derivatives.expressions import compile_expressions
 from bhmopt.tables import listing
 
-#: Where each draw needs a solve, this many stand for the whole posterior.
-SOLVED_DRAWS = 500
 #: Four measures' surveys, at 16 pieces each.
 _REMEMBERED = 64
 
@@ -42,19 +39,14 @@ class Surveys:
 
 
 class Source:
-    """`inputs` are pure numbers in the predictor's units and order. `members` are the whole posterior."""
+    """`inputs` are pure numbers in the predictor's units and order."""
 
     def __init__(
         self, predictor: Predictor, inputs: Mapping[str, Any], noise: bool, surveys: Surveys
     ) -> None:
         self.predictor, self.noise, self.surveys = predictor, noise, surveys
         self.inputs = _input_expressions(predictor, inputs)
-        count = len(predictor.weights)
-        self.members = np.arange(count)
-        if predictor.needs_solve and count > SOLVED_DRAWS:
-            self.members = np.linspace(0, count - 1, SOLVED_DRAWS).astype(int)
-        weights = predictor.weights[self.members]
-        self.weights = weights / weights.sum()
+        self.weights = predictor.weights / predictor.weights.sum()
 
     def ranges(self) -> np.ndarray:
         """Low and high of each input, (2, inputs): its bounds, but no further than the data can speak for."""
@@ -77,11 +69,14 @@ class Source:
         )
 
     def normals(self, x: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
-        """The Gaussians at `x` of some `rows` of `members`, or of all."""
-        members = self.members if rows is None else self.members[rows]
-        everyone = len(members) == len(self.predictor.weights)
-        gaussians = self.predictor.gaussians(x, None if everyone else members)
-        if len(members) > 100 * len(x):
+        """The Gaussians at `x` of the members in `rows`, or of all."""
+        if rows is not None and len(rows) < len(self.weights):
+            gaussians = self.predictor.gaussians(x, rows)
+        elif self.predictor.needs_solve:
+            gaussians = self.surveys.remembered(x.tobytes(), lambda: self.predictor.gaussians(x))
+        else:
+            gaussians = self.predictor.gaussians(x)
+        if len(weights) > 100 * len(x):
             # NumPy broadcasts several times faster with the long axis innermost.
             gaussians = replace(gaussians, mean=np.asfortranarray(gaussians.mean))
         return Normals.of(gaussians, weights, self.predictor.signature, self.noise)
@@ -89,7 +84,7 @@ class Source:
     def expressions(self, rows: np.ndarray, weights: np.ndarray, xp: BlockAlgebra) -> Normals:
         """The same as Pyomo expressions of the inputs."""
         x = xp.named("input", objects(self.inputs)[None])
-        gaussians = self.predictor.gaussians(x, self.members[rows], xp)
+        gaussians = self.predictor.gaussians(x, rows, xp)
         return Normals.of(gaussians, weights, self.predictor.signature, self.noise, xp)
 
 
@@ -107,7 +102,7 @@ def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[
             f"inputs must be a dict with the keys {listing(predictor.inputs)} or, with index=, a function "
             "that returns one."
         )
-    given = {str(name).strip(): value for name, value in inputs.items()}
+    given = predictor.signature.encode({str(name).strip(): value for name, value in inputs.items()})
     if missing := [name for name in predictor.inputs if name not in given]:
         raise ModelError(f"inputs lacks {listing(missing)}. The predictor needs {listing(predictor.inputs)}.")
     if extra := [name for name in given if name not in predictor.inputs]:
@@ -128,7 +123,13 @@ def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[
 
 
 def free_variables(expressions: Sequence[Any]) -> list[Any]:
-    return list(ComponentSet(v for e in expressions for v in identify_variables(e, include_fixed=False)))
+    return [variable for variable in _variables(expressions) if not variable.fixed]
+
+
+def _variables(expressions: Sequence[Any]) -> list[Any]:
+    # `identify_variables` shares one walker among all threads.
+    leaves = (leaf for e in expressions for leaf in leaves_of(e, into_measures=True) if not is_number(leaf))
+    return list(ComponentSet(leaf for leaf in leaves if leaf.is_variable_type()))
 
 
 def variable_bounds(variable: Any) -> tuple[float, float]:
@@ -138,7 +139,7 @@ def variable_bounds(variable: Any) -> tuple[float, float]:
 
 def bounds_of(expression: Any) -> tuple[float, float]:
     """The range of `expression` over its variables' bounds. Fixed ones count: they may be freed later."""
-    variables = list(identify_variables(expression))
+    variables = _variables([expression])
     if not variables:
         (value,) = current_values([expression])
         return (-np.inf, np.inf) if np.isnan(value) else (value, value)

@@ -49,6 +49,21 @@ def ancestors(component: Any) -> Iterator[Any]:
         yield component
 
 
+def leaves_of(expression: Any, *, into_measures: bool = False) -> Iterator[Any]:
+    """The numbers, units, Vars and Params in `expression`. By default a risk measure counts as one leaf."""
+    stack, seen = [expression], {}
+    while stack:
+        node = stack.pop()
+        if is_number(node):
+            yield node
+        elif id(node) not in seen:
+            seen[id(node)] = node
+            if node.is_expression_type() and (into_measures or not hasattr(node, "risk")):
+                stack += reversed(node.args)
+            else:
+                yield node
+
+
 def is_number(value: Any) -> bool:
     """Whether `value` is a plain scalar, and not an array or a Pyomo object."""
     return isinstance(value, _SCALARS)

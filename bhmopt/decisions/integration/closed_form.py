@@ -37,7 +37,8 @@ def closed_form_mean(function: Piecewise, normals: Normals) -> Any:
     return plus(*(times(region.gate, integrator.piece(region, q)) for region, q in pieces))
 
 
-def _log_output(direction: Direction, normals: Normals) -> bool:
+def is_log_output(direction: Direction, normals: Normals) -> bool:
+    """Raises NoClosedForm if it combines such an output with others."""
     used = [i for i, coefficient in enumerate(direction.coefficients) if not is_zero(coefficient)]
     if not normals.logarithmic[used].any():
         return False
@@ -49,7 +50,7 @@ def _log_output(direction: Direction, normals: Normals) -> bool:
 def _require_integrable(region: Region, q: Quadratic, normals: Normals) -> None:
     bounded = {key: interval.direction for key, interval in region.intervals.items()}
     directions = bounded | q.directions
-    logarithmic = [_log_output(direction, normals) for direction in directions.values()]
+    logarithmic = [is_log_output(direction, normals) for direction in directions.values()]
     if q.is_constant:
         pairs = itertools.combinations(bounded.values(), 2)
         integrable = all(is_zero(normals.covariance_between(a, b)) for a, b in pairs)
@@ -75,7 +76,7 @@ class _Integrator:
             )
         interval = intervals[0] if intervals else Interval(next(iter(q.directions.values())))
         ends = self._ends(interval)
-        if _log_output(interval.direction, self.normals):
+        if is_log_output(interval.direction, self.normals):
             return self._lognormal_piece(interval.direction, ends, q)
         level, slope = self._line(q.affine, interval)
         curvature = 0.0
@@ -121,7 +122,7 @@ class _Integrator:
 
     def _score(self, end: Any, direction: Direction) -> Any:
         def score(value: Any) -> Any:
-            if _log_output(direction, self.normals):
+            if is_log_output(direction, self.normals):
                 value = self.xp.log(self.xp.maximum(value, 1e-100))
             return self.xp.named(
                 "score", (value - self.normals.centre(direction)) / self.normals.std(direction)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from bhmopt.decisions.integration.closed_form import closed_form_mean, normal_density
+from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, independent_probability
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
@@ -34,6 +35,8 @@ class Rule:
     resolution: int = 0
     #: An orthogonal matrix on the standard scores whose first column is the line to slice along.
     rotation: np.ndarray | None = None
+    #: The r of a joint probability (see joint.py).
+    joint_factor: float = 1.0
 
 
 class Integrals:
@@ -43,6 +46,8 @@ class Integrals:
         self.normals, self.rule, self.xp = normals, rule, normals.xp
         #: The most nodes that an integral has taken so far; none if all had closed forms.
         self.nodes = 0
+        #: The correlated limits of the last joint probability, if there was one.
+        self.limits: Limits | None = None
 
     def pieces(self, function: Function) -> Piecewise:
         names = self.normals.outputs
@@ -71,6 +76,8 @@ class Integrals:
 
         `compositions` are ways to write the condition as outer(inner), as `Formula.compositions` gives.
         """
+        if extreme := as_extreme(margin, self.normals):
+            return self._all_hold(extreme) if extreme.sign > 0 else 1 - self._all_hold(-extreme)
         with suppress(NoClosedForm):
             return closed_form_mean(
                 self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0)), self.normals
@@ -85,6 +92,12 @@ class Integrals:
         with suppress(NoClosedForm):
             return closed_form_mean(self.pieces(lambda y, xp: xp.maximum(function(y, xp), 0.0)), self.normals)
         return self._along_lines(function, _BrokenLine.excess)
+
+    def _all_hold(self, margin: Extreme) -> Any:
+        with suppress(NoClosedForm):
+            return independent_probability(margin, self.normals)
+        self.limits = Limits(margin, self.normals)
+        return self.xp.exp(-self.rule.joint_factor * self.limits.hazard())
 
     def _probability_of_intervals(self, outer: Function, inner: Function) -> Any:
         """Differences of the distribution function of `inner`, at the ends of where `outer` holds.

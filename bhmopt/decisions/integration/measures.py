@@ -4,18 +4,23 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import logit, ndtri
 
+from bhmopt.decisions.integration.closed_form import is_log_output
 from bhmopt.decisions.integration.integrals import Function, Integrals, Rule
+from bhmopt.decisions.integration.joint import Limits, as_extreme
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
-from bhmopt.decisions.integration.piecewise import NoClosedForm
+from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm
 from bhmopt.decisions.integration.unknowns import Unknowns
 from bhmopt.expressions import Formula
+from bhmopt.expressions.algebra import plus
 from bhmopt.expressions.formula import SOURCES, apply
+
+_KINKED = ("less", "less_equal", "abs", "ceil", "floor")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Estimate:
     influence: Callable[[], np.ndarray]
     #: Influences on whatever the value depends on only to second order. Scenarios must keep these too.
     companions: tuple[Callable[[], np.ndarray], ...] = ()
+    #: Values (members, points) whose mean and spread set a smoothing kernel. Scenarios must keep those.
+    smoothed: tuple[np.ndarray, ...] = ()
+    #: Gives the most that errors may be relative to, where a small error in the value is a large one in risk.
+    largest_scale: Callable[[], Any] = lambda: np.inf
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,11 @@ class Measure:
     def identity(self) -> Hashable:
         """Equal for measures that are the same function of their outputs and leaves."""
         return self.name, getattr(self, "level", None), self.formula.steps
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it, or its slope, jumps as one exact value after another crosses a threshold."""
+        return hasattr(self, "level") or any(step[0] in _KINKED for step in self.formula.steps)
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         raise NotImplementedError
@@ -67,22 +81,40 @@ def _bind(formula: Formula, leaves: Sequence[Any]) -> Function:
     return lambda outputs, xp: formula.evaluate(outputs, xp, leaves)[""]
 
 
-def _average(integrals: Integrals, summands: Any) -> Estimate:
-    value = integrals.normals.average(summands)
-    return Estimate(value, lambda: np.broadcast_to(summands - value, integrals.normals.mean.shape[:2]))
+def average_of(normals: Normals, summands: Any) -> Estimate:
+    value = normals.average(summands)
+    return Estimate(value, lambda: np.broadcast_to(summands - value, normals.mean.shape[:2]))
 
 
 def location_and_spread(function: Function, gaussian: Normals, floor: float = 0.0) -> tuple[Any, Any]:
     """Mean and standard deviation of `function` under a single Gaussian, roughly if it takes a rule."""
     xp, integrals = gaussian.xp, Integrals(gaussian, Rule(resolution=1))
+    if extreme := as_extreme(function, gaussian):
+        # Any smooth pair will do, and a rule over so many outputs would be a long one.
+        count, parts = len(extreme.parts), [_affine_moments(part, gaussian) for part in extreme.parts]
+        location, variance = (plus(*column)[0] / count for column in zip(*parts, strict=True))
+        return xp.named("location", location), xp.named("spread", xp.sqrt(variance + VARIANCE_FLOOR))
     location = xp.named("location", gaussian.average(integrals.mean(function)))
     variance = gaussian.average(integrals.mean(lambda y, xp: (function(y, xp) - location) ** 2))
     return location, xp.named("spread", xp.sqrt(xp.abs(variance) + floor**2 + VARIANCE_FLOOR))
 
 
+def _affine_moments(part: Affine, gaussian: Normals) -> tuple[Any, Any]:
+    mean, variance = gaussian.centre(part.direction), gaussian.std(part.direction) ** 2  # type: ignore[arg-type]
+    if is_log_output(part.direction, gaussian):  # type: ignore[arg-type]
+        mean = gaussian.xp.exp(mean)
+        variance = variance * mean**2
+    return part.scale * mean + part.offset, part.scale**2 * variance
+
+
 def margin_score(measure: Measure, normals: Normals, leaves: Sequence[Any]) -> Any:
     """By how many standard deviations the measure's function is below zero."""
-    location, spread = location_and_spread(measure.function(leaves), normals.matched())
+    function, matched = measure.function(leaves), normals.matched()
+    if extreme := as_extreme(function, matched):
+        return normals.xp.named(
+            "margin_score", extreme.sign * Limits(extreme * extreme.sign, matched).score()
+        )
+    location, spread = location_and_spread(function, matched)
     return normals.xp.named("margin_score", -location / spread)
 
 
@@ -91,7 +123,9 @@ class Expectation(Measure):
     name = "expectation"
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        return _average(integrals, integrals.mean(*(_bind(term, leaves) for term in self.formula.terms())))
+        return average_of(
+            integrals.normals, integrals.mean(*(_bind(term, leaves) for term in self.formula.terms()))
+        )
 
 
 @dataclass(frozen=True)
@@ -108,8 +142,8 @@ class Std(Measure):
         means = xp.named("member_mean", integrals.mean(function))
         # Moments are taken about the first member's mean, which keeps the digits and is a short expression.
         origin = means[0]
-        shift = _average(integrals, means - origin)
-        square = _average(integrals, integrals.mean(lambda y, xp: (function(y, xp) - origin) ** 2))
+        shift = average_of(integrals.normals, means - origin)
+        square = average_of(integrals.normals, integrals.mean(lambda y, xp: (function(y, xp) - origin) ** 2))
         std = xp.sqrt(square.value - shift.value**2 + VARIANCE_FLOOR)
 
         def influence() -> np.ndarray:
@@ -135,7 +169,7 @@ class Probability(Measure):
                 (_bind(outer, leaves), _bind(inner, leaves)) for outer, inner in self._compositions
             ],
         )
-        return _average(integrals, summands)
+        return average_of(integrals.normals, summands)
 
     @cached_property
     def _compositions(self) -> list[tuple[Formula, Formula]]:
@@ -172,7 +206,7 @@ class Quantile(Measure):
         matched = integrals.normals.matched()
         stds = np.sqrt(np.diagonal(matched.covariance[0], axis1=1, axis2=2))
         _, spread = location_and_spread(self.function(leaves), matched)
-        scale = np.nanmax(spread) if _plateaus(self, integrals, leaves) else np.nanmedian(spread)
+        scale = np.nanmax(spread) if plateaus_of(self, integrals, leaves) else np.nanmedian(spread)
         output_scales = tuple(float(std) or 1.0 for std in np.nanmedian(stds, axis=0))
         return replace(self, scale=float(scale) if scale > 1e-25 else 1.0, output_scales=output_scales)
 
@@ -192,7 +226,7 @@ class Quantile(Measure):
     def _pinned(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         xp, average, function = integrals.xp, integrals.normals.average, self.function(leaves)
         matched = integrals.normals.matched().lifted(unknowns, self.output_scales)
-        plateaus = _plateaus(self, integrals, leaves)
+        plateaus = plateaus_of(self, integrals, leaves)
         # Deep inside a plateau the function has no spread of its own.
         location, spread = location_and_spread(function, matched, 0.05 * self.scale * bool(plateaus))
         location = self.scale * unknowns.define("scaled_location", location / self.scale)
@@ -235,12 +269,20 @@ class Quantile(Measure):
         score = unknowns.root(log_odds_gap, float(ndtri(self.level)))
         value = threshold(score)[0]
 
-        def influence() -> np.ndarray:
+        @cache
+        def slope() -> tuple[np.ndarray, np.ndarray]:
+            """Each member's probability, and the rise of the threshold with the level."""
             step, summands = 1e-3, below(score)
-            here, rise = average(summands), threshold(score + step)[0] - value
-            return (here - summands) * rise / np.maximum(average(below(score + step)) - here, 1e-12)
+            gain = np.maximum(average(below(score + step)) - average(summands), 1e-12)
+            return summands, (threshold(score + step)[0] - value) / gain
 
-        return Estimate(value, influence)
+        def largest_scale() -> np.ndarray:
+            # At this scale the tolerance is 1% of the risk. On a plateau the level sets no scale.
+            return np.where(slope()[1] > 0, 10 * min(self.level, 1 - self.level) * slope()[1], np.inf)
+
+        return Estimate(
+            value, lambda: (average(slope()[0]) - slope()[0]) * slope()[1], largest_scale=largest_scale
+        )
 
 
 @dataclass(frozen=True)
@@ -252,27 +294,33 @@ class CVaR(Quantile):
     def _from_quantile(self, quantile: Estimate, integrals: Integrals, leaves: Sequence[Any]) -> Estimate:
         function = self.function(leaves)
         threshold = integrals.xp.named("threshold", quantile.value)
-        excess = _average(
-            integrals, integrals.excess(lambda y, xp: function(y, xp) - threshold) / (1 - self.level)
+        excess = average_of(
+            integrals.normals, integrals.excess(lambda y, xp: function(y, xp) - threshold) / (1 - self.level)
         )
         return Estimate(threshold + excess.value, excess.influence, (quantile.influence,))
 
 
 def _is_gaussian(function: Function, integrals: Integrals) -> bool:
+    if as_extreme(function, integrals.normals):
+        return False
     with suppress(NoClosedForm):
         (_, first), *others = integrals.pieces(function).merged()
         return not (others or first.products or integrals.normals.logarithmic.any())
     return False
 
 
-def _plateaus(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -> list[Any]:
+def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -> list[Any]:
     """The values that the function may hold over a whole region of the outputs, in rising order."""
     xp = integrals.xp
+    if as_extreme(measure.function(leaves), integrals.normals):
+        return []
     try:
         pieces = integrals.pieces(measure.function(leaves)).merged()
         found = [q.affine.offset for _, q in pieces if q.is_constant]
     except NoClosedForm:
-        found = _constant_branches(measure.formula, leaves, xp)
+        found = _constant_branches(
+            measure.formula.margin() if measure.formula.is_condition() else measure.formula, leaves, xp
+        )
     found = list({value if np.isscalar(value) else id(value): value for value in found}.values())
     # Their order can depend on the user's variables, so they are sorted by exchanges.
     for i, j in itertools.combinations(range(len(found)), 2):

@@ -115,7 +115,9 @@ class Normals:
             *(
                 times(times(a, b), self.entry(i, j))
                 for i, a in enumerate(first.coefficients)
+                if not is_zero(a)
                 for j, b in enumerate(second.coefficients)
+                if not is_zero(b)
             )
         )
 
@@ -149,6 +151,11 @@ class Normals:
             value = self.mean[..., i] + shift
             values[name] = self.xp.named("node", self.xp.exp(value) if self.logarithmic[i] else value)
         return values
+
+    def centres(self) -> dict[str, np.ndarray]:
+        """The outputs at each member's mean, as (members, points)."""
+        columns = zip(self.outputs, self.logarithmic, np.moveaxis(self.mean, 2, 0), strict=True)
+        return {name: self.xp.exp(column) if log else column for name, log, column in columns}
 
     def _root(self, variance: Any, may_cancel: bool) -> Any:
         floored = self.xp.maximum(variance, VARIANCE_FLOOR) if may_cancel else variance + VARIANCE_FLOOR

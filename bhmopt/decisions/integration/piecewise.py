@@ -42,6 +42,10 @@ class Affine:
     direction: Direction | None = None
     scale: Any = 0.0
 
+    @classmethod
+    def output(cls, position: int, count: int) -> "Affine":
+        return cls(0.0, Direction(tuple(float(i == position) for i in range(count))), 1.0)
+
     def scaled(self, factor: Any) -> "Affine":
         if is_zero(factor):
             return Affine(0.0)
@@ -56,7 +60,7 @@ class Affine:
             return Affine(offset) if is_zero(scale) else Affine(offset, self.direction, scale)
         pairs = zip(self.direction.coefficients, other.direction.coefficients, strict=True)
         combined = [plus(times(self.scale, a), times(other.scale, b)) for a, b in pairs]
-        lead = next(c for c in combined if c) if all(map(is_number, combined)) else 1.0
+        lead = next((c for c in combined if c), 1.0) if all(map(is_number, combined)) else 1.0
         return Affine(offset, Direction(tuple(times(c, 1 / lead) for c in combined)), lead)
 
 
@@ -191,7 +195,7 @@ class Piecewise:
 
     @classmethod
     def output(cls, position: int, count: int) -> "Piecewise":
-        return cls.of(Affine(0.0, Direction(tuple(float(i == position) for i in range(count))), 1.0))
+        return cls.of(Affine.output(position, count))
 
     def merged(self) -> Partition:
         pieces, *others = self.partitions

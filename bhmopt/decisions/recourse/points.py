@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, softmax
 
+from bhmopt.decisions.integration.approximation import FEW_MEMBERS
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.decisions.integration.selection import BANDWIDTH, FEW_MEMBERS
+from bhmopt.decisions.integration.sampling import weighted_quantile
+from bhmopt.decisions.integration.selection import first_candidates
+from bhmopt.decisions.integration.smoothing import BANDWIDTH, is_exact, needs_smoothing
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns, Variables
 from bhmopt.decisions.source import Source, current_point
 from bhmopt.expressions import BlockAlgebra, objects
@@ -91,6 +94,19 @@ def _transported(normals: Normals, scores: np.ndarray) -> Draw:
     return Draw(values, membership)
 
 
+def _unsmoothed(values: np.ndarray, wide: Normals, true: Normals) -> np.ndarray:
+    """The values of one output that have the same ranks under `true` as these have under `wide`."""
+    found, exact = [], is_exact(true)
+    for part in np.array_split(values, 1 + len(values) * len(true.weights) // _CHUNK_ENTRIES):
+        levels = (wide.weights @ ndtr((part - wide.mean[..., 0]) / wide.cholesky[0][0])).clip(1e-9, 1 - 1e-9)
+        if exact:
+            found.append(weighted_quantile(true.mean[:, 0, 0], true.weights, levels))
+        else:
+            mean, std, _ = np.broadcast_arrays(true.mean[..., 0], true.cholesky[0][0], levels)
+            found.append(mixture_quantile(true.weights, mean, std, levels))
+    return np.concatenate(found)
+
+
 class MovingPoints:
     """A weighted sample of the outputs, and a formula in the inputs for any of its points:
 
@@ -108,12 +124,12 @@ class MovingPoints:
         self.logarithmic = normals.logarithmic
         _, between, within = (np.diagonal(np.atleast_2d(moment[0])) for moment in normals.moments)
         self.scales = np.where(between + within > 0, np.sqrt(np.abs(between + within)), 1.0)
-        self.discrete = len(source.members) <= FEW_MEMBERS and not within.any()
+        self.discrete = len(source.weights) <= FEW_MEMBERS and not within.any()
         # Draws with next to no spread of their own would make the quantiles a staircase.
-        self.bandwidth = BANDWIDTH * bool((within < (BANDWIDTH / 5) ** 2 * between).any())
+        self.bandwidth = BANDWIDTH * bool(needs_smoothing(normals).any())
         self.scores, self.weights = normal_sample(len(outputs), count)
         if self.discrete:
-            self.scores, self.weights = np.zeros((len(source.members), len(outputs))), source.weights
+            self.scores, self.weights = np.zeros((len(source.weights), len(outputs))), source.weights
         self.rows, self.member_weights = self._few_members()
         self.xp = BlockAlgebra(block)
         self.unknowns = Variables(self.xp)
@@ -132,12 +148,18 @@ class MovingPoints:
         self.unknowns.assign(numbers.values)
         return frame
 
-    def draw(self, x: np.ndarray, chosen: Any = slice(None)) -> Draw:
-        """Points of the sample at `x`, from the whole posterior."""
+    def draw(self, x: np.ndarray, chosen: Any = slice(None), *, smoothed: bool = False) -> Draw:
+        """Points of the sample at `x`, from the whole posterior. Only `smoothed` ones have steady slopes."""
         normals = self._whole_posterior(x)
         if self.discrete:
             return Draw(normals.mean[chosen, 0], np.eye(len(self.weights))[:, chosen])
-        return transported(normals.smoothed(self.bandwidth), self.scores[chosen])
+        wide = normals.smoothed(self.bandwidth)
+        draw = transported(wide, self.scores[chosen])
+        if smoothed or not self.bandwidth:
+            return draw
+        columns = zip(self.outputs, draw.values.T, strict=True)
+        values = [_unsmoothed(y, wide.marginal([name]), normals.marginal([name])) for name, y in columns]
+        return Draw(np.column_stack(values), draw.membership)
 
     def physical(self, values: np.ndarray) -> np.ndarray:
         return np.where(self.logarithmic, np.exp(values * self.logarithmic), values)
@@ -148,7 +170,9 @@ class MovingPoints:
         if self.discrete:
             values = centre[chosen] * self.scales
         else:
-            scores = here = self._standardised(x, chosen)
+            scores = here = self._standardised(x, chosen, smoothed=False)
+            if slopes and self.bandwidth:
+                here = self._standardised(x, chosen)
             for i in np.flatnonzero(self.low < self.high) if slopes else ():
                 span = self.high[i] - self.low[i]
                 step = 1e-4 * (-1 if x[i] > self.low[i] + span / 2 else 1)
@@ -160,16 +184,13 @@ class MovingPoints:
         values[:, self.logarithmic] = xp.exp(values[:, self.logarithmic])
         return values
 
-    def _standardised(self, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    def _standardised(self, x: np.ndarray, chosen: np.ndarray, smoothed: bool = True) -> np.ndarray:
         centre, factor = self._frame_at(x, Numbers())
-        gaps = self.draw(x, chosen).values / self.scales - centre
+        gaps = self.draw(x, chosen, smoothed=smoothed).values / self.scales - centre
         return np.linalg.lstsq(factor, gaps.T, rcond=1e-7)[0].T
 
-    def _normals(self, x: np.ndarray) -> Normals:
-        return self.source.normals(x, None, self.source.weights).marginal(self.outputs)
-
     def _whole_posterior(self, x: np.ndarray) -> Normals:
-        normals = self._normals(x[None])
+        normals = self.source.normals(x[None], None, self.source.weights).marginal(self.outputs)
         if not np.isfinite(normals.mean).all():
             raise self.source.no_value(x, "prediction")
         return normals
@@ -196,9 +217,11 @@ class MovingPoints:
         weights = self.source.weights
         if len(weights) <= FEW_MEMBERS:
             return np.arange(len(weights)), weights
+        rows, weights = first_candidates(self.source)
         count = 24 if self.source.predictor.needs_solve else 64
         cube = stretched_points(count, len(self.low))
-        normals = self._normals(np.vstack([self.point(), self.low + cube * (self.high - self.low)]))
+        points = np.vstack([self.point(), self.low + cube * (self.high - self.low)])
+        normals = self.source.normals(points, rows, weights).marginal(self.outputs)
         centre, between, within = normals.moments
         stds = np.sqrt(np.diagonal(between + within, axis1=1, axis2=2))
         parts = [gaps := (normals.mean - centre) / stds]
@@ -208,4 +231,7 @@ class MovingPoints:
         features = np.concatenate(parts, axis=2).reshape(len(weights), -1)
         features = features[:, np.isfinite(features).all(axis=0)]
         features -= weights @ features
-        return compress(features, features[:, :0], enough=lambda _, error: error < 5e-3, limit=count * 2 // 3)
+        chosen, weights = compress(
+            features, features[:, :0], enough=lambda _, error: error < 5e-3, limit=count * 2 // 3
+        )
+        return rows[chosen], weights

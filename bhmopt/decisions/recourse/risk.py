@@ -11,7 +11,7 @@ from pyomo.common.collections import ComponentSet
 from bhmopt.decisions.integration.measures import Measure
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.second_stage import Recourse
-from bhmopt.decisions.risk import Risk, own_rows
+from bhmopt.decisions.risk import Formulation, Risk, own_rows
 from bhmopt.decisions.source import current_values, free_variables
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions.algebra import assign
@@ -60,7 +60,6 @@ class RecourseRisk(Risk):
         finite = losses[np.isfinite(losses)]
         #: The unit of t and e.
         self.scale = float((finite.std() or np.abs(finite).max()) if len(finite) else 0) or 1.0
-        recourse.risks.append(self)
         self.declare()
 
     @property
@@ -68,7 +67,7 @@ class RecourseRisk(Risk):
         return len(self.recourse.scenarios)
 
     def declare(self) -> None:
-        self.block = block = self.fresh_algebra().block
+        block = self.new_block()
         if self.measure.level:
             losses = [scenario.loss for scenario in self.recourse.scenarios]
             block.threshold = pyo.Var(initialize=0.0)
@@ -77,15 +76,29 @@ class RecourseRisk(Risk):
                 s: block.excess[s] >= loss / self.scale - block.threshold for s, loss in enumerate(losses)
             }
             block.excess_bound = pyo.Constraint(range(len(losses)), rule=rule)
-        self.expression.set_value(self.factor * self.body(dict(enumerate(self.recourse.probabilities))))
+        self.formulation = Formulation(block, self._body(block, dict(enumerate(self.recourse.probabilities))))
+        super().install()
         self.initialize()
 
-    def body(self, weights: dict[int, float]) -> Any:
-        """The pure number, on the scenarios at these positions."""
+    @property
+    def block(self) -> Any:
+        return self.formulation.block
+
+    def install(self) -> None:
+        self.recourse.finish_rebuild()
+        super().install()
+
+    def own_blocks(self) -> list[Any]:
+        return [self.block, self.recourse.block.distribution, self.recourse.placement]
+
+    def _body(self, block: Any, weights: dict[int, float]) -> Any:
+        """The formula, on the scenarios at these positions."""
         if not self.measure.level:
-            return pyo.quicksum(float(w) * self.recourse.scenarios[s].loss for s, w in weights.items())
-        excess = pyo.quicksum(float(w) * self.block.excess[s] for s, w in weights.items())
-        return self.scale * (self.block.threshold + excess / (1 - self.measure.level))
+            return self.formula(
+                pyo.quicksum(float(w) * self.recourse.scenarios[s].loss for s, w in weights.items())
+            )
+        excess = pyo.quicksum(float(w) * block.excess[s] for s, w in weights.items())
+        return self.formula(self.scale * (block.threshold + excess / (1 - self.measure.level)))
 
     def initialize(self) -> None:
         losses = self.recourse.initialize()
@@ -100,11 +113,12 @@ class RecourseRisk(Risk):
         for s in set(range(self.scenarios)) - set(positions):
             recourse.scenarios[s].deactivate()
             for name in recourse.outputs:
-                recourse.block.placement.equations[s, name].deactivate()
+                recourse.placement.equations[s, name].deactivate()
             if self.measure.level:
                 self.block.excess_bound[s].deactivate()
         weights = {s: recourse.probabilities[s] / probability for s in positions}
-        self.expression.set_value(self.factor * self.body(weights))
+        self.formulation = Formulation(self.block, self._body(self.block, weights))
+        self.install()
 
     def value(self) -> float:
         losses = self.recourse.initialize()
@@ -123,13 +137,13 @@ class RecourseRisk(Risk):
             raise ModelError(misuse)
         trial = recourse.trial()
         if trial.failed.any():
-            return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), recourse.obstacle())
+            return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), 0.0, recourse.obstacle())
         value, influence, slopes, scale = self._on_sample()
         error = np.nan_to_num(abs(in_model - value) / scale, nan=np.inf)
         slope_error = np.abs(recourse.probabilities @ slopes[recourse.chosen]).max(initial=0)
         settled = error <= self.measure.tolerance and slope_error <= _SLOPE_TOLERANCE
         noise = trial.draw.membership @ (weights * influence) * self.owner.source.predictor.members_are_draws
-        return Assessment(value, in_model, float(error), bool(settled), noise)
+        return Assessment(value, in_model, float(error), bool(settled), noise, scale)
 
     def match_here(self) -> None:
         features = np.zeros(0)

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
+from pyomo.common.collections import ComponentSet
 from pyomo.core.base.componentuid import ComponentUID
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.recourse.points import Draw, MovingPoints, shape_features
 from bhmopt.decisions.recourse.stage_solver import Responses, StageSolver, build_stage, rule_outputs
+from bhmopt.decisions.risk import new_version, versions
 from bhmopt.decisions.source import current_values
+from bhmopt.decisions.tracing import require_matching_units
 from bhmopt.display import Report
 from bhmopt.errors import LimitError
 from bhmopt.expressions import BlockAlgebra
-from bhmopt.expressions.algebra import assign
+from bhmopt.expressions.algebra import assign, leaves_of
 from bhmopt.expressions.units import magnitude
 from bhmopt.scenarios.compression import compress
 
@@ -68,6 +71,10 @@ class Recourse(Report):
         values = dict(zip(self.outputs, centre.tolist(), strict=True))
         self.units = build_stage(block.scenario_0, rule, values, signature, sense)
         self.scenarios = [block.scenario_0]
+        outputs = ComponentSet(part.y for part in block.scenario_0.output.values())
+        for row in self.rows():
+            if any(leaf in outputs for leaf in leaves_of(row)):
+                require_matching_units(row, "The function given to recourse")
         #: Each scenario's variables, in the order of the solver's.
         self._variables: list[list[Any]] = []
         self._solver: StageSolver | None = None
@@ -77,8 +84,18 @@ class Recourse(Report):
         self._required: set[int] = set()
         self._expansion_point: np.ndarray | None = None
         self._stale = True
-        self.risks: list[Any] = []
+        self._rebuilding = False
+        block.placement = versions()
         self.rebuild()
+
+    @property
+    def risks(self) -> list[Any]:
+        return [risk for risk in self.owner.risks.values() if getattr(risk, "recourse", None) is self]
+
+    def rows(self) -> list[Any]:
+        """The expressions that the rule wrote."""
+        first = self.scenarios[0]
+        return [first.loss, *(row.expr for row in first.component_data_objects(pyo.Constraint, active=True))]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solver": None, "_known": {}, "_variables": []}
@@ -159,25 +176,35 @@ class Recourse(Report):
 
     def rebuild(self) -> None:
         """Choose the scenarios, if anything was matched since the last time."""
-        if not self._stale:
+        if self._stale:
+            choice = self._choice()
+            self._rebuilding = True
+            self.chosen, self.probabilities = choice
+            self.finish_rebuild()
+
+    def finish_rebuild(self) -> None:
+        """Make the components for the chosen scenarios. After an interrupt, it completes them."""
+        if not self._rebuilding:
             return
-        self.chosen, self.probabilities = self._choice()
-        for position in range(len(self.scenarios), len(self.chosen)):
-            self.scenarios.append(self.scenarios[0].clone())
-            self.block.add_component(f"scenario_{position}", self.scenarios[-1])
-        while len(self.scenarios) > len(self.chosen):
-            self.block.del_component(self.scenarios.pop())
-        self._variables = []
-        self.block.del_component("placement")
-        self.block.placement = placement = pyo.Block()
-        xp, points = BlockAlgebra(placement), self.points
-        x = points.point() if self._expansion_point is None else self._expansion_point
-        self.formulas = points.formulas(self.chosen, x, xp, slopes=self._expansion_point is not None)
-        placement.equations = self.ties(self.formulas)
-        self._stale = False
+        names = [f"scenario_{position}" for position in range(max(len(self.chosen), len(self.scenarios)))]
+        for position, name in enumerate(names):
+            if position >= len(self.chosen):
+                self.block.del_component(name)
+            elif self.block.component(name) is None:
+                self.block.add_component(name, self.scenarios[0].clone())
+        self._variables, self.scenarios = (
+            [],
+            [self.block.component(name) for name in names[: len(self.chosen)]],
+        )
+        self.placement, points = new_version(self.block.placement), self.points
+        near = self._expansion_point
+        x = points.point() if near is None else near
+        self.formulas = points.formulas(self.chosen, x, BlockAlgebra(self.placement), slopes=near is not None)
+        self.placement.equations = self.ties(self.formulas)
         self.initialize()
         for risk in self.risks:
             risk.declare()
+        self._stale = self._rebuilding = False
 
     def ties(self, formulas: np.ndarray) -> Any:
         """Equations that put the outputs of the first scenarios at these rows of `formulas`."""

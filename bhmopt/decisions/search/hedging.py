@@ -1,8 +1,8 @@
 """A model with recourse, solved by mpi-sppy's progressive hedging over the ranks of an MPI job."""
 
 import io
+import itertools
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +22,13 @@ from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values, finite_range
 from bhmopt.errors import ModelError, SolveError
 from bhmopt.expressions.algebra import assign
+from bhmopt.solver.threads import stdout_to
+
+_SOLVED = (
+    TerminationCondition.optimal,
+    TerminationCondition.locallyOptimal,
+    TerminationCondition.globallyOptimal,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +71,7 @@ class ProgressiveHedging:
         _require_separable(program, risks)
         program.initialize()
         # mpi-sppy prints its progress whatever the options say.
-        with redirect_stdout(io.StringIO()):
+        with stdout_to(io.StringIO()):
             outcome = self._hedge(program, risks)
         results = SolverResults()
         results.solver.termination_condition = outcome
@@ -102,19 +109,30 @@ class ProgressiveHedging:
             "display_progress": False,
         }
         names = [f"bundle{position}" for position in range(count)]
-        hedging = PH(
-            options, names, bundles.create, extensions=NormRhoUpdater, ph_converger=PrimalDualConverger
-        )
+        endings: dict[int, TerminationCondition] = {}
+
+        class Recording(NormRhoUpdater):
+            """mpi-sppy takes any point that a solver stops at for the subproblem's solution."""
+
+            def post_solve(self, subproblem: Any, results: Any) -> Any:
+                endings[id(subproblem)] = results.solver.termination_condition
+                return results
+
+        hedging = PH(options, names, bundles.create, extensions=Recording, ph_converger=PrimalDualConverger)
         try:
             hedging.ph_main(finalize=False)
         except RuntimeError as error:
             if "Infeasibility detected" not in str(error):
                 raise
-            return TerminationCondition.infeasible
+            return next((e for e in endings.values() if e not in _SOLVED), TerminationCondition.infeasible)
         # The average can break a nonlinear first-stage constraint, which one bundle's own solution cannot.
         first = hedging.local_scenarios.get(names[0])
         assign(bundles.variables, COMM_WORLD.bcast(None if first is None else bundles.values(first)))
         program.initialize()
+        # Agreement means nothing unless the last round's subproblems were solved.
+        for ending in itertools.chain(*COMM_WORLD.allgather([*endings.values()])):
+            if ending not in _SOLVED:
+                return ending
         converged = iterations_made(hedging) < self.iterations
         return TerminationCondition.optimal if converged else TerminationCondition.maxIterations
 

@@ -1,5 +1,6 @@
 """Local solves of one program from several points, here or on an executor."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,11 @@ from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.plugin.any_solver import run_solver
+
+# Pyomo's expression walkers, temporary files and stale flags are shared by a process's threads.
+_ONE_AT_A_TIME = threading.Lock()
+#: The box's half-width as a share of each range, enough steps to cross that twice, and its retries.
+_FIRST_BOX, _MOST_STEPS, _MOST_FAILURES = 0.06, 35, 3
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,24 @@ class LocalSolver:
         found = self.from_starts({f"{name}, point {i}": s.state for i, s in enumerate(solutions, 1)}, None)
         return [replace(new, starts=old.starts) for new, old in zip(found, solutions, strict=True)]
 
+    def in_steps(self, start: State, spans: np.ndarray) -> LocalSolution:
+        """Solve within a box that follows the decisions, so that none can leap to where a limit is flat."""
+        program, width, failures = self.program, _FIRST_BOX, 0
+        try:
+            for step in range(1, _MOST_STEPS):
+                start.restore()
+                centre = program.decision()
+                program.confine(centre, width * spans)
+                (found,) = self.from_starts({f"small steps, step {step}": start}, None)
+                inside = (np.abs(found.decision - centre) <= 0.999 * width * spans).all()
+                failures += not found.optimal
+                if (found.optimal and inside) or failures == _MOST_FAILURES:
+                    return found
+                start, width = (found.state, width) if found.optimal else (start, width / 4)
+            return replace(found, optimal=False, status="no optimum in small steps")
+        finally:
+            program.release()
+
     def _from_start(self, name: str, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
         def with_ramps(state: State) -> LocalSolution:
             found = self._solve(state, slopes.stand_ins)
@@ -77,7 +101,8 @@ class LocalSolver:
 
 
 def _solve_copy(parcel: bytes, name: str, values: list[float | None]) -> tuple[LocalSolution, AttemptLog]:
-    model, solver = cloudpickle.loads(parcel)
-    local = LocalSolver(StochasticProgram(model), solver)
-    (found,) = local.from_starts({name: replace(local.program.state(), values=values)}, None)
+    with _ONE_AT_A_TIME:
+        model, solver = cloudpickle.loads(parcel)
+        local = LocalSolver(StochasticProgram(model), solver)
+        (found,) = local.from_starts({name: replace(local.program.state(), values=values)}, None)
     return replace(found, state=State([], found.state.values, [])), local.log

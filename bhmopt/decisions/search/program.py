@@ -16,8 +16,10 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
-from bhmopt.expressions.algebra import ancestors, assign, is_number
+from bhmopt.expressions.algebra import ancestors, assign
 from bhmopt.solver.ipopt.solution import fixed_values_miss
+
+_BOX = "bhmopt_step_limits"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class StochasticProgram:
             raise ModelError(f"solve needs a Pyomo model or block, not {type(model).__name__}.")
         self.model = model
         self.blocks = [b for b in model.block_data_objects(active=True) if isinstance(b, UncertainBlockData)]
-        self.risks: list[Risk] = [risk for block in self.blocks for risk in block.risks.values()]
+        self.risks: list[Risk] = [
+            risk for block in self.blocks for risk in block.risks.values() if not risk.is_hidden
+        ]
         objectives = list(model.component_data_objects(pyo.Objective, active=True))
         if len(objectives) > 1:
             names = ", ".join(objective.name for objective in objectives)
@@ -51,32 +55,6 @@ class StochasticProgram:
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
         # One block's measure can feed another block, but its own variables are no decisions.
         self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
-
-    def require_used_blocks(self) -> None:
-        """Outside the solve, a measure would lose its equations and its check against the posterior."""
-        solved = set(map(id, self.blocks))
-        absent = {
-            id(risk.expression): risk
-            for block in self.model.model().block_data_objects()
-            if isinstance(block, UncertainBlockData) and id(block) not in solved
-            for risk in block.risks.values()
-        }
-        if not absent:
-            return
-        stack = [
-            c.expr for c in self.model.component_data_objects((pyo.Objective, pyo.Constraint), active=True)
-        ]
-        seen = {}
-        while stack:
-            node = stack.pop()
-            if risk := absent.get(id(node)):
-                raise ModelError(
-                    f"'{risk.expression.name}' is in use, but '{risk.owner.name}' is deactivated or outside "
-                    f"'{self.model.name}'. Include the block in the solve, or deactivate what uses it."
-                )
-            if id(node) not in seen and not is_number(node) and node.is_expression_type():
-                seen[id(node)] = node
-                stack.extend(node.args)
 
     def state(self) -> State:
         variables = list(ComponentSet([*self.decisions, *self.model.component_data_objects(pyo.Var)]))
@@ -88,6 +66,23 @@ class StochasticProgram:
     def initialize(self) -> None:
         for block in self.blocks:
             block.initialize()
+
+    def recover(self, state: State) -> None:
+        """Go back to `state`, with every measure whole, wherever an error or an interrupt struck."""
+        self.release()
+        state.restore()
+        for block in self.blocks:
+            block.recover()
+
+    def confine(self, centre: np.ndarray, reach: np.ndarray) -> None:
+        """Keep the decisions near `centre` until `release`, leaving their own bounds alone."""
+        self.release()
+        rows = zip(self.decisions, centre.tolist(), reach.tolist(), strict=True)
+        rule = {i: (-1, (variable - at) / size, 1) for i, (variable, at, size) in enumerate(rows) if size}
+        self.model.add_component(_BOX, pyo.Constraint(list(rule), rule=rule))
+
+    def release(self) -> None:
+        self.model.del_component(_BOX)
 
     def decision(self) -> np.ndarray:
         return current_values(self.decisions)

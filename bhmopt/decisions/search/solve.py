@@ -1,6 +1,7 @@
 """Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
 
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +11,23 @@ import pandas as pd
 from bhmopt.checks import whole_number
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.risk import CompactRisk, Risk
+from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver
-from bhmopt.decisions.search.program import StochasticProgram
+from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.solution import Solution
+from bhmopt.decisions.search.verification import require_followed, require_limits_hold
 from bhmopt.decisions.source import current_point
-from bhmopt.errors import SolveError
-from bhmopt.scenarios.quadrature import spread_points
+from bhmopt.errors import ModelError, SolveError
+from bhmopt.scenarios.quadrature import spread_points, stretched_points
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.plugin.any_solver import available_solver
 from bhmopt.solver.plugin.interface import Ipopt
 
 #: Refinement settles in one to three rounds, so one that takes more than this will not.
 _ROUNDS = 8
+#: In this many of the first rounds, a failure may still be the scenarios' fault.
+_RESCUES = 3
 #: The first scenarios are within 1%, which can swap neighbours in the ranking but no more.
 _REFINED_OPTIMA = 3
 #: By default the search ends early if this many starts all reach one optimum.
@@ -67,7 +72,7 @@ def solve(
     if starts is not None:
         whole_number(starts, "starts", least=1)
     program = StochasticProgram(model)
-    program.require_used_blocks()
+    limits = require_intact(program)
     before = program.state()
     try:
         ranges = program.ranges()
@@ -78,12 +83,12 @@ def solve(
         attempts = local.from_starts(dict(states[:first]), executor)
         if states[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
             attempts += local.from_starts(dict(states[first:]), executor)
-        optima = _refined(local, attempts, spans)
+        optima = _refined(local, attempts, before, ranges)
         optima[0].attempt.state.restore()
         _require_accuracy(program, optima[0])
+        require_limits_hold(program, limits, optima[0].assessments)
     except BaseException:
-        before.restore()
-        program.initialize()
+        program.recover(before)
         raise
     best, names = optima[0], [variable.name for variable in program.decisions]
     rows = [(*optimum.attempt.decision, optimum.objective, optimum.attempt.starts) for optimum in optima]
@@ -127,22 +132,39 @@ def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges
     return solver
 
 
-def _refined(local: LocalSolver, attempts: list[LocalSolution], spans: np.ndarray) -> list[_Optimum]:
+def _refined(
+    local: LocalSolver, attempts: list[LocalSolution], before: State, ranges: np.ndarray
+) -> list[_Optimum]:
     """Match the scenarios at the best few optima and solve again, until those agree with the posterior."""
-    program = local.program
+    program, spans = local.program, np.ptp(ranges, axis=0)
     others: list[_Optimum] = []
+    known: list[State] = []
     for remaining in reversed(range(_ROUNDS)):
         if program.risks and not any(attempt.optimal for attempt in attempts):
             # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
             attempts = local.again(attempts[:_REFINED_OPTIMA], "restart") + attempts[_REFINED_OPTIMA:]
+        if program.risks and program.decisions and not any(attempt.optimal for attempt in attempts):
+            before.restore()
+            points = ranges[0] + spans * stretched_points(32, len(spans))
+            starts = [*map(program.state_at, points), *known]
+            careful = local.in_steps(_nearest_to_feasible(program, starts), spans)
+            attempts = [careful] if careful.optimal else attempts
         if not any(attempt.optimal for attempt in attempts):
-            break
+            if not (remaining >= _ROUNDS - _RESCUES and _rematched_where_stuck(program, attempts)):
+                break
+            attempts = local.again(attempts[:_AGREEING_STARTS], "restart on new scenarios")
+            continue
         optima = [_assessed(program, attempt) for attempt in _distinct(attempts, spans)]
         optima.sort(key=lambda optimum: program.sense * optimum.objective)
         leaders, others = optima[:_REFINED_OPTIMA], others + optima[_REFINED_OPTIMA:]
-        if not remaining or all(optimum.settled for optimum in leaders):
+        leaders[0].attempt.state.restore()
+        require_followed(leaders[0].assessments)
+        # A measure that is exact at one point alone is made so at the best optimum.
+        is_local = any(isinstance(risk, CompactRisk) and risk.selection.is_local for risk in program.risks)
+        if not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
             apart = [o for o in others if all(_differ(o.attempt, one.attempt, spans) for one in leaders)]
             return leaders + apart
+        known = [leaders[0].attempt.state]
         loose = [r for r in program.risks if not all(one.assessments[r].settled for one in leaders)]
         for optimum in reversed(leaders):
             optimum.attempt.state.restore()
@@ -152,6 +174,30 @@ def _refined(local: LocalSolver, attempts: list[LocalSolution], spans: np.ndarra
             risk.rebuild()
         attempts = local.again([one.attempt for one in leaders], f"refinement {_ROUNDS - remaining}")
     raise _failure(program, attempts)
+
+
+def _nearest_to_feasible(program: StochasticProgram, states: list[State]) -> State:
+    def violation(state: State) -> float:
+        state.restore()
+        values = {risk: risk.value() for risk in program.risks}
+        broken = sum(amount for amount, _ in program.violations(values))
+        return broken if np.isfinite([*values.values()]).all() else np.inf
+
+    return min(reversed(states), key=violation)
+
+
+def _rematched_where_stuck(program: StochasticProgram, attempts: list[LocalSolution]) -> bool:
+    """At the most nearly feasible point, rebuild the measures that are off. Returns whether any was."""
+    _nearest_to_feasible(program, [attempt.state for attempt in attempts]).restore()
+    off = []
+    # Where the model has no value, the failure's own message says more.
+    with suppress(ModelError):
+        compact = [risk for risk in program.risks if isinstance(risk, CompactRisk)]
+        off = [risk for risk in compact if risk.assess().error > risk.measure.tolerance]
+    for risk in off:
+        risk.match_here()
+        risk.rebuild()
+    return bool(off)
 
 
 def _differ(first: LocalSolution, second: LocalSolution, spans: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from pyomo.common.modeling import unique_component_name
 
 from bhmopt.decisions.recourse.risk import RecourseRisk, first_stage_variables, recourse_risks
 from bhmopt.decisions.recourse.second_stage import Recourse
+from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.search.solve import solve
 from bhmopt.decisions.source import current_values
@@ -52,6 +53,7 @@ def value_of_stochastic_solution(model: Any, **options: Any) -> StochasticValue:
     risks = recourse_risks(program, "value_of_stochastic_solution")
     if program.objective is None:
         raise ModelError("value_of_stochastic_solution needs a model with an objective.")
+    require_intact(program)
     variables = first_stage_variables(risks)
     before, decisions = program.state(), {}
     try:
@@ -60,7 +62,7 @@ def value_of_stochastic_solution(model: Any, **options: Any) -> StochasticValue:
         decisions["mean value"] = current_values(variables)
         plain, failure = _judged(program, variables, options)
     finally:
-        before.restore()
+        program.recover(before)
     stochastic = solve(model, **options).objective
     decisions = {"stochastic": current_values(variables)} | decisions
     table = pd.DataFrame(decisions, index=[variable.name for variable in variables])
@@ -100,21 +102,20 @@ def _at_the_mean(risks: list[RecourseRisk]) -> Iterator[None]:
     with ExitStack() as undo:
         for recourse in ComponentSet(risk.recourse for risk in risks):
             _keep_one_scenario(recourse, undo)
-        for owner in ComponentSet(risk.owner for risk in risks):
-            undo.callback(setattr, owner, "risks", owner.risks)
-            owner.risks = {name: risk for name, risk in owner.risks.items() if risk not in risks}
         for risk in risks:
             undo.enter_context(risk.replaced_by(risk.recourse.scenarios[0].loss))
+            undo.callback(setattr, risk, "is_hidden", False)
+            risk.is_hidden = True
             undo.callback(risk.block.activate)
             risk.block.deactivate()
         yield
 
 
 def _keep_one_scenario(recourse: Recourse, undo: ExitStack) -> None:
-    placement = recourse.block.placement
+    placement = recourse.placement
     for part in (placement.equations, *recourse.scenarios[1:]):
         undo.callback(part.activate)
         part.deactivate()
     means = recourse.probabilities @ recourse.formulas
+    undo.callback(placement.del_component, "at_the_mean")
     placement.at_the_mean = recourse.ties(means[None])
-    undo.callback(placement.del_component, placement.at_the_mean)

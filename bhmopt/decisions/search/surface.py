@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import variable_bounds
 from bhmopt.errors import LimitError, ModelError
@@ -19,6 +20,7 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
     Values come from the blocks' scenarios, and so are within about 1% of the whole posterior's.
     """
     program = StochasticProgram(model)
+    require_intact(program)
     if program.objective is None:
         raise ModelError("The model has no active objective to map.")
     if tied := [constraint.name for constraint in program.own_constraints() if constraint.equality]:
@@ -45,5 +47,5 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
             if not program.violations(values):
                 surface[i, j] = program.objective_value(values)
     finally:
-        state.restore()
+        program.recover(state)
     return pd.DataFrame(surface, index=rows, columns=columns)

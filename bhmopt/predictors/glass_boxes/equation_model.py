@@ -231,7 +231,7 @@ class EquationModel(Report):
         }
         if limits:
             xp.add("glass_box_input_bounds", pyo.Constraint(list(limits), rule=limits))
-        initializer = _Initializer(self, x.tolist(), np.array(theta), z.tolist())
+        initializer = _Initializer(self, x.tolist(), np.asarray(theta).tolist(), z.tolist())
         initializer()
         xp.initializers.append(initializer)
         return z[..., list(equations.outputs)]
@@ -249,12 +249,13 @@ class _Initializer:
 
     model: EquationModel
     x: Sequence[Sequence[Any]]
-    theta: np.ndarray
+    theta: Sequence[Sequence[Any]]
     variables: Sequence[Sequence[Sequence[Any]]]
 
     def __call__(self) -> None:
-        x = np.array(
-            [[v if is_number(v) else v(exception=False) for v in row] for row in self.x], dtype=float
+        x, theta = (
+            np.array([[v if is_number(v) else v(exception=False) for v in row] for row in rows], dtype=float)
+            for rows in (self.x, self.theta)
         )
         equations, count = self.model.equations, len(self.model.inputs)
         # An input with no value yet counts as it was built, and one out of bounds as at its bound.
@@ -263,7 +264,8 @@ class _Initializer:
             equations.lower[:count],
             equations.upper[:count],
         )
-        solved = self.model._solve(x, self.theta, everything=True)[0]
+        theta = np.where(np.isnan(theta), equations.start[count : count + theta.shape[1]], theta)
+        solved = self.model._solve(x, theta, everything=True)[0]
         good = np.isfinite(solved).all(axis=2)
         for draw, point in np.ndindex(good.shape):
             # A copy with no solution here starts from another draw's, or else from the model's own.

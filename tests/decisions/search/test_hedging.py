@@ -64,3 +64,17 @@ def test_the_private_names_of_mpi_sppy_are_unchanged():
     advice = "mpi-sppy has renamed a private attribute: update decisions/search/mpisppy_internals.py"
     assert "self._PHIter" in inspect.getsource(phbase), advice
     assert "._mpisppy_probability" in inspect.getsource(spbase), advice
+
+
+def test_subproblems_that_stop_short_are_no_solution():
+    @pyo.SolverFactory.register("no_iterations")
+    class Limited(pyo.SolverFactory.get_class("bhmopt_ipopt")):
+        def solve(self, model, **options):
+            return super().solve(model, options={"max_iter": 0}, **options)
+
+    hedging = bo.ProgressiveHedging(solver="no_iterations", iterations=50)
+    try:
+        with pytest.raises(bo.SolveError, match="maxIterations"):
+            bo.solve(newsvendor(demand(), scenarios=4, sample=17), solver=hedging, starts=1)
+    finally:
+        pyo.SolverFactory.unregister("no_iterations")

@@ -1,6 +1,9 @@
+import gc
+import logging
 import multiprocessing
 import pickle
-from concurrent.futures import ProcessPoolExecutor
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -281,3 +284,17 @@ def test_an_unknown_solver_is_named():
 def test_rounding_in_a_large_gp_fails_no_start():
     X, Y, _, _ = sizes.process_data(600, 3, 3, 1)
     assert bo.solve(sizes.decision(bo.fit_gp(X, Y, seed=0))).failed_starts == 0
+
+
+def test_threads_give_the_same_result_and_leave_the_process_alone():
+    def process():
+        logger = logging.getLogger("pyomo")
+        return sys.stdout, gc.isenabled(), logger.propagate, [*logger.handlers, *logger.filters]
+
+    before, expected = process(), bo.solve(least_miss_model(HYBRID), starts=4).local_optima
+    with ThreadPoolExecutor(4) as pool:
+        found = [bo.solve(least_miss_model(HYBRID), starts=4, executor=pool)]
+        found += pool.map(lambda m: bo.solve(m, starts=4), [least_miss_model(HYBRID) for _ in range(3)])
+    for solution in found:
+        pd.testing.assert_frame_equal(solution.local_optima, expected, check_exact=True)
+    assert process() == before

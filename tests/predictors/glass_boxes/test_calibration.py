@@ -57,7 +57,7 @@ def test_calibration_names_an_experiment_that_the_model_cannot_run():
 def test_the_models_units_become_the_predictors(hybrid):
     assert hybrid.signature.units == {"feed": "mole/liter", "tau": "second", "c": "mole/liter"}
     brought = bo.HybridModel(read(), draws={"k": [0.8]}, units={"tau": u.s})
-    assert brought.signature.units == hybrid.signature.units
+    assert brought.signature.units == hybrid.signature.units | {"conversion": "dimensionless"}
     for attempt in (
         lambda: bo.calibrate(read(), X, Y, priors=PRIORS, units={"tau": u.hour}),
         lambda: bo.HybridModel(read(), draws={"k": [0.8]}, units={"tau": u.hour}),

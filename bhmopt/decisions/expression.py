@@ -1,0 +1,63 @@
+"""The named Expression that a user gets for a risk measure."""
+
+from typing import Any
+
+import pyomo.environ as pyo
+from pyomo.core.base.expression import ScalarExpression
+from pyomo.core.base.units_container import UnitsError
+
+from bhmopt.expressions.units import difference_unit, magnitude, pint_unit, unit_text, units_of
+
+
+class MeasureExpression(ScalarExpression):
+    """It knows its measure and its units, and converts a limit that it is compared with."""
+
+    risk: Any
+
+    # Pyomo's own in-place operators copy the formula out, where refinement would no longer reach it.
+    __iadd__, __imul__ = ScalarExpression.__add__, ScalarExpression.__mul__
+    __itruediv__, __ipow__ = ScalarExpression.__truediv__, ScalarExpression.__pow__
+    __hash__ = ScalarExpression.__hash__
+
+    @property
+    def is_probability(self) -> bool:
+        return self.risk.is_probability
+
+    def get_units(self) -> Any:
+        return units_of(self.risk.factor)
+
+    def __le__(self, limit: Any) -> Any:
+        return super().__le__(self._converted(limit))
+
+    def __ge__(self, limit: Any) -> Any:
+        return super().__ge__(self._converted(limit))
+
+    def __eq__(self, limit: Any) -> Any:
+        return super().__eq__(self._converted(limit))
+
+    def _converted(self, limit: Any) -> Any:
+        """What cannot be converted with certainty stays as it is, for `bo.solve` to judge."""
+        is_single = hasattr(limit, "is_expression_type") and not limit.is_indexed()
+        if not is_single or not (self.is_probability or self.get_units() is not None):
+            return limit
+        try:
+            given = units_of(limit)
+        except UnitsError:
+            return limit
+        if given is None:
+            return limit
+        units = pyo.units.dimensionless if self.is_probability else self.get_units()
+        own, other = pint_unit(units), pint_unit(given)
+        if own == other or own.dimensionality != other.dimensionality:
+            return limit
+        if (difference_unit(own) != own and not self._is_an_output()) or difference_unit(other) != other:
+            return limit
+        return magnitude(limit, unit_text(units), role=f"the limit on '{self.name}'") * units
+
+    def _is_an_output(self) -> bool:
+        """In °C, anything else may as well be a difference of temperatures."""
+        formula = self.risk.measure.formula
+        summands = [] if formula is None else list(formula.summands())
+        return (
+            len(summands) == 1 and abs(summands[0][0]) == 1 and formula.steps[summands[0][1]][0] == "argument"
+        )
