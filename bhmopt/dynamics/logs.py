@@ -53,11 +53,12 @@ def read_log(
 ) -> Log:
     """Read the `columns` of `log`. `time` and `runs` each name a column or the index, or hold a value a row.
 
-    By default the time is the index, if that holds dates or clock times. With no time, rows are `dt` apart.
+    By default the time is the index or the one column that holds dates or clock times. With no time, rows
+    are `dt` apart.
     """
     table = numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
-    if time is None and holds_times(table.index):
-        time = table.index
+    if time is None:
+        time = table.index if holds_times(table.index) else _column_of_times(log)
     stamps, labels = split_column(log, time, "time", role)[1], split_runs(log, runs, role)[1]
     blank = _blank_lines(log, table, [values for values in (stamps, labels) if values is not None])
     rows = np.flatnonzero(~blank)
@@ -74,6 +75,15 @@ def read_log(
     intervals = np.diff(numbers)[np.diff(codes) == 0]
     unit, period, matches = _unit(intervals, dt, in_seconds) if len(intervals) else (1.0, dt, True)
     return Log(table, rows, codes, names or ("0",), _since_start(numbers, codes) / unit, period, matches)
+
+
+def _column_of_times(log: Any) -> pd.Series | None:
+    """The only column of dates that mostly differ, unlike the date of a batch."""
+    if not isinstance(log, pd.DataFrame):
+        return None
+    others = (column for _, column in log.select_dtypes(exclude="floating").items())
+    found = [c for c in others if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
+    return found[0] if len(found) == 1 else None
 
 
 def _blank_lines(log: Any, table: pd.DataFrame, keys: list[pd.Series]) -> np.ndarray:

@@ -62,12 +62,13 @@ def test_any_order_gaps_repeats_and_jitter_leave_exactly_the_whole_steps(seed):
     assert all((np.diff(rows) > 0).all() for rows in runs)
 
 
-@pytest.mark.parametrize("parse", [True, False])
-def test_an_index_of_dates_is_the_time_even_as_text(parse):
+@pytest.mark.parametrize("index", [0, None])
+@pytest.mark.parametrize("parse", [[0], False])
+def test_dates_are_the_time_even_as_text_or_in_a_column(parse, index):
     log = run(np.random.default_rng(0))
     log = log.set_axis(dates(5 * log["sample"])).drop(columns="sample")
     saved = log.drop(log.index[20:30])[::-1].to_csv()
-    read = pd.read_csv(io.StringIO(saved), index_col=0, parse_dates=parse)
+    read = pd.read_csv(io.StringIO(saved), index_col=index, parse_dates=parse).assign(made="2024-02-01")
     assert system().mismatch(read)[1]["x"].tolist() == pytest.approx(
         log["error"].iloc[np.r_[:19, 30:59]].tolist()
     )
