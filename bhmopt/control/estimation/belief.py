@@ -74,7 +74,7 @@ class Belief:
 
     @property
     def state_std(self) -> np.ndarray:
-        return np.sqrt(np.diagonal(self.error_covariance)[: self.states].clip(0))
+        return self.monitor.scale * np.sqrt(np.diagonal(self.error_covariance)[: self.states].clip(0))
 
     @property
     def bias(self) -> np.ndarray:

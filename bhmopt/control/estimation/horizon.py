@@ -15,7 +15,7 @@ from bhmopt.solver.repeated.parametric import SUCCESS, ParametricSolver, read_va
 #: Samples in the window. The filter's covariance stands for earlier ones, so a longer window gains little.
 WINDOW = 10
 # Gauss–Newton ends when no state moves by this share of its standard deviation.
-_TOLERANCE, _MOST_PASSES = 1e-4, 12
+_TOLERANCE, _MOST_PASSES = 1e-2, 12
 # An operating limit that the readings put the plant this many standard deviations beyond is really broken,
 # and the controller must know. A limit of zero is physical, and always holds.
 _BROKEN = 3.0
@@ -102,7 +102,8 @@ class MovingHorizonEstimator(Estimator):
         if ((beyond > 0) & (limits != physical)).any():
             path = self._likeliest(window, limits, noise)
         mean = path[-1].clip(*limits[:, -1])
-        return replace(after, mean=mean, window=(*window[:-1], replace(sample, estimate=mean)))
+        window = tuple(replace(each, estimate=point) for each, point in zip(window, path, strict=True))
+        return replace(after, mean=mean, window=window)
 
     def _limits(self, values: np.ndarray) -> np.ndarray:
         system, limits = self.system, np.tile(_NO_LIMITS[:, 0], self.size)
@@ -119,8 +120,7 @@ class MovingHorizonEstimator(Estimator):
         margin = np.minimum(std / 2, np.ptp(limits, axis=0) / 4)
         path = np.clip([sample.estimate for sample in window], limits[0] + margin, limits[1] - margin)
         for _ in range(_MOST_PASSES):
-            stages = [self._linearized(window, path, scales, k, noise) for k in range(len(window))]
-            data = {name: np.array([stage[name] for stage in stages]) for name in stages[0]}
+            data = self._linearized(window, path, scales, noise)
             if not all(np.isfinite(part).all() for part in data.values()):
                 break
             # An entry with no variance cannot move, whatever its limits.
@@ -133,28 +133,28 @@ class MovingHorizonEstimator(Estimator):
         return path
 
     def _linearized(
-        self,
-        window: tuple[WindowSample, ...],
-        path: np.ndarray,
-        scales: np.ndarray,
-        k: int,
-        noise: np.ndarray,
+        self, window: tuple[WindowSample, ...], path: np.ndarray, scales: np.ndarray, noise: np.ndarray
     ) -> dict[str, np.ndarray]:
-        sample, scale = window[k], scales[k]
-        mean, covariance, slopes = sample.mean, sample.covariance, np.zeros(noise.shape)
-        if k:
-            step, free = self.step(path[k - 1], sample.record, noise), np.diagonal(covariance) > 0
-            mean, slopes = np.where(free, step.mean, mean), free[:, None] * step.slopes * scales[k - 1]
-            covariance = (step.noise + step.learned_noise) * np.outer(free, free)
-        spread, axes = np.linalg.eigh(np.nan_to_num(covariance / np.outer(scale, scale)))
-        predicted, readout = self.readout(path[k], sample.values)
-        signal = np.einsum("ms,st,mt->m", readout, sample.covariance, readout)
+        """The block's parameters. The first sample's prediction stands for all that came before."""
+        means, priors = (np.array([getattr(s, name) for s in window]) for name in ("mean", "covariance"))
+        slopes, added = np.zeros(priors.shape), priors.copy()
+        if len(window) > 1:
+            after, following, _, learned = self.steps(path[:-1], [sample.record for sample in window[1:]])
+            free = np.diagonal(priors[1:], axis1=1, axis2=2) > 0
+            means[1:] = np.where(free, after, means[1:])
+            slopes[1:] = free[..., None] * following * scales[:-1, None]
+            added[1:] = (noise + learned) * free[..., None] * free[:, None]
+        spread, axes = np.linalg.eigh(np.nan_to_num(added / scales[..., None] / scales[:, None]))
+        lines = [self.readout(point, sample.values) for point, sample in zip(path, window, strict=True)]
+        predicted, readout = map(np.array, zip(*lines, strict=True))
+        errors = np.array([sample.readings for sample in window]) - predicted
+        signal = ((readout @ priors) * readout).sum(axis=2)
         variance = np.where(self.sensor_variance > 0, self.sensor_variance, _EXACT_SENSOR**2 * signal)
-        weights = np.where(np.isnan(sample.readings) | (variance <= 0), 0.0, variance**-0.5)
+        weights = np.where(np.isnan(errors) | (variance <= 0), 0.0, variance**-0.5)
         return {
-            "defect": (mean - path[k]) / scale,
-            "transition": slopes / scale[:, None],
-            "root": (axes * np.sqrt(spread.clip(0))) @ axes.T,
-            "residual": weights * np.nan_to_num(sample.readings - predicted),
-            "readout": weights[:, None] * readout * scale,
+            "defect": (means - path) / scales,
+            "transition": slopes / scales[..., None],
+            "root": (axes * np.sqrt(spread.clip(0))[:, None]) @ axes.mT,
+            "residual": weights * np.nan_to_num(errors),
+            "readout": weights[..., None] * readout * scales[:, None],
         }

@@ -167,7 +167,10 @@ class Estimator(AugmentedPlant):
         noise = self.sensor_variance + _JITTER * signal + _ROUNDING * predicted**2 + 1e-300
         std = np.sqrt(signal + noise)
         surprise, held = (readings - predicted) / std, np.zeros(len(readings), dtype=bool)
-        if not first and not self.exact:
+        scale = monitor.scale
+        if not first and self.exact:
+            monitor = monitor.rescaled(surprise)
+        elif not first:
             monitor = monitor.counted(surprise, self.multipliers)
             if self.gate:
                 monitor, held, confirmed = monitor.screen(surprise)
@@ -193,12 +196,16 @@ class Estimator(AugmentedPlant):
                 kept @ covariance @ kept.T + (passed * noise) @ passed.T,
             )
             if self.follow_jumps:
-                jumps = jumps.corrected(slopes, innovation, gain)
+                jumps = jumps.corrected(slopes, innovation / scale, gain)
                 jump = jumps.detect()
         if jump is not None:
             # A change that one sensor shows has seldom spared the others.
             others = belief.caution * (np.arange(self.size) >= belief.states)
-            mean, covariance, jumps = mean + jump[0], covariance + jump[1] + np.diag(others), jumps.cleared()
+            mean, covariance, jumps = (
+                mean + scale * jump[0],
+                covariance + jump[1] + np.diag(others),
+                jumps.cleared(),
+            )
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
         mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
         rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)

@@ -18,7 +18,7 @@ _FALSE_ALARM = 1e-4  # about once in a day's running at ten seconds a step
 _THRESHOLDS = np.append(np.inf, chdtri(np.arange(1, _WINDOW + 1), _FALSE_ALARM))
 
 
-@stored("Monitor", "suspect scores baseline widening excess hits")
+@stored("Monitor", "suspect scores baseline widening excess hits scale")
 @dataclass(frozen=True, eq=False)
 class Monitor:
     #: How many readings in a row were wild, with the sign of the last.
@@ -31,6 +31,8 @@ class Monitor:
     excess: np.ndarray
     #: Whether the readings of each recent sample were inside their intervals.
     hits: np.ndarray
+    #: Where no noise was stated: how many times the assumed noise the errors have lately been.
+    scale: float = 1.0
 
     @classmethod
     def empty(cls, sensors: int, states: int) -> Self:
@@ -55,6 +57,12 @@ class Monitor:
             return self
         hit = not (np.abs(surprise) > multipliers).any()
         return replace(self, hits=np.append(self.hits[1 - _COVERAGE_WINDOW :], hit))
+
+    def rescaled(self, surprise: np.ndarray) -> Self:
+        if np.isnan(surprise).all():
+            return self
+        square = self.scale**2 + (np.nanmean(surprise.clip(-1e100, 1e100) ** 2) - self.scale**2) / _WINDOW
+        return replace(self, scale=max(1.0, float(np.sqrt(square))))
 
     def widened(self, surprise: np.ndarray, std: np.ndarray, regression: np.ndarray) -> Self:
         """If a sensor's last errors fail a χ² test, take the excess for process noise, as is safe.

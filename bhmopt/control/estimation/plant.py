@@ -1,5 +1,6 @@
 """The plant as the estimator sees it: states, biases and estimated parameters, one step at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -94,26 +95,32 @@ class AugmentedPlant:
 
     def step(self, mean: np.ndarray, record: np.ndarray, noise: np.ndarray) -> Transition:
         """From `mean`, under the parameters and commanded inputs of `record` (steps, names)."""
-        states, (own, columns) = len(self.matrix), self._places
-        values = self.values_at(mean, self.acting(record))
-        following, jacobian = (part[0] for part in self.system.linearize(values[None]))
-        added, learned = mean[self.biases], np.zeros(noise.shape)
+        after, slopes, by_input, learned = (part[0] for part in self.steps(mean[None], [record]))
+        return Transition(after, slopes, by_input, noise, learned)
+
+    def steps(self, means: np.ndarray, records: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """Several at once: the fields of `Transition` but for `noise`, each with a first axis."""
+        states, (own, columns), count = len(self.matrix), self._places, len(means)
+        pairs = list(zip(means, records, strict=True))
+        values = np.array([self.values_at(mean, self.acting(record)) for mean, record in pairs])
+        following, jacobian = self.system.linearize(values)
+        added, learned = means[:, self.biases], np.zeros((count, self.size, self.size))
         if self.predictor is not None:
             features = self.features
-            latest = features.latest(np.vstack([record[:-1], self.values_at(mean, record[-1])]))
-            model = self.predictor.linearize(latest[None])
-            present = (features.lags[:, None] == self._delays) & (
-                features.columns[:, None] == np.arange(len(values))
-            )
-            added, jacobian = added + model.mean[0], jacobian + self.matrix @ model.jacobian[0] @ present
-            errors = self.process_covariance(model)[0] + model.model_covariance[0]
-            learned[:states, :states] = self.matrix @ errors @ self.matrix.T
-        after = self.resting + self.persistence * (mean - self.resting)
-        after[:states] = following + self.matrix @ added
-        slopes, by_input = np.diag(self.persistence), np.zeros((self.size, len(self.system.inputs)))
-        slopes[:states, own], slopes[:states, self.biases] = jacobian[:, columns], self.matrix
-        by_input[:states] = jacobian[:, self.system.input_columns]
-        return Transition(after, slopes, by_input, noise, learned)
+            filled = (np.vstack([record[:-1], self.values_at(mean, record[-1])]) for mean, record in pairs)
+            model = self.predictor.linearize(np.array([features.latest(record) for record in filled]))
+            same = features.columns[:, None] == np.arange(values.shape[1])
+            present = same & (features.lags[:, None] == self._delays)
+            added, jacobian = added + model.mean, jacobian + self.matrix @ model.jacobian @ present
+            errors = self.process_covariance(model) + model.model_covariance
+            learned[:, :states, :states] = self.matrix @ errors @ self.matrix.T
+        after = self.resting + self.persistence * (means - self.resting)
+        after[:, :states] = following + added @ self.matrix.T
+        slopes = np.tile(np.diag(self.persistence), (count, 1, 1))
+        slopes[:, :states, own], slopes[:, :states, self.biases] = jacobian[..., columns], self.matrix
+        by_input = np.zeros((count, self.size, len(self.system.inputs)))
+        by_input[:, :states] = jacobian[..., self.system.input_columns]
+        return after, slopes, by_input, learned
 
     def readout(self, mean: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The measurements at `mean`, and their slopes (measurements, size)."""

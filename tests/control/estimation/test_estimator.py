@@ -134,6 +134,15 @@ def test_a_nominal_model_is_offset_free_on_request():
     assert found[-1].bias == pytest.approx([2], rel=1e-3)
 
 
+def test_noise_that_nobody_stated_is_averaged_out_of_the_bias_and_shows_in_the_bands():
+    y = np.random.default_rng(0).normal(6, 0.2, (150, 1))
+    found = beliefs(build_estimator(scalar_system(), offset_free=True), [1.0] * 150, y)
+    assert np.abs([belief.bias - 2 for belief in found[30:]]).max() < 0.1
+    x, u, y = heater_run(0, 100)
+    found = beliefs(build_estimator(heater()), u, y)[20:]
+    assert np.mean(np.abs(states(found) - x[20:])[:, 0] < [2 * belief.state_std[0] for belief in found]) > 0.9
+
+
 def test_with_exact_readings_the_bias_is_a_moving_average_of_the_errors():
     errors, y, average = np.random.default_rng(0).normal(0.03, 0.05, 30), [0.0], 0.0
     for error in errors:
