@@ -22,7 +22,8 @@ def decisions_that_hold(prediction, truth, X):
     """Whether each of several active 95% constraints holds on the plant.
 
     Each decision pushes one input as far as it can, one way or the other, among the points whose
-    quantile meets a limit. It counts if the limit stopped it.
+    quantile meets a limit. It counts if the limit stopped it, and the limit is then tightened until it
+    is exactly active, so that the gaps between the points give no margin.
     """
     held = []
     for sign, quantile in ((1, prediction.quantile(0.95)), (-1, prediction.quantile(0.05))):
@@ -32,7 +33,7 @@ def decisions_that_hold(prediction, truth, X):
                 for gain in np.vstack([X.T, -X.T]):
                     allowed = np.flatnonzero(promised <= limit)
                     if len(allowed) and gain[allowed].max() < np.quantile(gain, 0.95):
-                        held.append(true[allowed[gain[allowed].argmax()]] <= limit)
+                        held.append((true <= promised)[allowed[gain[allowed].argmax()]])
     return np.mean(held) if held else np.nan
 
 
@@ -82,7 +83,9 @@ def summary(scores, by, baseline=None):
     if baseline is None:
         cells = cells.drop(columns=crps)
     else:
-        cells[crps] = np.log(cells[crps] / baseline.loc[scores.index, crps].groupby(["problem", "rows"]).mean())
+        cells[crps] = np.log(
+            cells[crps] / baseline.loc[scores.index, crps].groupby(["problem", "rows"]).mean()
+        )
     table = cells.groupby(by, sort=False).mean()
     table.loc["all"] = cells.mean()
     beyond = scores["beyond"].dropna()

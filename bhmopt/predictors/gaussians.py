@@ -25,6 +25,19 @@ class Gaussians:
         """Gaussians with uncorrelated outputs, from variances with three axes."""
         return cls(mean, _diagonal_matrices(model_variance), _diagonal_matrices(noise_variance))
 
+    def plus(self, other: "Gaussians", outputs: list[int]) -> "Gaussians":
+        """With the independent `other` added to the outputs at those positions."""
+        mean, covariances = self.mean.copy(), []
+        mean[..., outputs] += other.mean
+        for own, added in (
+            (self.model_covariance, other.model_covariance),
+            (self.noise_covariance, other.noise_covariance),
+        ):
+            whole = np.zeros(added.shape[:2] + own.shape[2:], dtype=added.dtype)
+            whole[..., np.array(outputs)[:, None], outputs] = added
+            covariances.append(own + whole)
+        return Gaussians(mean, *covariances)
+
     def covariance(self, noise: bool) -> np.ndarray:
         return self.model_covariance + self.noise_covariance if noise else self.model_covariance
 
@@ -36,7 +49,7 @@ class Moments:
     mean: np.ndarray
     #: From disagreement between members: posterior draws, or the networks of an ensemble.
     between_members: np.ndarray
-    #: From each member's own doubt: the discrepancy, or the last layer's weights.
+    #: From each member's own variance: the discrepancy, or the last layer's weights.
     within_members: np.ndarray
     noise: np.ndarray
 

@@ -1,5 +1,6 @@
-"""A Gaussian process with known hyperparameters."""
+"""A Gaussian process, with hyperparameters that were given or learned."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,18 @@ import pandas as pd
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process, check_rows, stacked
+from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
-from bhmopt.tables import listing, paired_tables
+from bhmopt.tables import listing, training_rows
 
 
-@stored("GaussianProcess", "signature processes")
+@stored("GaussianProcess", "signature processes residual_model means suspects")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class GaussianProcess(Predictor):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
@@ -36,8 +39,12 @@ class GaussianProcess(Predictor):
     """
 
     signature: Signature
-    #: One for each output.
+    #: One for each output, if the hyperparameters were given.
     processes: tuple[Process, ...]
+    #: Or what `bo.fit_gp` learned: the departure from each output's mean, and the rows that it left out.
+    residual_model: ResidualModel | None = None
+    means: np.ndarray | None = None
+    suspects: pd.Index | None = None
 
     def __init__(
         self,
@@ -52,7 +59,9 @@ class GaussianProcess(Predictor):
         units: Mapping[str, Any] | None = None,
     ) -> None:
         check_kernel(kernel)
-        x, y = paired_tables(X, _with_name(Y, X), allow_missing_outputs=True)
+        rows = training_rows(X, _with_name(Y, X), allow_missing_outputs=True)
+        x, y = rows.x, rows.y
+        signature = Signature.of(x, list(y), units=units, levels=rows.levels)
         check_rows(int(y.count().max()))
         outputs = list(y.columns)
         means = numbers_by_name(mean, outputs, "mean")
@@ -63,18 +72,23 @@ class GaussianProcess(Predictor):
         for j, name in enumerate(outputs):
             given = length_scales.get(name, {}) if nested else length_scales
             lengths = numbers_by_name(given, list(x.columns), "length_scales", above=0)
+            lengths = lengths[[position for _, position, _ in signature.indicator_columns]]
             seen = y[name].notna().to_numpy()
-            data = x.to_numpy()[seen], np.ones(seen.sum()), y[name].to_numpy()[None, seen]
+            data = (
+                signature.with_indicators(x.to_numpy())[seen],
+                np.ones(seen.sum()),
+                y[name].to_numpy()[None, seen],
+            )
             processes.append(
                 Process(kernel, *data, lengths[None], variances[[j]], noises[[j]], float(means[j]))
             )
-        vars(self).update(signature=Signature.of(x, outputs, units=units), processes=tuple(processes))
+        vars(self).update(signature=signature, processes=tuple(processes))
 
     @classmethod
-    def of(cls, signature: Signature, processes: Sequence[Process]) -> Self:
+    def of(cls, signature: Signature, processes: Sequence[Process], **learned: Any) -> Self:
         """The GP made of `processes`, which each have one member."""
         gp = cls.__new__(cls)
-        vars(gp).update(signature=signature, processes=tuple(processes))
+        vars(gp).update(signature=signature, processes=tuple(processes), **learned)
         return gp
 
     @property
@@ -83,18 +97,47 @@ class GaussianProcess(Predictor):
 
     @property
     def hyperparameters(self) -> pd.DataFrame:
-        """A row for each output: mean, variance, noise variance, and the length scale of each input."""
+        """A row for each output: mean, variance, noise variance, and the length scale of each input.
+
+        Learned ones are posterior medians, and the variances are averages over the data.
+        """
+        inputs = [name for name, *_ in self.signature.indicator_columns]
         rows = [[p.prior_mean, *p.variance, *p.noise_variance, *p.length_scales[0]] for p in self.processes]
-        columns = ["mean", "variance", "noise_variance", *(f"length_scale[{name}]" for name in self.inputs)]
+        if self.residual_model is not None and self.means is not None:
+            medians = pd.DataFrame(self.residual_model.summary(inputs, runs=False)).median().to_numpy()
+            for mean, (*lengths, sd, noise) in zip(
+                self.means, medians.reshape(len(self.means), -1), strict=True
+            ):
+                rows.append([mean, sd**2, noise**2, *lengths])
+        columns = ["mean", "variance", "noise_variance", *(f"length_scale[{name}]" for name in inputs)]
         return pd.DataFrame(rows, index=list(self.outputs), columns=columns)
 
+    @property
+    def suspect_rows(self) -> list[Any]:
+        """The labels of the rows with a wild value, which `bo.fit_gp` left out."""
+        return [] if self.suspects is None else self.suspects.tolist()
+
+    def in_run(self, run: int) -> Self:
+        """This model for the run at that position among the sorted labels."""
+        twin = copy.copy(self)
+        vars(twin).update(residual_model=self.residual_model and self.residual_model.continuing(run))
+        return twin
+
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
+        x = self.signature.with_indicators(x, xp)
+        if self.residual_model is not None:
+            return self.residual_model.gaussians(x, self.means, None, None, xp)
         parts = zip(*(process.predict(x, None, xp) for process in self.processes), strict=True)
         return Gaussians.independent(*(stacked(part, xp) for part in parts))
 
     def _report(self) -> list[str | pd.DataFrame]:
-        rows = max(int(process.counts.sum()) for process in self.processes)
-        return [*super()._report(), f"{self.processes[0].kernel} kernel on {rows} rows", self.hyperparameters]
+        kernel, outputs = (
+            (self.residual_model.kernel, self.residual_model.rows)
+            if self.residual_model
+            else (self.processes[0].kernel, self.processes)
+        )
+        size = f"{kernel} kernel on {max(len(own.counts) for own in outputs)} distinct rows"
+        return [*super()._report(), size, self.hyperparameters, *suspect_finding(pd.Index(self.suspect_rows))]
 
 
 def numbers_by_name(

@@ -1,5 +1,6 @@
 """A glass box with uncertain parameters, plus a Gaussian process for what it gets wrong."""
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,23 +9,32 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.assessment.calibration import (
+    CalibrationRecord,
+    calibration_findings,
+    calibration_report,
+)
+from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
+from bhmopt.predictors.residuals.model import ResidualModel
+from bhmopt.predictors.residuals.variation import ParameterVariation
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
 from bhmopt.storage import stored
-from bhmopt.tables import listing, numeric_table
+from bhmopt.tables import label_text, listing
 
 
 @stored(
     "Diagnostics",
-    "sampler effective_draws modes evaluations failed_evaluations chains pareto_k r_hat divergences",
+    "sampler effective_draws modes evaluations failed_evaluations chains pareto_k r_hat divergences "
+    "hyperparameter_sets hyperparameter_draws",
 )
 @dataclass(frozen=True)
 class Diagnostics:
@@ -43,10 +53,15 @@ class Diagnostics:
     pareto_k: float | None = None
     r_hat: float | None = None
     divergences: int | None = None
+    #: How many sets of hyperparameters the draws share, and how many independent draws those were chosen from.
+    hyperparameter_sets: int | None = None
+    hyperparameter_draws: float | None = None
 
     def __str__(self) -> str:
         check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
         text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
+        if self.hyperparameter_sets:
+            text += f". Sets of hyperparameters: {self.hyperparameter_sets:,}, from {self.hyperparameter_draws:,.0f} effective draws"
         if self.failed_evaluations:
             text += (
                 f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "
@@ -55,7 +70,11 @@ class Diagnostics:
         return text
 
 
-@stored("HybridModel", "signature glass_box samples sample_names errors diagnostics")
+@stored(
+    "HybridModel",
+    "signature glass_box samples sample_names errors diagnostics residual_model variation run_labels run "
+    "learned_discrepancy record",
+)
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class HybridModel(Predictor):
     """y = η(x, θ) + δ(x) + ε, with one Gaussian for each posterior draw. `bo.calibrate` learns one.
@@ -74,10 +93,20 @@ class HybridModel(Predictor):
     #: The draws, as (draws, columns). The glass box's parameters come first, in its order.
     samples: np.ndarray
     sample_names: tuple[str, ...]
-    #: For each output its discrepancy or, if it has none, its noise variance by draw.
+    #: For each output its discrepancy or, if it has none, its noise variance by draw. Empty if there is a
+    #: `residual_model`.
     errors: tuple[Process | np.ndarray, ...]
     #: None for draws that the user brought.
     diagnostics: Diagnostics | None
+    #: What the joint method learned besides θ.
+    residual_model: ResidualModel | None = None
+    variation: ParameterVariation | None = None
+    #: The runs in the data, and the position of the one that predictions continue; None for a new one.
+    run_labels: tuple[str, ...] = ()
+    run: int | None = None
+    #: A discrepancy from `bo.fit_gp` that the user brought. It adds to the outputs that it names.
+    learned_discrepancy: GaussianProcess | None = None
+    record: CalibrationRecord | None = None
 
     def __init__(
         self,
@@ -93,7 +122,13 @@ class HybridModel(Predictor):
             raise ModelError(f"discrepancy must be a bo.GaussianProcess, not {type(discrepancy).__name__}.")
         table, glass_box, own = read_draws(draws, glass_box)
         known = discrepancy.signature if discrepancy else Signature((), ())
-        processes = dict(zip(known.outputs, discrepancy.processes if discrepancy else (), strict=True))
+        learned = discrepancy if discrepancy and discrepancy.residual_model else None
+        given = discrepancy.processes if discrepancy else ()
+        processes = (
+            dict(zip(known.outputs, given, strict=True))
+            if learned is None
+            else dict.fromkeys(known.outputs, np.zeros(1))
+        )
         names = tuple(dict.fromkeys([*known.inputs, *(own if inputs is None else inputs)]))
         box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
         if not box.parameters:
@@ -114,8 +149,11 @@ class HybridModel(Predictor):
             glass_box=box,
             samples=table.to_numpy(),
             sample_names=tuple(table.columns),
-            errors=tuple(processes.get(name) or noise[[plain.index(name)]] for name in box.outputs),
+            errors=tuple(
+                noise[[plain.index(name)]] if name in plain else processes[name] for name in box.outputs
+            ),
             diagnostics=None,
+            learned_discrepancy=learned,
         )
 
     @classmethod
@@ -124,12 +162,12 @@ class HybridModel(Predictor):
         signature: Signature,
         glass_box: GlassBox,
         draws: pd.DataFrame,
-        errors: Sequence[Process | np.ndarray],
         diagnostics: Diagnostics,
+        **parts: Any,
     ) -> Self:
         """The model made of these parts, which calibration has already checked."""
         hybrid = cls.__new__(cls)
-        vars(hybrid).update(signature=signature, glass_box=glass_box, errors=tuple(errors))
+        vars(hybrid).update(signature=signature, glass_box=glass_box, **{"errors": (), **parts})
         vars(hybrid).update(samples=draws.to_numpy(), sample_names=tuple(draws), diagnostics=diagnostics)
         return hybrid
 
@@ -154,9 +192,13 @@ class HybridModel(Predictor):
     def shared_discrepancy(self) -> GaussianProcess | None:
         """The discrepancy, if each output has one that all draws share, as in the sequential scheme."""
         shared = [error for error in self.errors if isinstance(error, Process) and len(error.residuals) == 1]
-        if len(shared) < len(self.errors):
+        if (own := self.learned_discrepancy) and own.outputs == self.outputs:
+            return GaussianProcess.of(
+                replace(own.signature, log_outputs=()), (), residual_model=own.residual_model, means=own.means
+            )
+        if len(shared) < len(self.outputs):
             return None
-        inputs = self.inputs[: shared[0].x.shape[1]]
+        inputs = self.inputs[: 1 + self.signature.indicator_columns[shared[0].x.shape[1] - 1][1]]
         # δ itself is a plain Gaussian, even where it adds to a logarithm.
         return GaussianProcess.of(replace(self.signature, inputs=inputs, log_outputs=()), shared)
 
@@ -165,11 +207,43 @@ class HybridModel(Predictor):
         vars(twin).update(signature=with_own_units(twin.signature, self.glass_box))
         return twin
 
-    def predict(self, X: Any, *, noise: bool = True) -> Prediction:
-        """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
+    def predict(self, X: Any, *, noise: bool = True, run: Any = None) -> Prediction:
+        """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response.
+
+        If the model has runs, that is for a new one. `run` is the label of one in the data, to continue it.
+        """
+        if run is not None:
+            return self.for_run(run).predict(X, noise=noise)
         if isinstance(self.glass_box, SelfChecking):
-            self.glass_box.check_inputs(numeric_table(X, "X", columns=self.inputs))
+            self.glass_box.check_inputs(self.signature.read(X))
         return super().predict(X, noise=noise)
+
+    def for_run(self, run: Any) -> Self:
+        """This model for the run with that label in the data, as a predictor that a block can take."""
+        if not self.run_labels:
+            raise ModelError(
+                f"This model has no runs, so it cannot continue {run!r}. Calibrate it with runs=."
+            )
+        if not pd.api.types.is_scalar(run) or label_text(run) not in self.run_labels:
+            shown = repr(run) if pd.api.types.is_scalar(run) else f"a {type(run).__name__}"
+            raise DataError(
+                f"run must be one of {listing(self.run_labels)}, not {shown}. Leave it out for a new run."
+            )
+        return self.in_run(self.run_labels.index(label_text(run)))
+
+    def in_run(self, run: int) -> Self:
+        """The same, by its position in `run_labels`."""
+        if not self.run_labels:
+            return self
+        twin = copy.copy(self)
+        vars(twin).update(
+            run=int(run), residual_model=self.residual_model and self.residual_model.continuing(int(run))
+        )
+        return twin
+
+    def report(self) -> FitReport:
+        """The least-squares fit, and what the data and priors can and cannot say, in plain sentences."""
+        return calibration_report(self)
 
     def to_arviz(self) -> Any:
         """The draws as an ArviZ trace, with one variable for each column of `draws`."""
@@ -188,41 +262,65 @@ class HybridModel(Predictor):
         self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
     ) -> np.ndarray:
         """η(x, θ) for each of `members`, of shape (members, points, outputs), in physical units."""
-        box = self.glass_box
-        theta = self.samples[slice(None) if members is None else members, : len(box.parameters)]
-        values = box.values(x[:, [self.inputs.index(name) for name in box.inputs]], theta, xp)
-        return values[..., [box.outputs.index(name) for name in self.outputs]]
+        box, rows = self.glass_box, slice(None) if members is None else members
+        theta = self.samples[rows, : len(box.parameters)]
+        if self.variation is None:
+            return self._values(x, theta, xp)
+        columns = self.signature.with_indicators(x, xp)
+        return self.variation.values(
+            lambda points, own: self._values(x[points], own, xp), columns, theta, rows, self.run, xp
+        )
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        mean = self.glass_box_values(x, members, xp)
+        mean, log = self.glass_box_values(x, members, xp), self.signature.logarithmic
+        with np.errstate(all="ignore"):
+            mean[..., log] = xp.log(mean[..., log])
+        columns = self.signature.with_indicators(x, xp)
+        if (model := self.residual_model) is not None:
+            reference = None if model.reference is None else self._values(x, model.reference[None], xp)[0]
+            return model.gaussians(columns, mean, reference, members, xp)
         variances, noises = [], []
-        for output, (error, log) in enumerate(zip(self.errors, self.signature.logarithmic, strict=True)):
-            if log:
-                with np.errstate(all="ignore"):
-                    mean[..., output] = xp.log(mean[..., output])
+        for output, error in enumerate(self.errors):
             if isinstance(error, Process):
                 # The discrepancy's inputs come first; the glass box may have more.
-                offset, variance, noise = error.predict(x[:, : error.x.shape[1]], members, xp)
+                offset, variance, noise = error.predict(columns[:, : error.x.shape[1]], members, xp)
                 mean[..., output] += offset
             else:
                 variance, noise = np.zeros((1, 1)), of_members(error, members)[:, None]
             variances.append(variance)
             noises.append(noise)
-        return Gaussians.independent(
-            xp.named("hybrid_mean", mean), stacked(variances, xp), stacked(noises, xp)
-        )
+        own = Gaussians.independent(mean, stacked(variances, xp), stacked(noises, xp))
+        if (gp := self.learned_discrepancy) is not None:
+            own = own.plus(
+                gp.gaussians(x[:, : len(gp.inputs)], None, xp),
+                [self.outputs.index(name) for name in gp.outputs],
+            )
+        return replace(own, mean=xp.named("hybrid_mean", own.mean))
+
+    def _values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra) -> np.ndarray:
+        box = self.glass_box
+        values = box.values(x[:, [self.inputs.index(name) for name in box.inputs]], theta, xp)
+        return values[..., [box.outputs.index(name) for name in self.outputs]]
 
     def _report(self) -> list[str | pd.DataFrame]:
         summary = self.draws.quantile([0.05, 0.5, 0.95]).set_axis(["5%", "median", "95%"]).T
+        about = "a new run" if self.run is None else f"the run {self.run_labels[self.run]!r}"
         parts: list[str | pd.DataFrame] = [
             *super()._report(),
-            f"{len(self.samples):,} posterior draws",
+            f"{len(self.samples):,} posterior draws" + (f", for {about}" if self.run_labels else ""),
             summary,
         ]
         if self.diagnostics:
             parts.append(f"{self.diagnostics}.")
-        if any(isinstance(error, Process) for error in self.errors):
+        if self._has_discrepancy:
             parts.append(
                 "The parameters tune an imperfect model, and are not estimates of physical constants."
             )
-        return parts
+        return [*parts, *calibration_findings(self)]
+
+    @property
+    def _has_discrepancy(self) -> bool:
+        model = self.residual_model
+        if model is not None:
+            return model.kernel is not None and bool((model.hyperparameters.run_share < 1).any())
+        return bool(self.learned_discrepancy) or any(isinstance(error, Process) for error in self.errors)

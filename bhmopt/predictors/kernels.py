@@ -48,4 +48,4 @@ def squared_distances(x: np.ndarray, length_scales: np.ndarray) -> np.ndarray:
 
 def diagonal(matrices: np.ndarray) -> np.ndarray:
     """A writable view of the diagonals of a stack of matrices."""
-    return np.einsum("sii->si", matrices)
+    return np.einsum("...ii->...i", matrices)

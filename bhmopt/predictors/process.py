@@ -14,10 +14,10 @@ from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
 from bhmopt.storage import stored
 
-MAX_ROWS = 4000
-MAX_RANK = 240
-MAX_TERMS = 3_000_000
-_ALWAYS_EXACT = 100
+MAX_ROWS = 4000  # one factorisation takes a second, and 128 MB
+MAX_RANK = 240  # 29,000 Pyomo terms, which a solver gets through in a few milliseconds
+MAX_TERMS = 3_000_000  # about 1 GB of Pyomo expressions
+_ALWAYS_EXACT = 100  # 5,000 terms are too few to be worth an approximation
 # The share by which a low rank may add to the typical leave-one-out variance.
 _RANK_TOLERANCE = 0.3
 # The least noise, as a share of the kernel's variance. It keeps the covariance positive definite.
@@ -63,7 +63,7 @@ class Process:
         """Mean, variance and noise variance, each (members, points), with length 1 on a shared axis."""
         noise = of_members(self.noise_variance, members)[:, None]
         if xp.symbolic:
-            self._check_terms(len(noise) * len(x))
+            check_terms(len(noise) * len(x) * len(self.x if self.support is None else self.support) ** 2 // 2)
             return *self._formula(x, members, xp), noise
         count = len(of_members(self.residuals[:, 0], members))
         mean, variance = np.empty((count, len(x))), np.empty((len(noise), len(x)))
@@ -107,14 +107,6 @@ class Process:
         twin = replace(self, **changes)
         vars(twin).update(inverse_factors=self.inverse_factors)
         return twin
-
-    def _check_terms(self, variances: int) -> None:
-        rank = len(self.x if self.support is None else self.support)
-        if (terms := variances * rank**2 // 2) > MAX_TERMS:
-            raise LimitError(
-                f"This GP's variance would take {terms:,} Pyomo terms, and the limit is {MAX_TERMS:,}. "
-                'Learn it with bo.fit_gp, or bo.calibrate with hyperparameters="shared": both lower its rank.'
-            )
 
     def _correlations(self, rows: Any) -> np.ndarray:
         """Between `rows` and all the data, under the first set of hyperparameters."""
@@ -197,6 +189,14 @@ def batches(count: int, entries_each: int) -> Iterator[slice]:
 def invert_lower(factors: np.ndarray) -> np.ndarray:
     """The inverses of a stack of lower triangular matrices."""
     return np.array([dtrtri(factor.T, lower=False)[0].T for factor in factors])
+
+
+def check_terms(terms: int) -> None:
+    if terms > MAX_TERMS:
+        raise LimitError(
+            f"This GP's variance would take {terms:,} Pyomo terms, and the limit is {MAX_TERMS:,}. Learn it "
+            'with bo.fit_gp, which lowers its rank, or with bo.calibrate and hyperparameters="shared".'
+        )
 
 
 def check_rows(rows: int) -> None:

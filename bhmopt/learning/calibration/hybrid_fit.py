@@ -1,32 +1,31 @@
 """Bayesian calibration of a glass box, with a Gaussian process for what it gets wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.checks import whole_number
-from bhmopt.errors import DataError, FitError, LimitError, ModelError
-from bhmopt.learning.calibration import problem
-from bhmopt.learning.calibration.kriging import GammaNoise, krige
-from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.likelihood import Likelihood
-from bhmopt.learning.posterior.modes import find_modes
-from bhmopt.learning.posterior.priors import read_prior
-from bhmopt.learning.sampling.draws import SAMPLERS, sample
+from bhmopt.errors import DataError, LimitError, ModelError
+from bhmopt.learning.calibration.findings import findings
+from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
+from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
+from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
+from bhmopt.learning.calibration.readings import Readings
+from bhmopt.learning.calibration.sequential import sequential_model
+from bhmopt.learning.calibration.variation import VaryingGlassBox
+from bhmopt.learning.posterior.hyperpriors import Structure
+from bhmopt.learning.posterior.priors import Prior, read_prior
+from bhmopt.learning.sampling.draws import SAMPLERS
+from bhmopt.predictors.assessment.calibration import CalibrationRecord
+from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
-from bhmopt.predictors.signature import Signature
-from bhmopt.tables import listing, paired_tables
-
-#: Above this many distinct rows, all draws share one set of hyperparameters by default.
-SHARED_ABOVE = 80
-#: The most numbers that a model's draws may need for prediction: 2 GB.
-MAX_ENTRIES = 250_000_000
+from bhmopt.tables import listing
 
 
 def calibrate(
@@ -36,14 +35,17 @@ def calibrate(
     *,
     priors: Mapping[str, Any],
     input_bounds: Mapping[str, tuple[float, float]] | None = None,
+    runs: Any = None,
+    varies: str | Sequence[str] = (),
     method: str = "joint",
     sampler: str | None = None,
     draws: int | None = None,
-    discrepancy: bool = True,
+    discrepancy: bool | str | Sequence[str] = True,
     kernel: str | None = None,
     hyperparameters: str | None = None,
-    noise_sd: float | Mapping[str, float] | None = None,
+    noise_sd: Any = None,
     positive: bool | str | Sequence[str] = False,
+    robust: bool = True,
     units: Mapping[str, Any] | None = None,
     seed: int | None = 0,
 ) -> HybridModel:
@@ -52,24 +54,32 @@ def calibrate(
     Args:
         glass_box: A function of inputs and parameters by name, written with Pyomo's functions, that returns
             one value or a dict by output name. Or a `bo.EquationModel`.
-        X: The inputs. The discrepancy depends on every column, whether or not the glass box does.
+        X: The inputs. The discrepancy depends on every column, whether or not the glass box does. A
+            column of text is categorical.
         Y: The outputs, with NaN where one was not measured. Repeated rows of `X` are replicates.
         priors: For each parameter, `(low, high)` for a uniform prior, or a SciPy or PyMC distribution.
         input_bounds: The range over which each input will be used, which scales the prior of its length
             scale. By default, the range of the data.
+        runs: A label for each row, or the name of a column of `X` that holds them. The model learns how much
+            runs differ, and predicts a new one.
+        varies: Parameters that take a value of their own in each run.
         method: `"joint"` infers everything together. `"sequential"` is the paper's scheme: the glass box
             alone, then maximum-likelihood kriging of its residuals. It counts the misfit twice near the data,
             and is over-confident away from them.
         sampler: `"importance"`, which goes on to NUTS if it fails its checks, or PyMC's `"nuts"`. By default,
             the first for the joint method and the second for the sequential one.
         draws: How many posterior draws to keep. By default 4,000, and fewer where each is large.
-        discrepancy: `False` calibrates the glass box with noise alone.
+        discrepancy: `False` calibrates the glass box with noise alone. Names of parameters make those
+            depend on the inputs in place of δ, so that the glass box's balances still close.
         kernel: `"matern52"` (the joint method's default) or `"squared_exponential"` (the sequential one's).
-        hyperparameters: `"sampled"` gives each joint draw its own; `"shared"` fixes them at their most
-            probable values, which is over-confident with few rows. By default, shared above 80 distinct rows.
-        noise_sd: The noise's standard deviation where it is known: a number, or a dict by output name. For a
-            positive output it is that of the logarithm, so about the relative error.
+        hyperparameters: By default the draws share 8 to 64 sets of them, chosen to predict as all do.
+            `"sampled"` keeps up to 1,000 from longer chains. `"shared"` keeps one, which is over-confident
+            beyond the data.
+        noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a dict
+            or table of either by output. For a positive output it is that of the logarithm, so about the
+            relative error.
         positive: Outputs modelled as log y = log η + δ + ε, so that they stay positive; `True` for all.
+        robust: Whether the joint method leaves out wild values, which its report names.
         units: Pyomo units of the columns, by name.
         seed: The same seed gives the same result.
 
@@ -80,59 +90,151 @@ def calibrate(
     joint = method == "joint"
     sampler = _check_choice("sampler", sampler or ("importance" if joint else "nuts"), SAMPLERS)
     kernel = _check_choice("kernel", kernel or ("matern52" if joint else "squared_exponential"), KERNELS)
-    _check_choice("discrepancy", discrepancy, (True, False))
-    x, y = paired_tables(X, Y, allow_missing_outputs=True)
-    box = _checked_glass_box(glass_box, x, y, priors)
-    known = problem.known_noise(noise_sd, list(y))
-    signature = Signature.of(x, list(y), log_outputs=problem.positive_outputs(positive, y), units=units)
-    signature = with_own_units(signature, box)
-    spans = problem.input_spans(x, input_bounds) if discrepancy else np.empty(0)
-    settings, data = problem.observations(x, y, signature.log_outputs)
-    rows = [len(own.y) for own in data]
-    if discrepancy:
+    _check_choice("hyperparameters", hyperparameters, (None, "sampled", "shared"))
+    robust = _check_choice("robust", robust, (True, False)) and joint
+    additive = isinstance(discrepancy, bool | np.bool_) and bool(discrepancy)
+    by_inputs = (
+        ()
+        if isinstance(discrepancy, bool | np.bool_)
+        else _parameter_names("discrepancy", discrepancy, priors)
+    )
+    by_run = _parameter_names("varies", varies, priors)
+    if by_run and runs is None:
+        raise ModelError("varies= gives parameters a value in each run, so it needs runs=.")
+    if not joint and (runs is not None or by_inputs):
+        raise ModelError(
+            'The sequential scheme has no runs and no discrepancy in parameters. Use method="joint".'
+        )
+    if runs is not None:
+        by_run = by_run or by_inputs
+    # An effect of runs that adds to the outputs would break the balances that the parameters keep.
+    structure = Structure(kernel, additive, runs is not None and (additive or not by_run))
+    readings = Readings.of(
+        X,
+        Y,
+        runs=runs,
+        input_bounds=input_bounds,
+        needs_ranges=additive or bool(by_inputs),
+        noise_sd=noise_sd,
+        positive=positive,
+        units=units,
+        robust=robust,
+    )
+    box = _checked_glass_box(glass_box, readings, priors)
+    readings = replace(readings, signature=with_own_units(readings.signature, box))
+    rows = [len(own.y) for own in readings.merged()[2]]
+    if structure.correlated:
         check_rows(max(rows))
-    hyperparameters = hyperparameters or ("shared" if max(rows) > SHARED_ABOVE else "sampled")
-    shared = _check_choice("hyperparameters", hyperparameters, ("sampled", "shared")) == "shared"
-    draws = _checked_draws(draws, rows if joint and discrepancy else [], shared)
-
-    rng = np.random.default_rng(seed)
+    draws = _checked_draws(draws, sum(rows) if joint and structure.correlated else 0)
     parameter_priors = [read_prior(name, priors[name]) for name in box.parameters]
-    fit = problem.fit_glass_box(box, settings, dict(zip(y, data, strict=True)), parameter_priors, rng)
-    likelihoods: Sequence[Likelihood]
+    task = _Task(
+        readings, box, parameter_priors, structure, by_run, by_inputs, hyperparameters, sampler, draws, seed
+    )
     if joint:
-        likelihoods = fit.discrepancies(known, kernel, spans) if discrepancy else fit.noise(known)
+        hybrid, wild = task.joint_model(robust)
     else:
-        # Here the noise stands for the whole misfit, so a known sensor noise goes to the kriging instead.
-        likelihoods = fit.noise([None] * len(data) if discrepancy else known, GammaNoise)
-    posterior = fit.with_likelihoods(likelihoods)
-    if joint and discrepancy:
-        posterior = fit.anchored(posterior)
-    modes = problem.joint_modes(posterior, fit, thorough=max(rows) <= SHARED_ABOVE or not discrepancy)
-    if joint and discrepancy and shared:
-        posterior = posterior.given(modes.points[0])
-        modes = find_modes(posterior, np.concatenate([modes.points[:, : posterior.dimension], fit.points]))
-    z, theta, diagnostics = sample(posterior, modes, sampler, draws, rng)
+        wild, rng = np.zeros(readings.y.shape, dtype=bool), np.random.default_rng(seed)
+        hybrid = sequential_model(
+            readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
+        )
+    x, y = readings.tables.x, readings.tables.y
+    vars(hybrid)["record"] = CalibrationRecord(
+        x,
+        y,
+        wild=wild | readings.missing_codes,
+        noise_sd=readings.noise_sd * np.where(readings.signature.logarithmic, y, 1),
+        priors=PriorRanges.of(parameter_priors),
+        optima=task.best_fit(wild).optima,
+        findings=findings(hybrid),
+    )
+    return hybrid
 
-    # Anchors come after the outputs' own likelihoods, and have done their part.
-    posterior = fit.with_likelihoods(posterior.likelihoods[: len(data)])
-    table = _draws_table(posterior, z, theta, signature)
-    if discrepancy and not joint:
-        at_the_mean = posterior.residuals(theta.mean(axis=0, keepdims=True))
-        if not all(np.isfinite(residuals).all() for residuals in at_the_mean):
-            raise FitError(
-                "The glass box has no value at the parameters' posterior mean, where the sequential scheme "
-                'takes its residuals. Use method="joint".'
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """What `calibrate` was asked for. A model depends on which readings are left out, and on nothing tried before."""
+
+    readings: Readings
+    box: GlassBox
+    priors: Sequence[Prior]
+    structure: Structure
+    by_run: tuple[str, ...]
+    by_inputs: tuple[str, ...]
+    hyperparameters: str | None
+    sampler: str
+    draws: int
+    seed: int | None
+    fits: dict[bytes, GlassBoxFit] = field(default_factory=dict)
+
+    def best_fit(self, left_out: np.ndarray) -> GlassBoxFit:
+        if (key := left_out.tobytes()) not in self.fits:
+            kept, rng = self.readings.without(left_out), np.random.default_rng(self.seed)
+            self.fits[key] = fit_glass_box(self.box, kept, self.priors, rng)
+        return self.fits[key]
+
+    def joint_model(self, robust: bool) -> tuple[HybridModel, np.ndarray]:
+        """The model, and which readings it found wild."""
+        readings, suspects = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
+        if robust:
+            # Gross values would drag least squares so far that its residuals meant nothing.
+            gross, _ = screen(readings, readings.y, strictness=GROSS)
+            residuals, slopes = self.best_fit(gross).linearized(readings)
+            suspects = screen(readings, residuals, slopes)[0] | (gross & ~np.isfinite(residuals))
+        return without_wild_values(
+            readings, suspects, self._without, lambda hybrid, x, run: hybrid.in_run(run).gaussians(x)
+        )
+
+    def _without(self, left_out: np.ndarray) -> HybridModel:
+        readings, fit, rng = (
+            self.readings.without(left_out),
+            self.best_fit(left_out),
+            np.random.default_rng(self.seed),
+        )
+        posterior, count = fit.posterior, len(self.priors)
+        if self.by_run or self.by_inputs:
+            posterior = VaryingGlassBox.posterior(
+                posterior, readings, fit.rows, self.by_run, self.by_inputs, self.structure.kernel
             )
-        errors: list[Any] = [
-            krige(replace(own, y=residuals[0]), spans, kernel, noise, rng)
-            for own, residuals, noise in zip(data, at_the_mean, known, strict=True)
-        ]
-    else:
-        # Resampling repeats draws, and the glass box may be dear.
-        distinct, repeats = np.unique(theta if discrepancy else theta[:1], axis=0, return_inverse=True)
-        parts = zip(posterior.likelihoods, posterior.residuals(distinct), posterior.blocks, strict=True)
-        errors = [one.error(residuals[repeats.ravel()], z[:, block]) for one, residuals, block in parts]
-    return HybridModel.of(signature, box, table, errors, diagnostics)
+        joint = Joint(readings, fit, self.structure, posterior)
+        sets = joint.sets(self.hyperparameters, rng)
+        theta, own, diagnostics = joint.parameters(sets, self.sampler, self.draws, rng)
+        residuals = np.empty(0)
+        if self.structure.correlated:
+            # Resampling repeats draws, and the glass box may be dear.
+            distinct, repeats = np.unique(theta, axis=0, return_inverse=True)
+            residuals = np.hstack(posterior.residuals(distinct))[repeats.ravel()]
+        model, variation = joint.finished(sets.model, residuals, own), None
+        columns = dict(zip(self.box.parameters, theta.T, strict=False))
+        if isinstance(posterior.glass_box, VaryingGlassBox):
+            sds = (1 + sets.precisions[own, count:]) ** -0.5
+            variation = posterior.glass_box.drawn(theta[:, count:], sds, rng)
+            columns |= posterior.glass_box.by_run(theta, sds, readings.run_labels)
+        if self.hyperparameters != "shared":
+            inputs = [name for name, *_ in readings.signature.indicator_columns]
+            summary = model.summary(inputs, runs=self.structure.runs)
+            columns |= {name: values[own] for name, values in summary.items() if np.ptp(values)}
+        if sets.effective_draws is not None:
+            checks = {
+                "hyperparameter_sets": len(np.unique(own)),
+                "hyperparameter_draws": sets.effective_draws,
+            }
+            diagnostics = replace(diagnostics, **checks)
+        parts = {"residual_model": model, "variation": variation, "run_labels": readings.run_labels}
+        return HybridModel.of(readings.signature, self.box, pd.DataFrame(columns), diagnostics, **parts)
+
+
+def _parameter_names(option: str, given: Any, priors: Any) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given
+    if (
+        not isinstance(names, Collection)
+        or isinstance(names, Mapping)
+        or not all(isinstance(name, str) for name in names)
+    ):
+        also = "True, False or " if option == "discrepancy" else ""
+        raise ModelError(f"{option} must be {also}a list of parameters' names, not {given!r}.")
+    if isinstance(priors, Mapping) and (unknown := [name for name in names if name not in priors]):
+        raise ModelError(f"{option} names {listing(unknown)}, but the parameters are {listing(priors)}.")
+    return tuple(sorted(set(names)))
 
 
 def _check_choice(option: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -141,7 +243,8 @@ def _check_choice(option: str, value: Any, choices: Sequence[Any]) -> Any:
     return value
 
 
-def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors: Any) -> GlassBox:
+def _checked_glass_box(glass_box: Any, readings: Readings, priors: Any) -> GlassBox:
+    x, y = readings.tables.x, readings.tables.y
     if not isinstance(priors, Mapping) or not priors:
         raise ModelError('priors must give each parameter a prior by name, such as {"k": (0, 10)}.')
     # A mismatch table names a state's error after the state, so only a copy of the output is a mistake.
@@ -155,32 +258,21 @@ def _checked_glass_box(glass_box: Any, x: pd.DataFrame, y: pd.DataFrame, priors:
             f"Y has the column {listing(absent)}, but the glass box gives only {listing(box.outputs)}. "
             "Return a dict with an entry for each column of Y, or drop the column."
         )
+    if labels := [name for name in box.inputs if name in readings.signature.levels]:
+        raise ModelError(
+            f"The glass box takes {listing(labels)}, which holds labels. Give it a column of numbers instead, or "
+            "leave that input to the discrepancy."
+        )
     if isinstance(box, SelfChecking):
         box.check_inputs(x)
     return box
 
 
-def _checked_draws(draws: Any, rows: Sequence[int], shared: bool) -> int:
-    """`rows` counts each output's rows where every draw has a discrepancy of its own."""
-    entries = sum(2 * count if shared else count**2 for count in rows)
+def _checked_draws(draws: Any, residuals: int) -> int:
+    """Each draw keeps its `residuals`, and as many weights."""
     if draws is None:
-        draws = 4000 if entries <= 1000 else 2000 if entries <= 6000 else 1000
+        draws = 4000 if residuals <= 50 else 2000 if residuals <= 500 else 1000
     draws = whole_number(draws, "draws", least=2)
-    if draws > (most := MAX_ENTRIES // max(entries, 100)):
-        advice = "" if shared or not rows else ', or pass hyperparameters="shared"'
-        raise LimitError(f"{draws:,} draws on these data need over 2 GB. Ask for at most {most:,}{advice}.")
+    if draws > (most := MAX_ENTRIES // max(2 * residuals, 100)):
+        raise LimitError(f"{draws:,} draws on these data need over 2 GB. Ask for at most {most:,}.")
     return int(draws)
-
-
-def _draws_table(
-    posterior: Posterior, z: np.ndarray, theta: np.ndarray, signature: Signature
-) -> pd.DataFrame:
-    columns = dict(zip(posterior.glass_box.parameters, theta.T, strict=True))
-    for output, likelihood, block in zip(
-        signature.outputs, posterior.likelihoods, posterior.blocks, strict=True
-    ):
-        names = [f"length_scale[{output},{name}]" for name in signature.inputs]
-        names = [*names, f"discrepancy_sd[{output}]", f"noise_sd[{output}]"][-len(likelihood.centre) :]
-        values = likelihood.hyperparameters(z[:, block])
-        columns |= {names[position]: values[:, position] for position in likelihood.free}
-    return pd.DataFrame(columns)

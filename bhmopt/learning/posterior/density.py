@@ -1,4 +1,4 @@
-"""The posterior over a glass box's parameters and every output's hyperparameters, for both samplers."""
+"""The posterior over a glass box's parameters under independent noise."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,16 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
-from bhmopt.learning.posterior.likelihood import Derivatives, Likelihood
+from bhmopt.learning.posterior.likelihood import Derivatives, WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.kernels import diagonal
 
 _BATCH_ENTRIES = 500_000  # 4 MB an array keeps memory flat at any number of draws
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """A log density on unbounded coordinates z: the parameters', then each output's free hyperparameters'.
+    """A log density on unbounded coordinates z: the parameters', then those of any noise that is learned.
 
     Every method takes a batch, one point a row. Where the glass box has no value the density is zero.
     """
@@ -27,24 +28,19 @@ class Posterior:
     priors: tuple[Prior, ...]
     #: For each measured output, its position among the glass box's outputs, and its likelihood.
     columns: tuple[int, ...]
-    likelihoods: tuple[Likelihood, ...]
+    likelihoods: tuple[WhiteNoise, ...]
     #: How many points were "evaluated", and at how many the glass box "failed".
-    tally: Counter[str] = field(default_factory=Counter)
+    tally: Counter[str] = field(default_factory=Counter, kw_only=True)
 
     @cached_property
     def blocks(self) -> list[np.ndarray]:
-        """The positions in z of each output's hyperparameters."""
-        ends = len(self.priors) + np.cumsum([len(likelihood.free) for likelihood in self.likelihoods])
-        return [np.arange(end - len(one.free), end) for end, one in zip(ends, self.likelihoods, strict=True)]
+        """The position in z of each output's noise, if it has one."""
+        ends = len(self.priors) + np.cumsum([one.learned for one in self.likelihoods])
+        return [np.arange(end - one.learned, end) for end, one in zip(ends, self.likelihoods, strict=True)]
 
     @property
     def dimension(self) -> int:
         return len(self.priors) + sum(map(len, self.blocks))
-
-    @cached_property
-    def scales(self) -> np.ndarray:
-        """How far a unit step in each coordinate goes: a prior's spread, or this much in a logarithm."""
-        return np.concatenate([np.ones(len(self.priors)), *(one.width[one.free] for one in self.likelihoods)])
 
     def parameters(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """θ, and dθ/dz."""
@@ -55,7 +51,7 @@ class Posterior:
         return np.column_stack([prior.coordinate(theta[:, i]) for i, prior in enumerate(self.priors)])
 
     def given(self, z: np.ndarray) -> "Posterior":
-        """The posterior of the parameters alone, with the hyperparameters of the single point `z`."""
+        """The posterior of the parameters alone, with the noise of the single point `z`."""
         fixed = (one.fixed_at(z[block]) for one, block in zip(self.likelihoods, self.blocks, strict=True))
         return replace(self, likelihoods=tuple(fixed))
 
@@ -71,17 +67,31 @@ class Posterior:
         return np.concatenate([self._log_density(piece) for piece in np.array_split(z, min(pieces, len(z)))])
 
     def _log_density(self, z: np.ndarray) -> np.ndarray:
-        prior = np.sum([prior.log_density(z[:, i]) for i, prior in enumerate(self.priors)], axis=0)
-        total, allowed = np.full(len(z), -np.inf), np.flatnonzero(np.isfinite(prior))
-        if len(allowed):
-            residuals = self.residuals(self.parameters(z[allowed])[0])
-            valid = self._count(residuals)
-            kept = allowed[valid]
-            total[kept] = prior[kept]
-            for likelihood, block, own in zip(self.likelihoods, self.blocks, residuals, strict=True):
-                hyper = z[kept][:, block]
-                total[kept] += likelihood.log_likelihood(own[valid], hyper) + likelihood.log_prior(hyper)[0]
+        total, residuals = self.evaluate(z)
+        for likelihood, block, own in zip(self.likelihoods, self.blocks, residuals, strict=True):
+            total = total + likelihood.log_density(own, z[:, block])
         return np.where(np.isfinite(total), total, -np.inf)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, z: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The parameters' log prior, or −∞ where the glass box has no value, and each output's residuals."""
+        prior = np.sum([prior.log_density(z[:, i]) for i, prior in enumerate(self.priors)], axis=0)
+        residuals = [np.zeros((len(z), len(one.data.y))) for one in self.likelihoods]
+        if len(allowed := np.flatnonzero(np.isfinite(prior))):
+            found = self.residuals(self.parameters(z[allowed])[0])
+            valid = self.count(found)
+            prior[allowed[~valid]] = -np.inf
+            for whole, own in zip(residuals, found, strict=True):
+                whole[allowed[valid]] = own[valid]
+        return np.where(np.isfinite(prior), prior, -np.inf), residuals
+
+    @np.errstate(all="ignore")
+    def prior_derivatives(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The parameters' log prior, its gradient, and its downward curvature in each coordinate."""
+        value, slope, curvature = np.array(
+            [prior.derivatives(z[:, i]) for i, prior in enumerate(self.priors)]
+        ).transpose(1, 2, 0)
+        return value.sum(axis=1), slope, curvature
 
     @np.errstate(all="ignore")
     def linearized(self, z: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -97,30 +107,16 @@ class Posterior:
 
     @np.errstate(all="ignore")
     def derivatives(self, z: np.ndarray) -> Derivatives:
-        count, size = len(self.priors), z.shape[1]
-        value, gradient, curvature = (
-            np.zeros(len(z)),
-            np.zeros(z.shape),
-            np.tile(np.eye(size), (len(z), 1, 1)),
-        )
-        for i, prior in enumerate(self.priors):
-            density, gradient[:, i], curvature[:, i, i] = prior.derivatives(z[:, i])
-            value += density
+        count, gradient, curvature = len(self.priors), np.zeros(z.shape), np.zeros((*z.shape, z.shape[1]))
+        value, gradient[:, :count], diagonal(curvature)[:, :count] = self.prior_derivatives(z)
         linearized = self.linearized(z)
-        self._count([residuals[np.isfinite(value)] for residuals, _ in linearized])
+        self.count([residuals[np.isfinite(value)] for residuals, _ in linearized])
         for likelihood, block, pair in zip(self.likelihoods, self.blocks, linearized, strict=True):
-            own = likelihood.derivatives(*pair, z[:, block])
-            # The chain rule from the likelihood's own variables to z.
-            chain = np.eye(own.gradient.shape[1], size)
-            chain[count:] = 0
-            chain[count + likelihood.free, block] = likelihood.width[likelihood.free]
-            density, gradient[:, block] = likelihood.log_prior(z[:, block])
-            value += own.value + density
-            gradient += own.gradient @ chain
-            curvature += chain.T @ own.curvature @ chain
-        failed = ~np.isfinite(value + gradient.sum(axis=1) + curvature.sum(axis=(1, 2)))
-        value[failed], gradient[failed], curvature[failed] = -np.inf, 0, np.eye(size)
-        return Derivatives(value, gradient, curvature)
+            own, at = likelihood.derivatives(*pair, z[:, block]), np.r_[:count, block]
+            value += own.value
+            gradient[:, at] += own.gradient
+            curvature[:, at[:, None], at] += own.curvature
+        return Derivatives.checked(value, gradient, curvature)
 
     def _by_output(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each output's residuals, and the slope of its link."""
@@ -128,7 +124,8 @@ class Posterior:
             data, own = likelihood.data, values[:, likelihood.data.rows, column]
             yield (data.y - np.log(own), 1 / own) if data.logarithmic else (data.y - own, np.ones(1))
 
-    def _count(self, residuals: list[np.ndarray]) -> np.ndarray:
+    def count(self, residuals: list[np.ndarray]) -> np.ndarray:
+        """Whether the glass box has a value at each point, which also goes into the tally."""
         valid = np.all([np.abs(own).max(axis=1) < 1e120 for own in residuals], axis=0)
         self.tally.update(evaluated=len(valid), failed=int(np.sum(~valid)))
         return valid

@@ -1,5 +1,6 @@
 """The peaks of a posterior, by damped Newton steps from many starts at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +34,7 @@ class Modes:
 def find_modes(posterior: Posterior, starts: np.ndarray, *, tolerance: float = 1e-3) -> Modes:
     """The distinct peaks that `starts` lead to."""
     z, (value, _, curvature) = ascend(
-        posterior, starts, np.zeros(starts.shape), tolerance=tolerance, steps=100
+        lambda z, _: posterior.derivatives(z), starts, tolerance=tolerance, steps=100
     )
     kept: list[int] = []
     for i in np.argsort(-value)[: np.isfinite(value).sum()]:
@@ -43,32 +44,34 @@ def find_modes(posterior: Posterior, starts: np.ndarray, *, tolerance: float = 1
 
 
 def ascend(
-    posterior: Posterior, starts: np.ndarray, tilts: np.ndarray, *, tolerance: float, steps: int
+    derivatives: Callable[[np.ndarray, np.ndarray], Derivatives],
+    starts: np.ndarray,
+    *,
+    tolerance: float,
+    steps: int,
 ) -> tuple[np.ndarray, Derivatives]:
-    """Levenberg–Marquardt on log density + tilt · z, until Newton's step promises less than `tolerance`."""
+    """Levenberg–Marquardt, until Newton's step promises less than `tolerance`.
 
-    def tilted(z: np.ndarray, tilt: np.ndarray) -> Derivatives:
-        value, gradient, curvature = posterior.derivatives(z)
-        return Derivatives(value + np.sum(tilt * z, axis=1), gradient + tilt, curvature)
-
+    `derivatives(z, rows)` is also told which of the starts each point came from.
+    """
     z = starts.copy()
-    value, gradient, curvature = reached = tilted(z, tilts)
+    value, gradient, curvature = reached = derivatives(z, np.arange(len(z)))
     # Unlike `curvature`, this is corrected by how the gradient changed in the last step.
-    model, metric, damping = curvature.copy(), posterior.scales**2, np.zeros((len(z), 1))
+    model, damping = curvature.copy(), np.zeros((len(z), 1))
     moving = np.flatnonzero(np.isfinite(value))
     for _ in tqdm(range(steps), "Finding modes", disable=None, leave=False, delay=2):
-        step = _solve(model[moving], gradient[moving], damping[moving] * metric)
+        step = _solve(model[moving], gradient[moving], damping[moving])
         promising = np.sum(step * gradient[moving], axis=1) > 2 * tolerance
         # Heavy damping hides what a full step would gain, and means a kink or a wall only if it persists.
         promising |= (damping[moving, 0] > 1) & (np.sum(step * gradient[moving], axis=1) > tolerance / 100)
         moving, step = moving[promising], step[promising]
         if not len(moving):
             break
-        step /= np.maximum(1, np.abs(step * posterior.scales).max(axis=1, keepdims=True) / _LONGEST_STEP)
-        trial = tilted(z[moving] + step, tilts[moving])
+        step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True) / _LONGEST_STEP)
+        trial = derivatives(z[moving] + step, moving)
         better = trial.value > value[moving]
         # This much damping about halves a rejected step.
-        halving = np.sum(step * gradient[moving], axis=1) / (step**2 @ metric)
+        halving = np.sum(step * gradient[moving], axis=1) / np.sum(step**2, axis=1)
         damping[moving, 0] = np.where(better, damping[moving, 0] / 5, 2 * damping[moving, 0] + 2 * halving)
         improved = moving[better]
         model[improved] = _secant(

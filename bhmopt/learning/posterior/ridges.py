@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from bhmopt.learning.posterior.density import Posterior
+from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import Modes, ascend, covariance_factors
 from bhmopt.predictors.kernels import diagonal
@@ -41,7 +42,12 @@ def _ridge_points(posterior: Posterior, rng: np.random.Generator) -> tuple[np.nd
     """Optima under priors tilted to peak at their own draws, which spreads them along a ridge."""
     starts = np.column_stack([rng.choice(prior.quantiles, _POINTS) for prior in posterior.priors])
     tilts = -np.column_stack([prior.derivatives(starts[:, i])[1] for i, prior in enumerate(posterior.priors)])
-    z, (value, _, curvature) = ascend(posterior, starts, tilts=tilts, tolerance=0.02, steps=30)
+
+    def tilted(z: np.ndarray, rows: np.ndarray) -> Derivatives:
+        value, gradient, curvature = posterior.derivatives(z)
+        return Derivatives(value + np.sum(tilts[rows] * z, axis=1), gradient + tilts[rows], curvature)
+
+    z, (value, _, curvature) = ascend(tilted, starts, tolerance=0.02, steps=30)
     mass = value - np.sum(tilts * z, axis=1) - np.linalg.slogdet(curvature)[1] / 2
     kept = mass > mass.max() - 5 - posterior.dimension
     return z[kept], curvature[kept]

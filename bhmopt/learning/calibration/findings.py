@@ -1,0 +1,34 @@
+"""What a calibration noticed about the data or about its own sampling, for the fit report."""
+
+import numpy as np
+
+from bhmopt.predictors.hybrid import HybridModel
+
+# Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
+_LEAST_DRAWS = 8
+# The spread between fewer runs than this is mostly the prior's.
+_LEAST_RUNS = 3
+# Drift is worth a word once it is probably a good part of the noise.
+_DRIFT_SHARE = 0.3
+
+
+def findings(hybrid: HybridModel) -> tuple[str, ...]:
+    model, diagnostics, found = hybrid.residual_model, hybrid.diagnostics, []
+    if model is None or diagnostics is None:
+        return ()
+    drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE
+    for output in np.array(model.outputs)[drifting].tolist():
+        found.append(
+            f"The error in {output!r} wanders from one row to its neighbours. That may be a drifting sensor or "
+            "fine structure, so the model does not expect it to repeat. Repeat the experiment, and give runs=."
+        )
+    if 0 < len(hybrid.run_labels) < _LEAST_RUNS:
+        found.append(
+            f"With fewer than {_LEAST_RUNS} runs, how much a new one differs rests mostly on the prior. Add runs."
+        )
+    if diagnostics.hyperparameter_draws is not None and diagnostics.hyperparameter_draws < _LEAST_DRAWS:
+        found.append(
+            f"The hyperparameters' chains mixed slowly ({diagnostics.hyperparameter_draws:.0f} effective draws), so "
+            'intervals may change with the seed. hyperparameters="sampled" runs them until they agree.'
+        )
+    return tuple(found)

@@ -1,0 +1,275 @@
+"""The joint posterior of a glass box's parameters and of everything that its residuals hold.
+
+Hyperparameters are sampled first, with the parameters linearised and integrated out. A few sets are chosen that
+predict as all the draws do. The parameters are then sampled exactly, given those sets.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import softmax
+
+from bhmopt.errors import FitError
+from bhmopt.learning.calibration.outliers import screen
+from bhmopt.learning.calibration.problem import GlassBoxFit
+from bhmopt.learning.calibration.readings import Readings
+from bhmopt.learning.calibration.shared_noise import noise_correlation
+from bhmopt.learning.calibration.variation import VaryingGlassBox
+from bhmopt.learning.posterior.conditional import Conditional
+from bhmopt.learning.posterior.density import Posterior
+from bhmopt.learning.posterior.hyperpriors import HyperPrior, Structure, log_ceiling
+from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
+from bhmopt.learning.posterior.modes import Modes, find_modes
+from bhmopt.learning.posterior.neighbours import spread_out
+from bhmopt.learning.sampling.draws import sample
+from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
+from bhmopt.learning.sampling.laplace import Laplace, ParameterDraws
+from bhmopt.learning.sampling.weights import representative
+from bhmopt.predictors.process import MAX_ROWS
+from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
+from bhmopt.predictors.residuals.model import ResidualModel
+from bhmopt.predictors.residuals.whitening import output_slices
+
+#: The most numbers that a model may need for prediction: 2 GB.
+MAX_ENTRIES = 250_000_000
+# Transitions of each chain between checks, and how many checks the default and "sampled" may take.
+_LENGTH, _CHECKS, _THOROUGH_CHECKS = 20, 3, 100
+# Sets are chosen among this many draws, as judged on this many rows.
+_CANDIDATES, _JUDGED_ROWS = 400, 40
+# With "sampled", more sets than this would only repeat what the chains know.
+_MOST_SETS = 1000
+
+
+@dataclass(frozen=True)
+class HyperparameterSets:
+    model: ResidualModel
+    #: (sets, parameters): what each set adds to the precision of a varying parameter's prior.
+    precisions: np.ndarray
+    #: The point at which the glass box was linearised, then its other modes.
+    modes: np.ndarray
+    #: Of the draws that the sets were chosen from; None if nothing was left to sample.
+    effective_draws: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    readings: Readings
+    fit: GlassBoxFit
+    structure: Structure
+    #: `fit.posterior`, or the same with parameters that vary.
+    posterior: Posterior
+
+    def sets(self, wanted: str | int | None, rng: np.random.Generator) -> HyperparameterSets:
+        """`wanted` is a number of sets, or `calibrate`'s option `hyperparameters`."""
+        modes = np.pad(self.fit.points, ((0, 0), (0, len(self.posterior.priors) - self.fit.points.shape[1])))
+        marginal = Marginal(
+            self.structure, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
+        )
+        size, count = marginal.index.shape[2], self._count(wanted)
+        z, effective = np.zeros((1, len(marginal.owners))), None
+        if z.size:
+            # Up to this many, chains cost less than the calls that move them.
+            chains = int(np.clip(600 / (size + 12) if self.structure.correlated else 6000 / size, 4, 32))
+            z, heights = ascend(marginal, 0.5 * rng.standard_normal((chains, z.size)), 14)
+            if np.isinf(heights[0]):
+                raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
+        if not self.structure.alone:
+            # The parameters that suit the residuals' covariance can lie far from those of least squares.
+            pilot = self._model(marginal.hyperparameters(z[:1])[0])
+            conditional = Conditional.of(
+                self.posterior, pilot.whitening, marginal.hyperparameters(z[:1])[1], modes[0]
+            )
+            modes = find_modes(conditional, modes, tolerance=0.01).points
+            marginal.linearize(self._linear(modes[0]))
+        if z.size:
+            z = z if self.structure.alone else ascend(marginal, z, 6)[0]
+            z, effective = _draws(
+                Chains.warmed_up(marginal, z, marginal.owners, rng), count, wanted == "sampled"
+            )
+            z = self._chosen(marginal, z, count)
+        h, precisions = marginal.hyperparameters(z)
+        model = self._model(h)
+        if len(self._rows) > 1:
+            model = self._with_shared_noise(model, precisions, modes[0])
+        return HyperparameterSets(model, precisions, modes, effective)
+
+    def parameters(
+        self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
+    ) -> ParameterDraws:
+        conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
+        laplace = Laplace.of(conditional, sets.modes)
+        if sampler == "importance" and (found := laplace.sample(draws, rng)):
+            failures = {
+                "evaluations": conditional.tally["evaluated"],
+                "failed_evaluations": conditional.tally["failed"],
+            }
+            return found._replace(diagnostics=replace(found.diagnostics, **failures))
+        modes = find_modes(conditional, sets.modes)
+        # The modes of a sum over sets are those of its narrowest, so the proposal starts as wide as a typical one.
+        typical = np.full(
+            len(modes.points),
+            laplace.sets[np.argsort(np.linalg.slogdet(laplace.roots)[1])[len(laplace.sets) // 2]],
+        )
+        modes = Modes(modes.points, modes.values, conditional.derivatives_in(modes.points, typical).curvature)
+        _, theta, diagnostics = sample(conditional, modes, sampler, draws, rng)
+        shares = np.hstack(
+            [
+                softmax(conditional.by_set(z), axis=0)
+                for z in np.array_split(conditional.coordinates(theta), 1 + draws // 500)
+            ]
+        )
+        return ParameterDraws(
+            theta, np.sum(shares.cumsum(axis=0)[:-1] < rng.random(draws), axis=0), diagnostics
+        )
+
+    def finished(self, model: ResidualModel, residuals: np.ndarray, sets: np.ndarray | None) -> ResidualModel:
+        model = model.with_changes(residuals=residuals, sets=sets)
+        return model.with_low_rank(self._probes) if self.structure.correlated else model
+
+    def _count(self, wanted: str | int | None) -> int:
+        rows = [len(own.u) for own in self._rows]
+        entries = sum(count**2 for count in rows) if self.structure.correlated else sum(rows) * len(rows)
+        if wanted is None:
+            # Each set costs rows²/2 Pyomo terms. With more rows the sets differ less, and eight are enough.
+            wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.structure.correlated else 32
+        count = {"sampled": _MOST_SETS, "shared": 1}.get(wanted, wanted)  # type: ignore[arg-type]
+        return int(np.clip(MAX_ENTRIES // entries, 1, count))
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return self.readings.x[self.fit.rows].mean(axis=0)
+
+    @cached_property
+    def _probes(self) -> np.ndarray:
+        return (self.readings.probes() - self._centre) / self.readings.spans
+
+    @cached_property
+    def _prior(self) -> HyperPrior:
+        spreads, readings = np.array([own.spread for own in self.fit.data]), self.readings
+        return HyperPrior.of(
+            self.structure,
+            len(self._centre),
+            self.fit.scales,
+            spreads,
+            readings.known,
+            readings.signature.logarithmic,
+        )
+
+    @cached_property
+    def _rows(self) -> tuple[OutputRows, ...]:
+        found, setting, levels = [], self.fit.setting_of_row, self.readings.y
+        if self.structure.correlated and None in self.readings.known:
+            levels = levels - screen(self.readings, *self.fit.linearized(self.readings), strictness=np.inf)[1]
+        for j, (data, residuals) in enumerate(
+            zip(self.fit.data, self.fit.posterior.residuals(self.fit.optima[:1]), strict=True)
+        ):
+            fitted, seen = data.y - residuals[0], ~np.isnan(self.readings.y[:, j])
+            level = (
+                np.bincount(setting[seen], levels[seen, j])[data.rows] / np.bincount(setting[seen])[data.rows]
+            )
+            level = level if self.structure.correlated else fitted
+            # The size of a logarithm depends on the units, and that of a constant says nothing.
+            plain = data.logarithmic or self.structure.alone or not self.structure.correlated
+            scale = None if plain else float(np.sqrt(np.mean(fitted**2))) or data.spread
+            found.append(
+                OutputRows(
+                    u=(data.x - self._centre) / self.readings.spans,
+                    runs=self.readings.runs[self.fit.rows][data.rows],
+                    shape=np.ones(len(fitted)) if scale is None else fitted / scale,
+                    level=level,
+                    counts=data.counts,
+                    shape_scale=scale,
+                    origin=float(np.clip(0, level.min(), level.max())),
+                    spread=max(float(np.ptp(data.y)), data.spread),
+                )
+            )
+        return tuple(found)
+
+    def _linear(self, z: np.ndarray) -> LinearGlassBox:
+        residuals, jacobians = zip(*self.posterior.linearized(z[None]), strict=True)
+        _, slope, precision = (part[0] for part in self.posterior.prior_derivatives(z[None]))
+        box = self.posterior.glass_box
+        own = box.membership if isinstance(box, VaryingGlassBox) else np.zeros((0, 0))
+        membership = np.pad(own, ((len(z) - len(own), 0), (0, 0)))
+        return LinearGlassBox(
+            np.hstack(residuals)[0], np.hstack(jacobians)[0], slope / precision, precision, membership
+        )
+
+    def _model(self, h: Hyperparameters, rows: Sequence[OutputRows] = ()) -> ResidualModel:
+        limits = [
+            log_ceiling(scale) ** 2 if own.logarithmic else np.inf
+            for own, scale in zip(self.fit.data, self.fit.scales, strict=True)
+        ]
+        return ResidualModel(
+            kernel=self.structure.kernel if self.structure.correlated else None,
+            outputs=self.readings.signature.outputs,
+            centre=self._centre,
+            spans=self.readings.spans,
+            hyperparameters=h,
+            rows=tuple(rows) or self._rows,
+            residuals=np.empty(0),
+            sets=None,
+            noise_correlation=None,
+            conditions_jointly=False,
+            reference=self.fit.optima[0] if any(own.shape_scale for own in self._rows) else None,
+            variance_limits=np.array(limits),
+            supports=(None,) * len(self._rows),
+        )
+
+    def _chosen(self, marginal: Marginal, z: np.ndarray, count: int) -> np.ndarray:
+        """`count` of the draws `z` that agree with all of them on each hyperparameter and on the spreads."""
+        z = z[np.linspace(0, len(z) - 1, min(len(z), max(_CANDIDATES, count))).astype(int)]
+        if len(z) <= count:
+            return z
+        h, scores = marginal.hyperparameters(z)[0], (z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300)
+        spreads = [h.noise_sd]
+        if self.structure.correlated:
+            rows = [own.taken(spread_out(own.u, own.runs, _JUDGED_ROWS)) for own in self._rows]
+            spreads.append(np.sqrt(self._model(h, rows).variances(self._probes)))
+        # A spread's mean and its logarithm's fix the middle and the tails of the mixture.
+        groups = [0.3 * scores, 0.1 * scores**2]
+        groups += [part for own in spreads for part in (own / own.mean(axis=0), np.log(own))]
+        return z[representative(np.hstack([part / np.sqrt(part.shape[1]) for part in groups]), count)]
+
+    def _with_shared_noise(
+        self, model: ResidualModel, precisions: np.ndarray, at: np.ndarray
+    ) -> ResidualModel:
+        count, linear = len(precisions), self._linear(at)
+        conditional = Conditional.of(self.posterior, model.whitening, precisions, at)
+        _, gradient, curvature = conditional.derivatives_in(np.tile(at, (count, 1)), conditional.sets)
+        steps = (np.linalg.pinv(curvature, hermitian=True) @ gradient[..., None])[..., 0]
+        deviations = np.full(self.readings.y.shape, np.nan)
+        for j, own in enumerate(self.fit.data):
+            means = np.full(len(self.fit.rows), np.nan)
+            means[own.rows] = np.where(own.readings > 1, own.y, np.nan)
+            deviations[:, j] = self.readings.y[:, j] - means[self.fit.setting_of_row]
+        found = noise_correlation(
+            model, linear.residuals - steps @ linear.jacobian.T, self.fit.data, deviations
+        )
+        if found is None:
+            return model
+        # With more rows than one matrix can hold, the response is known far better than the noise anyway.
+        size = output_slices(model.rows)[-1].stop
+        if self.structure.correlated and (size > MAX_ROWS or count * size**2 > MAX_ENTRIES):
+            return model.with_changes(noise_correlation=found)
+        return replace(model, noise_correlation=found, conditions_jointly=True)
+
+
+def _draws(chains: Chains, count: int, thorough: bool) -> tuple[np.ndarray, float]:
+    """Draws that are worth twice `count` sets or, if `thorough`, that pass PyMC's checks."""
+    draws = chains.draws(_LENGTH)
+    for check in range(_THOROUGH_CHECKS if thorough else _CHECKS):
+        effective, r_hat = mixing(draws)
+        if (
+            (r_hat <= 1.01 and effective >= 400)
+            if thorough
+            else (effective >= max(count, 16) or check == _CHECKS - 1)
+        ):
+            return draws.reshape(-1, draws.shape[2]), effective
+        draws = np.concatenate([draws, chains.draws(_LENGTH)], axis=1)
+    raise FitError(
+        f"The hyperparameters could not be sampled thoroughly: the chains ended with R̂ {r_hat:.3f} and "
+        f"{effective:.0f} effective draws. Give noise_sd if it is known, or leave out hyperparameters=."
+    )

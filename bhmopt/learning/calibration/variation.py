@@ -1,0 +1,171 @@
+"""Parameters that vary between runs or over the inputs, as a glass box with more parameters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from bhmopt.errors import LimitError
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.learning.calibration.readings import Readings
+from bhmopt.learning.posterior.density import Posterior
+from bhmopt.learning.posterior.neighbours import spread_out
+from bhmopt.learning.posterior.priors import Prior
+from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.residuals.variation import InputBasis, ParameterVariation
+from bhmopt.predictors.residuals.whitening import by_set
+
+#: Each step of the samplers costs the cube of this.
+MAX_COEFFICIENTS = 400
+# One length for trends and one for detail, in units of the inputs' ranges. The data choose the size of each.
+_LENGTHS = np.array([1.0, 0.3])
+_KNOTS = 32
+# Shapes with less than this share of a kernel's variance are dropped.
+_NEGLIGIBLE = 2e-4
+
+
+@dataclass(frozen=True, eq=False)
+class VaryingGlassBox:
+    """Its parameters are the glass box's, then coefficients. Its rows are those of the data alone.
+
+    A row's shifts of the varying parameters are design · coefficients, in units of their priors' spreads.
+    """
+
+    box: GlassBox
+    variation: ParameterVariation
+    #: (distinct shifts, varying parameters, coefficients), and which of them each row has.
+    design: np.ndarray
+    design_of_row: np.ndarray
+    #: From coefficients to (varying parameters, runs), and to (varying parameters, basis functions).
+    to_runs: np.ndarray
+    to_basis: np.ndarray
+    #: (coefficients, sizes): which learned size is each coefficient's sd. The sizes between runs come first.
+    membership: np.ndarray
+
+    @classmethod
+    def posterior(
+        cls,
+        fit: Posterior,
+        readings: Readings,
+        rows: np.ndarray,
+        by_run: Sequence[str],
+        by_inputs: Sequence[str],
+        kernel: str,
+    ) -> Posterior:
+        """`fit`, whose rows are `rows` of `readings`, with coefficients that have standard normal priors."""
+        names = list(dict.fromkeys([*by_run, *by_inputs]))
+        positions = np.array([fit.glass_box.parameters.index(name) for name in names])
+        low, high, scales = np.array([(p.low, p.high, p.scale) for p in np.array(fit.priors)[positions]]).T
+        runs = max(len(readings.run_labels), 1)
+        basis, shapes = _basis(readings, kernel) if by_inputs else (None, [])
+        functions = sum(len(own) for own in shapes)
+        # Each block maps the coefficients of one size to one parameter's shifts by run, and its weights.
+        blocks = [(names.index(name), np.eye(runs + functions, runs)) for name in by_run]
+        ends = np.cumsum([own.shape[1] for own in shapes])[:-1]
+        for name in by_inputs:
+            whole = np.pad(block_diag(*shapes), ((runs, 0), (0, 0)))
+            blocks += [(names.index(name), own) for own in np.split(whole, ends, axis=1)]
+        mapping = np.concatenate([np.multiply.outer(np.diag(scales)[i], own) for i, own in blocks], axis=2)
+        if mapping.shape[2] > MAX_COEFFICIENTS:
+            raise LimitError(
+                f"These varying parameters take {mapping.shape[2]:,} coefficients, and the limit is "
+                f"{MAX_COEFFICIENTS}. Let fewer parameters vary, or give runs= without varies=."
+            )
+        features = np.eye(runs)[readings.runs[rows]]
+        if basis is not None:
+            features = np.hstack([features, basis.values(readings.x[rows])])
+        distinct, design_of_row = np.unique(features, axis=0, return_inverse=True)
+        box = cls(
+            fit.glass_box,
+            ParameterVariation(positions, low, high, np.empty(0), basis, np.empty(0)),
+            np.einsum("rf,vfc->rvc", distinct, mapping),
+            design_of_row.ravel(),
+            mapping[:, :runs],
+            mapping[:, runs:],
+            block_diag(*(np.ones((own.shape[1], 1)) for _, own in blocks)),
+        )
+        return replace(fit, glass_box=box, priors=fit.priors + (Prior.normal(0, 1),) * mapping.shape[2])
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.box.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.box.outputs
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return self.box.parameters + tuple(map(str, range(len(self.membership))))
+
+    @property
+    def needs_solve(self) -> bool:
+        return self.box.needs_solve
+
+    def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        values, count = np.empty((len(theta), len(x), len(self.outputs))), len(self.box.parameters)
+        for own, rows in by_set(self.design_of_row):
+            local, _ = self.variation.shifted(theta[:, :count], theta[:, count:] @ self.design[own].T)
+            values[:, rows] = self.box.values(x[rows], local)
+        return values
+
+    def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, count = np.empty((len(theta), len(x), len(self.outputs))), len(self.box.parameters)
+        jacobian, varying = np.empty((*values.shape, theta.shape[1])), self.variation.positions
+        _, unshifted = self.variation.shifted(theta[:, :count], np.zeros((len(theta), len(varying))))
+        for own, rows in by_set(self.design_of_row):
+            local, slopes = self.variation.shifted(theta[:, :count], theta[:, count:] @ self.design[own].T)
+            values[:, rows], plain = self.box.sensitivities(x[rows], local)
+            by_shift = plain[..., varying] * slopes[:, None, None]
+            plain[..., varying] = by_shift / unshifted[:, None, None]
+            jacobian[:, rows] = np.concatenate([plain, by_shift @ self.design[own]], axis=-1)
+        return values, jacobian
+
+    def by_run(self, theta: np.ndarray, sds: np.ndarray, labels: Sequence[str]) -> dict[str, np.ndarray]:
+        """Draws of each varying parameter's spread between runs, and of its value in each."""
+        own, coefficients = np.split(theta, [len(self.box.parameters)], axis=1)
+        values = [
+            self.variation.shifted(own, coefficients @ shifts.T)[0] for shifts in self.to_runs.swapaxes(0, 1)
+        ]
+        shifts, columns = sds @ self.to_runs[:, 0].T, {}
+        spreads = (self.variation.shifted(own, shifts)[0] - self.variation.shifted(own, -shifts)[0]) / 2
+        for position in self.variation.positions[self.to_runs.any(axis=(1, 2))]:
+            name = self.box.parameters[position]
+            columns[f"run_sd[{name}]"] = spreads[:, position]
+            columns |= {
+                f"{name}[{label}]": each[:, position] for label, each in zip(labels, values, strict=True)
+            }
+        return columns
+
+    def drawn(
+        self, coefficients: np.ndarray, sds: np.ndarray, rng: np.random.Generator
+    ) -> ParameterVariation:
+        """The variation of each draw, whose coefficients have the prior `sds`, with a new run's shifts."""
+        seen = np.einsum("vrc,dc->drv", self.to_runs, coefficients)
+        scores = rng.standard_normal(seen[:, 0].shape)
+        # Few draws would otherwise give a new run a spread that is off by chance.
+        new = sds @ self.to_runs[:, 0].T * (scores - scores.mean(axis=0)) / scores.std(axis=0)
+        weights = np.einsum("vfc,dc->dvf", self.to_basis, coefficients)
+        return replace(
+            self.variation, run_shifts=np.concatenate([seen, new[:, None]], axis=1), weights=weights
+        )
+
+
+def _basis(readings: Readings, kernel: str) -> tuple[InputBasis, list[np.ndarray]]:
+    """The basis and, for its linear part and each length, the weights of independent unit shapes."""
+    centre, inputs = readings.x.mean(axis=0), readings.x.shape[1]
+    points = (np.unique(np.vstack([readings.x, readings.probes()]), axis=0) - centre) / readings.spans
+    knots = points[spread_out(points, np.zeros(len(points)), _KNOTS)]
+    reach = math.sqrt(max(1, inputs / 2))
+    basis = InputBasis(kernel, centre, readings.spans, knots, reach * _LENGTHS)
+    shapes = [2 / reach * np.eye(inputs)]
+    for covariance in np.split(
+        basis.values(centre + knots * readings.spans)[:, inputs:], len(_LENGTHS), axis=1
+    ):
+        levels, directions = np.linalg.eigh(covariance)
+        kept = levels > _NEGLIGIBLE * len(knots)
+        shapes.append(directions[:, kept] / np.sqrt(levels[kept]))
+    return basis, shapes

@@ -1,0 +1,133 @@
+"""Priors of the hyperparameters, each a function of one standard normal coordinate.
+
+Sizes are relative to s₀, the root mean square error of the best glass-box fit, so that units do not matter.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import expit
+
+from bhmopt.predictors.residuals.covariance import Hyperparameters
+
+#: A fit closer than this share of an output's spread counts as perfect. Below, rounding errors would rule.
+RESOLUTION = 1e-6
+#: What follows each output's length scales and two tilts: logarithms of sizes, and logits of shares.
+SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
+    slice(-9, -7),
+    -7,
+    -6,
+    -5,
+    -4,
+    -3,
+    slice(-2, None),
+)
+#: The median and the log sd of the misfit, over s₀, that each term leaves. Two terms share s₀².
+SIZE = 0.7, 1.5
+# Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.
+_GROWTH, _DRIFT = (-2.0, 2.5), (-5.0, 4.0)
+_OFF = -np.inf
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Which terms the residuals have, besides white noise."""
+
+    kernel: str
+    discrepancy: bool
+    runs: bool
+    #: Whether the discrepancy is the whole model, as in `fit_gp`.
+    alone: bool = False
+
+    @property
+    def correlated(self) -> bool:
+        return self.discrepancy or self.runs
+
+
+@dataclass(frozen=True, eq=False)
+class HyperPrior:
+    """A table with a row for each output is centre + width · z. Zero width fixes an entry."""
+
+    centre: np.ndarray
+    width: np.ndarray
+    #: The factor exp(−(sd / ceiling)⁴) keeps a positive output's mean finite. Infinite for other entries.
+    ceilings: np.ndarray
+    #: The least noise of each output, and the standard deviation of its constant mean.
+    floors: np.ndarray
+    mean_sds: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        structure: Structure,
+        inputs: int,
+        scales: np.ndarray,
+        spreads: np.ndarray,
+        known: Sequence[float | None],
+        logarithmic: np.ndarray,
+    ) -> "HyperPrior":
+        centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
+        ceilings, floors = np.full(centre.shape, np.inf), RESOLUTION * spreads
+        # Distances grow with the root of the number of inputs, and so must length scales.
+        reach = math.sqrt(max(1, inputs / 2))
+        for j, (scale, noise) in enumerate(zip(scales, known, strict=True)):
+            table = np.array([centre[j], width[j]]).T
+            table[[GROWTH, DRIFT]] = table[SIZES] = table[RUN_SDS] = _OFF, 0
+            table[RUN_SHARE] = _OFF, 0
+            table[NOISE] = math.log((0.3 if structure.correlated else 1) * scale), 1.5
+            if noise is not None:
+                scale, table[NOISE] = max(scale, noise), (math.log(noise) if noise else _OFF, 0)
+            elif not logarithmic[j]:
+                table[GROWTH] = _GROWTH
+            if structure.correlated:
+                # With no glass box to carry the main effects, inputs differ more in how much they matter.
+                table[:inputs] = math.log(reach), 1.0 if structure.alone else 0.7
+                table[inputs : 3 * inputs] = 0, 2 / reach
+                table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
+                table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
+            if structure.runs:
+                table[RUN_SHARE] = (0, 2) if structure.discrepancy else (-_OFF, 0)
+                table[RUN_SDS] = math.log(SIZE[0] * scale / 2), SIZE[1]
+            if logarithmic[j]:
+                ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
+            centre[j], width[j] = table.T
+        return cls(centre, width, ceilings, floors, structure.alone * spreads)
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        return self.width > 0
+
+    def table(self, z: np.ndarray) -> np.ndarray:
+        """(sets, outputs, entries)"""
+        table = np.tile(self.centre, (len(z), 1, 1))
+        table[:, self.free] += self.width[self.free] * z
+        return table
+
+    def values(self, table: np.ndarray) -> Hyperparameters:
+        """The amplitudes are still the sizes that are left after fitting the glass box."""
+        inputs, sizes, shares = table.shape[2] // 3 - 3, np.exp(table), expit(table)
+        slow = shares[..., SLOW_DRIFT, None] * [-1, 1] + [1, 0]
+        return Hyperparameters(
+            lengths=sizes[..., :inputs],
+            tilts=table[..., inputs : 3 * inputs].reshape(*table.shape[:2], 2, inputs),
+            amplitudes=sizes[..., SIZES],
+            mean_sd=np.broadcast_to(self.mean_sds, table.shape[:2]),
+            run_share=shares[..., RUN_SHARE],
+            run_sds=sizes[..., RUN_SDS],
+            noise_sd=np.hypot(sizes[..., NOISE], self.floors),
+            growth=sizes[..., GROWTH],
+            # Some noise is always white, which keeps the covariance away from singular.
+            drift_shares=MOST_DRIFT * shares[..., DRIFT, None] * slow,
+        )
+
+
+#: See `HyperPrior.values`.
+MOST_DRIFT = 0.99
+
+
+def log_ceiling(scale: float) -> float:
+    """The largest plausible standard deviation of a logarithm, whose best fit leaves the error `scale`."""
+    return max(1.0, 2 * scale)

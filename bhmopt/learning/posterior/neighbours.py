@@ -1,0 +1,29 @@
+"""Ways to split many rows, so that the work on them grows only in proportion."""
+
+import numpy as np
+
+
+def neighbourhoods(points: np.ndarray, runs: np.ndarray, count: int) -> list[np.ndarray]:
+    """The positions of `points` in `count` compact groups of equal size, which keep runs together."""
+
+    def split(positions: np.ndarray, count: int) -> list[np.ndarray]:
+        if count == 1:
+            return [positions]
+        own = points[positions]
+        widest = own[:, np.ptp(own, axis=0).argmax()] if len(own) else positions
+        order, cut = positions[np.lexsort((widest, runs[positions]))], len(own) * (count // 2) // count
+        return split(order[:cut], count // 2) + split(order[cut:], count - count // 2)
+
+    return split(np.arange(len(points)), count)
+
+
+def spread_out(points: np.ndarray, runs: np.ndarray, count: int) -> np.ndarray:
+    """The positions of at most `count` of the distinct `points`, each as far as can be from those before."""
+    chosen, nearest = [0], np.full(len(points), np.inf)
+    while len(chosen) < min(count, len(points)):
+        # Another run counts as half the inputs' range away.
+        gaps = np.sum((points - points[chosen[-1]]) ** 2, axis=1) + (runs != runs[chosen[-1]]) / 4
+        nearest = np.minimum(nearest, gaps)
+        nearest[chosen[-1]] = -1
+        chosen.append(int(nearest.argmax()))
+    return np.array(chosen)

@@ -1,0 +1,129 @@
+"""Hamiltonian Monte Carlo on many short chains at once, for coordinates with a standard normal prior."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+#: The log density and its gradient at each row.
+Target = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+# Near the optimum for chains of a few leapfrog steps.
+_ACCEPTANCE = 0.75
+# About a quarter period of a standard normal, which takes a chain to an independent point.
+_PATH = 1.7
+_MOST_LEAPS = 10
+# Warm-up iterations between updates of the metric.
+_WINDOWS = (4, 6)
+
+
+def ascend(target: Target, z: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The highest point that each row reaches by Rprop, which needs no scale, and the log density there."""
+    size, sign = np.full(z.shape, 0.35), np.zeros(z.shape)
+    best, highest = z.copy(), np.full(len(z), -np.inf)
+    for _ in range(steps):
+        value, gradient = target(z)
+        better = value > highest
+        best[better], highest[better] = z[better], value[better]
+        turned = np.sign(gradient) * sign < 0
+        size = np.where(turned, size / 2, np.minimum(1.2 * size, 0.7))
+        sign = np.where(turned, 0, np.sign(gradient))
+        z = np.where(np.isfinite(value)[:, None], z + sign * size, (z + best) / 2)
+    # A chain that is stuck where there is no probability starts again beside one that is not.
+    order = np.argsort(-highest)
+    good = order[highest[order] >= highest.max() - 4 - math.sqrt(z.shape[1])]
+    return np.resize(best[good], z.shape), np.resize(highest[good], len(z))
+
+
+@dataclass
+class Chains:
+    target: Target
+    z: np.ndarray
+    value: np.ndarray
+    gradient: np.ndarray
+    #: The metric: a square root of the posterior's covariance, as far as it is known.
+    root: np.ndarray
+    step: float
+    rng: np.random.Generator
+
+    @classmethod
+    def warmed_up(
+        cls, target: Target, z: np.ndarray, owners: np.ndarray, rng: np.random.Generator
+    ) -> "Chains":
+        """From points near the modes, the best first. Coordinates of different `owners` hardly interact."""
+        together = owners[:, None] == owners
+        covariance = _power(_curvature(target, z[0], owners) * together, -1, least=1)
+        chains = cls(target, z.copy(), *target(z), _power(covariance, 0.5), 0.8 / z.shape[1] ** 0.25, rng)
+        points, gradients = [], []
+        for window in _WINDOWS:
+            for _ in range(window):
+                chains.advance(0.6)
+                points.append(chains.z.copy())
+                gradients.append(chains.gradient.copy())
+            # The covariance of the draws and the inverse of the gradients' are both estimates of it.
+            seen, slopes = np.concatenate(points[2:]), np.concatenate(gradients[2:])
+            trust = len(seen) / (len(seen) + 3 * np.bincount(owners).max()) * together
+            spread = trust * np.cov(seen.T) + (1 - trust) * covariance
+            precision = trust * (slopes.T @ slopes) / len(seen) + (1 - trust) * _power(covariance, -1)
+            half = _power(precision, -0.5)
+            chains.root = _power(half @ _power(_power(half, -1) @ spread @ _power(half, -1), 0.5) @ half, 0.5)
+        return chains
+
+    def advance(self, adaptation: float) -> None:
+        """One transition of every chain. Each has a step of its own, so that none is stuck at a wall."""
+        steps = self.step * self.rng.uniform(0.5, 1.5, (len(self.z), 1))
+        z, gradient, momentum = self.z, self.gradient, self.rng.standard_normal(self.z.shape)
+        energy = np.sum(momentum**2, axis=1) / 2 - self.value
+        for _ in range(min(math.ceil(_PATH / self.step), _MOST_LEAPS)):
+            momentum = momentum + steps / 2 * gradient @ self.root
+            z = z + np.clip(steps * momentum, -1e3, 1e3) @ self.root
+            value, gradient = self.target(z)
+            momentum = momentum + steps / 2 * gradient @ self.root
+        with np.errstate(all="ignore"):
+            chance = np.nan_to_num(np.exp(np.minimum(energy + value - np.sum(momentum**2, axis=1) / 2, 0)))
+        moved = self.rng.random(len(z)) < chance
+        self.z[moved], self.value[moved], self.gradient[moved] = z[moved], value[moved], gradient[moved]
+        self.step = min(self.step * math.exp(adaptation * (chance.mean() - _ACCEPTANCE)), 1.0)
+
+    def draws(self, length: int) -> np.ndarray:
+        """(chains, length, coordinates)"""
+        found = []
+        for _ in tqdm(range(length), "Sampling hyperparameters", disable=None, leave=False, delay=2):
+            # The step follows the mean of all chains, and ever more slowly, so it hardly depends on any one.
+            self.advance(0.5 / (1 + len(found)))
+            found.append(self.z.copy())
+        return np.stack(found, axis=1)
+
+
+def mixing(draws: np.ndarray) -> tuple[float, float]:
+    """The least effective sample size and the largest split R̂ of (chains, length, coordinates) draws."""
+    halves = np.concatenate(np.split(draws[:, draws.shape[1] % 2 :], 2, axis=1))
+    length = halves.shape[1]
+    within = halves.var(axis=1, ddof=1).mean(axis=0) + 1e-300
+    total = within * (length - 1) / length + halves.mean(axis=1).var(axis=0, ddof=1)
+    variogram = [
+        np.mean((halves[:, lag:] - halves[:, : length - lag]) ** 2, axis=(0, 1))
+        for lag in range(length // 2 * 2)
+    ]
+    # Geyer's rule: sum the autocorrelations in pairs, for as long as those are positive and fall.
+    pairs = (1 - np.array(variogram) / (2 * total)).reshape(length // 2, 2, -1).sum(axis=1)
+    time = 2 * np.minimum.accumulate(np.maximum(pairs, 0)).sum(axis=0) - 1
+    return float(len(halves) * length / max(time.max(), 1)), float(np.sqrt(total / within).max())
+
+
+def _curvature(target: Target, z: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Minus the Hessian, by differences that move one coordinate of every owner at a time."""
+    place = np.arange(len(z)) - np.searchsorted(owners, owners)
+    shifts = 0.05 * (np.arange(-1, place.max() + 1)[:, None] == place)
+    gradients = np.concatenate(
+        [target(z + part)[1] for part in np.array_split(shifts, 1 + len(shifts) // 16)]
+    )
+    curvature = (gradients[0] - gradients[1:])[place] / 0.05
+    return (curvature + curvature.T) / 2
+
+
+def _power(matrix: np.ndarray, power: float, least: float = 1e-12) -> np.ndarray:
+    levels, directions = np.linalg.eigh(matrix)
+    return directions * np.maximum(np.abs(levels), least) ** power @ directions.T

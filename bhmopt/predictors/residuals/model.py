@@ -1,0 +1,332 @@
+"""The residuals' Gaussian process given the data, as numbers or as Pyomo expressions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dpstrf
+
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.gaussians import Gaussians, mixture_moments
+from bhmopt.predictors.kernels import correlation
+from bhmopt.predictors.process import MAX_RANK, batches, check_terms, stacked
+from bhmopt.predictors.residuals.covariance import JITTER, Hyperparameters, OutputRows
+from bhmopt.predictors.residuals.whitening import (
+    Whitening,
+    by_set,
+    dense_whitening,
+    noise_whitening,
+    output_slices,
+)
+from bhmopt.storage import stored
+
+# The root mean square change in standard deviations that a lower rank may bring.
+_RANK_TOLERANCE = 0.015
+# Each rank that is tried has 1.5 times the terms of the one before.
+_RANK_STEP = 1.22
+# Below this rank the exact variance is as quick to build and solve.
+_LEAST_RANK = 16
+# Support rows are chosen among this many, which bounds the cost of choosing.
+_CANDIDATE_ROWS = 3 * MAX_RANK
+
+
+@stored(
+    "ResidualModel",
+    "kernel outputs centre spans hyperparameters rows residuals sets noise_correlation conditions_jointly "
+    "reference variance_limits supports run",
+)
+@dataclass(frozen=True, eq=False)
+class ResidualModel:
+    """For each member, with K the data's covariance and k(x) the response's covariance with the data:
+
+        mean(x) = k(x)ᵀ K⁻¹ residuals,      covariance(x, x′) = prior(x, x′) − k(x)ᵀ K⁻¹ k(x′).
+
+    Members that share a set of hyperparameters share k and the covariance, and differ in their residuals.
+    """
+
+    #: None if the residuals are white noise alone.
+    kernel: str | None
+    outputs: tuple[str, ...]
+    #: u = (x − centre) / spans, where a categorical input is a column for each level.
+    centre: np.ndarray
+    spans: np.ndarray
+    hyperparameters: Hyperparameters
+    rows: tuple[OutputRows, ...]
+    #: (members, residuals), or one row that all sets share. Empty for white noise.
+    residuals: np.ndarray
+    #: Each member's set. If None, the model is one Gaussian with the moments of all sets together.
+    sets: np.ndarray | None
+    #: Between the outputs' noise; None if there is none.
+    noise_correlation: np.ndarray | None
+    #: Whether K includes it.
+    conditions_jointly: bool
+    #: The glass box's parameters for `OutputRows.shape`, if any output has one.
+    reference: np.ndarray | None
+    #: The variance of a logarithm levels off here, since the mean grows as its exponential. Else infinite.
+    variance_limits: np.ndarray
+    #: For each output, None or the (sets, rank) rows whose k alone enters the covariance: `with_low_rank`.
+    supports: tuple[np.ndarray | None, ...]
+    #: The run that predictions continue; None for a new one.
+    run: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The factors are far larger than the data they come from.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def summary(self, inputs: Sequence[str], *, runs: bool) -> dict[str, np.ndarray]:
+        """Each set's main hyperparameters in physical units. An sd is a root mean square over the data."""
+        columns = {}
+        for j, (output, rows) in enumerate(zip(self.outputs, self.rows, strict=True)):
+            h = self.hyperparameters[:, j]
+            if self.kernel is not None:
+                lengths = zip(inputs, (h.lengths * self.spans).T, strict=True)
+                columns |= {f"length_scale[{output},{name}]": own for name, own in lengths}
+                variance = np.sum(h.factors(rows.u, rows.shape) ** 2, axis=1).mean(axis=1)
+                if (h.run_share < 1).any():
+                    columns[f"discrepancy_sd[{output}]"] = np.sqrt(variance * (1 - h.run_share))
+                if runs:
+                    levels = h.run_sds**2 @ [1, np.mean(rows.shape**2)]
+                    columns[f"run_sd[{output}]"] = np.sqrt(variance * h.run_share + levels)
+            columns[f"noise_sd[{output}]"] = h.noise_sd
+        return columns
+
+    @cached_property
+    def whitening(self) -> Whitening:
+        shared = self.noise_correlation if self.conditions_jointly else None
+        if self.kernel is None:
+            return noise_whitening(self.hyperparameters, self.rows, shared)
+        return dense_whitening(self.kernel, self.hyperparameters, self.rows, shared)
+
+    def with_changes(self, **changes: Any) -> "ResidualModel":
+        """A copy that differs in nothing that K depends on, and so keeps its factorisation."""
+        twin = replace(self, **changes)
+        vars(twin).update(whitening=self.whitening)
+        return twin
+
+    def continuing(self, run: int) -> "ResidualModel":
+        if not self.hyperparameters.run_share.any():
+            return self
+        # A run's own rows all matter to it, and the supports were chosen without them in mind.
+        return self.with_changes(run=run, supports=(None,) * len(self.rows))
+
+    def gaussians(
+        self,
+        x: np.ndarray,
+        base: Any,
+        reference: np.ndarray | None,
+        members: np.ndarray | None,
+        xp: Algebra = NUMBERS,
+    ) -> Gaussians:
+        """The Gaussians of `base` (members, points, outputs) plus the residual.
+
+        `reference` is the glass box at the reference parameters, as (points, outputs).
+        """
+        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
+        chosen = np.arange(len(sets)) if members is None or self.sets is None else members
+        used, position = np.unique(sets[chosen], return_inverse=True)
+        mean, covariance = base, np.zeros((1, 1, len(self.rows), len(self.rows)))
+        if self.kernel is not None:
+            if xp.symbolic:
+                check_terms(len(x) * len(used) * sum(np.count_nonzero(f[0]) for f in self._factors))
+            u = xp.named("scaled_input", (x - self.centre) / self.spans)
+            # The factors are read once for each batch, so large ones want many points at a time.
+            size = 1 if xp.symbolic else min(len(used) * len(self.rows[0].u) // 4, 400)
+            parts = [
+                self._formula(
+                    u[part], self._shapes(reference, part, len(u[part]), xp), used, position, chosen, xp
+                )
+                for part in batches(len(x), size)
+            ]
+            offset, covariance = (np.concatenate(pieces, axis=1) for pieces in zip(*parts, strict=True))
+            mean, covariance = base + offset, covariance[position] if len(used) > 1 else covariance
+        mean = xp.named("hybrid_mean", mean)
+        gaussians = Gaussians(mean, covariance, self._noise(mean, sets[chosen], xp))
+        return gaussians if self.sets is not None else _as_one(gaussians, xp)
+
+    def with_low_rank(self, probes: np.ndarray) -> "ResidualModel":
+        """This model with as few terms in its covariance as keep it right at the scaled inputs `probes`.
+
+        The exact covariance has rows²/2 terms. Here k(x) is replaced in it by its projection on the kernels
+        of a few support rows. What those cannot represent keeps its prior variance. The mean stays exact.
+        """
+        # Conditioning jointly multiplies the terms by the number of outputs.
+        most = MAX_RANK / math.sqrt(len(self.rows) if self.conditions_jointly else 1)
+        supports = [self._support(j, probes, int(most)) for j in range(len(self.rows))]
+        return self.with_changes(supports=tuple(supports))
+
+    def variances(self, probes: np.ndarray) -> np.ndarray:
+        """Roughly each set's variance at the scaled inputs `probes`, for one output after another."""
+        return np.hstack([self._at_probes(j, probes)[2] for j in range(len(self.rows))])
+
+    def _at_probes(self, j: int, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        k, prior = self._covariances(
+            j, self.hyperparameters[:, j], probes, self.rows[j].nearest_shape(probes)
+        )
+        return k, prior, prior - np.sum((k @ self._exact_factor(j)) ** 2, axis=2)
+
+    def _shapes(
+        self, reference: np.ndarray | None, part: slice, points: int, xp: Algebra
+    ) -> list[np.ndarray]:
+        return [
+            np.ones(points)
+            if reference is None or own.shape_scale is None
+            else xp.named("shape", reference[part, j] / own.shape_scale)
+            for j, own in enumerate(self.rows)
+        ]
+
+    def _formula(
+        self,
+        u: np.ndarray,
+        shapes: Sequence[np.ndarray],
+        used: np.ndarray,
+        position: np.ndarray,
+        members: np.ndarray,
+        xp: Algebra,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The members' means, and the covariances of the sets `used`, where they have their `position`."""
+        kind, count = object if xp.symbolic else float, len(self.rows)
+        mean: np.ndarray = np.empty((len(members), len(u), count), dtype=kind)
+        covariance: np.ndarray = np.zeros((len(used), len(u), count, count), dtype=kind)
+        whitened, everyone = [], list(by_set(position))
+        for j, (support, weights) in enumerate(zip(self.supports, self._weights, strict=True)):
+            k, prior = self._covariances(j, self.hyperparameters[used, j], u, shapes[j], xp)
+            for own, draws in everyone:
+                mean[draws, :, j] = xp.matmul(weights[members[draws]], k[own].T)
+            if support is not None:
+                k = np.take_along_axis(k, support[used, None, :], axis=2)
+            factor = self._factors[j]
+            whitened.append(xp.matmul(k, factor if len(used) == len(factor) else factor[used]))
+            if self.conditions_jointly:
+                whitened[j] = xp.named("whitened", whitened[j])
+            covariance[..., j, j] = prior - _row_sums(whitened[j] ** 2, xp)
+        for j, i in combinations(range(count * self.conditions_jointly), 2):
+            covariance[..., j, i] = covariance[..., i, j] = -_row_sums(whitened[j] * whitened[i], xp)
+        covariance = xp.named("gp_covariance", covariance)
+        for j in np.flatnonzero(np.isfinite(self.variance_limits)):
+            shrink = (1 + (covariance[..., j, j] / self.variance_limits[j]) ** 2) ** -0.25
+            shrink = xp.named("gp_shrinkage", shrink)[..., None]
+            others = slice(None) if self.conditions_jointly else slice(j, j + 1)
+            covariance[..., j, others] *= shrink
+            covariance[..., others, j] *= shrink
+        return mean, covariance
+
+    def _covariances(
+        self, j: int, h: Hyperparameters, u: np.ndarray, shape: np.ndarray, xp: Algebra = NUMBERS
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Output j's k, as (sets, points, rows), and its prior variance, as (sets, points)."""
+        rows = self.rows[j]
+        gaps = xp.named("squared_gap", (u.T[:, :, None] - rows.u.T[:, None, :]).reshape(u.shape[1], -1) ** 2)
+        r2 = xp.matmul(h.lengths**-2.0, gaps).reshape(len(h), len(u), -1)
+        same, factors = rows.runs == self.run, xp.named("tilt", h.factors(u, shape, xp))
+        theirs = h.factors(rows.u, rows.shape) * np.where(same, 1, 1 - h.run_share[:, None])[:, None]
+        k = xp.matmul(factors.swapaxes(1, 2), theirs) * correlation(str(self.kernel), r2, xp)
+        prior = (1 + 2 * JITTER) * (factors[:, 0] ** 2 + factors[:, 1] ** 2)
+        if h.mean_sd.any():
+            k, prior = k + h.mean_sd[:, None, None] ** 2, prior + h.mean_sd[:, None] ** 2
+        if h.run_share.any():
+            offset, gain = h.run_sds.T[..., None] ** 2
+            k[..., same] += offset[..., None] + (gain * shape)[..., None] * rows.shape[same]
+            prior = prior + offset + gain * shape**2
+        return xp.named("gp_kernel", k), prior
+
+    def _noise(self, mean: np.ndarray, sets: np.ndarray, xp: Algebra) -> np.ndarray:
+        """White noise and drift together, since neither repeats."""
+        h, sds = self.hyperparameters, []
+        for j, rows in enumerate(self.rows):
+            sd = h.noise_sd[sets if np.ptp(h.noise_sd[:, j]) else [0], j, None]
+            if h.growth[:, j].any():
+                drift = h.drift_shares[sets, j].sum(axis=1)[:, None]
+                grown = rows.growth_factor(h.growth[sets, j], mean[..., j], xp)
+                sd = sd * xp.sqrt(drift + (1 - drift) * grown**2)
+            sds.append(sd)
+        sd = xp.named("noise_sd", stacked(sds, xp))
+        if self.noise_correlation is None:
+            return Gaussians.independent(mean, sd[:1, :1], sd**2).noise_covariance
+        return xp.named("noise_covariance", sd[..., :, None] * sd[..., None, :] * self.noise_correlation)
+
+    @cached_property
+    def _weights(self) -> list[np.ndarray]:
+        """K⁻¹ residuals, as (members, rows) for each output."""
+        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
+        residuals = np.broadcast_to(self.residuals, (len(sets), self.residuals.shape[1]))
+        weights = self.whitening.apply(self.whitening.apply(residuals, sets), sets, transposed=True)
+        return [weights[:, own] for own in output_slices(self.rows)]
+
+    def _exact_factor(self, j: int) -> np.ndarray:
+        """F, such that the data explain |Fᵀk|² of output j's variance."""
+        if self.conditions_jointly:
+            return self.whitening.factors[0][:, 0, :, output_slices(self.rows)[j]].mT
+        return self.whitening.factors[j][:, 0].mT
+
+    @cached_property
+    def _factors(self) -> list[np.ndarray]:
+        """The same for k at the supports. It is triangular, which halves the terms."""
+        factors = []
+        for j, support in enumerate(self.supports):
+            factors.append(self._exact_factor(j))
+            if support is not None:
+                root, features = self._features(j, support)
+                factors[j] = solve_triangular(root, features @ factors[j], lower=True, trans="T")
+        if all(support is None for support in self.supports):
+            return factors
+        if self.conditions_jointly:
+            ends = np.cumsum([factor.shape[1] for factor in factors])
+            return np.split(_triangular(np.concatenate(factors, axis=1)), ends[:-1], axis=1)
+        return [f if own is None else _triangular(f) for f, own in zip(factors, self.supports, strict=True)]
+
+    def _features(self, j: int, support: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """L, with LLᵀ the kernel on the `support`, and L⁻¹ times the kernel between it and all rows."""
+        rows, h = self.rows[j], self.hyperparameters[:, j]
+        h = replace(h, run_share=0 * h.run_share)
+        across = np.concatenate(
+            [self._covariances(j, h[[s]], rows.u[own], rows.shape[own])[0] for s, own in enumerate(support)]
+        )
+        square = np.take_along_axis(across, support[:, None, :], axis=2)
+        root = np.linalg.cholesky(square * (1 + JITTER * np.eye(support.shape[1])))
+        return root, solve_triangular(root, across, lower=True)
+
+    def _support(self, j: int, probes: np.ndarray, most: int) -> np.ndarray | None:
+        rows, h = self.rows[j], self.hyperparameters[:, j]
+        if len(rows.u) <= 1.5 * _LEAST_RANK:
+            return None
+        among = np.unique(np.linspace(0, len(rows.u) - 1, _CANDIDATE_ROWS).astype(int))
+        # Cholesky with pivoting takes, at each step, the row that the support so far explains least.
+        order = [dpstrf(matrix, tol=0)[1] - 1 for matrix in rows.discrepancy(str(self.kernel), h, among)]
+        support = among[np.array(order)[:, :most]]
+        k, prior, exact = self._at_probes(j, probes)
+        root, features = self._features(j, support)
+        at_probes = solve_triangular(
+            root, np.take_along_axis(k, support[:, None, :], axis=2).mT, lower=True
+        ).mT
+        features, rank = features @ self._exact_factor(j), _LEAST_RANK
+        while rank < min(most, len(rows.u) / _RANK_STEP):
+            variance = prior - np.sum((at_probes[..., :rank] @ features[:, :rank]) ** 2, axis=2)
+            if np.mean((variance.mean(axis=0) / exact.mean(axis=0) - 1) ** 2) < (2 * _RANK_TOLERANCE) ** 2:
+                return support[:, :rank]
+            rank = math.ceil(_RANK_STEP * rank)
+        return support if len(rows.u) > most else None
+
+
+def _triangular(factors: np.ndarray) -> np.ndarray:
+    """Triangular matrices T with TTᵀ = FFᵀ."""
+    return np.linalg.qr(factors.mT, mode="r").mT
+
+
+def _row_sums(values: np.ndarray, xp: Algebra) -> np.ndarray:
+    return xp.matmul(values, np.ones((1, values.shape[2], 1)))[..., 0]
+
+
+def _as_one(gaussians: Gaussians, xp: Algebra) -> Gaussians:
+    """The one Gaussian with the moments of equally weighted members."""
+    count, _, outputs = gaussians.mean.shape
+    mean, between, within, noise = mixture_moments(
+        gaussians, np.full(count, 1 / count), np.zeros(outputs, dtype=bool), True, xp
+    )
+    # The outputs' hyperparameters are independent, so any covariance between their means is chance.
+    covariance = np.where(np.eye(outputs, dtype=bool), between + within, within)
+    return Gaussians(mean[None], xp.named("gp_covariance", covariance[None]), xp.named("noise", noise[None]))
