@@ -53,7 +53,7 @@ class Diagnostics:
     pareto_k: float | None = None
     r_hat: float | None = None
     divergences: int | None = None
-    #: How many sets of hyperparameters the draws share, and how many independent draws those were chosen from.
+    #: How many sets of hyperparameters the draws share, and how many independent draws they stand for.
     hyperparameter_sets: int | None = None
     hyperparameter_draws: float | None = None
 
@@ -61,7 +61,8 @@ class Diagnostics:
         check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
         text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
         if self.hyperparameter_sets:
-            text += f". Sets of hyperparameters: {self.hyperparameter_sets:,}, from {self.hyperparameter_draws:,.0f} effective draws"
+            sets, pool = self.hyperparameter_sets, self.hyperparameter_draws
+            text += f". Sets of hyperparameters: {sets:,}, chosen from {pool:,.0f} effective draws"
         if self.failed_evaluations:
             text += (
                 f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "

@@ -19,16 +19,14 @@ def findings(hybrid: HybridModel) -> tuple[str, ...]:
     drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE
     for output in np.array(model.outputs)[drifting].tolist():
         found.append(
-            f"The error in {output!r} wanders from one row to its neighbours. That may be a drifting sensor or "
-            "fine structure, so the model does not expect it to repeat. Repeat the experiment, and give runs=."
+            f"The error in {output!r} wanders from row to row. That may be a drifting sensor or fine "
+            "structure, so the model does not expect it to repeat. Repeat the experiment, and give runs=."
         )
     if 0 < len(hybrid.run_labels) < _LEAST_RUNS:
+        found.append(f"With fewer than {_LEAST_RUNS} runs, how much a new one differs is a guess. Add runs.")
+    if (effective := diagnostics.hyperparameter_draws) is not None and effective < _LEAST_DRAWS:
         found.append(
-            f"With fewer than {_LEAST_RUNS} runs, how much a new one differs rests mostly on the prior. Add runs."
-        )
-    if diagnostics.hyperparameter_draws is not None and diagnostics.hyperparameter_draws < _LEAST_DRAWS:
-        found.append(
-            f"The hyperparameters' chains mixed slowly ({diagnostics.hyperparameter_draws:.0f} effective draws), so "
-            'intervals may change with the seed. hyperparameters="sampled" runs them until they agree.'
+            f"The hyperparameters' chains mixed slowly ({effective:.0f} effective draws), so intervals may "
+            'change with the seed. hyperparameters="sampled" runs them until they agree.'
         )
     return tuple(found)

@@ -11,7 +11,7 @@ from bhmopt.learning.calibration.outliers import screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.hyperpriors import Structure
+from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.likelihood import WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import as_glass_box
@@ -49,26 +49,25 @@ def fit_gp(
         Y,
         runs=runs,
         input_bounds=input_bounds,
-        needs_ranges=True,
         noise_sd=noise_sd,
         positive=positive,
         units=units,
         robust=robust,
     )
     check_rows(max(len(own.y) for own in readings.merged()[2]))
-    structure = Structure(kernel, discrepancy=True, runs=runs is not None, alone=True)
+    terms = ResidualTerms(kernel, discrepancy=True, runs=runs is not None, alone=True)
     suspects = screen(readings, readings.y)[0] if robust else np.zeros(readings.y.shape, dtype=bool)
     gp, wild = without_wild_values(
         readings,
         suspects,
-        lambda left_out: _fit(readings.without(left_out), structure, np.random.default_rng(seed)),
+        lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
         lambda gp, x, run: gp.in_run(run).gaussians(x),
     )
     vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
     return gp
 
 
-def _fit(readings: Readings, structure: Structure, rng: np.random.Generator) -> GaussianProcess:
+def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> GaussianProcess:
     """The GP is the discrepancy of a glass box that is a constant for each output."""
     rows, setting_of_row, data = readings.merged()
     means, spreads = np.array([(own.y.mean(), own.spread) for own in data]).T
@@ -79,7 +78,7 @@ def _fit(readings: Readings, structure: Structure, rng: np.random.Generator) -> 
     priors = tuple(map(Prior.normal, means, spreads))
     posterior = Posterior(constants, np.empty((len(rows), 0)), priors, tuple(range(len(data))), likelihoods)
     fit = GlassBoxFit(posterior, np.zeros((1, len(data))), tuple(data), spreads, rows, setting_of_row)
-    joint = Joint(readings, fit, structure, posterior)
+    joint = Joint(readings, fit, terms, posterior)
     residuals = np.hstack(posterior.residuals(means[None]))
     model = joint.finished(joint.sets(_SETS, rng).model, residuals, None)
     return GaussianProcess.of(readings.signature, (), residual_model=model, means=means)

@@ -16,7 +16,7 @@ from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.calibration.sequential import sequential_model
 from bhmopt.learning.calibration.variation import VaryingGlassBox
-from bhmopt.learning.posterior.hyperpriors import Structure
+from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.priors import Prior, read_prior
 from bhmopt.learning.sampling.draws import SAMPLERS
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
@@ -75,9 +75,9 @@ def calibrate(
         hyperparameters: By default the draws share 8 to 64 sets of them, chosen to predict as all do.
             `"sampled"` keeps up to 1,000 from longer chains. `"shared"` keeps one, which is over-confident
             beyond the data.
-        noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a dict
-            or table of either by output. For a positive output it is that of the logarithm, so about the
-            relative error.
+        noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a
+            dict or table of either by output. For a positive output it is that of the logarithm, so about
+            the relative error.
         positive: Outputs modelled as log y = log η + δ + ε, so that they stay positive; `True` for all.
         robust: Whether the joint method leaves out wild values, which its report names.
         units: Pyomo units of the columns, by name.
@@ -108,7 +108,7 @@ def calibrate(
     if runs is not None:
         by_run = by_run or by_inputs
     # An effect of runs that adds to the outputs would break the balances that the parameters keep.
-    structure = Structure(kernel, additive, runs is not None and (additive or not by_run))
+    terms = ResidualTerms(kernel, additive, runs is not None and (additive or not by_run))
     readings = Readings.of(
         X,
         Y,
@@ -123,12 +123,12 @@ def calibrate(
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     rows = [len(own.y) for own in readings.merged()[2]]
-    if structure.correlated:
+    if terms.correlated:
         check_rows(max(rows))
-    draws = _checked_draws(draws, sum(rows) if joint and structure.correlated else 0)
+    draws = _checked_draws(draws, sum(rows) if joint and terms.correlated else 0)
     parameter_priors = [read_prior(name, priors[name]) for name in box.parameters]
     task = _Task(
-        readings, box, parameter_priors, structure, by_run, by_inputs, hyperparameters, sampler, draws, seed
+        readings, box, parameter_priors, terms, by_run, by_inputs, hyperparameters, sampler, draws, seed
     )
     if joint:
         hybrid, wild = task.joint_model(robust)
@@ -152,12 +152,12 @@ def calibrate(
 
 @dataclass(frozen=True, eq=False)
 class _Task:
-    """What `calibrate` was asked for. A model depends on which readings are left out, and on nothing tried before."""
+    """What `calibrate` was asked for. Each fit starts from the seed, whatever was tried before."""
 
     readings: Readings
     box: GlassBox
     priors: Sequence[Prior]
-    structure: Structure
+    terms: ResidualTerms
     by_run: tuple[str, ...]
     by_inputs: tuple[str, ...]
     hyperparameters: str | None
@@ -193,13 +193,13 @@ class _Task:
         posterior, count = fit.posterior, len(self.priors)
         if self.by_run or self.by_inputs:
             posterior = VaryingGlassBox.posterior(
-                posterior, readings, fit.rows, self.by_run, self.by_inputs, self.structure.kernel
+                posterior, readings, fit.rows, self.by_run, self.by_inputs, self.terms.kernel
             )
-        joint = Joint(readings, fit, self.structure, posterior)
+        joint = Joint(readings, fit, self.terms, posterior)
         sets = joint.sets(self.hyperparameters, rng)
         theta, own, diagnostics = joint.parameters(sets, self.sampler, self.draws, rng)
         residuals = np.empty(0)
-        if self.structure.correlated:
+        if self.terms.correlated:
             # Resampling repeats draws, and the glass box may be dear.
             distinct, repeats = np.unique(theta, axis=0, return_inverse=True)
             residuals = np.hstack(posterior.residuals(distinct))[repeats.ravel()]
@@ -211,10 +211,10 @@ class _Task:
             columns |= posterior.glass_box.by_run(theta, sds, readings.run_labels)
         if self.hyperparameters != "shared":
             inputs = [name for name, *_ in readings.signature.indicator_columns]
-            summary = model.summary(inputs, runs=self.structure.runs)
+            summary = model.summary(inputs, runs=self.terms.runs)
             columns |= {name: values[own] for name, values in summary.items() if np.ptp(values)}
         if sets.effective_draws is not None:
-            checks = {
+            checks: dict[str, Any] = {
                 "hyperparameter_sets": len(np.unique(own)),
                 "hyperparameter_draws": sets.effective_draws,
             }
@@ -260,7 +260,7 @@ def _checked_glass_box(glass_box: Any, readings: Readings, priors: Any) -> Glass
         )
     if labels := [name for name in box.inputs if name in readings.signature.levels]:
         raise ModelError(
-            f"The glass box takes {listing(labels)}, which holds labels. Give it a column of numbers instead, or "
+            f"The glass box takes {listing(labels)}, which holds labels. Give it a column of numbers, or "
             "leave that input to the discrepancy."
         )
     if isinstance(box, SelfChecking):

@@ -1,12 +1,13 @@
 """The joint posterior of a glass box's parameters and of everything that its residuals hold.
 
-Hyperparameters are sampled first, with the parameters linearised and integrated out. A few sets are chosen that
-predict as all the draws do. The parameters are then sampled exactly, given those sets.
+Hyperparameters are sampled first, with the parameters linearised and integrated out. A few sets are chosen
+that predict as all the draws do. The parameters are then sampled exactly, given those sets.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -19,13 +20,13 @@ from bhmopt.learning.calibration.shared_noise import noise_correlation
 from bhmopt.learning.calibration.variation import VaryingGlassBox
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.hyperpriors import HyperPrior, Structure, log_ceiling
+from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.sampling.draws import sample
 from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
-from bhmopt.learning.sampling.laplace import Laplace, ParameterDraws
+from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.process import MAX_ROWS
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
@@ -57,7 +58,7 @@ class HyperparameterSets:
 class Joint:
     readings: Readings
     fit: GlassBoxFit
-    structure: Structure
+    terms: ResidualTerms
     #: `fit.posterior`, or the same with parameters that vary.
     posterior: Posterior
 
@@ -65,17 +66,17 @@ class Joint:
         """`wanted` is a number of sets, or `calibrate`'s option `hyperparameters`."""
         modes = np.pad(self.fit.points, ((0, 0), (0, len(self.posterior.priors) - self.fit.points.shape[1])))
         marginal = Marginal(
-            self.structure, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
+            self.terms, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
         )
         size, count = marginal.index.shape[2], self._count(wanted)
         z, effective = np.zeros((1, len(marginal.owners))), None
         if z.size:
             # Up to this many, chains cost less than the calls that move them.
-            chains = int(np.clip(600 / (size + 12) if self.structure.correlated else 6000 / size, 4, 32))
+            chains = int(np.clip(600 / (size + 12) if self.terms.correlated else 6000 / size, 4, 32))
             z, heights = ascend(marginal, 0.5 * rng.standard_normal((chains, z.size)), 14)
             if np.isinf(heights[0]):
                 raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
-        if not self.structure.alone:
+        if not self.terms.alone:
             # The parameters that suit the residuals' covariance can lie far from those of least squares.
             pilot = self._model(marginal.hyperparameters(z[:1])[0])
             conditional = Conditional.of(
@@ -84,7 +85,7 @@ class Joint:
             modes = find_modes(conditional, modes, tolerance=0.01).points
             marginal.linearize(self._linear(modes[0]))
         if z.size:
-            z = z if self.structure.alone else ascend(marginal, z, 6)[0]
+            z = z if self.terms.alone else ascend(marginal, z, 6)[0]
             z, effective = _draws(
                 Chains.warmed_up(marginal, z, marginal.owners, rng), count, wanted == "sampled"
             )
@@ -99,15 +100,15 @@ class Joint:
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
-        laplace = Laplace.of(conditional, sets.modes)
+        laplace = ModeProposal.of(conditional, sets.modes)
         if sampler == "importance" and (found := laplace.sample(draws, rng)):
-            failures = {
+            failures: dict[str, Any] = {
                 "evaluations": conditional.tally["evaluated"],
                 "failed_evaluations": conditional.tally["failed"],
             }
             return found._replace(diagnostics=replace(found.diagnostics, **failures))
         modes = find_modes(conditional, sets.modes)
-        # The modes of a sum over sets are those of its narrowest, so the proposal starts as wide as a typical one.
+        # A sum over sets peaks like its narrowest, so the proposal starts as wide as a typical one.
         typical = np.full(
             len(modes.points),
             laplace.sets[np.argsort(np.linalg.slogdet(laplace.roots)[1])[len(laplace.sets) // 2]],
@@ -126,14 +127,14 @@ class Joint:
 
     def finished(self, model: ResidualModel, residuals: np.ndarray, sets: np.ndarray | None) -> ResidualModel:
         model = model.with_changes(residuals=residuals, sets=sets)
-        return model.with_low_rank(self._probes) if self.structure.correlated else model
+        return model.with_low_rank(self._probes) if self.terms.correlated else model
 
     def _count(self, wanted: str | int | None) -> int:
         rows = [len(own.u) for own in self._rows]
-        entries = sum(count**2 for count in rows) if self.structure.correlated else sum(rows) * len(rows)
+        entries = sum(count**2 for count in rows) if self.terms.correlated else sum(rows) * len(rows)
         if wanted is None:
             # Each set costs rows²/2 Pyomo terms. With more rows the sets differ less, and eight are enough.
-            wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.structure.correlated else 32
+            wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.terms.correlated else 32
         count = {"sampled": _MOST_SETS, "shared": 1}.get(wanted, wanted)  # type: ignore[arg-type]
         return int(np.clip(MAX_ENTRIES // entries, 1, count))
 
@@ -147,20 +148,12 @@ class Joint:
 
     @cached_property
     def _prior(self) -> HyperPrior:
-        spreads, readings = np.array([own.spread for own in self.fit.data]), self.readings
-        return HyperPrior.of(
-            self.structure,
-            len(self._centre),
-            self.fit.scales,
-            spreads,
-            readings.known,
-            readings.signature.logarithmic,
-        )
+        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known)
 
     @cached_property
     def _rows(self) -> tuple[OutputRows, ...]:
         found, setting, levels = [], self.fit.setting_of_row, self.readings.y
-        if self.structure.correlated and None in self.readings.known:
+        if self.terms.correlated and None in self.readings.known:
             levels = levels - screen(self.readings, *self.fit.linearized(self.readings), strictness=np.inf)[1]
         for j, (data, residuals) in enumerate(
             zip(self.fit.data, self.fit.posterior.residuals(self.fit.optima[:1]), strict=True)
@@ -169,9 +162,9 @@ class Joint:
             level = (
                 np.bincount(setting[seen], levels[seen, j])[data.rows] / np.bincount(setting[seen])[data.rows]
             )
-            level = level if self.structure.correlated else fitted
+            level = level if self.terms.correlated else fitted
             # The size of a logarithm depends on the units, and that of a constant says nothing.
-            plain = data.logarithmic or self.structure.alone or not self.structure.correlated
+            plain = data.logarithmic or self.terms.alone or not self.terms.correlated
             scale = None if plain else float(np.sqrt(np.mean(fitted**2))) or data.spread
             found.append(
                 OutputRows(
@@ -203,7 +196,7 @@ class Joint:
             for own, scale in zip(self.fit.data, self.fit.scales, strict=True)
         ]
         return ResidualModel(
-            kernel=self.structure.kernel if self.structure.correlated else None,
+            kernel=self.terms.kernel if self.terms.correlated else None,
             outputs=self.readings.signature.outputs,
             centre=self._centre,
             spans=self.readings.spans,
@@ -225,7 +218,7 @@ class Joint:
             return z
         h, scores = marginal.hyperparameters(z)[0], (z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300)
         spreads = [h.noise_sd]
-        if self.structure.correlated:
+        if self.terms.correlated:
             rows = [own.taken(spread_out(own.u, own.runs, _JUDGED_ROWS)) for own in self._rows]
             spreads.append(np.sqrt(self._model(h, rows).variances(self._probes)))
         # A spread's mean and its logarithm's fix the middle and the tails of the mixture.
@@ -252,7 +245,7 @@ class Joint:
             return model
         # With more rows than one matrix can hold, the response is known far better than the noise anyway.
         size = output_slices(model.rows)[-1].stop
-        if self.structure.correlated and (size > MAX_ROWS or count * size**2 > MAX_ENTRIES):
+        if self.terms.correlated and (size > MAX_ROWS or count * size**2 > MAX_ENTRIES):
             return model.with_changes(noise_correlation=found)
         return replace(model, noise_correlation=found, conditions_jointly=True)
 

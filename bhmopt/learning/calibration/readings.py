@@ -51,13 +51,13 @@ class Readings:
         X: Any,
         Y: Any,
         *,
-        runs: Any,
-        input_bounds: Mapping[str, Any] | None,
-        needs_ranges: bool,
-        noise_sd: Any,
-        positive: bool | str | Sequence[str],
-        units: Mapping[str, Any] | None,
-        robust: bool,
+        runs: Any = None,
+        input_bounds: Mapping[str, Any] | None = None,
+        needs_ranges: bool = True,
+        noise_sd: Any = None,
+        positive: bool | str | Sequence[str] = False,
+        units: Mapping[str, Any] | None = None,
+        robust: bool = True,
     ) -> "Readings":
         tables = training_rows(X, Y, runs=runs, allow_missing_outputs=True)
         x, y = tables.x, tables.y
@@ -111,7 +111,7 @@ class Readings:
         return first, setting.ravel(), data
 
     def probes(self) -> np.ndarray:
-        """Inputs at which the model may be used: over their ranges and a little beyond, and among the data."""
+        """Inputs where the model may be used: over their ranges, a little beyond, and among the data."""
         low, high = (
             np.minimum(self.bounds[0], self.x.min(axis=0)),
             np.maximum(self.bounds[1], self.x.max(axis=0)),
@@ -180,7 +180,7 @@ def _known_noise(noise_sd: Any, X: Any, tables: TrainingRows) -> np.ndarray:
         ]
         if len(bad := sd[~(sd > 0) & tables.y[name].notna().to_numpy()]):
             raise DataError(
-                f"noise_sd of {name!r} must be above 0 in every row, but is {bad.iloc[0]} in row {bad.index[0]}."
+                f"noise_sd of {name!r} must be above 0, but is {bad.iloc[0]} in row {bad.index[0]}."
             )
         known[:, j] = sd
     return known

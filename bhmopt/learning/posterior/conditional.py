@@ -57,7 +57,7 @@ class Conditional(Posterior):
         return self.offsets[sets] - (misfit + np.sum(self.precisions[sets] * z**2, axis=1)) / 2
 
     def columns_at(self, z: np.ndarray) -> np.ndarray:
-        """The residuals, and below them η's derivative in each coordinate: (points, 1 + parameters, residuals)."""
+        """The residuals, then η's slope in each coordinate: (points, 1 + parameters, residuals)."""
         return np.concatenate([np.dstack([r[..., None], j]) for r, j in self.linearized(z)], axis=1).mT
 
     @np.errstate(all="ignore")

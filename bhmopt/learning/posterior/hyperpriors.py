@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit
 
+from bhmopt.learning.posterior.likelihood import Observations
 from bhmopt.predictors.residuals.covariance import Hyperparameters
 
 #: A fit closer than this share of an output's spread counts as perfect. Below, rounding errors would rule.
@@ -28,12 +29,12 @@ SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
 #: The median and the log sd of the misfit, over s₀, that each term leaves. Two terms share s₀².
 SIZE = 0.7, 1.5
 # Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.
-_GROWTH, _DRIFT = (-2.0, 2.5), (-5.0, 4.0)
+_GROWTH, _DRIFT = (-4.0, 3.5), (-5.0, 4.0)
 _OFF = -np.inf
 
 
 @dataclass(frozen=True)
-class Structure:
+class ResidualTerms:
     """Which terms the residuals have, besides white noise."""
 
     kernel: str
@@ -62,13 +63,12 @@ class HyperPrior:
     @classmethod
     def of(
         cls,
-        structure: Structure,
-        inputs: int,
+        terms: ResidualTerms,
+        data: Sequence[Observations],
         scales: np.ndarray,
-        spreads: np.ndarray,
         known: Sequence[float | None],
-        logarithmic: np.ndarray,
     ) -> "HyperPrior":
+        inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
         centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
         ceilings, floors = np.full(centre.shape, np.inf), RESOLUTION * spreads
         # Distances grow with the root of the number of inputs, and so must length scales.
@@ -77,24 +77,26 @@ class HyperPrior:
             table = np.array([centre[j], width[j]]).T
             table[[GROWTH, DRIFT]] = table[SIZES] = table[RUN_SDS] = _OFF, 0
             table[RUN_SHARE] = _OFF, 0
-            table[NOISE] = math.log((0.3 if structure.correlated else 1) * scale), 1.5
+            table[NOISE] = math.log((0.3 if terms.correlated else 1) * scale), 1.5
             if noise is not None:
                 scale, table[NOISE] = max(scale, noise), (math.log(noise) if noise else _OFF, 0)
-            elif not logarithmic[j]:
+            elif not data[j].logarithmic:
                 table[GROWTH] = _GROWTH
-            if structure.correlated:
+            if terms.correlated:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter.
-                table[:inputs] = math.log(reach), 1.0 if structure.alone else 0.7
+                table[:inputs] = math.log(reach), 1.0 if terms.alone else 0.7
                 table[inputs : 3 * inputs] = 0, 2 / reach
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
-            if structure.runs:
-                table[RUN_SHARE] = (0, 2) if structure.discrepancy else (-_OFF, 0)
+                # What replicates agree on does repeat, so two readings a row all but rule out drift.
+                table[DRIFT, 0] -= 2 * _DRIFT[1] * min(data[j].total / len(data[j].y) - 1, 1)
+            if terms.runs:
+                table[RUN_SHARE] = (0, 2) if terms.discrepancy else (-_OFF, 0)
                 table[RUN_SDS] = math.log(SIZE[0] * scale / 2), SIZE[1]
-            if logarithmic[j]:
+            if data[j].logarithmic:
                 ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
             centre[j], width[j] = table.T
-        return cls(centre, width, ceilings, floors, structure.alone * spreads)
+        return cls(centre, width, ceilings, floors, terms.alone * spreads)
 
     @cached_property
     def free(self) -> np.ndarray:

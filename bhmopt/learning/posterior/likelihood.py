@@ -75,8 +75,8 @@ class Observations:
 class WhiteNoise:
     """Residuals are independent and normal, with the standard deviation `scale` · exp(z).
 
-    If it is not `learned`, there is no z. If it is, the precision is Gamma(0.25, rate 0.002 scale²), the prior
-    of the sequential scheme: the paper's rate is 2.5 m², which this equals on its data to 7%, in any units.
+    If it is not `learned`, there is no z. If it is, the precision is Gamma(0.25, rate 0.002 scale²), as in
+    the sequential scheme: the paper's rate is 2.5 m², which this equals on its data to 7%, in any units.
     """
 
     data: Observations

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bhmopt.learning.posterior import hyperpriors as at
-from bhmopt.learning.posterior.hyperpriors import HyperPrior, Structure
+from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms
 from bhmopt.learning.posterior.likelihood import Observations, cholesky
 from bhmopt.learning.posterior.neighbours import neighbourhoods, spread_out
 from bhmopt.predictors.kernels import correlation, decay, diagonal
@@ -25,7 +25,7 @@ from bhmopt.predictors.residuals.whitening import output_slices
 _BLOCK = 60
 # Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
 _MOST_BLOCKS = 6
-# The discrepancy is at most 1,000 times what is left of it after the fit. More would drown the noise in jitter.
+# The discrepancy is at most 1,000 times what the fit leaves of it. More would drown the noise in jitter.
 _LEAST_VISIBLE = 1e-6
 
 
@@ -61,15 +61,15 @@ class Marginal:
 
     def __init__(
         self,
-        structure: Structure,
+        terms: ResidualTerms,
         prior: HyperPrior,
         rows: Sequence[OutputRows],
         data: Sequence[Observations],
         scales: np.ndarray,
         linear: LinearGlassBox,
     ) -> None:
-        self.structure, self.prior, self.scales = structure, prior, scales
-        index, self.shared = _blocks(rows) if structure.correlated else (_padded_rows(rows), 0)
+        self.terms, self.prior, self.scales = terms, prior, scales
+        index, self.shared = _blocks(rows) if terms.correlated else (_padded_rows(rows), 0)
         self.real = index >= 0
         self.index = index + np.array([own.start for own in output_slices(rows)])[:, None, None] * self.real
         self.weights = np.where(np.arange(index.shape[2]) < self.shared, 1 / index.shape[1], 1) * self.real
@@ -80,11 +80,11 @@ class Marginal:
         self.height = self._gathered(heights)
         self.moments = np.array([[own.mean(), np.mean(own**2)] for own in heights]).T
         # The glass box's own parameters are the ones with no learned size.
-        own = ~linear.membership.any(axis=1)
+        own = linear.membership.sum(axis=1) == 0
         scaled = linear.jacobian / np.repeat(scales, [len(each.u) for each in rows])[:, None]
         self.medians = _size_medians(scaled, linear, own)
         self.linearize(linear)
-        if structure.correlated:
+        if terms.correlated:
             self._prepare_kernels(rows, scaled[:, own], linear.prior_precision[own])
 
     @property
@@ -106,7 +106,7 @@ class Marginal:
         """Those of the residuals, and the precision that each parameter's learned size adds to its prior."""
         table, precisions = self._read(z)
         h = self.prior.values(table)
-        if self.structure.correlated:
+        if self.terms.correlated:
             pieces = np.array_split(np.arange(len(z)), 1 + len(z) * self.gaps.size // 2_000_000)
             visible = np.concatenate([self._discrepancy(h[part]).visible for part in pieces if len(part)])
             h = replace(h, amplitudes=h.amplitudes / np.sqrt(visible))
@@ -120,7 +120,7 @@ class Marginal:
         mean_square = 1 + h.growth * (2 * self.moments[0] + h.growth * self.moments[1])
         white = (h.noise_sd**2 * (1 - drift) / mean_square)[..., None, None] * (1 + growth * self.height) ** 2
         nugget = white * self.inverse_counts + ~self.real
-        if self.structure.correlated:
+        if self.terms.correlated:
             value, by_nugget, by_precision = self._correlated(h, nugget, precisions, slope)
         else:
             value, fitted, by_precision = self._integrated(
@@ -171,7 +171,7 @@ class Marginal:
             for j in range(outputs)
         ]
         fixed = np.array(drifts) * (self.real[..., None] & self.real[..., None, :])[:, :, None]
-        if self.structure.runs:
+        if self.terms.runs:
             levels = self.shapes[..., None] * self.shapes[..., None, :] * ~self.apart[:, :, None]
             fixed = np.concatenate([fixed, levels], axis=2)
         self.fixed = fixed.reshape(outputs, blocks, -1, size**2)
@@ -189,9 +189,9 @@ class Marginal:
 
     def _discrepancy(self, h: Hyperparameters) -> _Discrepancy:
         r2 = (h.lengths[:, :, None, None] ** -2.0 @ self.gaps).reshape(len(h), *self.apart.shape)
-        plain = among_runs = correlation(self.structure.kernel, r2)
+        plain = among_runs = correlation(self.terms.kernel, r2)
         diagonal(plain)[...] += JITTER
-        if self.structure.runs:
+        if self.terms.runs:
             among_runs = plain * (1 - h.run_share[..., None, None, None] * self.apart)
         slopes = h.tilts[:, :, None] @ self.u.mT
         factors = tilt(slopes) * self.shapes
@@ -227,7 +227,7 @@ class Marginal:
         weighted = delta.factors * variances[:, :, None, :, None]
         sizes = weighted.mT @ delta.factors
         fixed = h.noise_sd[..., None] ** 2 * h.drift_shares
-        if self.structure.runs:
+        if self.terms.runs:
             fixed = np.concatenate([fixed, h.run_sds**2], axis=2)
         covariance = (fixed[:, :, None, None] @ self.fixed).reshape(sizes.shape)
         covariance += sizes * delta.correlation
@@ -259,11 +259,11 @@ class Marginal:
         slope[..., inputs : 3 * inputs] = (by_slopes @ self.u).sum(axis=2).reshape(*slope.shape[:2], -1)
         by_entry *= sizes
         by_entry[:, :, 0] += self.unabsorbed * (2 * first.mT @ delta.factors[:, :, 0])
-        if self.structure.runs:
+        if self.terms.runs:
             slope[..., at.RUN_SDS] = by_fixed[..., 2:]
             across = np.sum(by_entry * delta.plain * self.apart, axis=(2, 3, 4))
             slope[..., at.RUN_SHARE] = -across * h.run_share * (1 - h.run_share) / 2
-        by_entry *= decay(self.structure.kernel, delta.r2, delta.correlation)
+        by_entry *= decay(self.terms.kernel, delta.r2, delta.correlation)
         by_gaps = (self.gaps @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         slope[..., :inputs] = by_gaps / (2 * h.lengths**2)
         return value, by_nugget, by_precision

@@ -89,7 +89,7 @@ class Chains:
 
     def draws(self, length: int) -> np.ndarray:
         """(chains, length, coordinates)"""
-        found = []
+        found: list[np.ndarray] = []
         for _ in tqdm(range(length), "Sampling hyperparameters", disable=None, leave=False, delay=2):
             # The step follows the mean of all chains, and ever more slowly, so it hardly depends on any one.
             self.advance(0.5 / (1 + len(found)))

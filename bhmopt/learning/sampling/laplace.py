@@ -1,7 +1,7 @@
 """Importance sampling of the parameters from a proposal around each mode, in each set of hyperparameters.
 
-A proposal is first a Student t with Laplace's covariance. If the glass box is too nonlinear for that, Newton's
-method moves each draw until the residuals have changed as the linear model said they would, which follows a
+A proposal is first a Student t with Laplace's covariance. If the glass box is too nonlinear for that,
+Newton's method moves each draw until the residuals have changed as the linear model said, which follows a
 curved ridge. That is randomise-then-optimise (Bardsley and others, 2014).
 """
 
@@ -35,7 +35,7 @@ class ParameterDraws(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Laplace:
+class ModeProposal:
     """Every array has a row for each pair of a set and a mode, with a set's modes together."""
 
     posterior: Conditional
@@ -50,7 +50,7 @@ class Laplace:
     residuals: np.ndarray
 
     @classmethod
-    def of(cls, posterior: Conditional, starts: np.ndarray) -> "Laplace":
+    def of(cls, posterior: Conditional, starts: np.ndarray) -> "ModeProposal":
         sets = posterior.sets.repeat(len(starts))
         z, (value, _, _) = ascend(
             lambda z, rows: posterior.derivatives_in(z, sets[rows]),

@@ -80,7 +80,7 @@ class ResidualModel:
 
     def summary(self, inputs: Sequence[str], *, runs: bool) -> dict[str, np.ndarray]:
         """Each set's main hyperparameters in physical units. An sd is a root mean square over the data."""
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for j, (output, rows) in enumerate(zip(self.outputs, self.rows, strict=True)):
             h = self.hyperparameters[:, j]
             if self.kernel is not None:
@@ -132,7 +132,7 @@ class ResidualModel:
         mean, covariance = base, np.zeros((1, 1, len(self.rows), len(self.rows)))
         if self.kernel is not None:
             if xp.symbolic:
-                check_terms(len(x) * len(used) * sum(np.count_nonzero(f[0]) for f in self._factors))
+                check_terms(len(x) * len(used) * sum(int(np.count_nonzero(f[0])) for f in self._factors))
             u = xp.named("scaled_input", (x - self.centre) / self.spans)
             # The factors are read once for each batch, so large ones want many points at a time.
             size = 1 if xp.symbolic else min(len(used) * len(self.rows[0].u) // 4, 400)
@@ -207,7 +207,7 @@ class ResidualModel:
         for j, i in combinations(range(count * self.conditions_jointly), 2):
             covariance[..., j, i] = covariance[..., i, j] = -_row_sums(whitened[j] * whitened[i], xp)
         covariance = xp.named("gp_covariance", covariance)
-        for j in np.flatnonzero(np.isfinite(self.variance_limits)):
+        for j in np.flatnonzero(np.isfinite(self.variance_limits)).tolist():
             shrink = (1 + (covariance[..., j, j] / self.variance_limits[j]) ** 2) ** -0.25
             shrink = xp.named("gp_shrinkage", shrink)[..., None]
             others = slice(None) if self.conditions_jointly else slice(j, j + 1)
@@ -314,7 +314,7 @@ class ResidualModel:
 
 def _triangular(factors: np.ndarray) -> np.ndarray:
     """Triangular matrices T with TTᵀ = FFᵀ."""
-    return np.linalg.qr(factors.mT, mode="r").mT
+    return np.linalg.qr(factors.mT).R.mT
 
 
 def _row_sums(values: np.ndarray, xp: Algebra) -> np.ndarray:

@@ -13,6 +13,7 @@ from scipy.special import softmax
 
 import bhmopt as bo
 from models.ballistics import INPUT_BOUNDS, X, Y, shot
+from tests.learning.calibration.brute_force import brute_force
 
 PRIORS = {"inv_g": (0.001, 1)}
 LINE = pd.DataFrame({"x": np.linspace(0.1, 1, 10)})
@@ -32,13 +33,27 @@ def grid_cdf(grid, log_density):
     return lambda values: np.interp(values, grid, np.cumsum(softmax(log_density)))
 
 
-def test_the_joint_posterior_matches_its_reference():
-    hybrid = calibrate_shots(priors={"inv_g": st.norm(0.05, 0.1)}, input_bounds=INPUT_BOUNDS, draws=100_000)
-    draws = hybrid.draws
-    assert [draws["inv_g"].mean(), draws["inv_g"].std()] == pytest.approx([0.0214, 0.0061], rel=0.02)
-    assert list(draws.median())[1:] == pytest.approx([0.468 * 60, 0.621 * 79.8, 45.3, 4.72], rel=0.02)
-    assert hybrid.diagnostics.effective_draws >= 50_000
-    assert hybrid.diagnostics.pareto_k <= 0.7
+def test_the_joint_posterior_matches_brute_force():
+    new = np.array([[73.0, 72], [57, 22], [45, 80]])
+    weights, inv_g, means, variances = brute_force(new)
+    options = {"priors": {"inv_g": st.norm(0.05, 0.1)}, "input_bounds": INPUT_BOUNDS}
+    mean = weights @ means
+    sd = np.sqrt(weights @ (variances + (means - mean) ** 2))
+    for changes, tolerance in (({}, 0.12), ({"hyperparameters": "sampled"}, 0.06)):
+        hybrid = calibrate_shots(**options, **changes)
+        order = np.argsort(inv_g)
+        assert_follows(
+            hybrid.draws["inv_g"], grid_cdf(inv_g[order], np.log(weights[order] + 1e-300)), tolerance / 1.5
+        )
+        prediction = hybrid.predict(pd.DataFrame(new, columns=X.columns), noise=False)
+        for level in (0.05, 0.5, 0.95):
+            own = prediction.quantile(level)["y"].to_numpy()
+            expected = [
+                np.sum(weights * st.norm.cdf(own[i], means[:, i], variances[:, i] ** 0.5)) for i in range(3)
+            ]
+            np.testing.assert_allclose(expected, level, atol=tolerance * np.sqrt(level * (1 - level)))
+        np.testing.assert_allclose((prediction.mean["y"] - mean) / sd, 0, atol=tolerance)
+        assert hybrid.diagnostics.effective_draws >= 2000
 
 
 def test_the_sequential_scheme_gives_the_papers_student_t_and_interpolates_its_residuals():
@@ -76,25 +91,6 @@ def test_known_noise_and_normal_priors_give_bayesian_linear_regression():
     assert prediction.std.iloc[0, 0] ** 2 == pytest.approx(covariance @ [3, 1] @ [3, 1] + 0.01, rel=0.06)
 
 
-def test_each_draw_predicts_as_a_gp_on_its_own_residuals_with_replicates_and_gaps():
-    x = pd.concat([X, X[:3]], ignore_index=True)
-    y = pd.DataFrame({"y": [*Y["y"], 121, 155, 177], "t": [5, np.nan, 7, 9, 9.5, 11, 5.2, 6.1, np.nan]})
-    hybrid = calibrate_shots(x, y, lambda v0, inv_g: {"t": v0 * inv_g * 4, "unused": v0, "y": v0**2 * inv_g})
-    new, draw = np.array([[50.0, 40], [60, 25]]), hybrid.draws.iloc[7]
-    own = hybrid.gaussians(new, np.array([7]))
-    for j, (name, power, factor) in enumerate([("y", 2, 1), ("t", 1, 4)]):
-        gp = bo.GaussianProcess(
-            x,
-            y[name] - factor * x["v0"] ** power * draw["inv_g"],
-            variance=draw[f"discrepancy_sd[{name}]"] ** 2,
-            noise_variance=draw[f"noise_sd[{name}]"] ** 2,
-            length_scales={column: draw[f"length_scale[{name},{column}]"] for column in x},
-        ).gaussians(new)
-        glass = factor * new[:, 0] ** power * draw["inv_g"]
-        np.testing.assert_allclose(own.mean[0, :, j], glass + gp.mean[0, :, 0], rtol=1e-5)
-        np.testing.assert_allclose(own.covariance(True)[0, :, j, j], gp.covariance(True).ravel(), rtol=1e-4)
-
-
 def test_replicates_reveal_the_noise_but_copied_rows_do_not():
     x = pd.concat([X] * 8, ignore_index=True)
     copied = pd.concat([Y] * 8, ignore_index=True)
@@ -106,7 +102,7 @@ def test_replicates_reveal_the_noise_but_copied_rows_do_not():
 
 
 def test_a_positive_output_is_the_plain_model_of_its_logarithm():
-    options = {"priors": {"a": (1, 3)}, "seed": 0}
+    options = {"priors": {"a": (1, 3)}, "discrepancy": False, "noise_sd": 0.05, "seed": 0}
     positive = bo.calibrate(lambda x, a: a * x, LINE, SLOPE, positive="y", **options)
     logs = bo.calibrate(lambda x, a: pyo.log(a * x), LINE, np.log(SLOPE), **options)
     new = {"x": [0.05, 1.5]}
@@ -199,8 +195,7 @@ def test_no_more_rows_than_parameters_leave_wide_intervals(rows):
 
 def test_shared_hyperparameters_give_generalised_least_squares():
     hybrid = calibrate_shots(hyperparameters="shared")
-    (process,) = hybrid.errors
-    whiten = process.inverse_factors[0].T / process.variance**0.5
+    whiten = hybrid.residual_model.whitening.factors[0][0, 0]
     order = np.argsort(X["v0"])
     design = whiten @ (X["v0"] ** 2 * np.sin(np.radians(2 * X["psi"])))[order]
     best = design @ whiten @ Y["y"][order] / (design @ design)

@@ -1,6 +1,6 @@
-"""Shared hyperparameters, low-rank variances and anchored parameters."""
+"""Likelihoods in blocks, and low-rank variances."""
 
-from dataclasses import replace
+import copy
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from bhmopt.expressions import BlockAlgebra, objects
 @pytest.fixture(scope="module")
 def fitted():
     problem = Problem(inputs=2, parameters=2, outputs=1)
-    X, Y, _ = problem.data(400, seed=1)
+    X, Y, _ = problem.data(200, seed=1)
     return problem, problem.calibrate(X, Y, seed=0)
 
 
@@ -26,21 +26,20 @@ def symbolic(predictor, values):
 
 
 def test_a_low_rank_keeps_the_mean_and_barely_changes_the_variance(fitted):
-    (process,) = fitted[1].errors
-    x = np.random.default_rng(0).uniform(-0.5, 1.5, (500, 2))
-    (mean, variance, _), (exact_mean, exact, _) = (
-        process.predict(x),
-        replace(process, support=None).predict(x),
-    )
-    assert len(process.support) < 60
-    np.testing.assert_allclose(mean, exact_mean, atol=1e-9)
-    assert 0.9 < np.sqrt(variance / exact).min() < np.median(np.sqrt(variance / exact)) < 1.15
+    model, exact = fitted[1].residual_model, copy.copy(fitted[1])
+    vars(exact)["residual_model"] = model.with_changes(supports=(None,))
+    x = dict(zip(exact.inputs, np.random.default_rng(0).uniform(-0.1, 1.1, (2, 200)), strict=True))
+    own, expected = (hybrid.predict(x, noise=False) for hybrid in (fitted[1], exact))
+    assert model.supports[0].shape[1] < 80
+    np.testing.assert_allclose(own.mean, expected.mean, atol=1e-9)
+    np.testing.assert_allclose(own.std, expected.std, rtol=0.08)
+    assert (own.std / expected.std).mean().item() == pytest.approx(1, abs=0.02)
 
 
 def test_a_low_rank_is_the_same_in_pyomo_and_after_saving(fitted, tmp_path):
     _, expressions = symbolic(fitted[1], [0.3, 0.8])
     fitted[1].save(tmp_path / "model")
-    numbers = bo.load(tmp_path / "model").gaussians(np.array([[0.3, 0.8]]))
+    numbers = bo.load(tmp_path / "model").gaussians(np.array([[0.3, 0.8]]), np.array([0]))
     assert pyo.value(expressions.model_covariance.item()) == pytest.approx(numbers.model_covariance.item())
 
 

@@ -1,5 +1,7 @@
 """The density that both samplers share, their diagnostics, and their agreement."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
@@ -7,15 +9,15 @@ import pytest
 import scipy.stats as st
 
 import bhmopt as bo
-from bhmopt.learning.calibration import problem
-from bhmopt.learning.calibration.kriging import GammaNoise
+from bhmopt.learning.calibration.problem import fit_glass_box
+from bhmopt.learning.calibration.readings import Readings
+from bhmopt.learning.posterior.likelihood import WhiteNoise
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.priors import read_prior
-from bhmopt.learning.sampling import importance, nuts, weights
+from bhmopt.learning.sampling import importance, laplace, nuts, weights
 from bhmopt.learning.sampling.flow import Flow
 from bhmopt.learning.sampling.nuts import arviz, pm, pytensor
 from bhmopt.predictors.glass_boxes.function import as_glass_box
-from bhmopt.predictors.kernels import correlation
 from models.ballistics import INPUT_BOUNDS, X, Y, shot
 
 LINE = pd.DataFrame({"x": np.linspace(0.1, 1, 10)})
@@ -33,23 +35,23 @@ def fit():
     box = as_glass_box(
         lambda s, t, a, b: {"u": a * s + b, "v": pyo.exp(a * b * t)}, ["s", "t"], ["a", "b"], ""
     )
-    settings, data = problem.observations(x, y, ["v"])
     priors = [read_prior("a", (-2, 3)), read_prior("b", st.gamma(2))]
-    return x, y, problem.fit_glass_box(box, settings, dict(zip(y, data, strict=True)), priors, rng)
+    return fit_glass_box(box, Readings.of(x, y, positive="v"), priors, rng)
 
 
 def posterior_of(fit, kind):
-    if kind in ("matern52", "squared_exponential"):
-        return fit.with_likelihoods(fit.discrepancies([None, 0.1], kind, np.ones(2)))
-    if kind == "shared":
-        return posterior_of(fit, "matern52").given(np.zeros(9))
-    choices = {"noise": fit.noise([None, 0.1]), "gamma": fit.noise([None, None], GammaNoise)}
-    return fit.with_likelihoods(choices[kind]) if kind in choices else fit.posterior
+    if kind == "profiled":
+        return fit.posterior
+    noise = (
+        WhiteNoise(fit.data[0], 0.3, learned=True),
+        WhiteNoise(fit.data[1], 0.1, learned=kind == "learned"),
+    )
+    return replace(fit.posterior, likelihoods=noise)
 
 
-@pytest.mark.parametrize("kind", ["matern52", "squared_exponential", "shared", "noise", "gamma", "profiled"])
+@pytest.mark.parametrize("kind", ["noise", "learned", "profiled"])
 def test_gradients_match_differences_of_the_density(fit, kind):
-    posterior = posterior_of(fit[2], kind)
+    posterior = posterior_of(fit, kind)
     z = np.random.default_rng(1).normal(0, 0.5, (3, posterior.dimension))
     value, gradient, _ = posterior.derivatives(z)
     steps = 1e-6 * np.eye(posterior.dimension)
@@ -58,23 +60,11 @@ def test_gradients_match_differences_of_the_density(fit, kind):
     np.testing.assert_allclose(gradient, np.transpose(differences), rtol=1e-5, atol=1e-5)
 
 
-def test_the_likelihood_is_scipys_normal_on_the_unmerged_rows(fit):
-    x, y, fitted = fit
-    likelihood = posterior_of(fitted, "matern52").likelihoods[0]
-    z = np.random.default_rng(1).normal(size=(4, 4))
-    expected = []
-    for *lengths, sd, noise in likelihood.hyperparameters(z):
-        r2 = np.sum(((x.to_numpy()[:, None] - x.to_numpy()) / lengths) ** 2, axis=2)
-        covariance = sd**2 * correlation("matern52", r2) + (noise**2 + 1e-9 * sd**2) * np.eye(8)
-        expected.append(st.multivariate_normal(cov=covariance).logpdf(y["u"]))
-    assert np.ptp(likelihood.log_likelihood(np.tile(likelihood.data.y, (4, 1)), z) - expected) < 1e-6
-
-
 def test_folding_modes_keeps_the_gradient_right(fit):
     rng = np.random.default_rng(2)
     modes = Mixture(np.array([0.3, 0.7]), rng.normal(0, 0.3, (2, 3)), rng.normal(0, 0.3, (2, 3, 3)))
     density, u = (
-        nuts.Folded(posterior_of(fit[2], "noise"), modes).log_density_and_gradient,
+        nuts.Folded(posterior_of(fit, "noise"), modes).log_density_and_gradient,
         rng.normal(size=3),
     )
     differences = [(density(u + h)[0] - density(u - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)]
@@ -138,6 +128,7 @@ def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, 
     expected = bo.calibrate(*TWO_MODES, **options).draws
     monkeypatch.setattr(importance, "pareto_limit", lambda count: -np.inf)
     monkeypatch.setattr(importance, "_ROUNDS", 3)
+    monkeypatch.setattr(laplace, "_ATTEMPTS", ())
     with pytensor.config.change_flags(cxx=""):
         hybrid = bo.calibrate(*TWO_MODES, draws=1000, **options)
     assert hybrid.diagnostics.sampler == "nuts"
