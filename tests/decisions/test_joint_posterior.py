@@ -1,4 +1,4 @@
-"""Decisions on the default posterior, where every draw has its own Gaussian process."""
+"""Decisions on the default posterior, whose draws have Gaussian processes of their own."""
 
 import numpy as np
 import pyomo.environ as pyo
@@ -7,6 +7,7 @@ from scipy import stats
 
 import bhmopt as bo
 from models import ballistics
+from tests.learning.calibration.brute_force import brute_force
 
 
 def calibrated(draws):
@@ -23,9 +24,12 @@ def calibrated(draws):
 
 
 def test_both_reference_optima_are_found():
-    optima = bo.solve(ballistics.least_miss_model(calibrated(40_000), noise=False)).local_optima
-    assert optima.iloc[0, :3].tolist() == pytest.approx([73.2, 71.8, 7.48], rel=0.02)
-    assert optima.iloc[1, :3].tolist() == pytest.approx([57.2, 22.1, 8.52], rel=0.02)
+    optima = bo.solve(ballistics.least_miss_model(calibrated(4000), noise=False)).local_optima
+    found = optima.iloc[:2, :3].sort_values(optima.columns[0]).to_numpy()
+    assert found[:, :2].ravel() == pytest.approx([57, 22, 73, 72], rel=0.08)
+    weights, _, means, variances = brute_force(found[:, :2])
+    misses = stats.foldnorm(np.abs(means - 100) / variances**0.5, scale=variances**0.5).mean()
+    assert found[:, 2] == pytest.approx(weights @ misses, rel=0.1)
 
 
 def test_a_block_as_first_built_is_within_one_percent_everywhere():

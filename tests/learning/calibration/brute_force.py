@@ -1,4 +1,4 @@
-"""The default posterior for the six shots, written out from docs/calibration.md and sampled from its prior."""
+"""The default posterior for the six shots, written out from its description and sampled from its prior."""
 
 from functools import cache
 
