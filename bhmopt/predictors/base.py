@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -73,6 +73,10 @@ class Predictor(Report, Saveable, ABC):
         fixed = dict(zip(named, finite_vector(named, list(named), "given").tolist(), strict=True))
         return PartlyGiven(self.signature.without(fixed), self, fixed)
 
+    def for_control(self, states: Collection[str], inputs: Collection[str]) -> "Predictor":
+        """What a controller with these states and manipulated inputs plans with."""
+        return self
+
     def with_units(self, units: Mapping[str, Any]) -> Self:
         """A copy whose columns carry Pyomo units, such as `{"T": pyo.units.K}`."""
         twin = copy.copy(self)
@@ -138,6 +142,9 @@ class PartlyGiven(Predictor):
     @property
     def conformal_scores(self) -> np.ndarray | None:
         return self.predictor.conformal_scores
+
+    def for_control(self, states: Collection[str], inputs: Collection[str]) -> Predictor:
+        return replace(self, predictor=self.predictor.for_control(states, inputs))
 
     def chunks(self, points: int) -> Iterator[slice]:
         return self.predictor.chunks(points)

@@ -20,8 +20,7 @@ from bhmopt.tables import positive_outputs
 # A large table can spare a fifth of its rows. One of 150 rows spares a tenth, which costs it about 3% in
 # error, and so does a log of 50 operating points.
 _RESERVED_SHARE, _HALF_SHARE_ROWS, _FULL_SHARE_POINTS = 0.2, 150, 100
-# A second fit is worth its time if it changes the errors' variance, or the rows, by this share.
-_REFIT_VARIANCE, _REFIT_ROWS = 0.1, 0.002
+_REFIT_VARIANCE = 0.1  # wild rows that add less to the errors' variance are not worth a second fit
 _SLOW = 4.0  # rows of memory, which independent inputs do not show by chance
 
 
@@ -52,14 +51,15 @@ def assemble(
         return network, scores, std
 
     network, scores, std = fitted(~wild & ~reserved)
-    if rng is not None:
-        # A trained network sees finer detail than the pilot fit did.
-        found, rest = certain.copy(), ~certain
-        found[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
-        if _worth_refitting(wild[~reserved], found[~reserved], scores[~reserved]):
-            wild = found
-            network, scores, std = fitted(~wild & ~reserved)
-        wild = np.where(reserved, found, wild)
+    # The model may see finer detail than the pilot. An affine one may also see less, so it clears no row.
+    found, rest = certain.copy(), ~certain
+    found[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
+    if not network.hidden.widths:
+        found |= wild
+    if _worth_refitting(wild[~reserved], found[~reserved], scores[~reserved]):
+        wild = found
+        network, scores, std = fitted(~wild & ~reserved)
+    wild = np.where(reserved, found, wild)
 
     used = ~wild & ~reserved
     # An affine fit chooses nothing by its held-out rows, so their scores serve as they are.
@@ -110,7 +110,7 @@ def _reserved(z: np.ndarray, rows: OrderedRows, rng: np.random.Generator) -> np.
 
 def _worth_refitting(before: np.ndarray, after: np.ndarray, scores: np.ndarray) -> bool:
     missed, sound = ((scores[rows] ** 2).sum(axis=0) for rows in (after & ~before, ~after))
-    return bool((missed > _REFIT_VARIANCE * sound).any() or (before & ~after).mean() > _REFIT_ROWS)
+    return bool((missed > _REFIT_VARIANCE * sound).any() or (before & ~after).any())
 
 
 def _undeclared_log(x: np.ndarray, y: np.ndarray) -> tuple[str, ...]:

@@ -12,7 +12,8 @@ from bhmopt.predictors.networks.outliers import is_code, unshared
 _FALSE_DISCOVERIES = 0.01  # so one clean table in a hundred has a row named
 _TAIL = 0.15  # of the rows at either end of a column: three times the wild ones that a usable log has
 _GAP = 4.0  # times the range of the values within it; even log-normal columns seldom have such a gap
-_LEAST_ERROR = 0.02  # of an output's spread: in noise-free data, smaller errors are the fit's own
+# Shares of an output's spread, below which an error may be a fit's own: the pilot's, and a trained model's.
+_LEAST_PILOT_ERROR, _LEAST_ERROR = 0.1, 0.02
 _UNITS = 64  # enough for the few bends of a plant's response, and a fit takes milliseconds
 _PILOT_ROWS = 4000  # sixty to a unit: more would not sharpen the pilot fit
 _ROUNDS = 6  # each uncovers wild values about five times smaller than the last
@@ -54,7 +55,10 @@ def screen(x: np.ndarray, y: np.ndarray, sequential: bool) -> tuple[np.ndarray, 
     size = (size / (np.median(size, axis=0) + 1e-12)).max(axis=1)
     found = found | (size > max(np.quantile(size, 1 - _TAIL / 2), 3))
     for _ in range(_ROUNDS):
-        before, found = found, wild_errors(*_pilot_errors(pilot, z, y, ~found), z, y, sequential)
+        before, found = (
+            found,
+            wild_errors(*_pilot_errors(pilot, z, y, ~found), z, y, sequential, _LEAST_PILOT_ERROR),
+        )
         if (found == before).all():
             break
     wild = certain.copy()
@@ -63,7 +67,12 @@ def screen(x: np.ndarray, y: np.ndarray, sequential: bool) -> tuple[np.ndarray, 
 
 
 def wild_errors(
-    errors: np.ndarray, scores: np.ndarray, z: np.ndarray, y: np.ndarray, sequential: bool
+    errors: np.ndarray,
+    scores: np.ndarray,
+    z: np.ndarray,
+    y: np.ndarray,
+    sequential: bool,
+    least: float = _LEAST_ERROR,
 ) -> np.ndarray:
     """The rows whose held-out `errors` are wild. `scores` are those over their standard deviations."""
     size = np.abs(scores) + 1e-12
@@ -84,8 +93,8 @@ def wild_errors(
     doubtful &= np.abs(errors) > 1.5 * np.array(step)
     if len(rows := np.flatnonzero(doubtful.any(axis=1))):
         # Where rows are sparse a fit's own error grows, about as the cube of their spacing.
-        least = np.clip(_LEAST_ERROR * _sparseness(z, rows) ** 3, _LEAST_ERROR, 1)
-        doubtful[rows] &= np.abs(errors[rows]) > least[:, None] * spread
+        share = np.clip(least * _sparseness(z, rows) ** 3, least, 1)
+        doubtful[rows] &= np.abs(errors[rows]) > share[:, None] * spread
     wild = unshared(np.abs(errors), doubtful, z, sequential)
     return wild & ~_at_one_edge(wild, z)
 

@@ -1,6 +1,6 @@
 """A Bayesian neural network that needs only NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,7 +76,22 @@ class Network(Predictor):
     def findings(self) -> tuple[str, ...]:
         """What needs the user's action, in sentences. Printing the network shows them."""
         suspects = [] if self.suspects is None else suspect_finding(self.suspects)
-        return *_unexplored_findings(self.unexplored, self.signature), *suspects, *self.notes
+        unexplored = _unexplored_findings(*_unexplored_inputs(self.unexplored, self.signature))
+        return *unexplored, *suspects, *self.notes
+
+    def for_control(self, states: Collection[str], inputs: Collection[str]) -> "Network":
+        """Itself or, if feedback tied one of `inputs` to the `states`, a copy that is as sure everywhere.
+
+        Any other control law leaves such a log at once, and margins for that would leave no plan. Like the
+        nominal one, the controller must then rely on its feedback to correct the gain.
+        """
+        tied = set(_unexplored_inputs(self.unexplored, self.signature)[1])
+        if self.unexplored is None or tied.isdisjoint(states) or tied.isdisjoint(inputs):
+            return self
+        directions = np.pad(self.unexplored, ((sum(self.hidden.widths[-1:]), 1), (0, 0)))
+        last = replace(self.last, factor=self.last.factor - directions @ directions.T @ self.last.factor)
+        beyond = replace(self.extrapolation, growth=0 * self.extrapolation.growth)
+        return replace(self, last=last, extrapolation=beyond)
 
     @property
     def conformal_scores(self) -> np.ndarray:
@@ -259,13 +274,17 @@ class Network(Predictor):
         return [*lines, pd.DataFrame(table, index=list(self.outputs)), *self.findings]
 
 
-def _unexplored_findings(directions: np.ndarray | None, signature: Signature) -> list[str]:
+def _unexplored_inputs(directions: np.ndarray | None, signature: Signature) -> tuple[list[str], list[str]]:
+    """The inputs that never changed, and those that moved together."""
     if directions is None:
-        return []
+        return [], []
     # How much of each input's own axis lies in those directions.
     weights = dict(zip(signature.indicator_columns, (directions**2).sum(axis=1), strict=True))
     constant = [name for (name, _, _), weight in weights.items() if weight > 0.99]
-    tied = [name for (name, _, _), weight in weights.items() if 0.01 < weight <= 0.99]
+    return constant, [name for (name, _, _), weight in weights.items() if 0.01 < weight <= 0.99]
+
+
+def _unexplored_findings(constant: list[str], tied: list[str]) -> list[str]:
     sentences = [
         f"The data cannot identify the effect of {listing(constant)}, which never changed. Predictions at "
         "any other value are very uncertain.",

@@ -47,3 +47,12 @@ def test_with_dither_it_is_sure_and_silent_and_an_update_with_dither_ends_the_fi
 def test_an_input_that_never_changed_is_named():
     X, Y = mismatch(0, dither=0.1)
     assert "effect of 'valve', which never changed" in bo.fit_affine(X.assign(valve=3.0), Y).findings[0]
+
+
+def test_a_controller_trusts_the_nominal_gain_only_where_feedback_hid_the_plants():
+    tied, dithered = bo.fit_affine(*mismatch(0)), bo.fit_affine(*mismatch(0, dither=0.1))
+    assert dithered.for_control(["x"], ["u"]) is dithered
+    assert tied.for_control(["x", "u"], ["v"]) is tied
+    planned = tied.for_control(["x"], ["u"]).predict(AWAY)
+    assert planned.mean.equals(tied.predict(AWAY).mean)
+    assert planned.std.x.tolist() == pytest.approx([0.05] * 3, rel=0.15)
