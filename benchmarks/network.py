@@ -56,9 +56,9 @@ def training():
     narrow = mismatch_data(generate_log(cut, seed=1, max_power=5.0))
     hot, rows, fitted = X["P"] >= 7, [], {}
     fits = {
-        "default": bo.fit_bnn,
-        "variational": lambda X, Y: bo.fit_bnn(X, Y, method="variational"),
-        "affine": bo.fit_affine,
+        "default": lambda X, Y: bo.fit_bnn(X, Y, time=X.index),
+        "variational": lambda X, Y: bo.fit_bnn(X, Y, time=X.index, method="variational"),
+        "affine": lambda X, Y: bo.fit_affine(X, Y, time=X.index),
     }
     for name, fit in fits.items():
         start = time.perf_counter()

@@ -73,6 +73,9 @@ def assemble(
     held_out, given = network.held_out_scores, np.argsort(rows.positions[used])
     if not rows.timed and len(held_out) == used.sum():
         held_out = held_out[given]
+    notes = () if rows.sequential else _undeclared_log(x[used][given], y[used][given])
+    if rows.declared_runs == 1:
+        notes += ("One run cannot show how runs differ, so the intervals describe that run alone.",)
     return replace(
         network,
         signature=Signature.of(rows.x[~wild], list(rows.y), units=units, **options),
@@ -80,7 +83,7 @@ def assemble(
         reserved_scores=conformal,
         suspects=rows.x.index[wild][np.argsort(rows.positions[wild])],
         unexplored=unexplored_directions(network.standardised(inputs[used]), signature),
-        notes=() if rows.sequential else _undeclared_log(x[used][given], y[used][given]),
+        notes=notes,
     )
 
 

@@ -24,6 +24,7 @@ class OrderedRows:
     timed: bool
     #: Where each row stood in the user's table.
     positions: np.ndarray
+    declared_runs: int
 
     @property
     def sequential(self) -> bool:
@@ -45,7 +46,9 @@ def ordered_rows(X: Any, Y: Any, runs: Any, time: Any) -> OrderedRows:
     keys = [run] if stamps is None else [read_stamps(stamps.iloc[rows.positions], "X")[0], run]
     order = order[np.lexsort([key[order] for key in keys])]
     x, y = rows.x.iloc[order], rows.y.iloc[order]
-    return OrderedRows(x, y, rows.levels, run[order], stamps is not None, rows.positions[order])
+    return OrderedRows(
+        x, y, rows.levels, run[order], stamps is not None, rows.positions[order], len(rows.run_labels)
+    )
 
 
 def _own_time(frame: pd.DataFrame, runs: Any) -> tuple[pd.Series | None, Any]:

@@ -19,21 +19,49 @@ PROBLEMS = {
 }
 
 
+def table(name, rows, seed):
+    inputs, truth, noise = PROBLEMS[name]
+    rng = np.random.default_rng(seed)
+    x = rng.random((inputs, rows + 2000))
+    return pd.DataFrame(x.T).add_prefix("x"), pd.DataFrame(
+        {"y": truth(x) + noise(x) * rng.standard_normal(x.shape[1])}
+    )
+
+
+def rmse(fit, X, Y):
+    return ((fit.predict(X).mean - Y).y ** 2).mean() ** 0.5
+
+
 @pytest.mark.parametrize("rows", [50, 500])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_small_tables_give_honest_intervals_and_never_lose_to_a_line(name, rows, coverage):
-    (inputs, truth, noise), covered, ratios = PROBLEMS[name], [], []
+    covered, ratios, scores = [], [], []
     for seed in range(5):
-        rng = np.random.default_rng(seed)
-        x = rng.random((inputs, rows + 2000))
-        X = pd.DataFrame(x.T).add_prefix("x")
-        Y = pd.DataFrame({"y": truth(x) + noise(x) * rng.standard_normal(len(X))})
+        X, Y = table(name, rows, seed)
         fits = bo.fit_bnn(X[:rows], Y[:rows], seed=seed), bo.fit_affine(X[:rows], Y[:rows])
-        network, line = (((fit.predict(X[rows:]).mean - Y[rows:]).y ** 2).mean() ** 0.5 for fit in fits)
+        network, line = (rmse(fit, X[rows:], Y[rows:]) for fit in fits)
         covered.append(coverage(fits[0], X[rows:], Y[rows:]).y)
         ratios.append(network / line)
-    print(
-        f"{name}, {rows} rows: coverage {np.mean(covered):.0%}, least {min(covered):.0%}; {max(ratios):.2f}"
-    )
+        scores.append(fits[0].predict(X[rows:]).crps(Y[rows:]).y.mean())
+    print(f"{name}, {rows} rows: coverage {np.mean(covered):.0%}, least {min(covered):.0%}", end="; ")
+    print(f"CRPS {np.mean(scores):.4g}; error at most {max(ratios):.2f} of a line's")
     assert np.mean(covered) >= 0.85
+    assert min(covered) >= 0.75
     assert max(ratios) <= 1.1
+
+
+@pytest.mark.parametrize("rows", [100, 400])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_one_wild_row_in_twenty_costs_little(name, rows):
+    ratios = []
+    for seed in range(10, 13):
+        (X, Y), rng = table(name, rows, seed), np.random.default_rng(seed)
+        y, wild = Y.y[:rows].to_numpy(copy=True), rng.choice(rows, rows // 20, replace=False)
+        spikes = y[wild] + rng.choice([-1, 1], len(wild)) * rng.uniform(2, 6, len(wild)) * y.std()
+        y[wild] = np.choose(np.arange(len(wild)) % 3, [-999, spikes, 10 * y[wild]])
+        spoiled, clean = (
+            rmse(bo.fit_bnn(X[:rows], {"y": each}), X[rows:], Y[rows:]) for each in (y, Y.y[:rows])
+        )
+        ratios.append(spoiled / clean)
+    print(f"{name}, {rows} rows: error {np.mean(ratios):.2f} of clean data's, at most {max(ratios):.2f}")
+    assert np.mean(ratios) <= 1.2

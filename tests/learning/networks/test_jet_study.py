@@ -19,7 +19,7 @@ def jet():
 @pytest.mark.parametrize("method", ["ensemble", "variational"])
 def test_accuracy_and_coverage_and_their_recovery_after_the_gap_widens(jet, method, coverage):
     (X, Y), cut = jet, 14_985
-    network = bo.fit_bnn(X[:cut], Y[:cut], method=method)
+    network = bo.fit_bnn(X[:cut], Y[:cut], time=range(cut), method=method)
     assert (((network.predict(X[cut:]).mean - Y[cut:]) ** 2).mean() ** 0.5 <= 0.25).all()
     assert (within_three_sigma(network, X[cut:], Y[cut:]) >= 0.99).all()
 
@@ -31,5 +31,6 @@ def test_accuracy_and_coverage_and_their_recovery_after_the_gap_widens(jet, meth
 @pytest.mark.parametrize("seed", range(3))
 def test_coverage_beyond_the_powers_trained_on(jet, seed):
     (X, Y), hot = jet, jet[0]["P"] >= 7
-    network = bo.fit_bnn(*mismatch_data(generate_log(14_985, seed=seed + 1, max_power=5.0)), seed=seed)
+    narrow = mismatch_data(generate_log(14_985, seed=seed + 1, max_power=5.0))
+    network = bo.fit_bnn(*narrow, time=narrow[0].index, seed=seed)
     assert (within_three_sigma(network, X[hot], Y[hot]) >= 0.8).all()

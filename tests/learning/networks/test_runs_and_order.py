@@ -114,3 +114,22 @@ def test_a_block_takes_a_level(catalysts):
     m.plant = bo.UncertainBlock(network.given({"metal": "Pd "}), inputs={"x": m.x})
     expected = network.predict({"metal": "Pd", "x": 0.3}).quantile(0.9).y.item()
     assert pyo.value(m.plant.quantile("y", level=0.9)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_one_run_says_that_it_cannot_speak_for_others():
+    assert "One run" in repr(bo.fit_affine(*batches(1, 20, seed=0), runs="batch"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(12))
+def test_any_small_awkward_table_gets_finite_intervals(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.choice([7, 9, 14, 30])
+    columns = [rng.random(rows), np.zeros(rows), rng.integers(2, size=rows), rng.lognormal(0, 3, rows)]
+    X = pd.DataFrame({name: columns[rng.integers(4)] for name in "ab"})
+    y = np.where(np.arange(rows) < rng.integers(3), -999, columns[rng.integers(4)])
+    options = {"runs": [None, np.arange(rows), np.arange(rows) % 2, np.arange(rows) == 0][seed % 4]}
+    options["time"] = np.arange(rows) if seed % 3 == 0 else None
+    for network in (bo.fit_affine(X, {"y": y}, **options), bo.fit_bnn(X, {"y": y}, **options, **QUICK)):
+        assert np.isfinite(summary(network.update(X, {"y": y}), X)).all()
+        assert np.isfinite(network.held_out_scores).all()
