@@ -17,7 +17,9 @@ def declare_algebraic(system: Any, values: np.ndarray, xp: Algebra) -> np.ndarra
     variables = xp.add("algebraic", pyo.Var(rows, names))
     limits: Mapping[str, tuple[float, float, float]] = system.algebraic_values
     for variable, name in zip(variables.values(), cycle(names)):
-        variable.value, variable.bounds = limits[name][0], limits[name][1:]
+        # Only a sign is hard: a plant can pass any other bound, and must still get a plan.
+        variable.value, *bounds = limits[name]
+        variable.bounds = tuple(0.0 if bound == 0 else None for bound in bounds)
     z = objects(variables.values()).reshape(len(values), -1)
     equations: Formula = system.equations
     residuals = equations.evaluate(dict(zip([*names, *system.names], [*z.T, *values.T], strict=True)), xp)

@@ -8,7 +8,7 @@ import numpy as np
 from bhmopt.solver.dynamics.model import ModelFunction, solve_each
 
 # Where Newton's method needs more, a shorter element is the cheaper cure.
-_ITERATIONS = 15
+_ITERATIONS, _RETREATS = 15, 1
 # The error after a step of this relative size is its square.
 _LAST_STEP = 1e-7
 _ROUNDING = 1e-14
@@ -16,7 +16,7 @@ _NOTHING = 1e-30  # a state this small is zero in any units, so a tank that runs
 _CHUNK_ENTRIES = 2_000_000  # 16 MB of Newton matrices
 # The usual limits on how fast a step size may change, and the usual safety factor.
 _SHRINK, _GROW, _SAFETY = 0.2, 4.0, 0.8
-_SHORTEST = 1e-12  # of the step: the solution has blown up, or left the model's domain
+_POINTS = 3  # of an adaptive element: the fifth order suits tolerances of 1e-3 to 1e-6
 
 
 class Element(NamedTuple):
@@ -56,6 +56,7 @@ def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, point
     active, weights = np.arange(rows), lengths[:, None, None] * radau_matrix(points)
     inner, start = np.repeat(values[:, None], points, axis=1), values[:, None, :size]
     identity, previous = np.eye(points * size), np.zeros((rows, points, size))
+    retreats = np.zeros(rows, dtype=int)
     for iteration in range(_ITERATIONS):
         slopes, jacobian = rates.linearize(inner.reshape(-1, names))
         jacobian = jacobian.reshape(-1, points, size, names)
@@ -71,7 +72,8 @@ def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, point
             found.states[active[done]] = inner[done, :, :size] - change[done]
             found.jacobian[active[done]] = _sensitivity(matrix[done], weights[done], jacobian[done])
             found.rounding[active[done]] = rounding[done, -1]
-        going = ~(done | lost) if iteration == 0 else ~done
+        retreats[active[lost]] += 1
+        going = ~done & (retreats[active] <= min(iteration, _RETREATS))
         if not going.any():
             break
         if iteration:
@@ -124,9 +126,9 @@ def fixed_steps(
 
 
 def adaptive_steps(
-    rates: ModelFunction, values: np.ndarray, dt: float, tolerance: float, attempts: int, points: int = 3
+    rates: ModelFunction, values: np.ndarray, dt: float, tolerance: float, attempts: int, shortest: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The states `dt` later and their Jacobian, or NaN after too many `attempts`.
+    """The states `dt` later and their Jacobian, or NaN after too many `attempts` or too short an element.
 
     An element counts if it and its two halves agree to `tolerance`, as a share of each state's size.
     """
@@ -135,18 +137,18 @@ def adaptive_steps(
     jacobian = np.tile(np.eye(size, values.shape[1]), (len(values), 1, 1))
     left, lengths = np.full(len(values), dt), np.full(len(values), dt)
     for _ in range(attempts):
-        if not len(rows := np.flatnonzero((left > 0) & (lengths > _SHORTEST * dt))):
+        if not len(rows := np.flatnonzero((left > 0) & (lengths > shortest * dt))):
             break
         start, length = with_states(values[rows], states[rows]), np.minimum(lengths[rows], left[rows])
-        both = collocate(rates, np.vstack([start, start]), np.append(length, length / 2), points)
+        both = collocate(rates, np.vstack([start, start]), np.append(length, length / 2), _POINTS)
         whole, half = np.split(both.states[:, -1], 2)
-        second = collocate(rates, with_states(start, half), length / 2, points)
+        second = collocate(rates, with_states(start, half), length / 2, _POINTS)
         end = second.states[:, -1]
         sizes[rows] = np.fmax(sizes[rows], np.minimum(np.abs(whole), np.abs(end)))
         allowed = tolerance * sizes[rows] + second.rounding + _NOTHING
         with np.errstate(all="ignore"):
             error = np.nan_to_num(np.abs(end - whole) / allowed, nan=np.inf).max(axis=1)
-            lengths[rows] = length * np.clip(_SAFETY * error ** (-1 / (2 * points)), _SHRINK, _GROW)
+            lengths[rows] = length * np.clip(_SAFETY * error ** (-1 / (2 * _POINTS)), _SHRINK, _GROW)
         good = error <= 1
         halves = chained(second.jacobian[good], both.jacobian[len(rows) :][good])
         kept = rows[good]

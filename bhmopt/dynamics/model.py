@@ -18,10 +18,11 @@ from bhmopt.tables import listing
 
 #: A number, the name of a parameter, or None for no limit.
 Bound = float | str | None
-# Of a state's size. The halved element that is kept errs by a thirtieth of it, far below any sensor's noise.
-_ACCURATE = 1e-6, 500
-# For a planner's trial runs, where many blow up: tolerance and attempts that give up quickly.
-_ROUGH = 1e-3, 20
+# The tolerance, the most attempts, and the shortest element as a share of the step. The halved element that
+# is kept errs by a thirtieth of the tolerance, far below any sensor's noise.
+_ACCURATE = 1e-6, 500, 1e-12
+# For a planner's trial runs, where many blow up: the same, so as to give up quickly.
+_ROUGH = 1e-2, 16, 3e-3
 # A plan's first step may err by this share of what the inputs can do; more elements only slow the solver.
 _PLAN_TOLERANCE, _MOST_ELEMENTS = 3e-3, 16
 

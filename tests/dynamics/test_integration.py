@@ -97,6 +97,12 @@ def test_algebraic_variables_match_an_integrator_with_a_root_finder():
     assert run["F"].tolist() == pytest.approx([valve_flow(a) for a in exact[0]], abs=1e-6)
 
 
+def test_bounds_choose_the_root_which_is_followed_past_them_to_its_end():
+    system = ode(lambda a, q, u: {"a": u - q, "q": q**2 == a}, "a", 1, algebraic={"q": (-1.5, 0)})
+    rates = system.compiled.rates(np.array([[1, 0], [9, 0], [-1, 0.0]]))
+    assert rates.ravel() == pytest.approx([1, 3, np.nan], nan_ok=True)
+
+
 def held_valve():
     held = Formula.trace(lambda a, u, k, w: {"k": k * pyo.exp(w * a - u)}, [*VALVE.names, "w"])
     return VALVE.with_formula(VALVE.formula, {"w": 0.1}, held=held)

@@ -28,6 +28,16 @@ def symbolic(function: Equations, z: ca.SX, values: ca.SX) -> ca.SX:
     return ca.vertcat(ca.SX(0, 1), *results)
 
 
+class _ContinuousRoot(ImplicitFunction):
+    def follow(self, values: np.ndarray) -> np.ndarray:
+        """The root that the bounds chose, even beyond them; NaN where it ends, as a plant does not leap."""
+        if (branch := self._branch) is None or not len(values):
+            return self.solve(values, np.empty((1, 0)))[0][0]
+        with self._lock:
+            z, followed = branch.follow_base(np.ascontiguousarray(values.T))
+        return np.where(followed, z, np.nan).T
+
+
 class AlgebraicVariables:
     """z(values) from g(z, values) = 0: the root connected to the one found from `start` at `typical`."""
 
@@ -35,14 +45,14 @@ class AlgebraicVariables:
         self, equations: Equations, start: np.ndarray, bounds: np.ndarray, typical: np.ndarray
     ) -> None:
         self.system = SquareSystem(equations, bounds[0], bounds[1], len(typical))
-        self._function = ImplicitFunction(self.system, start, typical, 0, range(len(start)))
+        self._function = _ContinuousRoot(self.system, start, typical, 0, range(len(start)))
         #: Where the unrolled sweeps may start: `typical`, or else the first values that had a root.
         self._starts = [(self.reference, typical)]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        """z (rows, variables), with NaN where there is no root within the bounds."""
+        """z (rows, variables), with NaN where there is no such root."""
         z, finite = np.full((len(values), len(self.system.lower)), np.nan), np.isfinite(values).all(axis=1)
-        z[finite] = self._function.solve(values[finite], np.empty((1, 0)))[0][0]
+        z[finite] = self._function.follow(values[finite])
         if len(self._starts) == 1:
             self._starts += [(z[k].copy(), values[k].copy()) for k in np.flatnonzero(~np.isnan(z[:, 0]))[:1]]
         return z
