@@ -45,7 +45,7 @@ def collocate(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, poi
     with np.errstate(all="ignore"):
         parts = [
             _newton(rates, values[first : first + chunk], lengths[first : first + chunk], points, size)
-            for first in range(0, len(values), chunk)
+            for first in range(0, max(len(values), 1), chunk)
         ]
     return parts[0] if len(parts) == 1 else Element(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -57,7 +57,7 @@ def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, point
     inner, start = np.repeat(values[:, None], points, axis=1), values[:, None, :size]
     identity, previous = np.eye(points * size), np.zeros((rows, points, size))
     retreats = np.zeros(rows, dtype=int)
-    for iteration in range(_ITERATIONS):
+    for iteration in range(_ITERATIONS if rows else 0):
         slopes, jacobian = rates.linearize(inner.reshape(-1, names))
         jacobian = jacobian.reshape(-1, points, size, names)
         residual = inner[..., :size] - start - weights @ slopes.reshape(-1, points, size)

@@ -44,7 +44,7 @@ class Log:
             raise DataError(
                 f"The rows of {role} are {self.period / dt:.3g} times dt = {dt:g} apart, and no choice of "
                 "seconds, minutes, hours or days makes the two equal. Resample it to one row every dt, or "
-                "give the system this dt. If it holds several runs, name their column."
+                "give the system this dt. If it holds several runs, name them with runs=."
             )
 
 
@@ -58,7 +58,7 @@ def read_log(
     """
     table = numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
     if time is None:
-        time = table.index if holds_times(table.index) else _column_of_times(log)
+        time = _evident_times(log, table.index)
     stamps, labels = split_column(log, time, "time", role)[1], split_runs(log, runs, role)[1]
     blank = _blank_lines(log, table, [values for values in (stamps, labels) if values is not None])
     rows = np.flatnonzero(~blank)
@@ -77,12 +77,13 @@ def read_log(
     return Log(table, rows, codes, names or ("0",), _since_start(numbers, codes) / unit, period, matches)
 
 
-def _column_of_times(log: Any) -> pd.Series | None:
-    """The only column of dates that mostly differ, unlike the date of a batch."""
-    if not isinstance(log, pd.DataFrame):
-        return None
-    others = (column for _, column in log.select_dtypes(exclude="floating").items())
-    found = [c for c in others if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
+def _evident_times(log: Any, index: pd.Index) -> pd.Series | None:
+    """The index's dates; or the only column of dates that mostly differ, unlike the date of a batch."""
+    if holds_times(innermost := index.get_level_values(-1)):
+        return pd.Series(innermost, index)
+    frame = log if isinstance(log, pd.DataFrame) else pd.DataFrame(log, index)
+    columns = [column for _, column in frame.select_dtypes(exclude="floating").items()]
+    found = [c for c in columns if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
     return found[0] if len(found) == 1 else None
 
 
@@ -128,7 +129,7 @@ def _merged(table: pd.DataFrame, first: np.ndarray, stamps: pd.Series, role: str
     for group, column in np.argwhere((groups.max() > groups.min()).to_numpy())[:1]:
         raise DataError(
             f"{role} has different values of {table.columns[column]!r} at the time "
-            f"{stamps[first].iloc[group]}. If it holds several runs, name their column. If the clock was "
+            f"{stamps[first].iloc[group]}. If it holds several runs, give runs=. If the clock was "
             "put back, give the stamps their time zone. Otherwise drop one of the rows."
         )
     return groups.first().set_axis(table.index[first])

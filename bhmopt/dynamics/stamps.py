@@ -12,7 +12,8 @@ from bhmopt.tables import numeric_table
 
 DAY = 86_400.0
 _CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?"
-_DATE = r"\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}\b.*|\d{4}-\d\d-\d\dT.*"
+_MONTH = r"[-/.]([0-3]?\d|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))[-/.]"
+_DATE = rf"(\d{{4}}{_MONTH}[0-3]?\d|[0-3]?\d{_MONTH}(19|20)?\d\d)([ T,].*)?"
 _DURATION = r"-?\d+ days? .*"
 
 
@@ -20,7 +21,7 @@ def holds_times(index: pd.Index) -> bool:
     """Whether an index is made of dates, clock times or durations, parsed or still text."""
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex):
         return True
-    if index.nlevels > 1 or pd.api.types.is_numeric_dtype(index):
+    if pd.api.types.is_numeric_dtype(index):
         return False
     text = index.dropna().astype(str).str.strip()
     # Most, and not all, so that one mistyped stamp is reported and does not hide the others.

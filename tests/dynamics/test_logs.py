@@ -74,6 +74,14 @@ def test_dates_are_the_time_even_as_text_or_in_a_column(parse, index):
     )
 
 
+def test_dates_in_a_level_of_the_index_count_and_lot_numbers_do_not():
+    log = run(np.random.default_rng(0), 8)
+    timed = pd.concat({"a": log.set_axis(dates(5 * log["sample"]))}).iloc[[7, 6, 5, 2, 1, 0]]
+    assert system().mismatch(timed)[1]["x"].tolist() == pytest.approx(log["error"][[0, 1, 5, 6]].tolist())
+    lots = log.assign(lot=[f"24-A-{k:02}" for k in range(8)]).set_axis([f"2024-07-{k:04}" for k in range(8)])
+    assert len(system().mismatch(lots)[0]) == 7
+
+
 def test_dropped_rows_and_joined_tables_show_in_the_row_numbers():
     first, second = (run(np.random.default_rng(seed), 10) for seed in (0, 1))
     errors = system().mismatch(pd.concat([first.drop(4), second]))[1]["x"]
