@@ -1,10 +1,11 @@
-"""A whole `mpc.step` against do-mpc's `make_step`, on the same trees and the same noisy measurements.
+"""A whole `mpc.step` against do-mpc and Fatrop, on the same problems and the same measurements.
 
-python -m benchmarks.control
+python -m benchmarks.control [trees polymer fatrop hybrid network]
 """
 
 import functools
 import statistics
+import sys
 import time
 
 import casadi as ca
@@ -14,9 +15,11 @@ import pyomo.environ as pyo
 
 import bhmopt as bo
 from benchmarks.do_mpc_peer import WARM_START, peer_controller
+from benchmarks.fatrop_peer import FatropController
 from benchmarks.timing import print_table
 from bhmopt.expressions.formula import call_by_name
 from models import plasma_jet_plant as jet
+from models import polymer
 
 JET = bo.System(jet.nominal, states=jet.STATES, inputs=jet.INPUTS, dt=jet.DT)
 
@@ -118,7 +121,7 @@ def adaptive_steps():
     ]
 
 
-def main():
+def trees():
     cases = {
         "Jet, horizon 5, robust horizon 2": jet_case(5, 2, 200),
         "Jet, horizon 15, robust horizon 3": jet_case(15, 3, 60),
@@ -146,11 +149,131 @@ def main():
     print_table(
         ["Set-up, CPU ms", "bhmopt", "do-mpc", "ratio", "bhmopt with first step", "do-mpc", "ratio"], set_ups
     )
+
+
+def network():
     print_table(
         ["Wall ms", "median step", "slowest step", "the paper's slowest"],
         [["Jet with a network", *adaptive_steps(), 139]],
     )
 
 
+def polymer_batch(every=12):
+    """A whole batch. do-mpc is slow, so it takes one step in `every`, warm from the step before."""
+    mpc, state, inputs = polymer.controller(polymer.SCENARIOS), polymer.start(), None
+    costs = dict.fromkeys(["stage_cost", "terminal_cost"], lambda x: -x["mP"])
+    peer = peer_controller(
+        mpc.system,
+        functools.partial(polymer.rates, exp=ca.exp),
+        polymer.SCENARIOS,
+        horizon=20,
+        robust_horizon=1,
+        move_penalty=polymer.MOVE_PENALTY,
+        start=state,
+        inputs={"F": 0.0, "TMin": 353.15, "TEKin": 353.15},
+        scaling=dict.fromkeys(["mW", "mA", "mP", "fed"], 10) | {"F": 100},  # those of its own example
+        **costs,
+    )
+    ours, theirs, gap = [], [], 0.0
+    while state["mP"] < polymer.BATCH:
+        step, elapsed = timed(mpc.step, state)
+        if len(ours) % every in (1, 2):
+            peer.u0 = np.array(list(inputs.values()))
+            chosen, other = timed(peer.make_step, np.array(list(state.values())))
+            if len(ours) % every == 2 and peer.solver_stats["success"]:
+                theirs.append(other)
+                ranges = np.ptp(list(polymer.INPUTS.values()), axis=1)
+                gap = max(gap, np.max(np.abs(chosen.ravel() - list(step.inputs.values())) / ranges))
+        ours.append(elapsed)
+        state, inputs = polymer.plant(state, step.inputs), step.inputs
+    own, other = np.median(ours), np.median(theirs)
+    print_table(
+        ["Median step, CPU ms", "bhmopt", "do-mpc", "ratio", "largest input gap / range", "batch, h"],
+        [["Polymer reactor, nine scenarios", own, other, other / own, float(gap), len(ours) * polymer.DT]],
+    )
+
+
+def tank_rates(h1, h2, h3, q1, q2, sqrt=pyo.sqrt):
+    first, second, third = 0.5 * sqrt(h1), 0.5 * sqrt(h2), 0.7 * sqrt(h3)
+    return {"h1": q1 - first, "h2": first - second, "h3": q2 + second - third}
+
+
+def tank_steps(h1, h2, h3, q1, q2, sqrt=pyo.sqrt):
+    rates = tank_rates(h1, h2, h3, q1, q2, sqrt)
+    return {name: h + 0.5 * rates[name] for name, h in zip(rates, (h1, h2, h3), strict=True)}
+
+
+def tank_cost(h1, h2, h3):
+    return (h2 - 2) ** 2 + (h3 - 1.5) ** 2
+
+
+def fatrop(steps=200):
+    limits = {
+        "states": dict.fromkeys(["h1", "h2", "h3"], (0.1, 2.5)),
+        "inputs": dict.fromkeys(["q1", "q2"], (0, 1.2)),
+    }
+    rows, tree = [], {"horizon": 20, "move_penalty": 0.1}
+    for name, model in (("Three tanks, ODE", tank_rates), ("Three tanks, discrete", tank_steps)):
+        system = bo.System(model, dt=0.5, continuous=model is tank_rates, **limits)
+        state, inputs, rng = np.ones(3), np.array([0.5, 0.2]), np.random.default_rng(0)
+        mpc = bo.ScenarioTreeMPC(system, stage_cost=tank_cost, **tree)
+        peer = FatropController(
+            system, functools.partial(model, sqrt=ca.sqrt), tank_cost, start=state, inputs=inputs, **tree
+        )
+        times, gap, first = [], 0.0, {"applied": dict(zip(system.inputs, inputs, strict=True))}
+        for _ in range(steps):
+            measured = state + rng.normal(0, 0.01, 3)
+            step, own = timed(mpc.step, dict(zip(system.states, measured, strict=True)), **first)
+            theirs, other = timed(peer.step, measured, inputs)
+            inputs, first = np.array(list(step.inputs.values())), {}
+            times.append([own, other])
+            gap, state = (
+                max(gap, np.abs(theirs - inputs).max()),
+                system.advance(np.r_[state, inputs][None])[0],
+            )
+        own, other = np.median(times, axis=0)
+        rows.append([name, own, other, other / own, float(gap)])
+    print_table(["Median step, CPU ms", "bhmopt", "Fatrop", "ratio", "largest input gap"], rows)
+
+
+def hybrid(rows=60, steps=60):
+    """A heater whose losses the model underrates, with the error learned by a GP and by a hybrid model."""
+
+    def plant(state, inputs):
+        return {"T": 0.9 * state["T"] + 0.8 * inputs["u"] - 3e-4 * state["T"] ** 2}
+
+    def error(T, u, gain, loss):
+        return {"T": gain * u - loss * T}
+
+    system = bo.System(lambda T, u: {"T": 0.9 * T + u}, states={"T": (0, 50)}, inputs={"u": (0, 10)}, dt=1)
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"T": rng.uniform(0, 55, rows), "u": rng.uniform(0, 10, rows)})
+    Y = pd.DataFrame({"T": plant(X, X)["T"] - 0.9 * X["T"] - X["u"] + rng.normal(0, 0.05, rows)})
+    fits = bo.fit_gp(X, Y), bo.calibrate(error, X, Y, priors={"gain": (-0.5, 0.5), "loss": (-0.05, 0.05)})
+    medians = []
+    for fit in fits:
+        mpc, state, times = (
+            bo.ScenarioTreeMPC(system, fit, horizon=20, stage_cost=lambda T: (T - 55) ** 2),
+            {"T": 30.0},
+            [],
+        )
+        for _ in range(steps):
+            step, elapsed = timed(mpc.step, {"T": state["T"] + rng.normal(0, 0.03)})
+            state, times = plant(state, step.inputs), [*times, elapsed]
+        medians.append(statistics.median(times))
+    print_table(
+        ["Median step, CPU ms", "GP", "hybrid", "ratio"],
+        [["Heater, horizon 20", *medians, medians[1] / medians[0]]],
+    )
+
+
+PARTS = {"trees": trees, "polymer": polymer_batch, "fatrop": fatrop, "hybrid": hybrid, "network": network}
+
+
+def main(names=()):
+    for name in names or PARTS:
+        PARTS[name]()
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

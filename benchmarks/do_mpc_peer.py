@@ -32,6 +32,7 @@ def peer_controller(
     inputs,
     stage_cost=None,
     options=None,
+    scaling=None,
 ):
     """A do-mpc controller with equally likely branches. The costs take the dict of states.
 
@@ -41,7 +42,8 @@ def peer_controller(
     x = {name: model.set_variable("_x", name) for name in system.states}
     u = {name: model.set_variable("_u", name) for name in system.inputs}
     mismatch = {name: model.set_variable("_p", f"mismatch_{name}") for name in table}
-    for name, value in dynamics(**x, **u).items():
+    parameters = {name: mismatch[name] for name in table if name in system.parameters}
+    for name, value in dynamics(**x, **u, **parameters).items():
         model.set_rhs(name, value + mismatch.get(name, 0) / (system.dt if system.continuous else 1))
     model.setup()
 
@@ -56,13 +58,17 @@ def peer_controller(
     )
     x = {name: model.x[name] for name in system.states}
     mpc.set_objective(mterm=terminal_cost(x), lterm=stage_cost(x) if stage_cost else ca.SX(0))
-    # do-mpc penalises the moves of the scaled inputs.
-    mpc.set_rterm(**dict.fromkeys(system.inputs, move_penalty))
     for kind, limits in (("_x", system.states), ("_u", system.inputs)):
         for name, (low, high) in limits.items():
-            if low is not None:
-                mpc.bounds["lower", kind, name], mpc.bounds["upper", kind, name] = low, high
-                mpc.scaling[kind, name] = high - low
+            mpc.bounds["lower", kind, name] = -np.inf if low is None else low
+            mpc.bounds["upper", kind, name] = np.inf if high is None else high
+            own = 1 if None in (low, high) else high - low
+            mpc.scaling[kind, name] = own if scaling is None else scaling.get(name, 1)
+    # do-mpc penalises the moves of the scaled inputs.
+    weights = move_penalty if isinstance(move_penalty, dict) else dict.fromkeys(system.inputs, move_penalty)
+    mpc.set_rterm(
+        **{n: w * (float(mpc.scaling["_u", n]) / np.ptp(system.inputs[n])) ** 2 for n, w in weights.items()}
+    )
     template = mpc.get_p_template(len(table))
     for branch, row in enumerate(table.to_numpy()):
         template["_p", branch] = row

@@ -140,6 +140,7 @@ def mismatch_data(log):
     """Inputs X and the linear model's one-step error Y, for the two temperatures."""
     X = log[["Ts", "Tg", "P", "q"]].iloc[:-1]
     predicted = pd.DataFrame(nominal(dose=0.0, **X))
+    X.attrs["time_order"] = "index"
     return X, (log.shift(-1).iloc[:-1] - predicted)[["Ts", "Tg"]]
 
 

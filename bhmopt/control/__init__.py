@@ -4,8 +4,8 @@ from bhmopt.control.evaluation.envelope import Envelope, trajectory_envelope
 from bhmopt.control.evaluation.simulation import simulate
 from bhmopt.control.evaluation.studies import Study, compare_controllers
 from bhmopt.control.mpc import ScenarioTreeMPC
-from bhmopt.control.planning.treatments import FixedScenarios
 from bhmopt.control.risk import RiskCalibration, calibrate_risk
+from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.step import Step
 
 __all__ = [

@@ -13,7 +13,7 @@ from bhmopt.tables import listing
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """For each input of a predictor, its position in `System.names` and its lag."""
+    """For each input of a predictor, its position in `System.names` and its lag, with any dead time."""
 
     columns: np.ndarray
     lags: np.ndarray
@@ -29,8 +29,13 @@ class Features:
                     f"The predictor takes {name!r}, which is none of {listing(system.names)}, nor one of "
                     "them with a lag. Train it on system.mismatch(log), or declare it in parameters=."
                 )
-            found.append((system.names.index(stem), lag))
+            found.append((system.names.index(stem), lag + system.delays.get(stem, 0)))
         return cls(*np.array(found, dtype=int).reshape(-1, 2).T)
+
+    @classmethod
+    def acting(cls, system: System) -> "Features":
+        """The values that act on the plant, where a record holds the inputs that were commanded."""
+        return cls.of(system, system.names)
 
     @property
     def depth(self) -> int:
@@ -53,17 +58,23 @@ def roll_out(
 ) -> np.ndarray:
     """The states (runs, steps + 1, states) under `inputs` (runs, steps, inputs).
 
-    `mismatch` takes the last len(past) + 1 steps. `confine(following, last)` may change each next state.
+    `parameters` has a row a step, for all runs or for each. `mismatch` takes the last len(past) + 1 steps.
+    `confine(following, last)` may change each next state.
     """
     runs, steps, _ = inputs.shape
-    depth, size = len(past), len(start)
+    depth, size, acting = len(past), len(start), Features.acting(system)
     record = np.empty((runs, depth + steps + 1, len(system.names)))
     record[:, :depth], record[:, depth, :size] = past, start
-    record[:, depth:-1, size:] = np.dstack(
-        [inputs, np.broadcast_to(parameters[:steps], (runs, steps, parameters.shape[1]))]
-    )
+    record[:, depth:-1, system.input_columns] = inputs
+    record[:, depth:-1, system.input_columns.stop :] = parameters[..., :steps, :]
     with np.errstate(all="ignore"):
         for now in range(depth, depth + steps):
-            following = system.advance(record[:, now]) + mismatch(record[:, now - depth : now + 1])
+            latest = record[:, now - depth : now + 1]
+            following = system.advance(acting.latest(latest)) + mismatch(latest)
             record[:, now + 1, :size] = confine(following, record[:, now, :size])
     return record[:, depth:, :size]
+
+
+def record_depth(system: System, features: Features) -> int:
+    """How many earlier steps a step depends on."""
+    return max([features.depth, *system.delays.values()])

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bhmopt.dynamics.system import Bound, System, columns_of
+from bhmopt.dynamics.formulas import guarded, positional
+from bhmopt.dynamics.system import Bound, System
 from bhmopt.errors import ModelError
-from bhmopt.expressions import Formula
-from bhmopt.expressions.derivatives import values_and_gradients
+from bhmopt.expressions import Algebra, Formula
+from bhmopt.solver.dynamics.model import ModelFunction
+from bhmopt.tables import listing
 
 Function = Callable[..., Any] | None
 
@@ -22,11 +25,21 @@ class Limit:
     sides: dict[str, Formula]
     stages: range
     terminal: bool = False
+    #: Whether it is on the inputs alone, which can always obey it, so that it is never softened.
+    hard: bool = False
+
+
+class Side(NamedTuple):
+    limit: Limit
+    name: str
+    formula: Formula
 
 
 @dataclass(frozen=True)
 class Goals:
-    names: tuple[str, ...]
+    """Arrays of `values` have a column for each of the system's names."""
+
+    system: System
     stage_cost: Formula
     terminal_cost: Formula
     limits: tuple[Limit, ...]
@@ -43,45 +56,128 @@ class Goals:
     ) -> "Goals":
         if stage_cost is None and terminal_cost is None:
             raise ModelError("The controller needs a stage_cost, a terminal_cost or both.")
-        final = (*system.states, *system.parameters)
         limits = list(_state_limits(system, range(1, horizon + 1)))
-        for name, sides in _conditions(constraints, system.names, "constraints"):
+        path, final = (
+            [] if function is None else list(_conditions(_trace(system, function, role), role))
+            for function, role in (
+                (constraints, "constraints"),
+                (terminal_constraints, "terminal_constraints"),
+            )
+        )
+        for name, sides in [*_conditions(system.constraints, "constraints"), *path]:
+            used = {name for side in sides.values() for name in _dependence(system, side)}
             # Nothing can change the present state, and a leaf has no input.
-            on_inputs = any(used in system.inputs for side in sides.values() for used in side.arguments)
-            limits.append(Limit(name, sides, range(horizon) if on_inputs else range(1, horizon + 1)))
-        for name, sides in _conditions(terminal_constraints, final, "terminal_constraints"):
-            limits.append(Limit(name, sides, range(horizon, horizon + 1), terminal=True))
+            on_inputs = not used.isdisjoint(system.inputs)
+            stages = range(horizon) if on_inputs else range(1, horizon + 1)
+            limits.append(Limit(name, sides, stages, hard=on_inputs and used.isdisjoint(system.states)))
+        limits += [Limit(name, sides, range(horizon, horizon + 1), terminal=True) for name, sides in final]
         taken = [limit.name for limit in limits]
         if twice := next((name for name in taken if taken.count(name) > 1), None):
             raise ModelError(f"Two limits are called {twice!r}. Give the constraint a name of its own.")
-        costs = _cost(stage_cost, system.names, "stage_cost"), _cost(terminal_cost, final, "terminal_cost")
-        return cls(system.names, *costs, tuple(limits))
+        costs = _cost(system, stage_cost, "stage_cost"), _cost(system, terminal_cost, "terminal_cost")
+        return cls(system, *costs, tuple(limits))
 
-    def evaluate(self, formula: Formula, values: np.ndarray) -> np.ndarray:
-        """A cost or a limit's side at `values` (..., names)."""
-        return formula.evaluate(columns_of(values, self.names))[""] + np.zeros(values.shape[:-1])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.system, self.stage_cost, self.terminal_cost, self.limits)
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        return [Side(limit, *side) for limit in self.limits for side in limit.sides.items()]
+
+    @cached_property
+    def hard(self) -> list[int]:
+        """The positions in `sides` of those that are never softened."""
+        return [k for k, side in enumerate(self.sides) if side.limit.hard]
+
+    def costs(self, values: np.ndarray) -> np.ndarray:
+        """The stage cost and the terminal cost (..., 2)."""
+        return self._costs(self._rows(values)).reshape(*values.shape[:-1], 2)
 
     def expected_cost(self, values: np.ndarray, probabilities: np.ndarray, decisions: int) -> float:
         """Over a tree whose first `decisions` nodes have inputs."""
-        stages = probabilities[:decisions] @ self.evaluate(self.stage_cost, values[:decisions])
+        costs = self._costs(self._rows(values))
         return float(
-            stages + probabilities[decisions:] @ self.evaluate(self.terminal_cost, values[decisions:])
+            probabilities[:decisions] @ costs[:decisions, 0]
+            + probabilities[decisions:] @ costs[decisions:, 1]
         )
 
-    def gradient(self, side: Formula, values: np.ndarray) -> np.ndarray:
-        """The slopes (rows, names) of a limit's `side`; zero where they are not finite."""
-        slopes = np.zeros(values.shape)
-        for name, slope in values_and_gradients(side, columns_of(values, self.names), self.names)[""][
-            1
-        ].items():
-            slopes[:, self.names.index(name)] = slope
-        return np.nan_to_num(slopes, posinf=0, neginf=0)
+    def excesses(self, values: np.ndarray) -> np.ndarray:
+        """Each of `sides` (..., sides)."""
+        if not self.sides:
+            return np.zeros((*values.shape[:-1], 0))
+        return self._sides(self._rows(values)).reshape(*values.shape[:-1], -1)
+
+    def gradients(self, values: np.ndarray) -> np.ndarray:
+        """Their slopes (..., sides, names); zero where they are not finite."""
+        if not self.sides:
+            return np.zeros((*values.shape[:-1], 0, values.shape[-1]))
+        slopes = self._sides.linearize(self._rows(values))[1].reshape(
+            *values.shape[:-1], -1, values.shape[-1]
+        )
+        return np.where(np.isfinite(slopes), slopes, 0.0)
+
+    @cached_property
+    def uses_held(self) -> bool:
+        """Whether a cost or a limit may depend on parameters that the system computes at each step."""
+        formulas = [self.stage_cost, self.terminal_cost, *(side.formula for side in self.sides)]
+        used = {name for formula in formulas for name in formula.arguments}
+        return bool(self.system.held.results) and not used.isdisjoint(
+            [*self.system.held.results, *self.system.algebraic]
+        )
+
+    def _rows(self, values: np.ndarray) -> np.ndarray:
+        rows = values.reshape(-1, values.shape[-1])
+        return self.system.hold(rows) if self.uses_held else rows
+
+    @cached_property
+    def _costs(self) -> ModelFunction:
+        return _compiled(self.system, [self.stage_cost, self.terminal_cost])
+
+    @cached_property
+    def _sides(self) -> ModelFunction:
+        return _compiled(self.system, [side.formula for side in self.sides])
 
 
-def _cost(function: Function, names: tuple[str, ...], role: str) -> Formula:
-    formula = Formula.trace((lambda: 0.0) if function is None else function, names, role=f"the {role}")
+def _compiled(system: System, formulas: list[Formula]) -> ModelFunction:
+    parts = [positional(guarded(formula), system.algebraic, system.names) for formula in formulas]
+
+    def function(z: Any, values: Any, xp: Algebra) -> list[Any]:
+        return [part(z, values, xp)[0] for part in parts]
+
+    return ModelFunction(function, len(system.names), system.compiled.algebraic)
+
+
+def _dependence(system: System, formula: Formula) -> set[str]:
+    """The names that `formula` depends on, directly or through the algebraic variables."""
+    used = set(formula.arguments)
+    if used.isdisjoint(system.algebraic):
+        return used
+    # At any one point a slope may vanish by chance, but hardly at several.
+    points = system.typical * np.random.default_rng(0).uniform(0.99, 1.01, (3, len(system.names))) + 1e-9
+    slopes = np.abs(_compiled(system, [formula]).linearize(system.hold(points))[1][:, 0] * points)
+    felt = ~(slopes <= 1e-12 * slopes.max(axis=1, keepdims=True))
+    indirect = {name for name, column in zip(system.names, felt.T, strict=True) if column.any()} - used
+    if late := [name for name in system.delays if name in indirect]:
+        raise ModelError(
+            f"A cost or a limit uses an algebraic variable that follows {listing(late)} at once, though that "
+            "input has a dead time. Put the cost or the limit on a state."
+        )
+    return used | indirect
+
+
+def _trace(system: System, function: Callable[..., Any], role: str) -> Formula:
+    formula = system.trace(function, role=f"the {role}" if "cost" in role else f"the function in {role}=")
+    if role.startswith("terminal") and (inputs := [n for n in formula.arguments if n in system.inputs]):
+        raise ModelError(f"{role} uses {listing(inputs)}, but the last stage has no input.")
+    return formula
+
+
+def _cost(system: System, function: Function, role: str) -> Formula:
+    formula = _trace(system, (lambda: 0.0) if function is None else function, role)
     if list(formula.results) != [""] or formula.is_condition():
         raise ModelError(f"The {role} must return a single number or expression.")
+    if system.delays:
+        _dependence(system, formula)
     return formula
 
 
@@ -90,7 +186,7 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
         def excess(**values: Any) -> Any:
             return sign * (values[state] - (values[bound] if isinstance(bound, str) else bound))
 
-        return Formula.trace(excess, system.names)
+        return Formula.trace(excess, [state, bound] if isinstance(bound, str) else [state])
 
     for state, (lower, upper) in system.states.items():
         bounds = {"lower": (lower, -1), "upper": (upper, 1)}
@@ -98,12 +194,7 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
             yield Limit(state, sides, stages)
 
 
-def _conditions(
-    function: Function, names: tuple[str, ...], role: str
-) -> Iterator[tuple[str, dict[str, Formula]]]:
-    if function is None:
-        return
-    formula = Formula.trace(function, names, role=f"the function in {role}=")
+def _conditions(formula: Formula, role: str) -> Iterator[tuple[str, dict[str, Formula]]]:
     for name, position in formula.results.items():
         parts = [part.margin(role=f"the function in {role}=") for part in _split(formula.steps, position)]
         yield name or role.removesuffix("s"), {f"side {k}": part for k, part in enumerate(parts, 1)}

@@ -1,24 +1,23 @@
 """From the controller's options to its treatment of the mismatch."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
-from bhmopt.checks import by_name, deviations, finite_vector, real_number, whole_number
-from bhmopt.control.estimation.tracking import BIAS_GAIN, FILTERED_BIAS_GAIN, Tracker, Tuning
+from bhmopt.checks import by_name, finite_vector, real_number, whole_number
+from bhmopt.control.estimation.estimator import build_estimator
+from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.features import Features
-from bhmopt.control.planning.treatments import (
-    ROOT_TOLERANCE,
-    Embedded,
-    Fixed,
-    FixedScenarios,
-    Frozen,
-    Linearized,
-)
+from bhmopt.control.planning.learned import Embedded, Frozen, Linearized
+from bhmopt.control.planning.treatments import ROOT_TOLERANCE, Fixed, Tightened
+from bhmopt.control.reduction import reduced
 from bhmopt.control.risk import RiskCalibration, calibrate_risk
+from bhmopt.control.scenarios import FixedScenarios
+from bhmopt.control.tracking import Tracker, Tuning
+from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.predictors.base import Predictor
@@ -26,96 +25,159 @@ from bhmopt.scenarios.branches import Branches, corner_branches, sigma_branches
 from bhmopt.scenarios.grid import ScenarioGrid
 from bhmopt.tables import listing
 
-#: The options that each treatment takes, with their defaults.
-_COMMON: dict[str, Any] = {"branches": 3, "multiplier": 3.0, "noise": True}
-_ADAPTIVE: dict[str, Any] = _COMMON | {
-    "risk": None,
-    "bias_gain": BIAS_GAIN,
-    "widen": True,
-    "sensor_noise": {},
-}
+_ESTIMATION = ("estimator", "sensor_noise", "process_noise", "bias_gain", "offset_free", "widen")
+_TREE = ("branches", "multiplier")
+#: The options that each treatment of a predictor takes.
 OPTIONS = {
-    "linearized": _ADAPTIVE | {"update_every": None},
-    "embedded": _ADAPTIVE,
-    "frozen": _COMMON | {"mismatch_bounds": {}, "update_every": None},
+    "linearized": (*_TREE, *_ESTIMATION, "noise", "risk", "update_every"),
+    "embedded": (*_TREE, *_ESTIMATION, "noise", "risk"),
+    "frozen": (*_TREE, "noise", "mismatch_bounds", "update_every"),
 }
 TREATMENT_OPTIONS = {name for options in OPTIONS.values() for name in options}
+_BRANCHES, _MULTIPLIER = 3, 3.0  # the paper's
+# A change in the plant that moves a state by two of its sensor's standard deviations does not show in the
+# next reading. Three times this share of one leaves room for it.
+_UNSEEN_CHANGE = 0.7
 
 
 def choose_treatment(
-    system: System, mismatch: Any, treatment: str, options: Mapping[str, Any]
+    system: System, noise: NoiseModel | None, mismatch: Any, treatment: str, options: Mapping[str, Any]
 ) -> tuple[Fixed, RiskCalibration | None]:
-    """`options` holds those of `OPTIONS`, with None for any that the user left out."""
-    if treatment not in OPTIONS:
+    """`noise` is a learned system's own. `options` has None for any that the user left out."""
+    if not isinstance(treatment, str) or treatment not in OPTIONS:
         raise ModelError(f"treatment must be one of {listing(OPTIONS)}, not {treatment!r}.")
     given = {name: value for name, value in options.items() if value is not None}
-    if mismatch is None:
-        mismatch = FixedScenarios({next(iter(system.states if system.B_d is None else system.B_d)): [0.0]})
-    if isinstance(mismatch, FixedScenarios):
-        _refuse_unused(given, {}, "Fixed scenarios take")
-        return Fixed(system, mismatch), None
+    if mismatch is None or isinstance(mismatch, FixedScenarios):
+        return _without_predictor(system, noise, mismatch, given), None
     if not isinstance(mismatch, Predictor):
         raise ModelError(
             f"The mismatch must be a predictor, FixedScenarios or None, not {type(mismatch).__name__}."
         )
+    if noise is not None:
+        raise ModelError("A HybridSystem has learned its own mismatch, so it takes no predictor.")
     if isinstance(mismatch, ScenarioGrid):
         if treatment != "frozen":
             raise ModelError(
                 'A grid has no slopes. Use treatment="frozen", or the predictor that it was made from.'
             )
-        _refuse_unused(given, {"mismatch_bounds": None}, "A grid has its own branches, and takes")
+        _refuse_unused(given, ["mismatch_bounds"], "A grid has its own branches, and takes")
     _refuse_unused(given, OPTIONS[treatment], f"The treatment {treatment!r} takes")
+    mismatch = mismatch.for_control(system.states, system.inputs)
     return _learned(system, mismatch, treatment, given)
 
 
-def _refuse_unused(given: Mapping[str, Any], known: Mapping[str, Any], subject: str) -> None:
+def with_scenario_means(system: System, mismatch: Any) -> System:
+    """`system`, with each parameter that has scenarios at their mean."""
+    if not isinstance(mismatch, FixedScenarios):
+        return system
+    table = mismatch.table[[name for name in mismatch.table if name in system.parameters]]
+    known = [*(system.states if system.B_d is None else system.B_d), *system.parameters]
+    if unknown := [name for name in mismatch.table if name not in known]:
+        raise ModelError(
+            f"The scenarios have the column {listing(unknown)}, which is none of {listing(known)}."
+        )
+    if bounds := [bound for pair in system.inputs.values() for bound in pair if bound in list(table)]:
+        raise ModelError(f"{listing(bounds)} limits an input, which all branches share, so it cannot vary.")
+    return system.with_parameters(dict(zip(table, mismatch.probabilities @ table.to_numpy(), strict=True)))
+
+
+def move_penalties(system: System, given: Any) -> np.ndarray:
+    """By input, and NaN where the default is wanted."""
+    if given is None or isinstance(given, Real | str):
+        return np.full(
+            len(system.inputs), np.nan if given is None else real_number(given, "move_penalty", least=0)
+        )
+    named = by_name(given, "move_penalty", system.inputs)
+    return np.array(
+        [
+            real_number(named[n], f"move_penalty[{n!r}]", least=0) if n in named else np.nan
+            for n in system.inputs
+        ]
+    )
+
+
+def _refuse_unused(given: Mapping[str, Any], known: Collection[str], subject: str) -> None:
     if unused := [name for name in given if name not in known]:
         raise ModelError(f"{subject} no option {listing(unused)}.")
+
+
+def _estimator(
+    system: System, predictor: Predictor | None, given: Mapping[str, Any], **settings: Any
+) -> Estimator:
+    chosen = {"kind" if name == "estimator" else name: given[name] for name in _ESTIMATION if name in given}
+    return build_estimator(system, predictor, **chosen | settings)
+
+
+def _without_predictor(
+    system: System, noise: NoiseModel | None, scenarios: FixedScenarios | None, given: dict[str, Any]
+) -> Fixed:
+    # The errors that a table's scenarios stand for must not be counted again as a bias.
+    estimator = _estimator(
+        system, None, given if scenarios is None else {"offset_free": False} | given, noise=noise
+    )
+    if scenarios is not None and (twice := [name for name in scenarios.table if name in estimator.estimated]):
+        raise ModelError(f"{listing(twice)} is estimated, so it cannot have scenarios too.")
+    known = [*_ESTIMATION, *([] if estimator.exact else _TREE if scenarios is None else ["multiplier"])]
+    subject = "A controller with no noise" if estimator.exact else "A controller with no predictor"
+    _refuse_unused(given, known, "Fixed scenarios take" if scenarios else f"{subject} takes")
+    count, multiplier = (
+        given.get("branches", _BRANCHES if noise and not scenarios else 1),
+        given.get("multiplier", _MULTIPLIER),
+    )
+    if count == "corners" or isinstance(multiplier, Mapping):
+        raise ModelError('branches="corners" and multipliers by output need a predictor, which has outputs.')
+    multipliers, branches = _branches(("",), count, multiplier, frozen=False)
+    estimator.multipliers = float(multipliers[0])
+    tuning = Tuning(
+        multipliers.repeat(estimator.matrix.shape[1]), None, True, np.zeros(len(system.states)), None
+    )
+    tracker = Tracker(estimator, tuning)
+    return Fixed(tracker, scenarios) if estimator.exact else Tightened(tracker, scenarios, branches)
 
 
 def _learned(
     system: System, predictor: Predictor, treatment: str, given: dict[str, Any]
 ) -> tuple[Fixed, RiskCalibration | None]:
-    frozen, outputs = treatment == "frozen", predictor.outputs
-    options: dict[str, Any] = (
-        {"bias_gain": 0.0, "widen": False, "sensor_noise": {}, "update_every": None}
-        | OPTIONS[treatment]
-        | given
-    )
-    if "sensor_noise" in given and "bias_gain" not in given:
-        options["bias_gain"] = FILTERED_BIAS_GAIN
-    risk = _risk(predictor, given)
-    multiplier = options["multiplier"]
+    frozen, outputs, noise = treatment == "frozen", predictor.outputs, bool(given.get("noise", True))
+    risk, multiplier = _risk(predictor, given), given.get("multiplier", _MULTIPLIER)
     if risk is not None:
         multiplier = {name: value + ROOT_TOLERANCE for name, value in risk.multipliers.items()}
-    multipliers, branches = _branches(outputs, options["branches"], multiplier, frozen)
-    if options["update_every"] is not None:
-        whole_number(options["update_every"], "update_every", least=1)
+    multipliers, branches = _branches(outputs, given.get("branches", _BRANCHES), multiplier, frozen)
+    if "update_every" in given:
+        whole_number(given["update_every"], "update_every", least=1)
         if not hasattr(predictor, "update"):
             raise ModelError(
                 f"update_every needs a network, and a {type(predictor).__name__} cannot be updated."
             )
-    tuning = Tuning(
-        multipliers=multipliers,
-        gaussian_multiplier=3.0 if risk is None else -ndtri(risk.risk_per_step / (2 * len(outputs))),
-        calibrated=risk is not None,
-        noise=bool(options["noise"]),
-        bias_gain=real_number(options["bias_gain"], "bias_gain", least=0, most=1),
-        widen=bool(options["widen"]),
-        sensor_variance=_sensor_variance(system, outputs, options["sensor_noise"]),
-        update_every=options["update_every"],
-    )
-    tracker = Tracker(system, predictor, Features.of(system, predictor.inputs), tuning)
     if frozen:
-        bounds = _mismatch_bounds(outputs, options["mismatch_bounds"])
+        estimator = _estimator(system, predictor, given, bias_gain=0, widen=False, split=False, gate=False)
+    else:
+        estimator = _estimator(system, _few_members(system, predictor), given, split=noise and risk is None)
+    by_state, direct = np.zeros(len(system.states)), estimator.sensed >= 0
+    if "sensor_noise" not in given:
+        by_state[estimator.sensed[direct]] = _UNSEEN_CHANGE**2 * estimator.sensor_variance[direct]
+    gaussian = None if risk is None else -ndtri(risk.risk_per_step / (2 * len(outputs)))
+    tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, by_state, given.get("update_every")))
+    estimator.multipliers = np.where(
+        direct, tracker.multipliers(None)[0, estimator.sensed], multipliers.max()
+    )
+    if frozen:
+        bounds = _mismatch_bounds(outputs, given.get("mismatch_bounds", {}))
         return Frozen(tracker, getattr(predictor, "branches", branches), bounds), None
     return (Embedded if treatment == "embedded" else Linearized)(tracker, branches), risk
+
+
+def _few_members(system: System, predictor: Predictor) -> Predictor:
+    limits = system.states | system.inputs | dict.fromkeys(system.parameters, (None, None))
+    return reduced(
+        predictor, system.bounds(limits, system.defaults)[:, Features.of(system, predictor.inputs).columns]
+    )
 
 
 def _risk(predictor: Predictor, given: Mapping[str, Any]) -> RiskCalibration | None:
     if "risk" not in given:
         return None
-    if clash := [name for name in ("multiplier", "noise", "sensor_noise") if name in given]:
+    if clash := [name for name in ("multiplier", "noise", "sensor_noise", "process_noise") if name in given]:
         raise ModelError(
             f"risk= calibrates the branches on the measured errors, and {listing(clash)} would change them, "
             "so the risk would not hold. Give one or the other."
@@ -147,14 +209,6 @@ def _branches(
     outermost = float(np.max(multiplier))
     fractions = Branches(branches.offsets / outermost, branches.probabilities)
     return np.full(len(outputs), outermost) if each is None else each, fractions
-
-
-def _sensor_variance(system: System, outputs: tuple[str, ...], sensor_noise: Any) -> np.ndarray:
-    if system.B_d is not None and len(sensor_noise):
-        raise ModelError(
-            "sensor_noise needs a mismatch output for each noisy state, so it cannot go with B_d."
-        )
-    return deviations(sensor_noise, outputs, "sensor_noise") ** 2
 
 
 def _mismatch_bounds(outputs: tuple[str, ...], given: Any) -> np.ndarray:

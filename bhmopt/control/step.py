@@ -10,7 +10,7 @@ from bhmopt.control.planning.optimizer import Violation
 from bhmopt.display import Report
 from bhmopt.solver.attempts import AttemptLog
 
-Status = Literal["optimal", "limit violated", "unsettled", "solve failed", "bad measurement"]
+Status = Literal["optimal", "limit violated", "unsettled", "time limit", "solve failed", "bad measurement"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,13 +22,20 @@ class Step(Report):
     - "optimal": every limit holds on every branch;
     - "limit violated": no plan holds them, and this one has the least `violations`;
     - "unsettled": the plan holds them, but the predictor does not confirm the plan's first step;
-    - "solve failed" or "bad measurement": `inputs` is the fallback, and `message` says why.
+    - "time limit": the solver did not finish, and `inputs` is the best that was found in time;
+    - "solve failed": `inputs` is the fallback, and `message` says why;
+    - "bad measurement": `message` says which. `inputs` is planned from the others, or is the fallback.
     """
 
     inputs: dict[str, float]
     status: Status
     #: The parameters' values at this step.
     parameters: dict[str, float]
+    #: The estimate of each state, and its standard deviation (NaN where no noise is known to tell it).
+    state: dict[str, float]
+    state_std: dict[str, float]
+    #: The measurements that were held back as wild, until the next ones tell whether the plant has changed.
+    rejected: tuple[str, ...] = ()
     message: str = ""
     violations: tuple[Violation, ...] = ()
     #: The plan's expected stage and terminal costs.

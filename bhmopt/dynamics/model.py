@@ -216,10 +216,6 @@ class DynamicModel:
             return self.compiled.measurements.linearize(np.asarray(values, dtype=float))
         return self._through_held(self.compiled.measurements.linearize, values)
 
-    def jacobian(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The slopes (states, len(steps)) of `advance` along the first names."""
-        return np.nan_to_num(self.linearize(values[None])[1][0, :, : len(steps)], posinf=0, neginf=0)
-
     def inner_states(self, values: np.ndarray) -> np.ndarray:
         """An ODE's states (rows, elements, points, states) during the step; NaN where there are none."""
         return self._collocate(self.hold(np.asarray(values, dtype=float)))[0]

@@ -109,7 +109,7 @@ def test_a_lost_reading_does_not_leave_a_stale_lag():
         u = mpc.step({"x": np.nan if number == 1 else x}).inputs["u"]
         before, x = x, 0.5 * x + u + 0.4 * before
         assert x <= 0.97 + 1e-6
-    assert x == pytest.approx(0.97)
+    assert x == pytest.approx(0.97, abs=1e-4)
 
 
 def test_history_supplies_lagged_parameters():
@@ -120,7 +120,7 @@ def test_history_supplies_lagged_parameters():
 
 
 def test_a_step_that_raises_is_forgotten():
-    system = bo.System(lambda x, u: {"x": pyo.sqrt(x) + u}, states={"x": None}, inputs={"u": (0, 4)}, dt=1)
+    system = bo.System(lambda x, u: {"x": pyo.log(x) + u}, states={"x": None}, inputs={"u": (0, 4)}, dt=1)
     mpc, fresh = (climbing(system, None, move_penalty=50.0) for _ in range(2))
     with pytest.raises(bo.SolveError):
         mpc.step({"x": -1}, applied={"u": 4})

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import finite_vector, whole_number
-from bhmopt.control.features import Features, roll_out
+from bhmopt.control.features import Features, record_depth, roll_out
 from bhmopt.display import Report
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, LimitError, ModelError
@@ -75,7 +75,7 @@ def trajectory_envelope(
     def disturb(record: np.ndarray) -> np.ndarray:
         return _draw(predictor, features.latest(record), noise, rng) @ matrix.T
 
-    past = np.tile(np.concatenate([state, moves[0], parameters[0]]), (features.depth, 1))
+    past = np.tile(np.concatenate([state, moves[0], parameters[0]]), (record_depth(system, features), 1))
     paths = roll_out(
         system, past, state, np.broadcast_to(moves, (samples, *moves.shape)), parameters, disturb
     )

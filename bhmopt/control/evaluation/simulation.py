@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from bhmopt.checks import by_name, deviations, finite_vector, vector, whole_number
 from bhmopt.control.mpc import ScenarioTreeMPC
+from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.tables import listing
@@ -41,13 +42,16 @@ def simulate(
 ) -> pd.DataFrame:
     """Reset `mpc`, and run it against `plant` from the true state `start`.
 
-    `plant(state, inputs)` returns the next true state; keys that the system lacks are its hidden states. If
-    it has an argument `rng`, it gets a seeded generator. `noise` gives the sensors' standard deviations.
+    `plant(state, inputs)` returns the next true state; keys that the system lacks are its hidden states. It
+    gets the inputs as they are sent, and has any dead time in itself. If
+    it has an argument `rng`, it gets a seeded generator. A key named after a measurement is that sensor's
+    reading, NaN if it was not sampled. `noise` gives the sensors' standard deviations.
     `until`, a function of the true state (of its entries by name, or of the whole dict), stops the run early.
     `parameters` is what `mpc.step` takes, or a function that gives that for each step's number.
 
-    The result has a row for the start and one after each step: `time`, the true state, each noisy state as
-    `<name>_measured`, the inputs chosen there, `ok`, `status`, `tree_coverage`, `tree_widening`,
+    The result has a row for the start and one after each step: `time`, the true state, each noisy or derived
+    measurement as `<name>_measured`, each unmeasured state's `<name>_estimate`,
+    the inputs chosen there, `ok`, `status`, `tree_coverage`, `tree_widening`,
     `data_distance`, and whether the true state `violated` a limit. The last row's inputs were not applied.
     Its `attrs` hold the `limits`, whether the run was `recursively_feasible` (every step was ok) and
     `finished` (it met `until`), and the `median_step` and `slowest_step` in seconds.
@@ -69,7 +73,10 @@ def closed_loop(
 ) -> pd.DataFrame:
     system, names = mpc.system, list(mpc.system.states)
     whole_number(steps, "steps", least=1)
-    std = deviations({} if noise is None else noise, names, "noise")
+    sensors = system.measurements
+    aliases = {state: name for name, state in system.measured_states.items() if state not in sensors}
+    noise = {aliases.get(name, name): size for name, size in by_name(noise or {}, "noise").items()}
+    std = deviations(noise, sensors, "noise")
     finite_vector(start, names, "start")
     if not callable(plant):
         raise ModelError(f"plant must be a function of (state, inputs), not {type(plant).__name__}.")
@@ -79,26 +86,41 @@ def closed_loop(
     sensor_rng, plant_rng = np.random.default_rng(seed).spawn(2)
     extra = {"rng": plant_rng} if "rng" in inspect.signature(plant).parameters else {}
     state, rows, seconds = by_name(start, "start"), [], []
+    hidden = [name for name in names if name not in system.measured_states.values()]
+    commands: list[dict[str, float]] = []
+    acting: dict[str, float] = {}
+    settings: dict[str, float] = {}
     mpc.reset()
     for number in range(steps + 1):
-        reading = vector(state, names, "The plant's next state") + std * sensor_rng.standard_normal(len(std))
-        measured = dict(zip(names, reading.tolist(), strict=True))
         changes = parameters(number) if callable(parameters) else parameters if number == 0 else None
+        reading = _readings(system, state, acting | settings) + std * sensor_rng.standard_normal(len(std))
+        measured = dict(zip(sensors, reading.tolist(), strict=True))
         clock = time.perf_counter()
         step = mpc.step(measured, parameters=changes)
         seconds.append(time.perf_counter() - clock)
-        sensors = {f"{name}_measured": measured[name] for name, size in zip(names, std, strict=True) if size}
+        read = {
+            f"{n}_measured": measured[n]
+            for n, size in zip(sensors, std, strict=True)
+            if size or n not in state
+        }
+        estimates = {f"{name}_estimate": step.state[name] for name in hidden}
         flags = {column: getattr(step, field) for column, field in _FLAGS.items()}
-        rows.append({"time": number * system.dt} | state | sensors | step.inputs | step.parameters | flags)
+        rows.append(
+            {"time": number * system.dt} | state | read | estimates | step.inputs | step.parameters | flags
+        )
         if (finished := until is not None and _is_met(until, state)) or number == steps:
             break
+        commands.append(step.inputs)
+        acting = {name: commands[max(number - system.delays.get(name, 0), 0)][name] for name in system.inputs}
+        settings = step.parameters
         state = by_name(plant(dict(state), dict(step.inputs), **extra), "The plant's next state")
         advance()
     run = pd.DataFrame(rows).rename_axis("step")
     # A plant that has run away to NaN or infinity is not within its limits.
-    run["violated"] = (mpc.excess(run[list(system.names)].replace([np.inf, -np.inf], np.nan)) != 0).any(
-        axis=1
-    )
+    run["violated"] = (
+        mpc.excess(run[[name for name in system.names if name in run]].replace([np.inf, -np.inf], np.nan))
+        != 0
+    ).any(axis=1)
     run.attrs = {
         "limits": system.states | system.inputs,
         "recursively_feasible": bool(run["ok"].all()),
@@ -107,6 +129,23 @@ def closed_loop(
         "slowest_step": max(seconds),
     }
     return run
+
+
+def _readings(system: System, state: dict[str, Any], known: dict[str, float]) -> np.ndarray:
+    """What perfect sensors read: the plant's own entry of that name, or else the system's function of it."""
+    values = system.typical
+    values[: len(system.states)] = vector(state, list(system.states), "The plant's next state")
+    keys = {n: n if n in state else system.measured_states.get(n) for n in system.measurements}
+    computed = np.zeros(len(keys))
+    if None in keys.values():
+        computed = system.measure(
+            np.array([[known.get(n, v) for n, v in zip(system.names, values, strict=True)]])
+        )[0][0]
+    own = {
+        name: value if key is None else state[key]
+        for (name, key), value in zip(keys.items(), computed, strict=True)
+    }
+    return vector(own, system.measurements, "The plant's next state")
 
 
 def _is_met(until: Callable[..., bool], state: dict[str, Any]) -> bool:

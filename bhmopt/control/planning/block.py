@@ -1,6 +1,7 @@
 """The scenario tree as a Pyomo block."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -8,19 +9,19 @@ import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.control.features import Features
-from bhmopt.control.goals import Goals
+from bhmopt.control.goals import Goals, Side
 from bhmopt.control.planning.kinks import Piece, split_kinks
+from bhmopt.control.planning.roots import RoundedRoots
 from bhmopt.control.planning.tree import Tree
 from bhmopt.dynamics.collocation import radau_matrix
-from bhmopt.dynamics.system import System, columns_of
+from bhmopt.dynamics.system import System
 from bhmopt.expressions import BlockAlgebra, Formula, objects
 from bhmopt.solver.pyomo_internals import read_values, write_values
 
 #: Slack is in percent of a limit's scale, and each percent costs as much as ten times the cost's own range.
+#: Every stage pays the same, or a plan would buy relief now with a larger violation later.
 PERCENT = 100.0
 _SLACK_WEIGHT = 100.0
-# The first stage is the only one that is sure to happen.
-_FIRST_STAGE_PRIORITY = 10.0
 
 
 class Cells:
@@ -34,30 +35,41 @@ class Cells:
         return read_values(self.items).reshape(self.symbols.shape)
 
     def write(self, values: Any) -> None:
-        table = np.empty(self.symbols.shape)
-        table[...] = values
-        write_values(self.items, table)
+        if self.items:
+            table = np.empty(self.symbols.shape)
+            table[...] = values
+            write_values(self.items, table)
 
 
 class TreeBlock:
     """Builds the model, and keeps array views of it.
 
         min  cost_weight · Σₙ probability[n] · (cost + move penalty) + weight · Σ slack
-        s.t. state[n] = f(state[parent], input[parent], parameter) + B_d · mismatch[n]
+        s.t. state[n] = f(state[parent], input[parent], parameter, scenario[n]) + mismatch[n]
              limit(state[n] + margin[n], input[n]) ≤ slack[n]
+             |input[n] − input[parent]| ≤ rate limit
 
-    A node has one input for all its children, so no decision can anticipate its branch.
+    A node has one input for all its children, so no decision can anticipate its branch. The `uncertain`
+    parameters have a value for each node, which acts in the step that leads to it. `past` holds the `depth`
+    steps before the root.
     """
 
-    def __init__(self, system: System, tree: Tree, goals: Goals) -> None:
+    def __init__(
+        self, system: System, tree: Tree, goals: Goals, uncertain: Sequence[str], depth: int
+    ) -> None:
         self.system, self.tree, self.goals = system, tree, goals
         self.model = m = pyo.ConcreteModel(name="scenario tree")
-        self.algebra = BlockAlgebra(m)
+        self.algebra, self.roots = BlockAlgebra(m), RoundedRoots(m, system)
         self.nodes, self.decisions = range(len(tree)), range(tree.decisions)
         self.states = self.variable("state", self.nodes, system.states)
         self.inputs = self.variable("input", self.decisions, system.inputs)
         self.parameters = self.parameter("parameter", range(tree.horizon + 1), system.parameters)
         self.parameters.write(system.defaults)
+        self.uncertain = [system.names.index(name) for name in uncertain]
+        self.scenarios = self.parameter("scenario", self.nodes, uncertain)
+        self.scenarios.write([system.parameters[name] for name in uncertain])
+        self.past = self.parameter("past", range(-depth, 0), system.names)
+        self.previous_inputs = self.parameter("previous_input", system.inputs)
         self.probabilities = self.parameter("probability", self.nodes)
         self.state_scales = self.parameter("state_scale", system.states, value=1.0)
         m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
@@ -68,7 +80,12 @@ class TreeBlock:
                 m.parameter[tree.stage[node], bound] if isinstance(bound, str) else bound
                 for bound in system.inputs[name]
             )
-        self.symbols = self.join(self.states.symbols, self.inputs.symbols, self.parameters.symbols)
+        # A leaf repeats its parent's input.
+        self._input_nodes = np.append(self.decisions, tree.parent[tree.decisions :])
+        self.symbols = self._join(
+            self.states.symbols, self.inputs.symbols, self.parameters.symbols, self.scenarios.symbols
+        )
+        self._inner: tuple[Cells, np.ndarray] | None = None
 
     def variable(self, name: str, *axes: Any) -> Cells:
         return self._declare(name, pyo.Var(*map(list, axes), initialize=0.0), axes)
@@ -77,29 +94,40 @@ class TreeBlock:
         component = pyo.Param(*map(list, axes), initialize=value, mutable=True, within=pyo.Any)
         return self._declare(name, component, axes)
 
-    def join(self, states: np.ndarray, inputs: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-        """The values (nodes, names) at each node. A leaf repeats its parent's input."""
-        leaves = self.tree.parent[self.tree.decisions :]
-        return np.hstack([states, np.vstack([inputs, inputs[leaves]]), parameters[self.tree.stage]])
-
     def features(self, features: Features, values: np.ndarray, past: np.ndarray) -> np.ndarray:
         """A predictor's inputs at each node with an input. `past` holds the earlier steps, oldest first."""
-        return np.vstack([values, past])[self.tree.ancestors(features.lags)[self.decisions], features.columns]
+        return np.vstack([values, past])[
+            self.tree.ancestors(features.lags)[: self.tree.decisions], features.columns
+        ]
 
     def finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
         """Add the equations, the limits and the objective, given the `mismatch` (nodes − 1, states).
 
         An `adaptive` tree has parameters for the limits' margins and for a pull towards the last plan.
         """
-        nominal = self._collocation() if self.system.continuous else self._model(self.symbols[self.decisions])
-        following = nominal[self.tree.parent[1:]] + mismatch
-        self._equations("dynamics", self.states.symbols[1:], following, self.nodes[1:])
+        self._dynamics(mismatch)
+        earlier = np.vstack(
+            [self.previous_inputs.symbols, self.inputs.symbols[self.tree.parent[self.decisions[1:]]]]
+        )
+        moves = self.inputs.symbols - earlier
+        self._rate_limits(moves)
         penalty = self._limits(adaptive)
-        self.model.objective = pyo.Objective(expr=pyo.quicksum([*self._costs(adaptive), *penalty]))
+        self.model.objective = pyo.Objective(expr=pyo.quicksum([*self._costs(moves, adaptive), *penalty]))
 
     def read(self) -> np.ndarray:
         """The model's present values (nodes, names)."""
-        return self.join(self.states.read(), self.inputs.read(), self.parameters.read())
+        return self._join(
+            self.states.read(), self.inputs.read(), self.parameters.read(), self.scenarios.read()
+        )
+
+    def limit_gradients(self, values: np.ndarray) -> np.ndarray:
+        """The slopes (rows, names) of each row of `model.limit` in the plan `values`."""
+        return self.goals.gradients(values)[self.row_nodes, self._row_sides]
+
+    @cached_property
+    def row_ancestors(self) -> np.ndarray:
+        """For each row of `model.limit`, the node (steps, rows) so many steps earlier, or the root."""
+        return self.tree.ancestors(np.arange(self.tree.horizon + 1))[self.row_nodes].T.clip(0)
 
     def set_root(self, state: np.ndarray) -> None:
         write_values(self.states.items, state)
@@ -110,7 +138,7 @@ class TreeBlock:
 
     def pull_towards(self, values: np.ndarray, weights: np.ndarray) -> None:
         """Penalise each input's squared distance from the plan `values` by its weight."""
-        self.last_plan.write(values[self.decisions, self.system.input_columns])
+        self.last_plan.write(values[: self.tree.decisions, self.system.input_columns])
         self.damping.write(weights)
 
     def start_from(self, values: np.ndarray) -> None:
@@ -121,11 +149,11 @@ class TreeBlock:
         self.states.write(values[:, :size])
         self.inputs.write(values[self.decisions, self.system.input_columns])
         self.slacks.write(0.0)
-        if self.system.continuous:
-            inner = self.system.inner_states(values[self.decisions])
-            self.inner_states.write(
-                np.where(np.isnan(inner), values[self.decisions, None, None, :size], inner)
-            )
+        if self._inner:
+            cells, sources = self._inner
+            acting = self.features(Features.acting(self.system), values, self.past.read())[sources]
+            inner = self.system.inner_states(acting).reshape(len(sources), -1, size)
+            cells.write(np.where(np.isnan(inner), acting[:, None, :size], inner)[:, : cells.symbols.shape[1]])
         write_values(fixed, kept)
         self.set_root(values[0, :size])
         self.algebra.initialize()
@@ -134,7 +162,7 @@ class TreeBlock:
         self.state_scales.write(states)
         # The root is fixed, and Pyomo's writer warns of a factor on a fixed variable.
         groups = [(self.states.symbols[1:], states), (self.inputs.symbols, inputs)]
-        groups += [(self.inner_states.symbols, states)] if self.system.continuous else []
+        groups += [(self._inner[0].symbols, states)] if self._inner else []
         for symbols, scales in groups:
             factors = np.broadcast_to(1 / scales, symbols.shape).ravel().tolist()
             self.model.scaling_factor.update(zip(symbols.flat, factors, strict=True))
@@ -143,26 +171,47 @@ class TreeBlock:
         self.model.add_component(name, component)
         return Cells(component, [len(axis) for axis in axes])
 
-    def _evaluate(self, formula: Formula, values: np.ndarray) -> dict[str, np.ndarray]:
-        results = formula.evaluate(columns_of(values, self.system.names), self.algebra)
-        return {name: np.broadcast_to(result, values.shape[:-1]) for name, result in results.items()}
+    def _join(self, states: Any, inputs: Any, parameters: Any, scenarios: Any) -> np.ndarray:
+        values = np.concatenate([states, inputs[self._input_nodes], parameters[self.tree.stage]], axis=1)
+        if self.uncertain:
+            values[:, self.uncertain] = scenarios
+        return values
 
     def _model(self, values: np.ndarray) -> np.ndarray:
-        results = self._evaluate(self.system.formula, values)
+        results = self.system.evaluate(self.roots.rounded(self.system.formula), values, self.algebra)
         return np.stack([results[name] for name in self.system.states], axis=-1).astype(object)
 
-    def _collocation(self) -> np.ndarray:
+    def _dynamics(self, mismatch: np.ndarray) -> None:
+        system, parents, children = self.system, self.tree.parent[1:], self.states.symbols[1:]
+        # An ODE's step can end on its node's own variables, unless that puts a predictor inside its rates.
+        direct = system.continuous and not any(map(pyo.is_potentially_variable, mismatch.flat))
+        # Otherwise siblings share one step, unless their parameters differ.
+        sources = parents if direct or self.uncertain else np.array(self.decisions)
+        values = self.features(Features.acting(system), self.symbols, self.past.symbols)[sources]
+        if self.uncertain:
+            values[:, self.uncertain] = self.scenarios.symbols[1:]
+        values = system.hold(values, self.algebra)
+        if system.continuous:
+            nominal = self._collocation(values, sources, children - mismatch if direct else None)
+        else:
+            nominal = self._model(values)
+        if not direct:
+            following = (nominal if self.uncertain else nominal[parents]) + mismatch
+            self._equations("dynamics", children, following, self.nodes[1:])
+
+    def _collocation(self, values: np.ndarray, sources: np.ndarray, ends: np.ndarray | None) -> np.ndarray:
         system, size = self.system, len(self.system.states)
-        axes = self.decisions, range(system.elements), range(system.collocation_points)
-        self.inner_states = self.variable("inner_state", *axes, system.states)
-        inner = self.inner_states.symbols
-        held = self.symbols[self.decisions, None, None, size:]
-        rates = self._model(
-            np.concatenate([inner, np.broadcast_to(held, (*inner.shape[:-1], held.shape[-1]))], -1)
-        )
+        axes = range(len(values)), range(system.elements), range(system.collocation_points)
+        points = range(system.elements * system.collocation_points - (ends is not None))
+        self._inner = self.variable("inner_state", axes[0], points, system.states), sources
+        inner = self._inner[0].symbols
+        inner = inner if ends is None else np.concatenate([inner, ends[:, None]], axis=1)
+        inner = inner.reshape(*map(len, axes), size)
+        held = np.broadcast_to(values[:, None, None, size:], (*inner.shape[:-1], values.shape[1] - size))
+        rates = self._model(np.concatenate([inner, held], axis=-1))
         # In this form each equation holds one rate, which keeps the derivatives sparse.
         slopes = np.linalg.inv(radau_matrix(system.collocation_points))
-        starts = np.concatenate([self.states.symbols[self.decisions, None], inner[:, :-1, -1]], axis=1)
+        starts = np.concatenate([values[:, None, :size], inner[:, :-1, -1]], axis=1)
         weights = np.hstack([-slopes.sum(axis=1, keepdims=True), slopes])
         change = self.algebra.matmul(weights, np.concatenate([starts[:, :, None], inner], axis=2))
         self._equations("collocation", change, system.dt / system.elements * rates, *axes)
@@ -174,72 +223,84 @@ class TreeBlock:
         equations = {key: residual == 0 for key, residual in zip(product(*index), residuals, strict=True)}
         self.model.add_component(name, pyo.Constraint(*index, rule=equations))
 
+    def _rate_limits(self, moves: np.ndarray) -> None:
+        m, names, rates = self.model, list(self.system.inputs), self.system.rate_limits
+        self.first_moves = self.parameter("largest_first_move", rates, value=1.0)
+        rule = {
+            (node, name): pyo.inequality(
+                -1, moves[node, names.index(name)] / (rate if node else m.largest_first_move[name]), 1
+            )
+            for node, (name, rate) in product(self.decisions, rates.items())
+        }
+        m.rate_limit = pyo.Constraint(list(rule), rule=rule)
+
+    def _evaluate(self, formula: Formula, values: np.ndarray, *, cost: bool = False) -> np.ndarray:
+        held = self.system.hold(values, self.algebra) if self.goals.uses_held else values
+        return self.system.evaluate(self.roots.rounded(formula, cost=cost), held, self.algebra)[""]
+
     def _limits(self, margins: bool) -> list[Any]:
-        m, tree, limits = self.model, self.tree, self.goals.limits
-        self.limit_nodes = [np.flatnonzero(np.isin(tree.stage, limit.stages)) for limit in limits]
-        pairs = list(zip(limits, self.limit_nodes, strict=True))
+        m, limits, sides = self.model, self.goals.limits, self.goals.sides
+        nodes = {
+            limit.name: np.flatnonzero(np.isin(self.tree.stage, limit.stages)).tolist() for limit in limits
+        }
         #: The node and the limit of each slack.
-        self.places = [(node, limit.name) for limit, nodes in pairs for node in nodes.tolist()]
-        rows = [
-            (n, limit.name, side) for limit, nodes in pairs for side in limit.sides for n in nodes.tolist()
-        ]
-        self.limit_scales = self.parameter("limit_scale", [limit.name for limit in limits], value=1.0)
+        self.places = [(n, limit.name) for limit in limits if not limit.hard for n in nodes[limit.name]]
+        rows = [(node, k) for k, side in enumerate(sides) for node in nodes[side.limit.name]]
+        self.row_nodes, self._row_sides = np.array(rows, dtype=int).reshape(-1, 2).T
+        keys = [(node, sides[k].limit.name, sides[k].name) for node, k in rows]
+        self.limit_scales = self.parameter("limit_scale", list(nodes), value=1.0)
         self.slacks = self.variable("slack", self.places)
         m.slack.setlb(0.0)
-        sides = [(side, len(nodes)) for limit, nodes in pairs for side in limit.sides.values()]
-        values = self.symbols[[node for node, *_ in rows]]
+        values = self.symbols[self.row_nodes]
         if margins:
-            self._add_margins(values, rows, [side for side, count in sides for _ in range(count)])
-        groups = zip(
-            sides, np.split(values, np.cumsum([count for _, count in sides], dtype=int)), strict=False
+            self._add_margins(values, keys, [sides[k] for _, k in rows])
+        excesses = (
+            excess / m.limit_scale[side.limit.name]
+            for k, side in enumerate(sides)
+            for excess in self._evaluate(side.formula, values[self._row_sides == k])
         )
-        excesses = (excess for (side, _), at in groups for excess in self._evaluate(side, at)[""])
         inequalities = {
-            row: excess / m.limit_scale[row[1]] - m.slack[row[:2]] / PERCENT <= 0
-            for row, excess in zip(rows, excesses, strict=True)
+            key: (excess - m.slack[key[:2]] / PERCENT if key[:2] in m.slack else excess) <= 0
+            for key, excess in zip(keys, excesses, strict=True)
         }
-        m.limit = pyo.Constraint(rows, rule=inequalities)
-        stages = tree.stage[[node for node, _ in self.places]]
-        self.slack_weights = _SLACK_WEIGHT * np.where(stages <= 1, _FIRST_STAGE_PRIORITY, 1.0)
-        return list(self.slack_weights * self.slacks.symbols)
+        m.limit = pyo.Constraint(keys, rule=inequalities)
+        return list(_SLACK_WEIGHT * self.slacks.symbols)
 
-    def _add_margins(self, values: np.ndarray, rows: list[Any], formulas: list[Formula]) -> None:
-        """Add a parameter to each state in `values` (rows, names) that its row's formula uses."""
-        states = list(self.system.states)
+    def _add_margins(self, values: np.ndarray, keys: list[Any], sides: list[Side]) -> None:
+        """Add a parameter to each state in `values` (rows, names) that its row may depend on."""
+        states, algebraic = list(self.system.states), set(self.system.algebraic)
         used = [
-            (k, j) for k, side in enumerate(formulas) for j, x in enumerate(states) if x in side.arguments
+            (k, j)
+            for k, side in enumerate(sides)
+            for j, name in enumerate(states)
+            if not {name, *algebraic}.isdisjoint(side.formula.arguments)
         ]
         self._shifted = tuple(np.array(used, dtype=int).reshape(-1, 2).T)
-        self._margins = self.parameter("margin", [(*rows[k], states[j]) for k, j in used])
+        self._margins = self.parameter("margin", [(*keys[k], states[j]) for k, j in used])
         values[self._shifted] += self._margins.symbols
 
-    def _costs(self, damping: bool) -> list[Any]:
+    def _costs(self, moves: np.ndarray, damping: bool) -> list[Any]:
         names, count = self.system.inputs, self.tree.decisions
         self.cost_weight = self.parameter("cost_weight", value=1.0)
-        self.previous_inputs = self.parameter("previous_input", names)
         self.move_weights = self.parameter("move_weight", ["first", "later"], names)
-        inputs = self.inputs.symbols
         weights = self.probabilities.symbols * self.cost_weight.symbols
-        earlier = np.vstack([self.previous_inputs.symbols, inputs[self.tree.parent[1:count]]])
-        move_weights = self.move_weights.symbols[self.tree.stage[:count].clip(max=1)]
         terms = [
             *self._cost("stage", self.goals.stage_cost, self.decisions, weights),
             *self._cost("terminal", self.goals.terminal_cost, self.nodes[count:], weights),
-            weights[:count, None] * move_weights * (inputs - earlier) ** 2,
+            weights[:count, None] * self.move_weights.symbols[self.tree.stage[:count].clip(max=1)] * moves**2,
         ]
         if damping:
             self.last_plan = self.parameter("last_plan", self.decisions, names)
             self.damping = self.parameter("damping", names)
-            terms.append(
-                weights[:count, None] * self.damping.symbols * (inputs - self.last_plan.symbols) ** 2
-            )
+            distances = (self.inputs.symbols - self.last_plan.symbols) ** 2
+            terms.append(weights[:count, None] * self.damping.symbols * distances)
         return [term for group in terms for term in group.ravel()]
 
     def _cost(self, name: str, cost: Formula, nodes: range, weights: np.ndarray) -> list[np.ndarray]:
         """The cost's terms at `nodes`. Each max(a, b) becomes a variable that lies above both a and b."""
 
         def weighted(piece: Piece) -> np.ndarray:
-            return weights[nodes] * piece[0] * self._evaluate(piece[1], self.symbols[nodes])[""]
+            return weights[nodes] * piece[0] * self._evaluate(piece[1], self.symbols[nodes], cost=True)
 
         smooth, pairs = split_kinks(cost)
         if not pairs:

@@ -1,6 +1,8 @@
 """Solve the tree so that limits come first and the cost second, whatever the cost's units."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
 from bhmopt.solver.pyomo_internals import read_values, write_values
-from bhmopt.solver.repeated.parametric import ParametricSolver
+from bhmopt.solver.repeated.parametric import OUT_OF_TIME, ParametricSolver
 
 #: The solver sees the cost's range as this much.
 COST_RANGE = 10.0
@@ -23,16 +25,27 @@ _SLACK_TOLERANCE = PERCENT * LIMIT_TOLERANCE
 _CONCESSION, _CONCESSIONS = 1e-3, 4  # together, as far as double precision can resolve the cost
 
 
+class OutOfTime(SolveError):
+    """The block holds the solver's last iterate."""
+
+
 @dataclass(frozen=True)
 class Violation:
-    """The limit `name` is exceeded at `stage` by `amount`, in its own units, on the worst branch."""
+    """The limit `name` is exceeded at `stage` by `amount`, in its own units, at worst.
+
+    That is at `node` of the plan, on `branch`: a row's label in a table of scenarios, words such as "+3 sd",
+    or None if the tree has not branched.
+    """
 
     name: str
     stage: int
     amount: float
+    branch: Hashable = field(default=None, compare=False)
+    node: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.name!r} is beyond its limit by {self.amount:.4g} at stage {self.stage}"
+        where = "" if self.branch is None else f" on branch {self.branch!r}"
+        return f"{self.name!r} is beyond its limit by {self.amount:.4g} at stage {self.stage}{where}"
 
 
 class _Solved(NamedTuple):
@@ -52,9 +65,15 @@ class Optimizer:
     """
 
     def __init__(self, block: TreeBlock, solver: Any) -> None:
-        self.block = block
+        self.block, self._weight = block, 1.0
         self.solver = ParametricSolver(block.model) if solver is None else _PyomoSolver(block.model, solver)
-        self.attempts, self._weight = AttemptLog(), 1.0
+        self.begin(math.inf)
+
+    def begin(self, deadline: float) -> None:
+        """Start a step that must end by `deadline`."""
+        self.attempts, self.deadline = AttemptLog(), deadline
+        #: With a deadline, the last plan of this step that the solver finished.
+        self.finished: np.ndarray | None = None
 
     def rescale(self, scales: Survey) -> None:
         self.block.scale_variables(scales.states, scales.inputs)
@@ -64,50 +83,66 @@ class Optimizer:
 
     def solve(self) -> None:
         """Leave the solution in the block, or raise `SolveError`."""
-        # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
-        full, least = self._weight, self._weight * _CONCESSION**2
-        ladder = [
-            SolveAttempt("plan", lambda _: self._solve(full)),
-            SolveAttempt("limits first", lambda _: self._solve(least)._replace(falling=False)),
-            SolveAttempt(
-                "plan again",
-                lambda _: self._solve(full),
-                lambda k: k.optimal and not (k.falling or k.penalty),
-                bool,
-            ),
-            *[
-                SolveAttempt(
-                    "lower cost weight", self._concede, lambda k: k.optimal and k.falling and k.penalty > 0
-                )
-            ]
-            * _CONCESSIONS,
-        ]
-        if not (kept := self.attempts.run(ladder)).optimal:
+        kept = self.attempts.run(self._ladder())
+        if self.attempts[-1].status == OUT_OF_TIME:
+            raise OutOfTime("The solver did not finish within the time limit.")
+        if not kept.optimal:
             raise SolveError(f"The solver stopped with the status {kept.status}.")
         if kept.falling and not kept.penalty:
             self._weight = kept.weight
 
-    def violations(self) -> tuple[Violation, ...]:
-        """The limits that the solution breaks, earliest stage first."""
-        block, worst = self.block, dict[tuple[int, str], float]()
-        slacks = block.slacks.read()
-        for position in np.flatnonzero(slacks > _SLACK_TOLERANCE):
+    def violations(self, branches: Sequence[Hashable]) -> tuple[Violation, ...]:
+        """The limits that the solution breaks, earliest stage first. `branches` names the tree's."""
+        block, tree, worst = self.block, self.block.tree, dict[tuple[int, str], Violation]()
+        if not (slacks := self._slacks).any():
+            return ()
+        for position in np.argsort(slacks, kind="stable")[-np.count_nonzero(slacks) :]:
             node, name = block.places[position]
-            key = int(block.tree.stage[node]), name
-            amount = float(slacks[position]) / PERCENT * block.model.limit_scale[name].value
-            worst[key] = max(worst.get(key, 0.0), amount)
-        return tuple(Violation(name, stage, amount) for (stage, name), amount in sorted(worst.items()))
+            stage, amount = (
+                int(tree.stage[node]),
+                slacks[position] / PERCENT * block.model.limit_scale[name].value,
+            )
+            branched = node and tree.robust_horizon and len(branches) > 1
+            worst[stage, name] = Violation(
+                name, stage, float(amount), branches[tree.branch[node]] if branched else None, node
+            )
+        return tuple(worst[key] for key in sorted(worst))
+
+    def _ladder(self) -> Iterator[SolveAttempt]:
+        full = self._weight
+        yield SolveAttempt("plan", lambda _: self._solve(full))
+        if self.attempts[-1].optimal and not self._slacks.any():
+            return
+        # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
+        yield SolveAttempt(
+            "limits first",
+            lambda _: self._solve(full * _CONCESSION**2)._replace(falling=False),
+            lambda kept: not kept.optimal and kept.status != OUT_OF_TIME,
+        )
+        yield SolveAttempt(
+            "plan again",
+            lambda _: self._solve(full),
+            lambda kept: kept.optimal and not (kept.falling or kept.penalty),
+            lambda _: True,
+        )
+        for _ in range(_CONCESSIONS):
+            if self.attempts[-1].optimal:
+                yield SolveAttempt(
+                    "lower cost weight", self._concede, lambda kept: kept.falling and kept.penalty > 0
+                )
 
     def _solve(self, weight: float) -> _Solved:
         self.block.cost_weight.write(weight)
-        status, slacks = self.solver.solve(), self.block.slacks.read()
-        penalty = float(self.block.slack_weights @ (slacks * (slacks > _SLACK_TOLERANCE)))
+        status, slacks = self.solver.solve(self.deadline), self.block.slacks.read()
+        self._slacks = slacks * (slacks > _SLACK_TOLERANCE)
+        if status == SUCCESS and self.deadline < math.inf:
+            self.finished = self.block.read()
         iterations = sum(attempt.iterations for attempt in self.solver.attempts)
-        return _Solved(status == SUCCESS, status, iterations, weight, penalty)
+        return _Solved(status == SUCCESS, status, iterations, weight, float(self._slacks.sum()))
 
     def _concede(self, kept: _Solved) -> _Solved:
         new = self._solve(kept.weight * _CONCESSION)
-        return new._replace(falling=new.optimal and new.penalty <= kept.penalty * (1 - 1e-6))
+        return new._replace(falling=new.penalty <= kept.penalty * (1 - 1e-6))
 
 
 class _PyomoSolver:
@@ -131,7 +166,10 @@ class _PyomoSolver:
     def rescale(self) -> None:
         """It reads the model's scaling factors at each solve, if at all."""
 
-    def solve(self) -> str:
+    def refresh(self) -> None:
+        """It reads the whole model at each solve."""
+
+    def solve(self, deadline: float) -> str:
         variables = list(self.model.component_data_objects(pyo.Var))
         before = read_values(variables)
         try:

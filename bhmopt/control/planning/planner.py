@@ -1,35 +1,49 @@
 """One plan from one state: the solver's first guess, the scales that it works in, and the solves."""
 
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from bhmopt.control.actuators import rate_limits
+from bhmopt.control.features import Features, record_depth
+from bhmopt.control.goals import Goals
 from bhmopt.control.memory import Plan
 from bhmopt.control.planning.block import TreeBlock
-from bhmopt.control.planning.optimizer import Optimizer
+from bhmopt.control.planning.optimizer import Optimizer, OutOfTime
 from bhmopt.control.planning.survey import Situation, Survey, input_box, survey
 from bhmopt.control.planning.treatments import Fixed
+from bhmopt.control.planning.tree import Tree
+from bhmopt.dynamics.system import System
 from bhmopt.errors import SolveError
 
 #: The default price of a move across an input's whole range, as a share of what it can do to the cost.
 _MOVE_SHARE = 3e-3
 # The scales are measured again after this many steps, or once the cost or the state has moved this much.
 _SURVEY_STEPS, _SURVEY_COST_RATIO, _SURVEY_JUMP = 100, 4.0, 3.0
+# A state that is in no cost or constraint, and far from its limits, may be integrated this much more loosely.
+_LOOSEST = 100.0
+_NO_RATE_LIMIT = 1e6  # times an input's scale, for a first move from an unknown input
 
 
 class Planner:
+    """`move_penalty` has an entry for each input, which is NaN where the default is wanted."""
+
     #: The scales in use, the size of the cost when they were found, and the steps since.
-    _scales: Survey
+    scales: Survey
     _surveyed_cost: float
     _survey_age: int
 
-    def __init__(self, block: TreeBlock, treatment: Fixed, solver: Any, move_penalty: float | None) -> None:
-        self.block, self.treatment, self.move_penalty = block, treatment, move_penalty
-        treatment.build(block)
-        self.optimizer = Optimizer(block, solver)
-        self._ranges = np.ptp(input_box(block.system, block.system.defaults), axis=0)
+    def __init__(
+        self, goals: Goals, tree: Tree, treatment: Fixed, solver: Any, move_penalty: np.ndarray
+    ) -> None:
+        system = goals.system
+        self.goals, self.tree, self.treatment, self._solver = goals, tree, treatment, solver
+        self.depth = record_depth(system, treatment.features)
+        self._penalties = move_penalty / np.ptp(input_box(system, system.defaults), axis=0) ** 2
+        #: Whether the user has had the Pyomo model, and so may have changed it.
+        self.shared = False
+        self._build(system)
 
     def plan(
         self, state: np.ndarray, schedule: np.ndarray, record: np.ndarray, last: Plan | None, free_move: bool
@@ -38,66 +52,133 @@ class Planner:
 
         `record` holds the steps before this one, and `last` is the plan of the step before, if it made one.
         """
-        block, past = self.block, record[1:]
-        block.parameters.write(schedule)
-        block.previous_inputs.write(record[-1, block.system.input_columns])
+        situation = Situation(self.goals, self.block.system, self.treatment, state, schedule, record[1:])
+        if self.shared:
+            self.optimizer.solver.refresh()
         if last is not None:
-            with suppress(SolveError):
-                plan, settled = self._solve(self._continued(last, state, schedule, past), past, free_move)
+            try:
+                plan, settled = self._solve(self._continued(last, situation), situation, record, free_move)
+            except OutOfTime:
+                raise
+            except SolveError:
+                pass
+            else:
                 # An input with loose limits, or none, can outgrow the scale that it was given.
-                moves = np.abs(plan.values[0] - last.values[0])[block.system.input_columns]
-                if np.all(moves < _SURVEY_JUMP * self._scales.inputs):
+                moves = np.abs(plan.values[0] - last.values[0])[self.block.system.input_columns]
+                if (moves < _SURVEY_JUMP * self.scales.inputs).all():
                     return plan, settled
-        return self._solve(self._started(state, schedule, past), past, free_move)
+        return self._solve(self._started(situation), situation, record, free_move)
 
-    def cost(self, values: np.ndarray) -> float:
-        block = self.block
-        return block.goals.expected_cost(values, block.probabilities.read(), block.tree.decisions)
+    def read(self, past: np.ndarray) -> Plan:
+        """What the block holds."""
+        values, probabilities = self.block.read(), self.block.probabilities.read()
+        return Plan(
+            values, probabilities, past, self.goals.expected_cost(values, probabilities, self.tree.decisions)
+        )
 
-    def _solve(self, guess: np.ndarray, past: np.ndarray, free_move: bool) -> tuple[Plan, bool]:
-        block, scales = self.block, self._scales
-        if self.move_penalty is None:
-            weights = _MOVE_SHARE * scales.cost_by_input / scales.inputs**2
-        else:
-            weights = self.move_penalty / self._ranges**2
-        block.move_weights.write(np.outer([not free_move, 1], weights))
-        settled = self.treatment.solve(self.optimizer, guess, past, scales)
-        return Plan(block.read(), block.probabilities.read(), past), settled
+    def resume(self, plan: Plan, scales: Survey) -> None:
+        """Carry on from another planner's `plan` and `scales`."""
+        self._adopt(scales, plan.values, abs(plan.cost))
+        self._set_stages(plan.values[self.tree.paths()[0], self.block.system.input_columns.stop :], plan.past)
+        self._start_from(plan.values)
 
-    def _started(self, state: np.ndarray, schedule: np.ndarray, past: np.ndarray) -> np.ndarray:
+    def _build(self, system: System) -> None:
+        self.block = TreeBlock(system, self.tree, self.goals, self.treatment.uncertain, self.depth)
+        self.treatment.build(self.block)
+        self.optimizer = Optimizer(self.block, self._solver)
+
+    def _set_stages(self, schedule: np.ndarray, past: np.ndarray) -> None:
+        self.block.parameters.write(schedule)
+        self.block.past.write(past)
+
+    def _solve(
+        self, guess: np.ndarray, situation: Situation, record: np.ndarray, free_move: bool
+    ) -> tuple[Plan, bool]:
+        block, system, past = self.block, self.block.system, situation.past
+        previous = record[-1, system.input_columns]
+        self._set_stages(situation.parameters, past)
+        block.previous_inputs.write(previous)
+        block.move_weights.write([self._move_weights * (not free_move), self._move_weights])
+        if system.rate_limits:
+            rates, (lower, upper) = rate_limits(system), system.bounds(system.inputs, situation.parameters[0])
+            # An input that is far outside its limits goes straight to them.
+            first = np.max([rates, (1 + 1e-6) * (lower - previous), (1 + 1e-6) * (previous - upper)], axis=0)
+            first = np.maximum(first, free_move * _NO_RATE_LIMIT * self.scales.inputs)
+            block.first_moves.write(first[[list(system.inputs).index(name) for name in system.rate_limits]])
+        settled = self.treatment.solve(self.optimizer, guess, past, self.scales)
+        return self.read(past), settled
+
+    def _started(self, situation: Situation) -> np.ndarray:
         """A guess that owes nothing to earlier plans."""
-        scales = self._survey(state, schedule, past)
-        guess = scales.best[self.block.tree.stage]
+        scales, trials = survey(situation, None)
+        self._refine(np.vstack([situation.past, scales.best]), scales.states)
+        guess = scales.best[self.tree.stage]
+        cost = self.goals.expected_cost(guess, self.block.probabilities.read(), self.tree.decisions)
+        self._adopt(scales, trials, abs(cost))
+        self._set_stages(situation.parameters, situation.past)
+        self._start_from(guess)
+        return guess
+
+    def _start_from(self, guess: np.ndarray) -> None:
+        self.block.scenarios.write(guess[:, self.block.uncertain])
         self.block.start_from(guess)
         self.optimizer.solver.restart()
         self.treatment.restart()
-        self._surveyed_cost = abs(self.cost(guess)) + scales.cost
-        if (error := self.block.system.step_error(guess[0], scales.states)) > 0.01:
+
+    def _refine(self, record: np.ndarray, scales: np.ndarray) -> None:
+        """Give an ODE the elements that the first steps of `record` need."""
+        system, goals, size = self.block.system, self.goals, len(scales)
+        if not system.continuous:
+            return
+        windows = np.array([record[first : first + self.depth + 1] for first in (0, 1)])
+        rows = Features.acting(system).latest(windows)
+        formulas = [
+            goals.stage_cost,
+            goals.terminal_cost,
+            *(s.formula for s in goals.sides if s.limit.name not in system.states),
+        ]
+        used = {name for formula in formulas for name in formula.arguments}
+        watched = [not used.isdisjoint([name, *system.algebraic]) for name in system.states]
+        limits = system.bounds(system.states, rows[0, system.input_columns.stop :])
+        room = np.abs(rows[:, None, :size] - limits).min(axis=(0, 1)) / scales
+        scales = scales * np.where(watched, 1.0, (_LOOSEST * room).clip(1, _LOOSEST))
+        if not self.shared and (finer := system.refined(rows, scales)) is not system:
+            attempts, deadline = self.optimizer.attempts, self.optimizer.deadline
+            self._build(finer)
+            self.optimizer.attempts, self.optimizer.deadline = attempts, deadline
+        if (error := self.block.system.step_error(rows, scales)) > 0.01:
             warnings.warn(
                 f"Collocation errs by {error:.0%} of a state's range in a step. Raise System's elements=.",
-                stacklevel=5,
+                stacklevel=6,
             )
-        return guess
 
-    def _continued(self, last: Plan, state: np.ndarray, schedule: np.ndarray, past: np.ndarray) -> np.ndarray:
+    def _continued(self, last: Plan, situation: Situation) -> np.ndarray:
         """The last plan with its root moved one step on. The other nodes change little from step to step."""
-        block, size = self.block, len(state)
+        block, state, schedule = self.block, situation.state, situation.parameters
+        size, first, scales = len(state), block.system.input_columns.stop, self.scales
         guess = last.values.copy()
         guess[0] = guess[1]
-        jump = np.abs(state - guess[0, :size]) / self._scales.states
-        guess[0, :size], guess[:, block.system.input_columns.stop :] = state, schedule[block.tree.stage]
+        jump = np.abs(state - guess[0, :size]) / scales.states
+        guess[0, :size], guess[:, first:] = state, schedule[self.tree.stage]
         block.set_root(state)
-        cost = abs(self.cost(guess))
-        ratio = (cost + self._scales.cost) / self._surveyed_cost
+        cost = abs(last.cost)
+        if schedule.size:
+            cost = abs(self.goals.expected_cost(guess, last.probabilities, self.tree.decisions))
+        ratio = (cost + scales.cost) / self._surveyed_cost
         self._survey_age += 1
         steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and jump.max() < _SURVEY_JUMP
         if not steady or self._survey_age >= _SURVEY_STEPS:
-            self._surveyed_cost = cost + self._survey(state, schedule, past).cost
+            path = self.tree.paths()[last.probabilities[self.tree.decisions :].argmax()]
+            self._adopt(*survey(situation, guess[path, block.system.input_columns]), cost)
+            if self.scales.cost > scales.cost / _SURVEY_COST_RATIO:
+                self._survey_age = 0
         return guess
 
-    def _survey(self, state: np.ndarray, schedule: np.ndarray, past: np.ndarray) -> Survey:
-        block = self.block
-        self._scales = survey(Situation(block.goals, block.system, self.treatment, state, schedule, past))
-        self._survey_age = 0
-        self.optimizer.rescale(self._scales)
-        return self._scales
+    def _adopt(self, scales: Survey, trials: np.ndarray, cost: float) -> None:
+        self.scales, self._surveyed_cost = scales, cost + scales.cost
+        # A steep cost is measured again near each better plan, until its scale stops falling.
+        self._survey_age = _SURVEY_STEPS * scales.steep
+        default = _MOVE_SHARE * scales.cost_by_input / scales.inputs**2
+        self._move_weights = np.where(np.isnan(self._penalties), default, self._penalties)
+        self.optimizer.rescale(scales)
+        self.block.roots.rescale(trials)

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from bhmopt.control.features import Features, roll_out
-from bhmopt.control.goals import Goals, Limit
+from bhmopt.control.features import Features, record_depth, roll_out
+from bhmopt.control.goals import Goals
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, SolveError
+from bhmopt.storage import stored
 
 #: What a model or a predictor raises at values that it cannot take.
 FAILURES = SolveError, DataError, np.linalg.LinAlgError
@@ -21,6 +22,9 @@ _LOOKAHEAD = 5
 _RUNGS = np.append(0.0, np.logspace(-12, 12, 49))
 # An input's scale is ten times what it needs, if its range is so much wider that it would cost accuracy.
 _HEADROOM, _NEEDLESS_RANGE = 10.0, 300.0
+# A cost is steep if its range over the inputs' limits is this many times what its shape near the best
+# inputs, within this share of their range, would give. A quadratic's is at most once that.
+_STEEP, _NEARBY = 10.0, 0.02
 
 
 class Mismatch(Protocol):
@@ -33,6 +37,7 @@ class Mismatch(Protocol):
         """The width of the branches in each state."""
 
 
+@stored("Survey", "states inputs limits cost cost_by_input best steep")
 @dataclass(frozen=True, eq=False)
 class Survey:
     """How much the inputs can change each state, limit and the cost; and the best trial (stages, names)."""
@@ -43,6 +48,8 @@ class Survey:
     cost: float
     cost_by_input: np.ndarray
     best: np.ndarray
+    #: Whether the cost's scales are those near the plan, since it is far larger elsewhere.
+    steep: bool
 
 
 class Situation(NamedTuple):
@@ -83,8 +90,11 @@ def input_box(system: System, parameters: np.ndarray, reach: np.ndarray | float 
     return np.array([lower, np.where(np.isfinite(upper), upper, lower + 1)])
 
 
-def survey(situation: Situation) -> Survey:
-    """Hold each of some trial inputs over the horizon, and measure what they change."""
+def survey(situation: Situation, planned: np.ndarray | None) -> tuple[Survey, np.ndarray]:
+    """Hold each of some trial inputs over the horizon, and measure what they change.
+
+    `planned` (stages, inputs) is the likeliest path of the last plan. The trials' values come back too.
+    """
     goals, system, mismatch, state, parameters, past = situation
     horizon, count = len(parameters) - 1, len(system.inputs)
     reach = _reach(situation)
@@ -94,7 +104,7 @@ def survey(situation: Situation) -> Survey:
     values, free, costs = trials = _run(
         situation, boxes[:, 0] + fractions[:, None] * (boxes[:, 1] - boxes[:, 0])
     )
-    near = min(horizon, _LOOKAHEAD)
+    near = min(horizon, _lookahead(system))
     spread = mismatch.spread(np.vstack([past, values[count, 0]]))
 
     motion = _first_positive(_span(free[:, : near + 1], (0, 1)) + spread, _span(free, (0, 1)), np.abs(state))
@@ -104,25 +114,43 @@ def survey(situation: Situation) -> Survey:
 
     soon, in_all = _span(costs[:, near - 1], 0), _span(costs[:, -1], 0)
     cost = _first_positive(np.minimum(in_all, 100 * soon), in_all, soon, np.abs(np.nan_to_num(costs[0, -1])))
-    by_input = _span(costs[: len(sweeps), near - 1 if soon else -1].reshape(3, count), 0)
+    stage = near - 1 if soon else -1
+    by_input = _span(costs[: len(sweeps), stage].reshape(3, count), 0)
     best = values[trials.best(state_scales)]
+    centre = best[:, system.input_columns] if planned is None else planned
+    nearby = _nearby_ranges(situation, centre, boxes)
+    if steep := bool(cost > _STEEP * nearby[:, -1].sum() > 0):
+        cost, by_input = nearby[:, -1].sum(), np.minimum(by_input, nearby[:, stage])
     scales = np.concatenate([state_scales, input_scales])
     # Where the inputs have little say in a large cost, its slopes in the states must stay within reason too.
     nudged = best[-1] + np.eye(len(scales), best.shape[1]) * 1e-3 * scales[:, None]
-    steepness = sum(
-        _span(goals.evaluate(part, nudged), 0) for part in (goals.stage_cost, goals.terminal_cost)
-    )
-    return Survey(
+    steepness = _span(goals.costs(nudged), 0).sum()
+    found = Survey(
         state_scales,
         input_scales,
-        np.array([_limit_scale(goals, limit, values, scales) for limit in goals.limits]),
+        _limit_scales(goals, values, scales),
         float(max(cost, steepness)),
         np.maximum(by_input, 1e-6 * cost),
         best,
+        steep,
     )
+    return found, values.reshape(-1, values.shape[-1])
 
 
-def _run(situation: Situation, inputs: np.ndarray) -> _Trials:
+def _nearby_ranges(situation: Situation, centre: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The costs' range (inputs, stages) over each input's limits, were they quadratics as at `centre`."""
+    count, steps = centre.shape[1], _NEARBY * (boxes[:, 1] - boxes[:, 0])
+    centre = centre.clip(boxes[:, 0] + steps, boxes[:, 1] - steps)
+    moves = np.multiply.outer([-1.0, 0.0, 1.0], np.eye(count)).reshape(-1, 1, count)
+    below, at, above = _run(situation, centre + moves * steps, confined=False).costs.reshape(3, count, -1)
+    return np.nan_to_num(np.abs(above - below) / (2 * _NEARBY) + np.abs(above + below - 2 * at) / _NEARBY**2)
+
+
+def _lookahead(system: System) -> int:
+    return _LOOKAHEAD + max(system.delays.values(), default=0)
+
+
+def _run(situation: Situation, inputs: np.ndarray, *, confined: bool = True) -> _Trials:
     goals, system, mismatch, state, parameters, past = situation
     limits = np.array([system.bounds(system.states, stage) for stage in parameters[1:]])
     reached: list[np.ndarray] = []
@@ -132,12 +160,13 @@ def _run(situation: Situation, inputs: np.ndarray) -> _Trials:
         held = np.where(np.isfinite(following), following, last)
         # A limit that no trial can meet gives way to the nearest trial.
         lower, upper = limits[len(reached) - 1]
-        return held.clip(np.minimum(lower, held.max(axis=0)), np.maximum(upper, held.min(axis=0)))
+        lower, upper = np.minimum(lower, held.max(axis=0)), np.maximum(upper, held.min(axis=0))
+        return held.clip(lower, upper) if confined else held
 
     states = roll_out(system, past, state, inputs[:, :-1], parameters, mismatch.expected, confine)
     values = np.dstack([states, inputs, np.broadcast_to(parameters, (len(states), *parameters.shape))])
-    stage_costs = goals.evaluate(goals.stage_cost, values[:, :-1]).cumsum(axis=1)
-    costs = stage_costs + goals.evaluate(goals.terminal_cost, values[:, 1:])
+    both = goals.costs(values)
+    costs = both[:, :-1, 0].cumsum(axis=1) + both[:, 1:, 1]
     return _Trials(values, np.stack([states[:, 0], *reached], axis=1), costs)
 
 
@@ -166,7 +195,7 @@ def _reach(situation: Situation) -> np.ndarray:
         spread = mismatch.spread(np.vstack([past, trials.values[0, 0]]))
         sizes = np.where(spread > 0, spread, limits.min(axis=0, where=limits > 0, initial=np.inf))
         sizes = np.maximum(sizes, np.abs(state))
-        felt = (np.abs(trials.free - trials.free[0])[:, : _LOOKAHEAD + 1] >= sizes).any(axis=(1, 2))
+        felt = (np.abs(trials.free - trials.free[0])[:, : _lookahead(system) + 1] >= sizes).any(axis=(1, 2))
         best = moves[trials.best(np.where(np.isfinite(sizes), sizes, 1.0))]
         needed = _HEADROOM * max(best, moves.min(where=felt, initial=np.inf))
         if needed < ranges[k] / _NEEDLESS_RANGE:
@@ -182,13 +211,13 @@ def holding_inputs(
     """The inputs that come closest to keeping the states with lags at `state`: a guess at an unknown past."""
     lower, upper = input_box(system, parameters)
     features = mismatch.features
-    lagged = np.isin(np.arange(len(state)), features.columns)
-    if not features.depth or not np.all(lower < upper):
+    lagged, depth = np.isin(np.arange(len(state)), features.columns), record_depth(system, features)
+    if not depth or not np.all(lower < upper):
         return (lower + upper) / 2
 
     def drift(fraction: np.ndarray) -> np.ndarray:
         row = np.concatenate([state, lower + fraction * (upper - lower), parameters])
-        record = np.tile(row, (1, features.depth + 1, 1))
+        record = np.tile(row, (1, depth + 1, 1))
         change = system.advance(record[:, -1]) + mismatch.expected(record) - state
         return np.nan_to_num(change[0, lagged | ~lagged.any()], posinf=0, neginf=0)
 
@@ -199,10 +228,11 @@ def holding_inputs(
     return lower + (upper - lower) * least_squares(lambda u: drift(u) / units, centre, bounds=(0, 1)).x
 
 
-def _limit_scale(goals: Goals, limit: Limit, values: np.ndarray, scales: np.ndarray) -> float:
-    """How far the limit moves when each state and input moves by its own scale."""
-    slopes = goals.gradient(next(iter(limit.sides.values())), values[:, 1])[:, : len(scales)]
-    return float(_first_positive(np.median(np.abs(slopes) @ scales)))
+def _limit_scales(goals: Goals, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """How far each limit moves when each state and input moves by its own scale."""
+    by_side = np.median(np.abs(goals.gradients(values[:, 1])[..., : len(scales)]) @ scales, axis=0)
+    names = [side.limit.name for side in goals.sides]
+    return _first_positive(by_side[[names.index(limit.name) for limit in goals.limits]])
 
 
 def _span(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:

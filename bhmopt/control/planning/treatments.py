@@ -1,189 +1,141 @@
-"""How the mismatch enters the tree: as fixed numbers, frozen at the present, linearised, or embedded."""
+"""How uncertainty enters the tree without a predictor: as a table of scenarios, or from the estimator."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from bhmopt.control.estimation.tracking import Tracker
-from bhmopt.control.features import Features
 from bhmopt.control.planning.block import TreeBlock
-from bhmopt.control.planning.margins import Margins, missing_margins
-from bhmopt.control.planning.optimizer import COST_RANGE, Optimizer
+from bhmopt.control.planning.growth import Growth, PredictorErrors
+from bhmopt.control.planning.margins import Margins, Spread, missing_margins
+from bhmopt.control.planning.optimizer import COST_RANGE, Optimizer, OutOfTime
 from bhmopt.control.planning.survey import Survey
-from bhmopt.display import Report
-from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, LimitError, SolveError
-from bhmopt.predictors.gaussians import Linearization, mixture_moments
+from bhmopt.control.scenarios import FixedScenarios
+from bhmopt.control.tracking import Tracker
+from bhmopt.errors import SolveError
 from bhmopt.scenarios.branches import Branches
-from bhmopt.scenarios.grid import ScenarioGrid
-from bhmopt.tables import listing, numeric_table
 
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
 ROOT_TOLERANCE = 0.1
 _LATER_TOLERANCE = 0.5  # later steps are planned again before they happen
-MAX_EMBEDDED = 2_000
 # Most plans settle in two passes. By the twelfth, the pull towards the last plan is overwhelming.
 _PASSES, _UNDAMPED_PASSES, _HIGHEST_LASTING_LEVEL = 12, 2, 6
-
-
-class FixedScenarios(Report):
-    """Branches that never change: a row of `table` a branch, a column a state (or a column of B_d).
-
-    `probabilities` has one entry a row, and is uniform by default.
-    """
-
-    def __init__(self, table: Any, *, probabilities: Sequence[float] | None = None) -> None:
-        self.table = numeric_table(table, "the table of scenarios")
-        count = len(self.table)
-        given = np.full(count, 1 / count) if probabilities is None else probabilities
-        if isinstance(given, pd.Series) and not given.dropna().index.equals(self.table.index):
-            raise DataError(
-                f"The probabilities are labelled {listing(given.index)}, but the scenarios "
-                f"{listing(self.table.index)}. Put them in one order, or pass a list."
-            )
-        column = numeric_table({"probability": np.ravel(given)}, "probabilities")
-        self.probabilities = column.to_numpy().ravel()
-        if len(self.probabilities) != count:
-            raise DataError(f"There are {count} scenarios but {len(self.probabilities)} probabilities.")
-        if self.probabilities.min() < 0 or abs(self.probabilities.sum() - 1) > 1e-6:
-            raise DataError(
-                f"The probabilities must be at least 0 and add up to 1, unlike {self.probabilities}."
-            )
-
-    def _report(self) -> list[str | pd.DataFrame]:
-        return ["FixedScenarios", self.table.assign(probability=self.probabilities)]
+# In the choice of the branches' direction, a state that has no limit counts for this much of one that has.
+_UNLIMITED = 0.1
 
 
 class Fixed:
-    """Every node branches by the same numbers."""
+    """Every node branches by the rows of a table, or not at all. The estimator's bias is added."""
 
-    tracker: Tracker | None = None
+    adaptive = False
 
-    def __init__(self, system: System, scenarios: FixedScenarios) -> None:
-        self.outputs = list(scenarios.table.columns)
-        self.matrix = system.mismatch_matrix(self.outputs)
-        self.points, self.probabilities = scenarios.table.to_numpy(), scenarios.probabilities
-        self.features = Features.of(system, [])
+    def __init__(self, tracker: Tracker, scenarios: FixedScenarios | None) -> None:
+        self.tracker, self.features, system = tracker, tracker.features, tracker.system
+        #: The parameters that differ between nodes, and their values (branches, parameters) in the table.
+        self.uncertain: list[str] = list(tracker.estimated)
+        self.table = np.zeros((1, 0))
+        self.labels: list[Hashable] = [None]
+        self.points, self.probabilities = np.zeros((1, len(system.states))), np.ones(1)
+        if scenarios is not None:
+            table, self.labels = scenarios.table, scenarios.table.index.tolist()
+            listed = [name for name in table if name in system.parameters]
+            outputs = [name for name in table if name not in listed]
+            self.uncertain, self.table = listed + self.uncertain, table[listed].to_numpy()
+            self.points = table[outputs].to_numpy() @ system.mismatch_matrix(outputs).T
+            self.probabilities = scenarios.probabilities
+        #: The states that a mismatch may move.
+        self.moved: Any = self.points.any(axis=0) | tracker.biased_states
 
     def build(self, block: TreeBlock) -> None:
-        self._declare(block)
-        self._set_branches(self.points, self.probabilities)
-        self._finish(self.offsets.symbols, adaptive=False)
+        self.block, moved = block, np.array(list(block.system.states), dtype=object)[self.moved]
+        self.offsets = block.parameter("mismatch", block.nodes[1:], moved)
+        block.probabilities.write(block.tree.probabilities(self.probabilities))
+        mismatch = np.zeros((len(block.tree) - 1, len(self.moved)), dtype=object)
+        mismatch[:, self.moved] = self.offsets.symbols
+        block.finish(self._with_mean(mismatch), adaptive=self.adaptive)
+        self.restart()
 
     def expected(self, record: np.ndarray) -> np.ndarray:
-        return self.matrix @ (self.probabilities @ self.points)
+        return self.probabilities @ self.points + self.tracker.bias
 
     def spread(self, record: np.ndarray) -> np.ndarray:
-        return np.ptp(self.points @ self.matrix.T, axis=0)
+        return np.ptp(self.points, axis=0)
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
         """Plan from `guess` (nodes, names), and return whether the plan's prediction holds."""
+        self._set_branches(guess)
         optimizer.solve()
         return True
 
     def restart(self) -> None:
         """The next guess owes nothing to earlier plans."""
-        self._level = 0
+        self._level, self._guessed = 0, True
 
-    def _declare(self, block: TreeBlock) -> None:
-        self.block = block
-        self.offsets = block.parameter("mismatch", block.nodes[1:], self.outputs)
+    def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
+        return mismatch
 
-    def _finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
-        self.block.finish(self.block.algebra.matmul(mismatch, self.matrix.T), adaptive=adaptive)
-
-    def _set_branches(self, points: np.ndarray, probabilities: np.ndarray) -> None:
+    def _on_branches(self, points: np.ndarray) -> np.ndarray:
+        """A row of `points` for each node after the root: its branch's, or the mean if none branches."""
         tree = self.block.tree
-        self.offsets.write(points[tree.branch[1:]] if tree.robust_horizon else probabilities @ points)
-        self.block.probabilities.write(tree.probabilities(probabilities))
+        if tree.robust_horizon and len(points) > 1:
+            return points[tree.branch[1:]]
+        return np.tile(self.probabilities @ points if len(points) > 1 else points, (len(tree) - 1, 1))
+
+    def _set_branches(self, plan: np.ndarray, offsets: Any = 0.0, parameters: Any = 0.0) -> None:
+        """Write the table and the estimates, plus `offsets` and `parameters` for each node after the root."""
+        block, tree = self.block, self.block.tree
+        if self.offsets.items:
+            self.offsets.write((self._on_branches(self.points) + self.tracker.bias + offsets)[:, self.moved])
+        if self.uncertain:
+            listed, first = self.table.shape[1], block.system.input_columns.stop
+            values = block.parameters.read()[(tree.stage - 1).clip(0)][:, np.subtract(block.uncertain, first)]
+            values[1:, :listed] = self._on_branches(self.table)
+            values[1:, listed:] += parameters
+            block.scenarios.write(values)
 
 
-class Learned(Fixed):
-    """Branches at the predictor's mean plus `branches.offsets` times its half-widths."""
-
-    tracker: Tracker
-
-    def __init__(self, tracker: Tracker, branches: Branches) -> None:
-        self.tracker, self.features, self.matrix = tracker, tracker.features, tracker.matrix
-        self.outputs = list(tracker.predictor.outputs)
-        self.directions, self.probabilities = branches.offsets, branches.probabilities
-
-    def expected(self, record: np.ndarray) -> np.ndarray:
-        mean = self.tracker.predictor.moments(self.features.latest(record)).mean
-        return (mean + self.tracker.bias) @ self.matrix.T
-
-    def spread(self, record: np.ndarray) -> np.ndarray:
-        model = self.tracker.predictor.linearize(self.features.latest(record)[None])
-        return np.abs(self.matrix) @ np.nan_to_num(
-            2 * self.tracker.half_widths(self.tracker.variances(model))[0]
-        )
-
-
-class Frozen(Learned):
-    """The paper's scheme: the mismatch at the present state and the planned input, held over the horizon.
-
-    It ignores how the mismatch changes with the input. Scenarios beyond `bounds` are clipped, and are then
-    equally likely.
-    """
-
-    def __init__(self, tracker: Tracker, branches: Branches, bounds: np.ndarray) -> None:
-        super().__init__(tracker, branches)
-        self.bounds = bounds
-
-    def build(self, block: TreeBlock) -> None:
-        self._declare(block)
-        block.probabilities.write(block.tree.probabilities(self.probabilities))
-        self._finish(self.offsets.symbols, adaptive=False)
-
-    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
-        points, probabilities = self._scenarios(self.features.latest(np.vstack([past, guess[0]])))
-        clipped = points.clip(*self.bounds)
-        uniform = np.full(len(points), 1 / len(points))
-        self._set_branches(clipped, probabilities if np.array_equal(clipped, points) else uniform)
-        return super().solve(optimizer, guess, past, scales)
-
-    def _scenarios(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        tracker = self.tracker
-        if isinstance(tracker.predictor, ScenarioGrid):
-            return tracker.predictor.lookup(features)
-        model = tracker.predictor.linearize(features[None])
-        half_widths = tracker.half_widths(tracker.variances(model))
-        return model.mean + self.directions * half_widths, self.probabilities
-
-
-class _Linearization(NamedTuple):
-    """The predictor along a `plan`, whose nodes give it the inputs `x`."""
+class Line(NamedTuple):
+    """The uncertainty along a `plan`. The arrays have a row for each node after the root."""
 
     plan: np.ndarray
-    x: np.ndarray
-    model: Linearization
-    slopes: np.ndarray
+    #: What its branch adds to the states and to the estimated parameters.
+    offsets: np.ndarray
+    parameters: Any
+    #: The standard deviation of a step to it, and how much of that the branches stand for.
     std: np.ndarray
-    half_widths: np.ndarray
+    branch_std: np.ndarray
     margins: Margins
+    #: The predictor's inputs at each node with an input, and its moments there.
+    x: Any = None
+    model: Any = None
 
-    def mean_at(self, x: np.ndarray) -> np.ndarray:
-        return self.model.mean + np.einsum("nof,nf->no", self.model.jacobian, x - self.x)
 
+class Tightened(Fixed):
+    """Limits keep a margin for the estimator's uncertainty, and the plan is solved again until it suffices.
 
-class Linearized(Learned):
-    """mismatch[n] = μ(z̄) + J(z̄)(z − z̄) + bias + direction · h(z̄), with z̄ from the parent in the last plan.
-
-    The plan is solved again until the predictor agrees with that line along it.
+    Given `branches` and no table, the tree follows the error of the estimate that moves the plan most. That
+    error is in the states, the disturbances and the parameters together, and persists as each of them does.
     """
 
-    def build(self, block: TreeBlock) -> None:
-        self._declare(block)
-        block.probabilities.write(block.tree.probabilities(self.probabilities))
-        self.past = block.parameter("past", range(-self.features.depth, 0), block.system.names)
-        mean = self._build_mean(block.features(self.features, block.symbols, self.past.symbols))
-        self._finish(mean[block.tree.parent[1:]] + self.offsets.symbols, adaptive=True)
+    adaptive = True
+
+    def __init__(self, tracker: Tracker, scenarios: FixedScenarios | None, branches: Branches) -> None:
+        super().__init__(tracker, scenarios)
+        #: (branches, outputs), as fractions of the outermost branch.
+        self.directions = branches.offsets
+        if scenarios is None:
+            self.probabilities, self.points = (
+                branches.probabilities,
+                self.points.repeat(len(branches.offsets), 0),
+            )
+            self.labels = _labels(branches.offsets, float(tracker.tuning.multipliers.max()))
+            self.moved = self.moved | (len(self.labels) > 1)
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
-        self.past.write(past)
-        line = self._line(guess, past, scales)
+        growth = self.tracker.growth(np.vstack([past, guess[0]]), self.block.tree.horizon)
+        self._direction: Any = None
+        line = self._line(guess, past, scales, growth, np.inf)
+        self._guessed = False
         # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
         # it grows tenfold with each pass, and shrinks tenfold with each step.
         for attempt, level in enumerate(range(max(self._level - 1, 0), _PASSES)):
@@ -193,83 +145,96 @@ class Linearized(Learned):
             self.block.pull_towards(line.plan, pull * scales.cost / COST_RANGE / scales.inputs**2)
             try:
                 optimizer.solve()
-                used, line = line, self._line(self.block.read(), past, scales, line.slopes)
-            except SolveError:
-                if not attempt:
+                # The room that the inputs leave may only shrink from pass to pass, or the passes could cycle.
+                most = line.margins.undone if attempt else np.inf
+                used, line = line, self._line(self.block.read(), past, scales, growth, most)
+            except SolveError as error:
+                if not attempt or isinstance(error, OutOfTime):
                     raise
                 # The block still holds a plan for this state, which is better than one for the last.
                 return False
-            first_step, later_steps = self._holds(used, line, scales)
-            if first_step and (later_steps or optimizer.violations()):
+            first_step, later_steps = self._holds(used, line)
+            if first_step and (later_steps or optimizer.violations(self.labels)):
                 break
         return first_step
 
     def _line(
-        self, plan: np.ndarray, past: np.ndarray, scales: Survey, slopes: np.ndarray | None = None
-    ) -> _Linearization:
-        block, tracker = self.block, self.tracker
-        x = block.features(self.features, plan, past)
-        model = tracker.predictor.linearize(x)
-        if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
-            raise SolveError("The predictor has no finite value along the plan.")
-        if slopes is None:
-            slopes = self._slopes(plan[0], model, scales)
-            tracker.set_slopes(slopes[:, : len(scales.states)])
-        variances = tracker.variances(model)
-        widths = tracker.half_widths(variances)
-        directions = self.directions if block.tree.robust_horizon else self.directions[:1]
-        margins = missing_margins(block, plan, scales, slopes, self.matrix, widths, directions)
-        return _Linearization(plan, x, model, slopes, np.sqrt(variances) * tracker.widening, widths, margins)
+        self, plan: np.ndarray, past: np.ndarray, scales: Survey, growth: Growth, most_undone: Any
+    ) -> Line:
+        none = np.zeros((1, *growth.by_outputs.shape[2:] * 2))
+        size, fractions = len(scales.states), self._fractions()[:, 0]
+        if self._direction is None:
+            limited = {name for side in self.block.goals.sides for name in side.formula.arguments}
+            weights = np.array([1.0 if name in limited else _UNLIMITED for name in self.block.system.states])
+            self._direction = growth.leading_error(self.tracker.covariance, weights / scales.states)
+        multipliers = self.tracker.multipliers(None)
+        path = fractions[:, None] * (growth.powers @ self._direction)[:, None] * multipliers.max()
+        first = path.shape[2] - len(self.tracker.estimated)
+        branches, parameters = path[None, 1:, :, :size], path[:-1, :, first:]
+        line = self._placed(
+            plan, scales, growth, PredictorErrors(none, none), multipliers, branches, most_undone
+        )
+        # What the branch's parameters do to the states needs no offset.
+        parameters = parameters[self._ages, self.block.tree.branch[1:] % len(fractions)]
+        offsets = line.offsets - parameters @ growth.powers[1, :size, first:].T
+        return line._replace(offsets=offsets, parameters=parameters)
 
-    def _slopes(self, root: np.ndarray, model: Linearization, scales: Survey) -> np.ndarray:
-        """∂x⁺/∂(x, u) at the root, with the learned part."""
-        steps, features = 1e-4 * np.concatenate([scales.states, scales.inputs]), self.features
-        present = (features.lags == 0)[:, None] & (features.columns[:, None] == np.arange(len(steps)))
-        return self.block.system.jacobian(root, steps) + self.matrix @ model.jacobian[0] @ present
+    def _fractions(self) -> np.ndarray:
+        return self.directions if self.block.tree.robust_horizon else self.directions[:1]
 
-    def _set_line(self, line: _Linearization) -> None:
-        parents, branches = self.block.tree.parent[1:], self.block.tree.branch[1:]
-        centres = self._set_mean(line) + self.tracker.bias
-        self.offsets.write(centres[parents] + self.directions[branches] * line.half_widths[parents])
+    @property
+    def _ages(self) -> np.ndarray:
+        """For each node after the root, the steps that came between its last branching and itself."""
+        tree = self.block.tree
+        return (tree.stage[1:] - max(tree.robust_horizon, 1)).clip(0)
+
+    def _placed(
+        self,
+        plan: np.ndarray,
+        scales: Survey,
+        growth: Growth,
+        errors: PredictorErrors,
+        multipliers: np.ndarray,
+        branches: np.ndarray,
+        most_undone: Any,
+    ) -> Line:
+        """The offsets that take each branch along its path in `branches`, and the margins that remain."""
+        tree, size, ages = self.block.tree, len(scales.states), self._ages
+        parents, branch = tree.parent[1:] % len(branches), tree.branch[1:] % branches.shape[2]
+        carried = branches[parents, ages - 1, branch] @ growth.powers[1, :size, :size].T
+        offsets = branches[parents, ages, branch] - carried * (ages > 0)[:, None]
+        # Below a ten-thousandth of its scale, a state's error is of no consequence.
+        variances = growth.variances(errors) + (1e-4 * scales.states) ** 2
+        spread = Spread(growth, errors, multipliers, branches, variances[0, 0])
+        margins = missing_margins(self.block, plan, spread, most_undone=most_undone, guessed=self._guessed)
+        std = np.sqrt(np.maximum(variances[parents, 0], variances[parents, ages] / (ages[:, None] + 1) ** 2))
+        widest = np.abs(branches[parents, 0]).max(axis=1) / multipliers[parents % len(multipliers)].clip(1e-9)
+        return Line(plan, offsets, 0.0, std, np.where(widest > 0, widest.clip(std / 30, std), std), margins)
+
+    def _set_line(self, line: Line) -> None:
+        self._set_branches(line.plan, line.offsets + self._set_mean(line), line.parameters)
         self.block.set_margins(line.margins.shifts)
 
-    def _holds(self, used: _Linearization, found: _Linearization, scales: Survey) -> tuple[bool, bool]:
+    def _holds(self, used: Line, found: Line) -> tuple[bool, bool]:
         """Whether the line that was `used` is right along the plan that it led to: at the root, and after."""
-        least_std = 1e-4 * np.abs(self.tracker.inverse) @ scales.states
-        error = self._mean_error(used, found) + np.abs(found.half_widths - used.half_widths)
-        scores = error / np.maximum(found.std, least_std)
-        first_step = found.margins.met_by(used.margins) and scores[0].max() <= ROOT_TOLERANCE
-        return bool(first_step), bool(scores.max() <= _LATER_TOLERANCE)
+        scores = (
+            self._mean_error(used, found) / found.std
+            + np.abs(found.offsets - used.offsets) / found.branch_std
+        )
+        first_step = scores[self.block.tree.stage[1:] == 1].max() <= ROOT_TOLERANCE
+        return bool(first_step and found.margins.met_by(used.margins)), bool(scores.max() <= _LATER_TOLERANCE)
 
-    def _build_mean(self, x: np.ndarray) -> np.ndarray:
-        block = self.block
-        self.slopes = block.parameter("slope", block.decisions, self.outputs, self.tracker.predictor.inputs)
-        return block.algebra.sum(self.slopes.symbols * x[:, None, :])
+    def _set_mean(self, line: Line) -> Any:
+        """Set the parameters of a predictor's mean, and return the part of it that goes into the offsets."""
+        return 0.0
 
-    def _set_mean(self, line: _Linearization) -> np.ndarray:
-        """Set the mean's parameters, and return the part that goes into the offsets."""
-        self.slopes.write(line.model.jacobian)
-        return line.mean_at(np.zeros(line.x.shape))
-
-    def _mean_error(self, used: _Linearization, found: _Linearization) -> np.ndarray:
-        return np.abs(found.model.mean - used.mean_at(found.x))
+    def _mean_error(self, used: Line, found: Line) -> Any:
+        return 0.0
 
 
-class Embedded(Linearized):
-    """The predictor's mean, as algebra in every node. The branches' widths follow the plan as before."""
+def _labels(fractions: np.ndarray, multiplier: float) -> list[Hashable]:
+    def label(row: np.ndarray) -> str:
+        distances = row[:1] if np.ptp(row) == 0 else row
+        return ", ".join(f"{multiplier * each:+.3g} sd" for each in distances) if row.any() else "mean"
 
-    def _build_mean(self, x: np.ndarray) -> np.ndarray:
-        predictor, xp = self.tracker.predictor, self.block.algebra
-        if len(x) * len(predictor.weights) > MAX_EMBEDDED:
-            raise LimitError(
-                f"Embedding {len(predictor.weights):,} members in {len(x):,} nodes is over the limit of "
-                f'{MAX_EMBEDDED:,} copies. Use a smaller tree, or treatment="linearized".'
-            )
-        gaussians = predictor.gaussians(x, None, xp)
-        return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
-
-    def _set_mean(self, line: _Linearization) -> np.ndarray:
-        return np.zeros(line.model.mean.shape)
-
-    def _mean_error(self, used: _Linearization, found: _Linearization) -> np.ndarray:
-        return np.zeros(found.model.mean.shape)
+    return [label(row) for row in fractions]

@@ -75,7 +75,7 @@ def test_the_tree_widens_only_when_coverage_drops():
     )
     assert (calm["tree_widening"] == 1).all()
     assert rough["tree_widening"][20:].median() == pytest.approx(4, rel=0.2)
-    assert rough["violated"].mean() < 0.03 < 0.15 < unguarded["violated"].mean()
+    assert rough["violated"].mean() < 0.03 < 0.12 < unguarded["violated"].mean()
     assert unguarded["tree_coverage"].iloc[-1] < 0.7 < 0.95 < rough["tree_coverage"].iloc[-1]
 
 

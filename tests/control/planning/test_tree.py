@@ -211,11 +211,11 @@ def test_failures_fall_back_on_the_plan_and_then_hold_its_last_input():
 
 
 def test_a_given_fallback_is_used_when_the_model_has_no_value():
-    system = bo.System(lambda x, u: {"x": pyo.sqrt(x) + u}, states={"x": None}, inputs={"u": (0, 2)}, dt=1)
+    system = bo.System(lambda x, u: {"x": pyo.log(x) + u}, states={"x": None}, inputs={"u": (0, 2)}, dt=1)
     mpc = tracking(system, fallback={"u": 0.3})
-    assert [(s.status, s.inputs["u"]) for s in map(mpc.step, [{"x": -1}, {"x": 0.25}, {"x": -1}])] == [
+    assert [(s.status, s.inputs["u"]) for s in map(mpc.step, [{"x": -1}, {"x": 1.5}, {"x": -1}])] == [
         ("solve failed", 0.3),
-        ("optimal", pytest.approx(0.5, abs=1e-3)),
+        ("optimal", pytest.approx(1 - np.log(1.5), abs=1e-3)),
         ("solve failed", 0.3),
     ]
 
@@ -280,16 +280,17 @@ def test_a_solver_that_crashes_gives_the_fallback():
     assert (step.status, "no licence" in step.message) == ("solve failed", True)
 
 
-def test_too_coarse_a_collocation_is_reported():
-    system = bo.System(
-        lambda x, v, u: {"x": v, "v": u - 100 * x},
-        states={"x": None, "v": None},
-        inputs={"u": (-1, 1)},
-        dt=1,
-        continuous=True,
-    )
+def test_too_coarse_a_collocation_is_refined_or_else_reported():
+    def spring(**options):
+        states, inputs = {"x": None, "v": None}, {"u": (-1, 1)}
+        rates = lambda x, v, u: {"x": v, "v": u - 100 * x}  # noqa: E731
+        return tracking(bo.System(rates, states=states, inputs=inputs, dt=1, continuous=True, **options))
+
     with pytest.warns(UserWarning, match="elements="):
-        tracking(system).step({"x": 1, "v": 0})
+        spring(elements=1).step({"x": 1, "v": 0})
+    mpc = spring()
+    rest = mpc.step({"x": 1, "v": 0}).inputs["u"] / 100
+    assert mpc.plan["x"][1] == pytest.approx(rest + (1 - rest) * np.cos(10), abs=0.01)
 
 
 @pytest.mark.parametrize(

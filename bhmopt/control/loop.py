@@ -1,0 +1,285 @@
+"""One step of a run: read, estimate, plan or fall back, and remember."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bhmopt.checks import by_name, not_finite, vector
+from bhmopt.control.actuators import admissible
+from bhmopt.control.estimation.belief import Belief
+from bhmopt.control.estimation.history import replay
+from bhmopt.control.memory import Checkpoint, Memory, Plan
+from bhmopt.control.planning.fallback import best_so_far, blind_inputs
+from bhmopt.control.planning.optimizer import OutOfTime
+from bhmopt.control.planning.planner import Planner
+from bhmopt.control.planning.survey import FAILURES, holding_inputs
+from bhmopt.control.step import Status, Step
+from bhmopt.errors import DataError, SolveError
+from bhmopt.storage import load
+from bhmopt.tables import listing
+
+# Of the time limit: kept back from the solver, which stops only between iterations, and to choose the inputs.
+_LEAST_RESERVE, _MOST_RESERVE = 0.25, 0.75
+
+
+class ControlLoop:
+    """`plans_unread`: whether a sample with no reading at all is part of the plant's routine, or a fault."""
+
+    memory: Memory
+
+    def __init__(
+        self, planner: Planner, fallback: np.ndarray | None, time_limit: float, *, plans_unread: bool
+    ) -> None:
+        self.planner, self.fallback, self.time_limit = planner, fallback, time_limit
+        self.system, self.tracker = planner.goals.system, planner.treatment.tracker
+        self.plans_unread = plans_unread or set(self.system.measured_states.values()) != set(
+            self.system.states
+        )
+        self._reserve = _LEAST_RESERVE
+        self.reset(None, None)
+
+    def reset(self, history: Any, state: Mapping[str, float] | None) -> None:
+        system, estimator, depth = self.system, self.tracker.estimator, self.planner.depth
+        estimator.predictor = self.tracker.trained
+        parameters = np.tile(system.defaults, (self.planner.tree.horizon + 1, 1))
+        memory = Memory(estimator.start(state), parameters, np.zeros((0, len(system.names))))
+        if history is not None:
+            belief, record = replay(estimator, history, memory.belief, depth)
+            memory = replace(memory, belief=belief, record=record, commanded=True)
+        self.memory, self._restarted = memory, True
+        #: What the solver had reached when the last step ran out of time.
+        self._unfinished: Plan | None = None
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._layout(), self.memory, self.planner.scales if self.memory.plan else None)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(saved := load(path), Checkpoint):
+            raise DataError(f"{os.fspath(path)!r} holds a {type(saved).__name__}, not a controller's state.")
+        for name, own in self._layout().items():
+            if (other := saved.layout.get(name)) != own:
+                raise DataError(
+                    f"{os.fspath(path)!r} is from a controller with the {name} {other}, not {own}."
+                )
+        self.memory, self._unfinished, self._restarted = saved.memory, None, True
+        if saved.memory.plan and saved.scales:
+            self.planner.resume(saved.memory.plan, saved.scales)
+
+    def step(self, measured: Any, parameters: Any, applied: Any, began: float) -> Step:
+        memory, system, tracker = self.memory, self.system, self.tracker
+        schedule = memory.schedule(system, parameters, self.planner.treatment.uncertain)
+        sent = None if applied is None else vector(applied, list(system.inputs), "applied")
+        readings, fault = self._read(by_name(measured, "The state"))
+        gaps = [] if parameters is None else not_finite(schedule, list(system.parameters))
+        if gaps:
+            schedule = np.where(np.isfinite(schedule), schedule, memory.parameters)
+        if sent is not None:
+            gaps += not_finite(sent, list(system.inputs))
+            memory = memory.corrected(sent, system.input_columns)
+        if not np.isfinite(readings).any() and not self.plans_unread:
+            gaps += system.measurements
+        self.planner.optimizer.begin(began + self.time_limit * (1 - self._reserve))
+        tracker.estimator.predictor = memory.predictor or tracker.trained
+        try:
+            memory = self._observe(memory, readings, schedule, None if gaps else sent)
+            schedule = tracker.with_estimates(schedule)
+            if not gaps:
+                return self._optimize(memory, schedule, fault)
+        except OutOfTime:
+            return self._cut_short(memory, schedule)
+        except FAILURES as error:
+            return self._fall_back(memory, schedule, "solve failed", str(error))
+        return self._fall_back(
+            memory, schedule, "bad measurement", fault or f"{listing(gaps)} has no finite value."
+        )
+
+    def _read(self, measured: dict[str, Any]) -> tuple[np.ndarray, str]:
+        """The readings, with NaN and the reason for any that is absent, infinite or no number."""
+        readings, faults, aliases = [], list[str](), self.system.measured_states
+        for name in self.system.measurements:
+            key = name if name in measured or aliases.get(name) not in measured else aliases[name]
+            value = measured.get(key)
+            try:
+                value = value if isinstance(value, float) else vector(measured, [key], "The state")[0]
+            except DataError as error:
+                if self.fallback is None and self.memory.plan is None:
+                    raise
+                value, faults = math.nan, [*faults, str(error)]
+            if math.isinf(value):
+                value, faults = math.nan, [*faults, f"{name!r} has no finite value."]
+            readings.append(value)
+        return np.array(readings), " ".join(faults)
+
+    def _observe(
+        self, memory: Memory, readings: np.ndarray, schedule: np.ndarray, sent: np.ndarray | None
+    ) -> Memory:
+        """`memory` with the belief after `readings`. If it has no past, it gets one at rest."""
+        system, tracker, estimator = self.system, self.tracker, self.tracker.estimator
+        first = system.input_columns.stop
+        if memory.record is None:
+            values = np.concatenate([system.typical[:first], schedule[0]])
+            values[system.input_columns] = values[system.input_columns] if sent is None else sent
+            tracker.belief = belief = estimator.correct(memory.belief, readings, values)
+            if not belief.started and not self.plans_unread:
+                return memory
+            now = tracker.with_estimates(schedule)[0]
+            held = holding_inputs(system, self.planner.treatment, belief.state, now) if sent is None else sent
+            record = np.tile(np.concatenate([belief.state, held, now]), (self.planner.depth + 1, 1))
+            memory = replace(memory, belief=belief, record=record, commanded=sent is not None)
+        else:
+            values = np.append(estimator.acting(memory.record)[:first], schedule[0])
+            belief = estimator.update(memory.belief, memory.record, readings, values)
+            if belief.rejected and self._restarted:
+                # The plant ran on while the controller was away, so it is the prediction that is stale.
+                fresh, kept = estimator.correct(estimator.start(), readings, values), estimator.biases
+                fresh.mean[kept] = belief.mean[kept]
+                belief = fresh
+            memory = replace(memory, belief=belief)
+        if tracker.tuning.update_every:
+            memory = self._sampled(memory, readings, schedule[0])
+        tracker.belief = memory.belief
+        return memory
+
+    def _sampled(self, memory: Memory, readings: np.ndarray, parameters: np.ndarray) -> Memory:
+        """Keep this sample, and update the predictor if there are enough."""
+        system, estimator, belief = self.system, self.tracker.estimator, memory.belief
+        row, direct = (
+            np.concatenate([belief.state, np.zeros(len(system.inputs)), parameters]),
+            estimator.sensed >= 0,
+        )
+        row[estimator.sensed[direct]] = np.where(
+            np.isin(system.measurements, belief.rejected), np.nan, readings
+        )[direct]
+        samples, depth = np.vstack([memory.samples, row]), self.planner.depth
+        if len(samples) - depth - 1 != self.tracker.tuning.update_every:
+            return replace(memory, samples=samples)
+        belief, estimator.predictor = self.tracker.retrained(belief, samples, depth)
+        return replace(memory, belief=belief, predictor=estimator.predictor, samples=samples[-depth - 1 :])
+
+    def _optimize(self, memory: Memory, schedule: np.ndarray, fault: str) -> Step:
+        planner, record = self.planner, memory.record
+        if record is None or not memory.belief.started:
+            return self._fall_back(
+                memory, schedule, "bad measurement", fault or "Nothing has been measured yet."
+            )
+        last, self._unfinished = memory.plan if memory.age == 1 else self._unfinished, None
+        plan, settled = planner.plan(memory.belief.state, schedule, record, last, not memory.commanded)
+        violations = planner.optimizer.violations(planner.treatment.labels)
+        status: Status = "bad measurement" if fault else "optimal" if settled else "unsettled"
+        if violations:
+            status, fault = (
+                "limit violated",
+                f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}",
+            )
+        inputs = plan.values[0, self.system.input_columns]
+        return self._finish(
+            memory, plan, inputs, schedule, status, fault.strip(), violations=violations, cost=plan.cost
+        )
+
+    def _cut_short(self, memory: Memory, schedule: np.ndarray) -> Step:
+        planner, record = self.planner, np.asarray(memory.record)
+        candidates = [] if memory.plan is None else [blind_inputs(planner, memory.plan, memory.age)]
+        if self.fallback is not None:
+            candidates.append(np.tile(self.fallback, (planner.tree.horizon, 1)))
+        inputs, safe = best_so_far(
+            planner, candidates, memory.belief.state, schedule, record[1:], self._previous(memory)
+        )
+        self._unfinished = planner.read(record[1:])
+        overrun = (time.perf_counter() - planner.optimizer.deadline) / self.time_limit
+        self._reserve = min(max(1.5 * overrun, 0.9 * self._reserve, _LEAST_RESERVE), _MOST_RESERVE)
+        verdict = "hold every limit in a simulation" if safe else "come closest to holding the limits"
+        message = f"The solver did not finish within {self.time_limit:g} s. These inputs {verdict}."
+        return self._finish(memory, None, inputs, schedule, "time limit", message)
+
+    def _fall_back(self, memory: Memory, schedule: np.ndarray, status: Status, message: str) -> Step:
+        self._unfinished = None
+        if self.fallback is not None:
+            inputs = self.fallback
+        elif memory.plan is not None:
+            inputs = blind_inputs(self.planner, memory.plan, memory.age)[0]
+        else:
+            raise SolveError(
+                f"{message} There is no earlier plan to fall back on: give the controller fallback=."
+            )
+        return self._finish(memory, None, inputs, schedule, status, message)
+
+    def _previous(self, memory: Memory) -> np.ndarray | None:
+        return (
+            memory.record[-1, self.system.input_columns]
+            if memory.commanded and memory.record is not None
+            else None
+        )
+
+    def _finish(
+        self,
+        memory: Memory,
+        plan: Plan | None,
+        inputs: np.ndarray,
+        schedule: np.ndarray,
+        status: Status,
+        message: str,
+        **details: Any,
+    ) -> Step:
+        """Remember this step, and report it with inputs that the actuators can give."""
+        system, tracker, belief = self.system, self.tracker, memory.belief
+        inputs = admissible(self.planner.goals, inputs, self._previous(memory), schedule[0])
+        row = np.concatenate([belief.state, inputs, schedule[0]])
+        record = (
+            np.tile(row, (self.planner.depth + 1, 1))
+            if memory.record is None
+            else np.concatenate([memory.record[1:], row[None]])
+        )
+        samples = memory.samples.copy()
+        samples[-1:, system.input_columns] = inputs
+        ahead = np.concatenate([schedule[1:], schedule[-1:]])
+        age, self._restarted = 1 if plan else memory.age + 1, False
+        self.memory = Memory(belief, ahead, samples, record, True, plan or memory.plan, age, memory.predictor)
+        if not tracker.estimator.exact:
+            details |= {
+                "coverage": belief.coverage,
+                "widening": belief.widening,
+                "distance": tracker.distance(record),
+            }
+        parameters = dict(zip(system.parameters, schedule[0].tolist(), strict=True))
+        return Step(
+            inputs=dict(zip(system.inputs, inputs.tolist(), strict=True)),
+            status=status,
+            parameters={name: value for name, value in parameters.items() if name not in self._internal},
+            state=dict(zip(system.states, belief.state.tolist(), strict=True)),
+            state_std=dict(zip(system.states, self._state_std(belief).tolist(), strict=True)),
+            rejected=belief.rejected,
+            message=message,
+            attempts=self.planner.optimizer.attempts,
+            **details,
+        )
+
+    @property
+    def _internal(self) -> tuple[str, ...]:
+        """The parameters that a learned system uses for its own terms."""
+        return (*self.tracker.estimated, *self.system.held.results)
+
+    def _state_std(self, belief: Belief) -> np.ndarray:
+        if not self.tracker.estimator.exact:
+            return belief.state_std
+        # With no noise stated, variances are only proportions. A state that was read has next to none.
+        variances = belief.error_covariance.diagonal()[: belief.states]
+        return np.where(variances <= 1e-3 * belief.noise.diagonal()[: belief.states], 0.0, np.nan)
+
+    def _layout(self) -> dict[str, str]:
+        system, planner, estimator = self.system, self.planner, self.tracker.estimator
+        facts = {
+            "states, inputs and parameters": listing(system.names),
+            "measurements": listing(system.measurements),
+            "dt": system.dt,
+            "horizon": planner.tree.horizon,
+            "number of nodes": len(planner.tree),
+            "number of remembered steps": planner.depth,
+            "treatment": type(planner.treatment).__name__.lower(),
+            "estimator": (type(estimator).__name__, estimator.size, estimator.has_bias, estimator.exact),
+        }
+        return {name: str(fact) for name, fact in facts.items()}

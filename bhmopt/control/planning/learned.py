@@ -1,0 +1,146 @@
+"""How a predictor's mismatch enters the tree: frozen at the present, linearised, or embedded."""
+
+from typing import Any
+
+import numpy as np
+
+from bhmopt.control.planning.growth import Growth, deviations, leading_weights
+from bhmopt.control.planning.optimizer import Optimizer
+from bhmopt.control.planning.survey import Survey
+from bhmopt.control.planning.treatments import Line, Tightened
+from bhmopt.control.tracking import Tracker
+from bhmopt.errors import LimitError, SolveError
+from bhmopt.predictors.gaussians import mixture_moments
+from bhmopt.scenarios.branches import Branches
+from bhmopt.scenarios.grid import ScenarioGrid
+
+MAX_EMBEDDED = 2_000
+
+
+class Learned(Tightened):
+    def __init__(self, tracker: Tracker, branches: Branches) -> None:
+        super().__init__(tracker, None, branches)
+        self.matrix = tracker.matrix
+        self.moved = self.moved | self.matrix.any(axis=1)
+
+    def expected(self, record: np.ndarray) -> np.ndarray:
+        mean = self.tracker.predictor.moments(self.features.latest(record)).mean
+        return mean @ self.matrix.T + self.tracker.bias
+
+    def spread(self, record: np.ndarray) -> np.ndarray:
+        model = self.tracker.predictor.linearize(self.features.latest(record)[None])
+        return np.abs(self.matrix) @ np.nan_to_num(2 * self.tracker.half_widths(model)[0])
+
+
+class Frozen(Learned):
+    """The paper's scheme: μ ± aσ at the present state and the planned input, added at every step.
+
+    It ignores how the mismatch changes with the input, how its outputs are correlated, and how long it lasts.
+    Scenarios beyond `bounds` are clipped, and are then equally likely.
+    """
+
+    adaptive = False
+
+    def __init__(self, tracker: Tracker, branches: Branches, bounds: np.ndarray) -> None:
+        super().__init__(tracker, branches)
+        self.bounds, self.moved = bounds, self.matrix.any(axis=1)
+
+    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        points, probabilities = self._scenarios(self.features.latest(np.vstack([past, guess[0]])))
+        clipped, tree = points.clip(*self.bounds), self.block.tree
+        if not np.array_equal(clipped, points):
+            probabilities = np.full(len(points), 1 / len(points))
+        self.block.probabilities.write(tree.probabilities(probabilities))
+        offsets = clipped[tree.branch[1:]] if tree.robust_horizon else probabilities @ clipped
+        self._set_branches(guess, offsets @ self.matrix.T)
+        optimizer.solve()
+        return True
+
+    def _scenarios(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        predictor = self.tracker.predictor
+        if isinstance(predictor, ScenarioGrid):
+            return predictor.lookup(features)
+        model = predictor.linearize(features[None])
+        return model.mean + self.directions * self.tracker.half_widths(model), self.probabilities
+
+
+class Linearized(Learned):
+    """mismatch[n] = μ(z̄) + J(z̄)(z − z̄) + bias + its branch's offset, with z̄ from the parent in the last plan.
+
+    The plan is solved again until the predictor agrees with that line along it.
+    """
+
+    def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
+        block = self.block
+        mean = self._build_mean(block.features(self.features, block.symbols, block.past.symbols))
+        return block.algebra.matmul(mean, self.matrix.T)[block.tree.parent[1:]] + mismatch
+
+    def _line(
+        self, plan: np.ndarray, past: np.ndarray, scales: Survey, growth: Growth, most_undone: Any
+    ) -> Line:
+        x, tracker, fractions = (
+            self.block.features(self.features, plan, past),
+            self.tracker,
+            self._fractions(),
+        )
+        model = tracker.predictor.linearize(x)
+        if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
+            raise SolveError("The predictor has no finite value along the plan.")
+        errors, multipliers = tracker.errors(model), tracker.multipliers(model)
+        branches = np.zeros((len(x), self.block.tree.horizon, 1, len(scales.states)))
+        if len(fractions) > 1:
+            # A calibrated model's branches are its posterior's. Its noise is left to the margins.
+            covariances = growth.covariances(errors, lasting_only=tracker.predictor.members_are_draws)
+            if self._direction is None:
+                self._direction = self._weights(covariances[0])
+            branches = deviations(covariances, self._direction) * multipliers[:, None, None]
+            branches = branches if len(self._direction) > 1 else branches * fractions[:, :1]
+        line = self._placed(plan, scales, growth, errors, multipliers, branches, most_undone)
+        return line._replace(x=x, model=model)
+
+    def _weights(self, covariances: np.ndarray) -> np.ndarray:
+        """The sums of the states that the branches push: one for all, or one for each corner."""
+        if not np.ptp(self.directions, axis=1).any():
+            return leading_weights(covariances.mean(axis=0))[None]
+        inverse = self.tracker.inverse
+        std = np.sqrt(np.diag(inverse @ covariances[0] @ inverse.T).clip(0))
+        return np.divide(self.directions, std, out=np.zeros(self.directions.shape), where=std > 0) @ inverse
+
+    def _build_mean(self, x: np.ndarray) -> np.ndarray:
+        block, predictor = self.block, self.tracker.predictor
+        self.slopes = block.parameter("slope", block.decisions, predictor.outputs, predictor.inputs)
+        return block.algebra.sum(self.slopes.symbols * x[:, None, :])
+
+    def _set_mean(self, line: Line) -> Any:
+        self.slopes.write(line.model.jacobian)
+        return self._on_states(_mean_at(line, np.zeros(line.x.shape)))
+
+    def _mean_error(self, used: Line, found: Line) -> Any:
+        return np.abs(self._on_states(found.model.mean - _mean_at(used, found.x)))
+
+    def _on_states(self, by_decision: np.ndarray) -> np.ndarray:
+        return (by_decision @ self.matrix.T)[self.block.tree.parent[1:]]
+
+
+class Embedded(Linearized):
+    """The predictor's mean, as algebra in every node. The branches' widths follow the plan as before."""
+
+    def _build_mean(self, x: np.ndarray) -> np.ndarray:
+        predictor, xp = self.tracker.predictor, self.block.algebra
+        if len(x) * len(predictor.weights) > MAX_EMBEDDED:
+            raise LimitError(
+                f"Embedding {len(predictor.weights):,} members in {len(x):,} nodes is over the limit of "
+                f'{MAX_EMBEDDED:,} copies. Use a smaller tree, or treatment="linearized".'
+            )
+        gaussians = predictor.gaussians(x, None, xp)
+        return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
+
+    def _set_mean(self, line: Line) -> Any:
+        return 0.0
+
+    def _mean_error(self, used: Line, found: Line) -> Any:
+        return 0.0
+
+
+def _mean_at(line: Line, x: np.ndarray) -> np.ndarray:
+    return line.model.mean + np.einsum("nof,nf->no", line.model.jacobian, x - line.x)
