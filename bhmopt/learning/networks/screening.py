@@ -14,6 +14,7 @@ _TAIL = 0.15  # of the rows at either end of a column: three times the wild ones
 _GAP = 4.0  # times the range of the values within it; even log-normal columns seldom have such a gap
 # Shares of an output's spread, below which an error may be a fit's own: the pilot's, and a trained model's.
 _LEAST_PILOT_ERROR, _LEAST_ERROR = 0.1, 0.02
+_BEND = 9.0  # three standard deviations of the error that `clusters_of` allows between operating points
 _UNITS = 64  # enough for the few bends of a plant's response, and a fit takes milliseconds
 _PILOT_ROWS = 4000  # sixty to a unit: more would not sharpen the pilot fit
 _ROUNDS = 6  # each uncovers wild values about five times smaller than the last
@@ -89,21 +90,27 @@ def wild_errors(
     doubtful = false_discovery_control(chance, axis=None).reshape(size.shape) < _FALSE_DISCOVERIES
     # One step of a coarse sensor is not wild, however seldom it takes one.
     step = [np.diff(np.unique(column), append=np.inf).min() for column in y.T]
-    spread = _robust_scale(np.abs(y - np.median(y, axis=0)))
     doubtful &= np.abs(errors) > 1.5 * np.array(step)
     if len(rows := np.flatnonzero(doubtful.any(axis=1))):
-        # Where rows are sparse a fit's own error grows, about as the cube of their spacing.
-        share = np.clip(least * _sparseness(z, rows) ** 3, least, 1)
-        doubtful[rows] &= np.abs(errors[rows]) > share[:, None] * spread
+        doubtful[rows] &= np.abs(errors[rows]) > _own_error(errors, z, y, rows, least)
     wild = unshared(np.abs(errors), doubtful, z, sequential)
     return wild & ~_at_one_edge(wild, z)
 
 
-def _sparseness(z: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The distance from `rows` to their fourth nearest neighbours, over that of a typical row."""
-    tree, rank = KDTree(z), [min(5, len(z))]
-    typical = np.median(tree.query(z[:: len(z) // 200 + 1], rank)[0])
-    return tree.query(z[rows], rank)[0][:, 0] / (typical + 1e-12)
+def _own_error(
+    errors: np.ndarray, z: np.ndarray, y: np.ndarray, rows: np.ndarray, least: float
+) -> np.ndarray:
+    """How large an error at each of `rows` may be the fit's own, since few other rows are near."""
+    tree, ranks = KDTree(z), [2, min(5, len(z))]
+    distance = tree.query(z[rows], ranks)[0]
+    typical = np.median(tree.query(z[:: len(z) // 200 + 1], ranks)[0], axis=0)
+    # Between rows, the error grows about as the cube of their spacing.
+    share = np.clip(least * (distance[:, 1:] / (typical[1] + 1e-12)) ** 3, least, 1)
+    # Away from them, it grows with the distance and with how far the response is from a straight line.
+    design, fitted = np.delete(np.c_[z, np.ones(len(z))], rows, 0), np.delete(y - errors, rows, 0)
+    curvature = _robust_scale(np.abs(fitted - design @ np.linalg.lstsq(design, fitted)[0]))
+    away = _BEND * curvature * (distance[:, :1] - typical[0])
+    return np.maximum(share * _robust_scale(np.abs(y - np.median(y, axis=0))), away)
 
 
 def _at_one_edge(wild: np.ndarray, z: np.ndarray) -> np.ndarray:
