@@ -9,7 +9,7 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import labelled, listing, numeric_table, paired_tables
+from bhmopt.tables import label_text, labelled, listing, numeric_table, paired_tables
 
 
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:
@@ -102,6 +102,38 @@ def residuals(
         edges = np.where((y - predicted)[wild] > 0, 0.98, 0.02)
         ax.plot(position[wild], edges, "rx", transform=ax.get_xaxis_transform(), label="suspect row")
     return _finish(ax, along or f"Predicted {output}", f"Measured − predicted {output}")
+
+
+def trajectory(
+    learned: Any,
+    log: Any,
+    name: str | None = None,
+    *,
+    run: Any = None,
+    level: float = 0.9,
+    ax: Any = None,
+    **options: Any,
+) -> Any:
+    """A hybrid system's band for one measurement or state, with the readings, over one run of `log`.
+
+    By default it is the first measurement in the first run. `options`, such as `warm_up=`, go to `predict`.
+    """
+    if not hasattr(learned, "physics"):
+        raise ModelError(f"trajectory needs a bo.HybridSystem, not {type(learned).__name__}.")
+    system = learned.physics
+    name = _one_of(name, dict.fromkeys([*system.measurements, *system.states]), "measurements and states")
+    prediction = learned.predict(log, **{"states": name not in system.measurements} | options)
+    rows, label = prediction.X, None if run is None else label_text(run)
+    chosen = np.flatnonzero(rows["run"] == _one_of(label, rows["run"].unique().tolist(), "runs"))
+    chosen = chosen[np.argsort(rows["time"].to_numpy()[chosen])]
+    time, ax = rows["time"].iloc[chosen], _axes(ax)
+    lower, upper = (bound[name].iloc[chosen] for bound in prediction.interval(level))
+    ax.fill_between(time, lower, upper, color="C0", alpha=0.25, lw=0, label=f"{level:.0%} interval")
+    ax.plot(time, prediction.mean[name].iloc[chosen], color="C0", label="mean")
+    if name in rows:
+        ax.plot(time, rows[name].iloc[chosen], "k.", markersize=3, label="observed")
+    _draw_near_limits(ax, system.states.get(system.measured_states.get(name, name)))
+    return _finish(ax, "Time", name)
 
 
 def calibration_curve(validation: Any, *, output: str | None = None, ax: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,21 @@ from tqdm.auto import tqdm
 
 from bhmopt.checks import whole_number
 from bhmopt.display import Report
+from bhmopt.dynamics.stamps import read_stamps
+from bhmopt.dynamics.system import System
 from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.learning.calibration.gp_fit import fit_gp
 from bhmopt.learning.calibration.hybrid_fit import calibrate
+from bhmopt.learning.identification.trials import LogTrials
 from bhmopt.learning.networks.fit import fit_affine, fit_bnn
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.prediction import check_level
-from bhmopt.tables import listing, named_table, paired_tables
+from bhmopt.predictors.prediction import Prediction, check_level
+from bhmopt.tables import labelled, listing, named_table, split_column, training_rows
 
 Fitter = Callable[[pd.DataFrame, pd.DataFrame], Predictor]
 #: A change in RMSE or CRPS counts if it is this large, and larger than its standard error over the folds.
 LEAST_CHANGE = 0.05
-_RUN = "(run)"
-_GP_OPTIONS = ("input_bounds", "kernel", "noise_sd", "positive", "units")
+_GP_OPTIONS = ("input_bounds", "kernel", "noise_sd", "positive", "robust", "units")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -62,7 +64,8 @@ def cross_validate(
     """Fit each model without one fold of the rows, score it on that fold, and say what the learning adds.
 
     With a `glass_box` the models are the calibrated glass box, a GP and the hybrid model. Without one they
-    are the affine fit and the network.
+    are the affine fit and the network. `cross_validate(system, log, ...)` compares the plain fit of a
+    `bo.System` with its hybrid, on free runs.
 
     Args:
         glass_box: As for `bo.calibrate`.
@@ -72,28 +75,100 @@ def cross_validate(
         folds: How many folds. With fewer runs or rows than this, each is left out in turn.
         forward: Train only on earlier folds, as a forecast must. The first fold is then never scored.
         level: The probability of the central intervals whose coverage is counted.
-        options: Passed to `bo.calibrate` (`priors=` is needed) or to `bo.fit_bnn`.
+        options: Passed to `bo.calibrate` (`priors=` is needed), to `bo.fit_bnn` or to `bo.identify`. For a
+            system, `warm_up=` and `steps=` go to `predict`.
     """
     check_level(level)
     whole_number(folds, "folds", least=2)
-    fitters = _fitters(glass_box, models, seed, options)
-    X, Y, groups = _tables(X, Y, runs, allow_missing=glass_box is not None or models is not None)
-    if groups.max() == 0:
+    trials: _TableTrials | LogTrials
+    if isinstance(glass_box, System):
+        # With the inputs and the measurements in two tables, as for any other glass box.
+        log, readings = named_table(X, "X"), named_table(Y, "Y")
+        X, Y, glass_box = glass_box, log.assign(**dict(readings.items())), None
+    if not isinstance(X, System):
+        trials = _TableTrials.of(X, Y, runs, glass_box, models, seed, options)
+    elif glass_box is None and models is None:
+        trials = LogTrials.of(X, Y, runs, seed, options)
+        forward = forward or trials.is_one_run
+    else:
+        raise ModelError("A system is compared with its own plain fit, so leave out glass_box= and models=.")
+    count = trials.groups.max() + 1
+    if count == 1:
         raise DataError(
             "There is only one run or row, so nothing can be left out. Leave out runs=, or add data."
         )
-    fold_of = groups * min(folds, groups.max() + 1) // (groups.max() + 1)
+    fold_of = trials.groups * min(folds, count) // count
 
     parts = []
-    jobs = [(fold, name) for fold in range(int(forward), fold_of.max() + 1) for name in fitters]
+    jobs = [(fold, name) for fold in range(int(forward), fold_of.max() + 1) for name in trials.models]
     for fold, name in tqdm(jobs, desc="Validating", disable=None, leave=False):
         train, test = (fold_of < fold if forward else fold_of != fold), fold_of == fold
         try:
-            scored = _scored(fitters[name](X[train], Y[train]), X[test], Y[test])
+            scored = _scored(*trials.predict(name, train, test))
         except BhmoptError as error:
             raise type(error)(f"In fold {fold + 1}, with the model {name!r}: {error}") from error
         parts.append(scored.assign(model=name, fold=fold + 1))
-    return _summary(pd.concat(parts, ignore_index=True), list(fitters), list(Y.columns), level)
+    return _summary(pd.concat(parts, ignore_index=True), list(trials.models), trials.outputs, level)
+
+
+@dataclass(frozen=True, eq=False)
+class _TableTrials:
+    """Fits to some rows of a table, and predictions of others."""
+
+    X: pd.DataFrame
+    Y: pd.DataFrame
+    #: Each row's run or position, numbered from 0 in order of appearance.
+    groups: np.ndarray
+    models: Mapping[str, Callable[..., Predictor]]
+    #: Options with a value for each row, which are cut to the rows of each fit.
+    by_row: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, X: Any, Y: Any, runs: Any, glass_box: Any, models: Any, seed: int, options: dict[str, Any]
+    ) -> Self:
+        fitters = _fitters(glass_box, models, seed, options)
+        X, stamps = split_column(X, options.get("time"), "time", "X")
+        rows = training_rows(
+            X, Y, runs=runs, allow_missing_outputs=glass_box is not None or models is not None
+        )
+        given = {} if stamps is None else {"time": stamps}
+        given |= {name: options[name] for name in ["noise_sd"] if name in options}
+        by_row = {name: _rows_of(value, rows.positions, len(X)) for name, value in given.items()}
+        groups = np.arange(len(rows.x)) if rows.runs is None else rows.runs
+        if rows.runs is not None and models is None:
+            by_row["runs"] = np.array(rows.run_labels)[rows.runs]
+        elif rows.runs is None and stamps is not None:
+            groups = np.unique(read_stamps(stamps.iloc[rows.positions], "X")[0], return_inverse=True)[1]
+        table = labelled(rows.x, rows.levels)
+        table.attrs = {name: mark for name, mark in X.attrs.items() if name == "time_order"}
+        return cls(table, rows.y, groups, fitters, by_row)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.Y.columns)
+
+    def predict(self, model: str, train: np.ndarray, test: np.ndarray) -> tuple[Prediction, pd.DataFrame]:
+        options = {
+            name: _rows_of(value, np.flatnonzero(train), len(train)) for name, value in self.by_row.items()
+        }
+        if model == "affine":
+            options.pop("noise_sd", None)
+        predictor = self.models[model](self.X[train], self.Y[train], **options)
+        if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(self.outputs):
+            raise ModelError(f"fit(X, Y) must return a predictor of {listing(self.outputs)}.")
+        return predictor.predict(self.X[test]), self.Y[test]
+
+
+def _rows_of(value: Any, positions: np.ndarray, rows: int) -> Any:
+    """An option at some rows of its table, if it has a value for each, or holds such values by name."""
+    if isinstance(value, Mapping):
+        return {name: _rows_of(each, positions, rows) for name, each in value.items()}
+    if np.shape(value)[:1] != (rows,):
+        return value
+    return (
+        value.iloc[positions] if isinstance(value, pd.Series | pd.DataFrame) else np.asarray(value)[positions]
+    )
 
 
 def _fitters(
@@ -110,42 +185,18 @@ def _fitters(
     if glass_box is None:
         shared = {name: options[name] for name in ("positive", "units") if name in options}
         return {"affine": partial(fit_affine, **shared), "network": partial(fit_bnn, seed=seed, **options)}
+    if "time" in options:
+        raise ModelError("time= is for networks and systems. With a glass box, sort the rows by time.")
     hybrid = partial(calibrate, glass_box, seed=seed, **options)
     gp = partial(fit_gp, seed=seed, **{name: options[name] for name in _GP_OPTIONS if name in options})
     return {"glass box": partial(hybrid, discrepancy=False), "GP": gp, "hybrid": hybrid}
 
 
-def _tables(X: Any, Y: Any, runs: Any, allow_missing: bool) -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
-    """Clean tables, and each row's run or position, numbered from 0 in order of appearance."""
-    if runs is None:
-        X, Y = paired_tables(X, Y, allow_missing_outputs=allow_missing)
-        return X, Y, np.arange(len(X))
-    X = named_table(X, "X")
-    if isinstance(runs, str):
-        if runs.strip() not in X.columns:
-            raise DataError(f"runs names the column {runs!r}, but X has {listing(X.columns)}.")
-        runs = X.pop(runs.strip())
-    if np.shape(runs) != (len(X),) or (isinstance(runs, pd.Series) and not runs.index.equals(X.index)):
-        raise DataError(
-            f"runs must be a column of X, or hold a label for each of its {len(X)} rows, in order."
-        )
-    codes = pd.factorize(
-        pd.Series(runs).map(lambda run: (run.strip() or None) if isinstance(run, str) else run)
-    )[0]
-    # As a column, the labels lose the same empty rows as the inputs.
-    X[_RUN] = np.where(codes < 0, np.nan, codes)
-    X, Y = paired_tables(X, Y, allow_missing_outputs=allow_missing)
-    return X.drop(columns=_RUN), Y, pd.factorize(X[_RUN])[0]
-
-
-def _scored(predictor: Predictor, X: pd.DataFrame, Y: pd.DataFrame) -> pd.DataFrame:
-    if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(Y.columns):
-        raise ModelError(f"fit(X, Y) must return a predictor of {listing(Y.columns)}.")
-    prediction = predictor.predict(X)
+def _scored(prediction: Prediction, Y: pd.DataFrame) -> pd.DataFrame:
     tables = {"observed": Y, "mean": prediction.mean, "std": prediction.std}
     tables |= {"cdf": prediction.cdf(Y), "crps": prediction.crps(Y)}
     columns = {name: table[Y.columns].to_numpy().ravel() for name, table in tables.items()}
-    labels = {"row": X.index.repeat(Y.shape[1]).to_flat_index(), "output": np.tile(Y.columns, len(Y))}
+    labels = {"row": Y.index.repeat(Y.shape[1]).to_flat_index(), "output": np.tile(Y.columns, len(Y))}
     return pd.DataFrame(labels | columns).dropna(subset="observed")
 
 

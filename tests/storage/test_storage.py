@@ -13,6 +13,7 @@ import pytest
 
 import bhmopt as bo
 from bhmopt import storage
+from bhmopt.dynamics.hybrid.batch import Batch
 from tests.mixtures import mixture
 from tests.storage.saved_models import decision, predictors, summary
 
@@ -77,6 +78,7 @@ def test_version_1_files_still_load(kind):
 
 def test_every_predictor_class_is_covered(made):
     own = {kind for kind in bo.Predictor.__subclasses__() if kind.__module__.startswith("bhmopt.")}
+    own.remove(Batch)  # its inputs are a profile, and it is saved in the tests of identification
     assert {type(predictor) for predictor in made.values()} == own
 
 

@@ -103,3 +103,26 @@ class Coefficients:
         return FilterConstants(
             self.parameters, self.weights, *variances, 1 / self.disturbance_time, outage, np.array([gate])
         )
+
+
+@stored("Uncertainty", "seen unseen leading read")
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """Square roots of covariances of the parameters, the weights and each state's mean start.
+
+    Their columns come in the order of their effect on the states.
+    """
+
+    #: The posterior's, and what is added for errors that move hidden states but no sensor.
+    seen: np.ndarray
+    unseen: np.ndarray
+    #: A few columns that stand for the sum of both in a controller.
+    leading: np.ndarray
+    #: Whether each sensor had readings in the fit.
+    read: np.ndarray
+
+    def given(self, initial: InitialStates) -> Self:
+        """Without the learned starts that `initial` replaces."""
+        kept = np.ones((len(self.seen), 1))
+        kept[-len(initial.kinds) :, 0] = [kind == "learned" for kind in initial.kinds]
+        return type(self)(kept * self.seen, kept * self.unseen, kept * self.leading, self.read)

@@ -75,11 +75,10 @@ class FilterPass:
     def slopes_at(self, points: np.ndarray | slice) -> FilterSlopes:
         return self.equations.filter.slopes(self.carries[points], self.timeline.at(points), self.constants)
 
-    def sample(self, count: int) -> tuple[np.ndarray, np.ndarray, FilterRows]:
-        """The filtered states, errors and rows of up to `count` points, evenly spread."""
+    def sample(self, count: int) -> tuple[FilterSlopes, FilterRows]:
+        """Up to `count` points, evenly spread."""
         points = np.unique(np.linspace(0, len(self.timeline) - 1, count).astype(int))
-        slopes, states = self.slopes_at(points), self.equations.filter.states
-        return slopes.estimate[:, :states, 0], slopes.errors[..., 0], self.timeline.at(points)
+        return self.slopes_at(points), self.timeline.at(points)
 
     def sensitivities(self) -> Iterator[tuple[slice, Sensitivities, np.ndarray]]:
         """For consecutive slices of the points, also with the state's slopes on arriving at each."""
@@ -138,7 +137,8 @@ class FilterPass:
         equations, coefficients = self.equations, self.coefficients
         if not equations.substeps:
             return equations, True
-        states, errors, rows = self.sample(400)
+        slopes, rows = self.sample(400)
+        states, errors = slopes.estimate[:, : equations.filter.states, 0], slopes.errors[..., 0]
         direct = np.hstack([np.tile(coefficients.parameters, (len(states), 1)), errors])
         finite = np.isfinite(np.hstack([states, errors])).all(axis=1)
         # A step's error must be small beside the best sensor's noise, taken as a share of its signal.

@@ -28,7 +28,7 @@ class InitialStates:
     kinds: tuple[str, ...]
     #: The column or the measurement, for those two kinds.
     sources: tuple[str, ...]
-    #: For those two kinds, `mean` serves where a run has no value. For a reading, so does `sd`.
+    #: For those two kinds, `mean` is the average over the fitted runs.
     mean: np.ndarray
     sd: np.ndarray
 
@@ -52,7 +52,6 @@ class InitialStates:
             if isinstance(given, str):
                 sd[i] *= kinds[i] == "column"
                 kinds[i], sources[i] = "column", given.strip()
-                mean[i] = system.parameters.get(sources[i], math.nan)
             else:
                 kinds[i], sources[i] = "given", ""
                 mean[i], sd[i] = _moments(name, given)
@@ -66,6 +65,8 @@ class InitialStates:
         for i in self.of_kind("column"):
             if self.sources[i] in timeline.log.table:
                 mean[:, i] = timeline.first_values(self.sources[i])
+            else:
+                mean[:, i] = system.parameters[self.sources[i]]
             for run in np.flatnonzero(np.isnan(mean[:, i]))[:1]:
                 raise DataError(
                     f"{list(system.states)[i]!r} starts at the column {self.sources[i]!r}, which has no "

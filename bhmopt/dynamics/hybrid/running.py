@@ -7,7 +7,7 @@ import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.dynamics.formulas import selected, substituted
-from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
+from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, RateErrors
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import Formula
@@ -25,9 +25,9 @@ def estimated_names(equations: HybridEquations, directions: int) -> tuple[str, .
 
 def running_system(equations: HybridEquations, coefficients: Coefficients, directions: np.ndarray) -> System:
     """The learned model, with parameters for disturbances, offsets and the posterior's `directions`."""
-    physics, errors, count = equations.physics, equations.errors, len(equations.learned)
+    errors, count = equations.errors, len(equations.learned)
+    physics = with_added_errors(equations.physics, errors)
     estimated = estimated_names(equations, directions.shape[1])
-    added = {name: f"error[{name}]" for name in errors.targets if name in physics.states}
     weights = np.vstack([coefficients.weights, directions[count : count + len(coefficients.weights)].T])
     matrices = errors.matrix(weights)
     least = np.where(np.arange(len(matrices)) == 0, _NEGLIGIBLE_MEAN, _NEGLIGIBLE_SPREAD)[:, None, None]
@@ -42,44 +42,48 @@ def running_system(equations: HybridEquations, coefficients: Coefficients, direc
             change = _combination(slopes, normals[1:])
             sure = np.linalg.norm(slopes) < 2 * abs(mode)
             results[name] = values[name] * pyo.exp(change / mode) if sure else values[name] + change
-        for i, name in enumerate(errors.targets):
+        for i, name in enumerate(error_names(physics, errors)):
             error = sum(
                 z * _combination(matrix[i], features) for z, matrix in zip(normals, matrices, strict=True)
             )
             if i < errors.disturbed:
                 error += values[estimated[i]] + values[estimated[errors.disturbed + i]]
-            if name in added:
-                results[added[name]] = error
-            else:
-                value = results.get(name, values[name])
-                results[name] = value * pyo.exp(error) if errors.relative[i] else value + error
+            value = results.get(name, values[name])
+            results[name] = value * pyo.exp(error) if errors.relative[i] else value + error
         return results
 
     # A name that starts with a null character cannot be one of the user's.
     features = selected(errors.features, {f"\0{name}": name for name in errors.features.results})
     formula = substituted(Formula.trace(held, [*physics.names, *estimated, *features.results]), features)
     defaults = dict(zip(equations.learned, coefficients.parameters.tolist(), strict=True))
-    defaults |= dict.fromkeys([*added.values(), *estimated], 0.0)
-    return physics.with_formula(_with_added(physics.formula, added), defaults, held=formula)
+    defaults |= dict.fromkeys(estimated, 0.0)
+    return physics.with_formula(physics.formula, defaults, held=formula)
 
 
 def _combination(coefficients: np.ndarray, terms: Sequence[Any]) -> Any:
     return sum(c * term for c, term in zip(coefficients.tolist(), terms, strict=True) if c)
 
 
-def _with_added(formula: Formula, added: dict[str, str]) -> Formula:
-    """`formula` with an argument added to some of its results."""
-    steps, results = list(formula.steps), dict(formula.results)
-    for result, argument in added.items():
-        steps += [("argument", argument), ("add", results[result], len(steps))]
-        results[result] = len(steps) - 1
-    return Formula(tuple(steps), results)
+def error_names(system: System, errors: RateErrors) -> list[str]:
+    """The parameter of `with_added_errors` that each error changes."""
+    return [f"error[{name}]" if name in system.states else name for name in errors.targets]
+
+
+def with_added_errors(physics: System, errors: RateErrors) -> System:
+    """`physics` with a parameter added to each rate that has an error."""
+    steps, results, added = list(physics.formula.steps), dict(physics.formula.results), {}
+    for state, name in zip(errors.targets, error_names(physics, errors), strict=True):
+        if state in physics.states:
+            steps += [("argument", name), ("add", results[state], len(steps))]
+            results[state], added[name] = len(steps) - 1, 0.0
+    return physics.with_formula(Formula(tuple(steps), results), added)
 
 
 def running_noise(
-    equations: HybridEquations, coefficients: Coefficients, factor: np.ndarray, leading: int, period: float
+    equations: HybridEquations, coefficients: Coefficients, directions: np.ndarray, period: float
 ) -> NoiseModel:
-    """`factor` is the posterior's, and `period` the interval of the log that the noise was learned from."""
+    """`period` is the interval of the log that the noise was learned from."""
+    leading = directions.shape[1]
     dt, n, times = equations.physics.dt, len(equations.physics.states), coefficients.disturbance_time
     # A disturbance that was seen to change within dt acts through its average over dt.
     lags = np.arange(max(round(dt / period), 1))
@@ -87,8 +91,8 @@ def running_noise(
     variance, persistence = coefficients.disturbance_sd**2 * correlation, np.exp(-dt / times)
     constant = np.ones(len(times) + leading)
     own = np.concatenate([coefficients.initial.sd**2, variance, coefficients.offset_sd**2, np.zeros(leading)])
-    shared = np.zeros((len(own), factor.shape[1]))
-    shared[:n], shared[len(own) - leading :] = factor[-n:], np.eye(leading, factor.shape[1])
+    shared = np.zeros((len(own), leading))
+    shared[:n], shared[len(own) - leading :] = directions[-n:], np.eye(leading)
     return NoiseModel(
         coefficients.sensor_sd,
         np.zeros((n, n)),

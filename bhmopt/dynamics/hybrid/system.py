@@ -1,16 +1,17 @@
 """What `bo.identify` returns."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bhmopt.checks import whole_number
+from bhmopt.checks import by_name, whole_number
 from bhmopt.display import Report
-from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
+from bhmopt.dynamics.hybrid.batch import build_batch
+from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, Uncertainty
 from bhmopt.dynamics.hybrid.filtering import FilterPass
 from bhmopt.dynamics.hybrid.forecast import as_prediction, forecast
 from bhmopt.dynamics.hybrid.initial import InitialStates
@@ -20,14 +21,18 @@ from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, wild_starts
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, FitError
+from bhmopt.errors import DataError, FitError, LimitError, ModelError
 from bhmopt.predictors.assessment.report import FitReport
+from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.storage import Saveable, stored
-from bhmopt.tables import listing
+from bhmopt.tables import label_text, listing
+
+#: A batch's block holds a few dozen paths, and its covariance grows as the square of their length.
+_MOST_STEPS = 500
 
 
-@stored("HybridSystem", "equations coefficients factor leading samples findings period time runs")
+@stored("HybridSystem", "equations coefficients uncertainty samples findings input_ranges period time runs")
 @dataclass(frozen=True, repr=False, eq=False)
 class HybridSystem(Report, Saveable):
     """A system with its parameters, the error in its rates and its noise, as `bo.identify` learns them."""
@@ -35,12 +40,11 @@ class HybridSystem(Report, Saveable):
     equations: HybridEquations
     #: The posterior's mode.
     coefficients: Coefficients
-    #: A square root of the posterior covariance of the parameters, the weights and the mean start, with its
-    #: columns in the order of their effect. The first few, times `leading`, stand for all in a controller.
-    factor: np.ndarray
-    leading: np.ndarray
+    uncertainty: Uncertainty
     samples: np.ndarray
     findings: FitReport
+    #: The lowest and highest value that each input is expected to take.
+    input_ranges: np.ndarray
     #: The usual interval of the log, and its columns of times and runs.
     period: float
     time: str | None
@@ -57,13 +61,12 @@ class HybridSystem(Report, Saveable):
     @cached_property
     def system(self) -> System:
         """The learned model. What a controller goes on estimating is a parameter, with the default 0."""
-        directions = self.factor[:, : len(self.leading)] * self.leading
-        return running_system(self.equations, self.coefficients, directions)
+        return running_system(self.equations, self.coefficients, self.uncertainty.leading)
 
     @cached_property
     def noise(self) -> NoiseModel:
         """The sensors' noise, and how the estimated parameters of `system` vary."""
-        return running_noise(self.equations, self.coefficients, self.factor, len(self.leading), self.period)
+        return running_noise(self.equations, self.coefficients, self.uncertainty.leading, self.period)
 
     @property
     def draws(self) -> pd.DataFrame:
@@ -101,7 +104,7 @@ class HybridSystem(Report, Saveable):
         warm_up = whole_number(warm_up, "warm_up", least=0)
         steps = None if steps is None else whole_number(steps, "steps", least=0)
         system, starts = self.physics, self.coefficients.initial.updated(self.physics, initial)
-        timeline = self.read(log, starts, time=time, runs=runs)
+        timeline = self._read(log, starts, time=time, runs=runs)
         if (warm_up > 1 or steps is not None) and not timeline.rows.used.any():
             raise DataError(f"log has no reading of {listing(system.measurements)} to predict from.")
         rows = np.arange(len(timeline.points))
@@ -111,7 +114,7 @@ class HybridSystem(Report, Saveable):
         else:
             origins = np.minimum(np.maximum(rows - steps, first + max(warm_up - 1, 0)), rows)
         filtered = self._filtered(timeline, starts)
-        found = forecast(filtered, self._factor_for(starts), timeline.points[origins], timeline.points)
+        found = forecast(filtered, self.uncertainty.given(starts), timeline.points[origins], timeline.points)
 
         n, order = len(system.states), np.argsort(timeline.log.rows)
         mean, learned, own = (part[order, :n] if states else part[order, n:] for part in found)
@@ -123,9 +126,63 @@ class HybridSystem(Report, Saveable):
             )
         table = pd.DataFrame(mean, index, list(system.states if states else system.measurements))
         sensors = np.zeros(n) if states else self.coefficients.sensor_sd**2
-        return as_prediction(table, learned, own, sensors, noise and not states)
+        read = timeline.log
+        labels = np.array([label_text(label) for label in read.labels])[read.run]
+        given = read.table.assign(run=labels, time=read.time).iloc[order]
+        return as_prediction(given, table, learned, own, sensors, noise and not states)
 
-    def read(self, log: Any, starts: InitialStates, *, time: Any = None, runs: Any = None) -> Timeline:
+    def batch(
+        self,
+        steps: int,
+        *,
+        outputs: str | Sequence[str] | None = None,
+        at: Iterable[int] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, float] | None = None,
+    ) -> Predictor:
+        """A new run of `steps` steps as a predictor, for `bo.UncertainBlock`.
+
+        Its inputs are each input in each step, as "Q1[0]", and any column that a state starts from. Its
+        outputs, as "TH[5]", are jointly normal.
+
+        Args:
+            outputs: States, or measurements with their noise. By default, every state.
+            at: The steps after which they are wanted. By default, every step.
+            initial: Other starts than those of the fit. A name that is no parameter becomes an input.
+            parameters: Values of the parameters that are not learned.
+        """
+        steps, physics = whole_number(steps, "steps", least=1), self.physics
+        if steps > _MOST_STEPS:
+            raise LimitError(
+                f"A batch has at most {_MOST_STEPS} steps. Identify with a longer dt, or take fewer."
+            )
+        known = dict.fromkeys([*physics.states, *physics.measurements])
+        names = list(
+            physics.states if outputs is None else [outputs] if isinstance(outputs, str) else outputs
+        )
+        if not names or any(name not in known for name in names):
+            raise ModelError(f"outputs must be names from {listing(known)}, not {outputs!r}.")
+        times = (
+            range(1, steps + 1) if at is None else np.atleast_1d(at if np.isscalar(at) else list(at)).tolist()
+        )
+        times = sorted({whole_number(step, "Each step in at", least=1, most=steps) for step in times})
+        if not times:
+            raise ModelError("at must hold at least one step.")
+        free = [name for name in physics.parameters if name not in self.equations.learned]
+        physics = physics.with_parameters(
+            by_name({} if parameters is None else parameters, "parameters", free)
+        )
+        starts = self.coefficients.initial.updated(physics, initial)
+        equations, coefficients = (
+            replace(self.equations, physics=physics),
+            replace(self.coefficients, initial=starts),
+        )
+        wanted = [(name, step) for name in dict.fromkeys(names) for step in times]
+        return build_batch(
+            equations, coefficients, self.uncertainty.given(starts), self.input_ranges, wanted, steps
+        )
+
+    def _read(self, log: Any, starts: InitialStates, *, time: Any = None, runs: Any = None) -> Timeline:
         present = [*column_names(log), *map(str, getattr(getattr(log, "index", None), "names", ()))]
         time, runs = (
             own if given is None and own is not None and own.strip() in present else given
@@ -135,12 +192,6 @@ class HybridSystem(Report, Saveable):
         return read_timeline(
             self.physics, log, time=time, runs=runs, learned=self.equations.learned, extra=extra
         )
-
-    def _factor_for(self, starts: InitialStates) -> np.ndarray:
-        """The posterior's factor, without the learned starts that `starts` replaces."""
-        factor = self.factor.copy()
-        factor[-len(starts.kinds) :] *= np.array([[kind == "learned"] for kind in starts.kinds])
-        return factor
 
     def _filtered(self, timeline: Timeline, starts: InitialStates) -> FilterPass:
         """A pass without wild readings, and with as many integration steps as this log needs."""

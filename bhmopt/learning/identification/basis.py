@@ -8,10 +8,11 @@ import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.dynamics.hybrid.equations import RateErrors
+from bhmopt.dynamics.model import columns_of
 from bhmopt.dynamics.system import System
 from bhmopt.errors import LimitError
 from bhmopt.expressions import Formula
-from bhmopt.learning.identification.scales import Scales
+from bhmopt.learning.identification.scales import NEGLIGIBLE, Scales
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.scenarios.quadrature import spread_points
 
@@ -19,10 +20,14 @@ from bhmopt.scenarios.quadrature import spread_points
 _SINES, _FEW_SINES = 10, 3
 #: Each range is scaled to ±0.5, and saturates at ±_SATURATION, short of where the sines vanish.
 _SATURATION, _BOUNDARY = 0.9, 1.2
-#: The Matérn 3/2 length scale: half a range.
-_LENGTH = 0.5
+#: The Matérn 3/2 length scale. At a whole range, smooth errors are the cheapest to learn.
+_LENGTH = 1.0
 #: Radial functions of all the variables together, for errors that no sum of one-variable terms describes.
 _CENTRES = 24
+#: Their width is this share of a range, for each dimension's worth of distance.
+_RADIAL_LENGTH = 0.25
+#: At the prior's median scale of 0.1, each gain of the physics may be wrong by 30%.
+_GAIN_ERROR = 3.0
 #: A named parameter may be wrong by a factor of e², if the data say so.
 _NAMED_SIZE = 2.0
 #: The posterior is a dense matrix, factorised at every iteration.
@@ -61,7 +66,9 @@ class ErrorPrior:
             relative.append(bool(own[1]))
         return cls(RateErrors.unrepeatable(tuple(names), tuple(relative)), np.array(sizes))
 
-    def with_repeatable(self, system: System, scales: Scales, varying: Mapping[str, Prior]) -> Self:
+    def with_repeatable(
+        self, system: System, scales: Scales, varying: Mapping[str, Prior], learned: Sequence[str]
+    ) -> Self:
         """These errors with a Gaussian process in each, and one more in each of the `varying` parameters."""
         more = [_prior_size(prior) for prior in varying.values()]
         targets = (*self.errors.targets, *varying)
@@ -70,7 +77,9 @@ class ErrorPrior:
         groups = [
             (error, keys, amplitudes)
             for error, (name, size) in enumerate(zip(targets, sizes, strict=True))
-            for keys, amplitudes in basis.groups(system.names.index(name), size, name not in varying)
+            for keys, amplitudes in basis.groups(
+                system.names.index(name), size, name not in varying, name in learned
+            )
         ]
         keys = [key for _, own, _ in groups for key in own]
         if len(keys) > MOST_WEIGHTS:
@@ -106,31 +115,36 @@ class _Basis:
 
     def __init__(self, system: System, scales: Scales) -> None:
         self.system, self.scales = system, scales
-        self.variables = np.flatnonzero(scales.width > 0).tolist()
-        # Anything that moves a rate by less than rounding error is not in its equation.
+        self.variables = np.setdiff1d(
+            np.flatnonzero(scales.width > 0), np.flatnonzero(~scales.observable)
+        ).tolist()
         self.effects = scales.slopes * scales.width / np.sqrt(12)
-        self.involved = self.effects > 1e-9 * scales.rates[:, None]
+        self.involved = self.effects > NEGLIGIBLE * scales.rates[:, None]
         self.involved[:, : len(scales.rates)] |= np.eye(len(scales.rates), dtype=bool)
         points = ((scales.values - scales.centre)[:, self.variables]) / scales.width[self.variables]
         self.centres = _farthest_points(points, _CENTRES)
-        self.length = _LENGTH / 2 * np.sqrt(len(self.variables))
+        self.length = _RADIAL_LENGTH * np.sqrt(len(self.variables))
         radial = np.exp(-np.sum((points[:, None] - self.centres) ** 2, axis=2) / (2 * self.length**2))
         self.radial_size = np.sqrt(np.mean(np.sum(radial**2, axis=1)))
 
-    def groups(self, target: int, size: float, full: bool) -> Iterator[tuple[list[Any], np.ndarray]]:
+    def groups(
+        self, target: int, size: float, full: bool, learned: bool
+    ) -> Iterator[tuple[list[Any], np.ndarray]]:
         """The features, and their amplitudes, of each group in the error of the name at `target`."""
         additive, inputs = target < len(self.involved), self.system.input_columns
-        rows = [target] if additive else self.scales.slopes[:, target] > 0
+        rows = [target] if additive else (self.scales.slopes[:, target] > 0) & self.scales.observable
         involved = self.involved[rows].any(axis=0)
+        if not learned:
+            yield [("constant", 0)], np.array([size])
         for v in self.variables:
             if v != target or additive:
                 count = _SINES if involved[v] else _FEW_SINES * (full and inputs.start <= v < inputs.stop)
                 amplitude = max(size, self.effects[target, v]) if additive else size
                 if count:
                     yield [("sine", v, j) for j in range(1, count + 1)], amplitude * _spectrum(count)
-        if additive and len(linear := np.flatnonzero(self.effects[target] * involved)):
+        if additive and (linear := [v for v in self.variables if involved[v] and self.effects[target, v]]):
             # Every gain may be wrong by a share of itself, and that error grows without end beyond the data.
-            yield [("linear", v) for v in linear], 3 * np.sqrt(12) * self.effects[target, linear]
+            yield [("linear", v) for v in linear], _GAIN_ERROR * np.sqrt(12) * self.effects[target, linear]
         if full and len(self.variables) > 1:
             count = len(self.centres)
             yield [("radial", c) for c in range(count)], np.full(count, size / self.radial_size)
@@ -146,6 +160,8 @@ class _Basis:
             angles = {v: (value + _BOUNDARY) * (np.pi / 2 / _BOUNDARY) for v, value in bounded.items()}
 
             def feature(kind: str, which: int, harmonic: int = 0) -> Any:
+                if kind == "constant":
+                    return 1.0
                 if kind == "radial":
                     pairs = zip(scaled.values(), self.centres[which].tolist(), strict=True)
                     return pyo.exp(sum((value - at) ** 2 for value, at in pairs) * (-0.5 / self.length**2))
@@ -153,7 +169,15 @@ class _Basis:
 
             return {str(position): feature(*key) for position, key in enumerate(keys)}
 
-        return Formula.trace(features, names)
+        # With no mean over the log, the features leave a parameter its meaning: its average there.
+        raw = Formula.trace(features, names)
+        means = raw.evaluate(columns_of(scales.values, names))
+        steps, results = list(raw.steps), dict(raw.results)
+        for name, key in zip(results, keys, strict=True):
+            if key[0] != "constant":
+                steps += [("constant", -float(np.mean(means[name]))), ("add", results[name], len(steps))]
+                results[name] = len(steps) - 1
+        return Formula(tuple(steps), results)
 
 
 def _spectrum(count: int) -> np.ndarray:

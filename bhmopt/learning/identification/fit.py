@@ -17,6 +17,7 @@ from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, FitError, ModelError
 from bhmopt.learning.identification.findings import fit_report
 from bhmopt.learning.identification.laplace import Laplace
+from bhmopt.learning.identification.scales import input_ranges
 from bhmopt.learning.identification.search import Mode
 from bhmopt.learning.identification.stages import Stages
 from bhmopt.learning.posterior.priors import Prior, read_prior
@@ -50,7 +51,7 @@ def identify(
     """
     if not isinstance(system, System):
         raise ModelError(f"identify needs a bo.System, not {type(system).__name__}.")
-    rng = np.random.default_rng(whole_number(seed, "seed", least=0))
+    seed = whole_number(seed, "seed", least=0)
     learned = _read_priors(system, priors)
     names, varying = _doubtful(system, discrepancy, learned)
     starts = _read_initial(system, initial, learned)
@@ -64,23 +65,22 @@ def identify(
         first = stages.first(seed)
         mode = stages.with_errors(first, names, varying) if names else stages.plain(first)
         _check_fit(mode)
-        posterior = best = Laplace.at(mode)
+        posterior = best = Laplace(mode)
         if learned:
             plain = stages.plain(mode) if names else mode
             # An unstable plant may have no finite free run.
-            best = Laplace.at(stages.least_squares(plain)) if np.isfinite(plain.objective) else posterior
-        draws = posterior.draws(rng)
+            best = Laplace(stages.least_squares(plain)) if np.isfinite(plain.objective) else posterior
+        draws = posterior.draws(seed)
         report = fit_report(mode, best, draws, timeline)
-        factor, leading = posterior.factor(rng)
+        uncertainty = posterior.uncertainty()
     columns = [given if isinstance(given, str) else None for given in (time, runs)]
-    filtered = mode.trial.filtered
     return HybridSystem(
-        filtered.equations,
-        filtered.coefficients,
-        factor,
-        leading,
+        mode.posterior.equations,
+        posterior.coefficients(),
+        uncertainty,
         draws,
         report,
+        input_ranges(system, timeline),
         timeline.log.period,
         *columns,
     )

@@ -1,97 +1,143 @@
-"""The normal approximation to the posterior at its mode, in the user's units."""
+"""The normal approximation to the posterior at its mode."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from bhmopt.dynamics.hybrid.equations import Coefficients, Uncertainty
 from bhmopt.dynamics.hybrid.forecast import ahead
+from bhmopt.learning.identification.scales import input_ranges
 from bhmopt.learning.identification.search import Mode, inverse
 
 _DRAWS = 4000
-#: Directions are ranked by their effect this many steps ahead, a usual horizon, from this many points.
-_HORIZON, _PROBES = 20, 60
+#: Evidence sets the discrepancy's scales from the conditions that the log visited, so elsewhere the bands use
+#: at least this scale, which is the prior's median.
+_LEAST_SCALE = 0.1
+#: An error that no sensor could reveal leaves no evidence at all. It gets the scale of a badly wrong term:
+#: of one that is added to a rate, and of a parameter that varies.
+_UNSEEN_RATE_SCALE, _UNSEEN_PARAMETER_SCALE = 0.35, 0.7
+#: Effects are probed up to this many steps ahead, a usual horizon, from this many points of the log.
+_HORIZON, _PROBES = 20, 100
 #: A controller keeps the leading directions that hold this share of the effect, up to a number it can afford.
 _KEPT_SHARE, _MOST_KEPT = 0.9, 8
 
 
 @dataclass(frozen=True, eq=False)
 class Laplace:
+    """Its variables are the parameters, the weights and the mean start, with the rest integrated out."""
+
     mode: Mode
-    #: The data's Fisher information, and the posterior's covariance, of the mode's vector.
-    fisher: np.ndarray
-    covariance: np.ndarray
 
-    @classmethod
-    def at(cls, mode: Mode) -> Self:
-        posterior, trial, at = mode.posterior, mode.trial, mode.posterior.at
-        exact = np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time])
-        fisher = posterior.curvature(trial, posterior.differences(trial, exact)).fisher
-        precision = posterior.prior(trial.vector, _widened(mode.scales))[2]
-        return cls(mode, fisher, inverse(fisher + np.diag(precision)))
+    def coefficients(self) -> Coefficients:
+        """The mode's, with offsets that few runs found small drawn up towards their prior, as by one run."""
+        found, posterior = self.mode.trial.filtered.coefficients, self.mode.posterior
+        shortfall = np.maximum(posterior.medians.offset_sd / found.offset_sd, 1)
+        return replace(found, offset_sd=found.offset_sd * shortfall ** (1 / posterior.timeline.runs))
 
-    def draws(self, rng: np.random.Generator) -> np.ndarray:
+    def draws(self, seed: int) -> np.ndarray:
         """Of the parameters."""
         at = self.mode.posterior.at.parameters
-        steps = rng.standard_normal((_DRAWS // 2, len(at))) @ _root(self.covariance[np.ix_(at, at)]).T
+        normals = np.random.default_rng(seed).standard_normal((_DRAWS // 2, len(at)))
+        steps = normals @ _root(self._covariances[0][np.ix_(at, at)]).T
         return self.mode.posterior.parameters(self.mode.trial.vector[at] + np.vstack([steps, -steps]))[0]
 
     def information(self) -> np.ndarray:
         """What the data alone say of the parameters, with the starts and the noise unknown."""
-        posterior, vector = self.mode.posterior, self.mode.trial.vector
+        posterior, trial, fisher = self.mode.posterior, self.mode.trial, self._fisher
         count = len(posterior.at.parameters)
-        rest = self.fisher[count:, count:] + np.diag(posterior.prior(vector, self.mode.scales)[2][count:])
-        cross, slopes = self.fisher[:count, count:], posterior.parameters(vector[:count])[1]
-        return (self.fisher[:count, :count] - cross @ inverse(rest) @ cross.T) / np.outer(slopes, slopes)
+        rest = fisher[count:, count:] + np.diag(posterior.prior(trial, self.mode.scales)[2][count:])
+        cross, slopes = fisher[:count, count:], posterior.parameters(trial.vector[:count])[1]
+        return (fisher[:count, :count] - cross @ inverse(rest) @ cross.T) / np.outer(slopes, slopes)
 
-    def factor(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A square root of the covariance of the parameters, the weights and the mean start.
-
-        Its columns come in the order of their effect on the states. Also returns factors for the leading few,
-        by which they stand for all.
-        """
-        posterior, at = self.mode.posterior, self.mode.posterior.at
-        learned = posterior.medians.initial.of_kind("learned")
-        kept = np.concatenate([at.parameters, at.weights, at.start_means])
-        slopes = posterior.parameters(self.mode.trial.vector[at.parameters])[1]
-        units = np.concatenate([slopes, posterior.error_prior.amplitudes, posterior.start_width[learned]])
-        count = len(at.parameters) + len(at.weights)
-        factor = np.zeros((count + len(posterior.start_width), len(kept)))
-        factor[np.append(range(count), count + learned).astype(int)] = units[:, None] * _root(
-            self.covariance[np.ix_(kept, kept)]
+    def uncertainty(self) -> Uncertainty:
+        seen, unseen = (self._by_effect(_root(part))[0] for part in self._covariances)
+        both, variances = self._by_effect(_root(np.add(*self._covariances)))
+        shares = np.cumsum(variances) / (variances.sum() or 1)
+        count = min(int(np.searchsorted(shares, _KEPT_SHARE)) + 1, _MOST_KEPT) if variances.any() else 0
+        leading = both[:, :count] / np.sqrt(shares[count - 1 : count].sum() or 1)
+        return Uncertainty(
+            seen, unseen[:, unseen.any(axis=0)], leading, np.sum(self.mode.posterior.used, axis=0) > 0
         )
-        effects = self._probe_effects(rng, len(factor)) @ factor
-        variances, directions = np.linalg.eigh(effects.T @ effects)
-        if not variances.any():
-            return factor, np.ones(0)
-        shares = np.cumsum(variances[::-1]) / variances.sum()
-        leading = min(int(np.searchsorted(shares, _KEPT_SHARE)) + 1, _MOST_KEPT)
-        return factor @ directions[:, ::-1], np.full(leading, shares[leading - 1] ** -0.5)
 
+    def _by_effect(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`root` in the user's units, turned so that its effects on the states, also returned, descend."""
+        effects = self._probes[0] @ root
+        variances, directions = np.linalg.eigh(effects.T @ effects)
+        return self._units @ root @ directions[:, ::-1], variances[::-1]
+
+    @cached_property
+    def _fisher(self) -> np.ndarray:
+        return self.mode.posterior.curvature(self.mode.trial).fisher
+
+    def _covariance_with(self, least: np.ndarray | float) -> np.ndarray:
+        posterior, at = self.mode.posterior, self.mode.posterior.at
+        precision = posterior.prior(self.mode.trial, np.maximum(self.mode.scales, least))[2]
+        kept = np.concatenate([at.parameters, at.weights, at.start_means])
+        return inverse(self._fisher + np.diag(precision))[np.ix_(kept, kept)]
+
+    @cached_property
+    def _covariances(self) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior's, and more in the directions that move hidden states but no sensor."""
+        covariance, prior = self._covariance_with(_LEAST_SCALE), self.mode.posterior.error_prior
+        if not len(prior.groups):
+            return covariance, 0 * covariance
+        first = np.searchsorted(prior.groups, range(len(self.mode.scales)))
+        varying = prior.errors.weight_errors[first] >= prior.errors.disturbed
+        wide = self._covariance_with(np.where(varying, _UNSEEN_PARAMETER_SCALE, _UNSEEN_RATE_SCALE))
+        extra, (_, readings, variance) = _root(wide, covariance), self._probes
+        # The extra part is conditioned on leaving each probed reading within its noise.
+        seen = readings @ extra / np.sqrt(variance)[:, None]
+        return covariance, extra @ inverse(np.eye(len(extra)) + seen.T @ seen) @ extra.T
+
+    @cached_property
+    def _units(self) -> np.ndarray:
+        """The slopes of the parameters, the weights and every state's mean start, in the variables."""
+        posterior = self.mode.posterior
+        slopes = posterior.parameters(self.mode.trial.vector[posterior.at.parameters])[1]
+        units = np.diag(np.concatenate([slopes, posterior.error_prior.amplitudes, posterior.start_width]))
+        count = len(units) - len(posterior.start_width)
+        return units[:, [*range(count), *(count + posterior.medians.initial.of_kind("learned"))]]
+
+    @cached_property
     @np.errstate(all="ignore")
-    def _probe_effects(self, rng: np.random.Generator, columns: int) -> np.ndarray:
-        """Slopes of the states, in their spreads, some steps after points of the log, under random inputs."""
-        filtered = self.mode.trial.filtered
-        system, timeline = filtered.equations.physics, filtered.timeline
+    def _probes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Some steps after points of the log, under random inputs: the slopes of the states, in their
+        spreads; those of the readings; and the readings' variance from noise and disturbances.
+        """
+        filtered, rng = self.mode.trial.filtered, np.random.default_rng(0)
+        system, timeline, found = filtered.equations.physics, filtered.timeline, filtered.coefficients
         known, count, n = timeline.rows.known.copy(), len(system.inputs), len(system.states)
-        low, high = known[:, :count].min(axis=0), known[:, :count].max(axis=0)
-        lower, upper = system.bounds(system.inputs, system.defaults)
-        low, high = np.maximum(lower, 2 * low - high), np.minimum(upper, 2 * high - low)
+        low, high = input_ranges(system, timeline).T
         levels = low + (high - low) * rng.uniform(size=(len(known) // _HORIZON + 1, count))
         known[:, :count] = np.repeat(levels, _HORIZON, axis=0)[: len(known)]
         origins = rng.integers(len(timeline), size=_PROBES)
         ends = timeline.bounds[np.searchsorted(timeline.bounds, origins, side="right")] - 1
         targets = np.minimum(origins + rng.integers(1, _HORIZON + 1, _PROBES), ends)
-        parts = [found.filtered[:, :n, :columns] for _, found in ahead(filtered, origins, targets, known)]
-        effects = (np.concatenate(parts) / filtered.coefficients.spread[:, None]).reshape(-1, columns)
-        return effects[np.isfinite(effects).all(axis=1)]
+        probes, slopes, variances = timeline.with_rows(known=known, sensed=known), [], []
+        for points, _, arriving in filtered.sensitivities():
+            own = (points.start <= origins) & (origins < points.stop)
+            for _, at in ahead(
+                filtered, probes, origins[own], targets[own], arriving[origins[own] - points.start]
+            ):
+                slopes.append(at.of_estimates(n)[..., : len(self._units)] @ self._units)
+                variances.append(at.slopes.variance[:, n:, 0] + found.sensor_sd**2)
+        effects, variance, read = (
+            np.concatenate(slopes),
+            np.concatenate(variances),
+            timeline.rows.used.any(axis=0),
+        )
+        finite = np.isfinite(effects).all(axis=(1, 2)) & np.isfinite(variance).all(axis=1)
+        states, readings = effects[finite, :n] / found.spread[:, None], effects[finite, n:][:, read]
+        return (
+            np.vstack([*states, effects[0, :0]]),
+            np.vstack([*readings, effects[0, :0]]),
+            variance[finite][:, read].ravel(),
+        )
 
 
-def _widened(scales: np.ndarray) -> np.ndarray:
-    return np.maximum(scales, 0.27)
-
-
-def _root(covariance: np.ndarray) -> np.ndarray:
-    sd = np.sqrt(np.diag(covariance))
-    variances, directions = np.linalg.eigh(covariance / np.outer(sd, sd))
-    return sd[:, None] * directions * np.sqrt(np.maximum(variances, 0))
+def _root(covariance: np.ndarray, less: np.ndarray | float = 0.0) -> np.ndarray:
+    """The symmetric square root, in standard deviations, of `covariance` − `less`."""
+    sd = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), 1))
+    variances, directions = np.linalg.eigh((covariance - less) / np.outer(sd, sd))
+    return sd[:, None] * (directions * np.sqrt(np.maximum(variances, 0))) @ directions.T

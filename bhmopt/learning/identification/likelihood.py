@@ -17,8 +17,8 @@ from bhmopt.learning.posterior.priors import Prior
 #: Each run's start is solved for, up to this many numbers. Beyond it the filter integrates over them, which
 #: is the same but for the point of linearisation.
 _MOST_RUN_STARTS = 200
-#: The log standard deviations of the noise's priors: a factor of twenty either way, and of seven.
-_VAGUE, _ROUGH = 1.5, 1.0
+#: The log standard deviations of the priors on noise; and on the spread between runs, which may well be none.
+_NOISE_SPREAD, _RUN_SPREAD = 1.5, 2.0
 _STEP = 1e-5
 
 
@@ -44,13 +44,22 @@ class Iterate:
     filtered: FilterPass
     #: The standard deviation (runs, states) of the filter's start.
     start_sd: np.ndarray
+    priors: Sequence[Prior]
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def log_priors(self) -> np.ndarray:
+        """Each parameter's log prior, its slope and its downward curvature: (3, parameters)."""
+        found = [prior.derivatives(self.vector[[i]]) for i, prior in enumerate(self.priors)]
+        return np.reshape(found, (len(found), 3)).T
 
 
 class Differences(NamedTuple):
-    """Some columns of the Fisher information's square root, by finite differences."""
+    """What a fixed gain misses in the slopes of the parameters and the noise: (readings, columns)."""
 
-    columns: np.ndarray
-    #: Slopes (readings, columns) of the prediction errors, in standard deviations, and of the log variances.
+    #: The vector that they were taken at.
+    vector: np.ndarray
+    #: Of the prediction errors, in standard deviations, and of their log variances.
     errors: np.ndarray
     log_variances: np.ndarray
 
@@ -65,6 +74,7 @@ class Curvature:
     jacobian: np.ndarray
     #: How a unit normal in each run's offsets and starts would look to the vector: (sizes, runs, vector).
     run_effects: np.ndarray
+    differences: Differences
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,14 +142,14 @@ class LogPosterior:
         )
         mean, sd = medians.initial.mean.copy(), medians.initial.sd.copy()
         mean[learned] += self.start_width[learned] * parts.start_means
-        sd[varied] *= np.exp(_ROUGH * parts.start_sd)
+        sd[varied] *= np.exp(_RUN_SPREAD * parts.start_sd)
         return Coefficients(
             self.parameters(parts.parameters)[0],
             self.error_prior.amplitudes * parts.weights,
-            np.hypot(medians.sensor_sd * np.exp(_VAGUE * parts.sensor_sd), self.sensor_floor),
-            medians.disturbance_sd * np.exp(_VAGUE * parts.disturbance_sd),
-            medians.disturbance_time * np.exp(_VAGUE * parts.disturbance_time),
-            medians.offset_sd * np.exp(_ROUGH * parts.offset_sd),
+            np.hypot(medians.sensor_sd * np.exp(_NOISE_SPREAD * parts.sensor_sd), self.sensor_floor),
+            medians.disturbance_sd * np.exp(_NOISE_SPREAD * parts.disturbance_sd),
+            medians.disturbance_time * np.exp(_NOISE_SPREAD * parts.disturbance_time),
+            medians.offset_sd * np.exp(_RUN_SPREAD * parts.offset_sd),
             medians.spread,
             replace(medians.initial, mean=mean, sd=sd),
         )
@@ -155,8 +165,19 @@ class LogPosterior:
         ]
         for name in ("sensor_sd", "disturbance_sd", "disturbance_time"):
             if len(getattr(found, name)) == len(getattr(medians, name)):
-                start[getattr(self.at, name)] = np.log(getattr(found, name) / getattr(medians, name)) / _VAGUE
+                start[getattr(self.at, name)] = (
+                    np.log(getattr(found, name) / getattr(medians, name)) / _NOISE_SPREAD
+                )
         return start
+
+    def with_disturbances(self, vector: np.ndarray, level: float) -> np.ndarray:
+        """`vector` with every disturbance and offset this many prior standard deviations from its median."""
+        changed = vector.copy()
+        changed[self.at.disturbance_sd], changed[self.at.offset_sd] = (
+            level,
+            min(level, 0) * _NOISE_SPREAD / _RUN_SPREAD,
+        )
+        return changed
 
     @np.errstate(all="ignore")
     def with_matched_noise(self, vector: np.ndarray) -> np.ndarray:
@@ -165,7 +186,7 @@ class LogPosterior:
             axis=0
         )
         matched = vector.copy()
-        matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * _VAGUE)
+        matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * _NOISE_SPREAD)
         return matched
 
     @np.errstate(all="ignore")
@@ -175,27 +196,32 @@ class LogPosterior:
         mean[:, learned], sd[:, varied] = coefficients.initial.mean[learned], coefficients.initial.sd[varied]
         mean[:, given] += sd[:, given] * vector[self.at.run_starts].reshape(len(mean), len(given))
         sd[:, given] = 0
-        return Iterate(
-            vector, FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate), sd
-        )
+        filtered = FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate)
+        return Iterate(vector, filtered, sd, self.priors)
 
     def errors(self, trial: Iterate, reference: Iterate) -> np.ndarray:
         """The prediction errors of `trial`, in the standard deviations of `reference`."""
         own, other = trial.filtered.innovations, reference.filtered.innovations
         return (own.standardized * np.exp((own.log_variance - other.log_variance) / 2))[self.used]
 
-    def differences(self, trial: Iterate, columns: np.ndarray) -> Differences:
-        slopes = np.zeros((2, self.used.sum(), len(columns)))
+    @cached_property
+    def differenced(self) -> np.ndarray:
+        at = self.at
+        return np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time])
+
+    def _differences(self, trial: Iterate, frozen: np.ndarray) -> Differences:
+        errors, log_variances = np.zeros((2, self.used.sum(), len(self.differenced)))
         base = self.errors(trial, trial), trial.filtered.innovations.log_variance[self.used]
-        for i, column in enumerate(columns):
+        for i, column in enumerate(self.differenced):
             moved = self.trial(trial.vector + _STEP * (np.arange(self.size) == column))
             if np.isfinite(moved.filtered.loss):
-                slopes[0, :, i] = self.errors(moved, trial) - base[0]
-                slopes[1, :, i] = moved.filtered.innovations.log_variance[self.used] - base[1]
-        return Differences(columns, *(slopes / _STEP))
+                errors[:, i] = (self.errors(moved, trial) - base[0]) / _STEP - frozen[:, column]
+                log_variances[:, i] = (moved.filtered.innovations.log_variance[self.used] - base[1]) / _STEP
+        return Differences(trial.vector, errors, log_variances)
 
-    def curvature(self, trial: Iterate, differences: Differences) -> Curvature:
-        """The exact gradient, and the Fisher information with the gain held fixed but for `differences`."""
+    @np.errstate(all="ignore")
+    def curvature(self, trial: Iterate, differences: Differences | None = None) -> Curvature:
+        """The exact gradient, and the Fisher information. `differences` from nearby save a pass each."""
         at, (learned, given, varied), states = self.at, self._states, len(self.start_width)
         jacobian, initial = self._frozen_gain_jacobian(trial)
         edges = np.append(0, self.used.sum(axis=1).cumsum())[self.timeline.bounds]
@@ -203,20 +229,21 @@ class LogPosterior:
         jacobian[:, at.start_means] = initial[:, learned] * self.start_width[learned]
         for rows, columns in zip(runs, at.run_starts.reshape(len(runs), len(given)), strict=True):
             jacobian[rows, columns] = initial[rows, given] * self.medians.initial.sd[given]
-        jacobian[:, differences.columns] = differences.errors
-        fisher = jacobian.T @ jacobian
-        fisher[np.ix_(*[differences.columns] * 2)] += (
-            differences.log_variances.T @ differences.log_variances / 2
-        )
+        differences = differences or self._differences(trial, jacobian)
+        jacobian[:, self.differenced] += differences.errors
+        fisher, variances = jacobian.T @ jacobian, differences.log_variances
+        fisher[np.ix_(self.differenced, self.differenced)] += variances.T @ variances / 2
 
         # Offsets and starts are variance components, whose information follows from each run's slopes.
         found, sizes = trial.filtered.coefficients, np.append(at.offset_sd, at.start_sd)
         offsets = initial[:, states + len(at.offset_sd) :] * found.offset_sd
         effects = np.hstack([offsets, initial[:, varied] * found.initial.sd[varied]])
-        fisher[np.ix_(sizes, sizes)] += 2 * _ROUGH**2 * sum((effects[r].T @ effects[r]) ** 2 for r in runs)
+        fisher[np.ix_(sizes, sizes)] += (
+            2 * _RUN_SPREAD**2 * sum((effects[r].T @ effects[r]) ** 2 for r in runs)
+        )
         run_effects = np.stack([effects[rows].T @ jacobian[rows] for rows in runs], axis=1)
         run_effects[..., self.noise] = 0
-        return Curvature(self._gradient(trial), fisher, jacobian, run_effects)
+        return Curvature(self._gradient(trial), fisher, jacobian, run_effects, differences)
 
     def _frozen_gain_jacobian(self, trial: Iterate) -> tuple[np.ndarray, np.ndarray]:
         """The columns of the parameters and weights, and those of the filter's start."""
@@ -244,24 +271,22 @@ class LogPosterior:
             (mean[:, :states].sum(axis=0) * self.start_width)[learned],
             (mean[:, given] * self.medians.initial.sd[given]).ravel(),
             constants.weights * self.error_prior.amplitudes,
-            2 * _VAGUE * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
-            2 * _VAGUE * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
-            -_VAGUE * constants.disturbance_rate / found.disturbance_time,
-            2 * _ROUGH * offset * found.offset_sd**2,
-            2 * _ROUGH * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
+            2 * _NOISE_SPREAD * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
+            2 * _NOISE_SPREAD * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
+            -_NOISE_SPREAD * constants.disturbance_rate / found.disturbance_time,
+            2 * _RUN_SPREAD * offset * found.offset_sd**2,
+            2 * _RUN_SPREAD * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
         )
         return np.concatenate(parts)
 
-    def prior(self, vector: np.ndarray, scales: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def prior(self, trial: Iterate, scales: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """Minus the log prior, its gradient and its curvature, given the scale of each group of weights."""
         precision = np.ones(self.size)
         precision[self.at.weights] = scales[self.error_prior.groups] ** -2.0
-        gradient = precision * vector
-        values = gradient * vector / 2
-        with np.errstate(all="ignore"):
-            for i, prior in enumerate(self.priors):
-                density, slope, curvature = self.prior_weight * np.ravel(prior.derivatives(vector[[i]]))
-                values[i], gradient[i], precision[i] = -density, -slope, curvature
+        gradient, own = precision * trial.vector, self.at.parameters
+        values = gradient * trial.vector / 2
+        density, slope, precision[own] = self.prior_weight * trial.log_priors
+        values[own], gradient[own] = -density, -slope
         return float(np.nan_to_num(values.sum(), nan=np.inf)), gradient, precision
 
     def restriction(self, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
@@ -273,4 +298,4 @@ class LogPosterior:
         slope[np.append(self.at.offset_sd, self.at.start_sd)] = np.sum(
             effects @ covariance * effects, axis=(1, 2)
         )
-        return -_ROUGH * slope
+        return -_RUN_SPREAD * slope

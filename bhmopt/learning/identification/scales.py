@@ -13,6 +13,10 @@ from bhmopt.errors import FitError
 
 #: Limits this many times wider than an input's data say "unbounded", not where the plant will run.
 _WIDEST_LIMITS = 5.0
+#: A constant error of a rate's natural size may move a state by this many of its standard deviations.
+_LARGEST_RESPONSE = 5.0
+#: A variable whose effect on a rate is below this share is not in its equation, but for rounding.
+NEGLIGIBLE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +25,8 @@ class Scales:
 
     #: The trajectory, as (points, names).
     values: np.ndarray
+    #: Whether each state affects the readings. Those that do not must leave the rest of the fit unchanged.
+    observable: np.ndarray
     #: Each state's standard deviation, and the size of its rate.
     spread: np.ndarray
     rates: np.ndarray
@@ -35,25 +41,43 @@ class Scales:
 
     @classmethod
     @np.errstate(all="ignore")
-    def along(cls, system: System, timeline: Timeline, values: np.ndarray, least_spread: np.ndarray) -> Self:
+    def along(
+        cls,
+        system: System,
+        timeline: Timeline,
+        values: np.ndarray,
+        least_spread: np.ndarray,
+        changes: np.ndarray | None = None,
+    ) -> Self:
+        """`changes` are the states' changes over whole steps, per unit of time, if a fit has shown them."""
         n, lengths = len(system.states), timeline.rows.length
-        rates, slopes = system.compiled.rates.linearize(values)
+        rates, jacobian = system.compiled.rates.linearize(values)
         if not system.continuous:
-            rates, slopes = rates - values[:, :n], slopes - np.eye(*slopes.shape[1:])
+            rates, jacobian = rates - values[:, :n], jacobian - np.eye(*jacobian.shape[1:])
         if not (finite := np.isfinite(rates).all(axis=1)).any():
             raise FitError(
                 "The model has no finite rates at the log's readings and the priors' medians. Check the "
                 "priors, and give initial= for the states that are not measured."
             )
-        values, rates, slopes = values[finite], _size(rates[finite]), _size(np.nan_to_num(slopes[finite]))
-        spread = np.maximum(values[:, :n].std(axis=0), least_spread)
+        values, jacobian = values[finite], np.nan_to_num(jacobian[finite], posinf=0, neginf=0)
+        spread, slopes = np.maximum(values[:, :n].std(axis=0), least_spread), _size(jacobian)
         period, duration = float(np.median(lengths[lengths > 0])), float(lengths.sum() / timeline.runs)
-        # A state that settles quickly has a small net rate, but its terms are as large as its own relaxation.
-        rates = np.hypot(rates, np.diagonal(slopes) * spread)
-        rates = np.maximum(rates, spread / (duration if system.continuous else duration / system.dt))
-        return cls(
-            values, spread, rates, slopes, *_ranges(system, values, spread, rates, slopes), period, duration
+        unit = 1.0 if system.continuous else system.dt
+        net = np.minimum(
+            _size(rates[finite]), unit * (spread / period if changes is None else _size(changes))
         )
+
+        # A state that settles quickly has a small net rate, but its terms are as large as its relaxation.
+        # In a fast equilibrium they cancel between equations, and an error of their size would be absurd.
+        relaxation = np.diagonal(slopes) * spread
+        mean = np.mean(jacobian[:, :, :n] * spread / spread[:, None], axis=0)
+        seen = _observable(system, timeline, values, slopes[:, :n] * spread)
+        responses = np.abs(np.linalg.pinv(unit / duration * np.eye(n) - mean))
+        response = responses.max(axis=0, where=seen[:, None] | ~seen, initial=0)
+        slopes = slopes * np.fmin(1, _LARGEST_RESPONSE * spread / response / relaxation)[:, None]
+        sizes = np.maximum(np.hypot(net, np.diagonal(slopes) * spread), unit * spread / duration)
+        centre, width = _ranges(system, timeline, values, spread, sizes[seen], slopes[seen])
+        return cls(values, seen, spread, sizes, slopes, centre, width, period, duration)
 
 
 def _size(values: np.ndarray) -> np.ndarray:
@@ -64,27 +88,44 @@ def _size(values: np.ndarray) -> np.ndarray:
 
 
 def _ranges(
-    system: System, values: np.ndarray, spread: np.ndarray, rates: np.ndarray, slopes: np.ndarray
+    system: System,
+    timeline: Timeline,
+    values: np.ndarray,
+    spread: np.ndarray,
+    rates: np.ndarray,
+    slopes: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     low, high, inputs = values.min(axis=0), values.max(axis=0), system.input_columns
-    lower, upper = system.bounds(system.inputs, system.defaults)
-    lower, upper = np.minimum(lower, low[inputs]), np.maximum(upper, high[inputs])
-    seen = (high - low)[inputs]
-    reach = _WIDEST_LIMITS * np.where(seen > 0, seen, np.abs(low[inputs]))
-    declared = np.isfinite(upper - lower) & ((upper - lower <= reach) | (reach == 0))
-    low[inputs], high[inputs] = (
-        np.where(declared, lower, low[inputs]),
-        np.where(declared, upper, high[inputs]),
-    )
+    low[inputs], high[inputs] = input_ranges(system, timeline).T
     width = high - low
     width[: len(spread)] = np.maximum(width[: len(spread)], 2 * spread)
-    wide = np.where(np.isfinite(upper - lower), reach, np.maximum(seen, reach / _WIDEST_LIMITS))
-    width[inputs] = np.where(declared, width[inputs], wide)
     # A recorded parameter that barely moves the rates must not come to label the runs.
     recorded = slice(inputs.stop, None)
-    telling = np.min(rates[:, None] / slopes[:, recorded], axis=0)
-    width[recorded] = np.maximum(width[recorded], np.nan_to_num(telling, posinf=0)) * (width[recorded] > 0)
+    telling = np.min(rates[:, None] / slopes[:, recorded], axis=0, initial=np.inf)
+    width[recorded] = np.where(width[recorded] >= np.nan_to_num(telling, posinf=0), width[recorded], 0)
     return (low + high) / 2, width
+
+
+def input_ranges(system: System, timeline: Timeline) -> np.ndarray:
+    """Where each input may be expected (inputs, 2): its limits, or around its data if those are far wider."""
+    data = timeline.rows.known[:, : len(system.inputs)]
+    low, high = data.min(axis=0), data.max(axis=0)
+    lower, upper = system.bounds(system.inputs, system.defaults)
+    size = np.where(high > low, high - low, np.where(low == 0, np.minimum(upper - lower, 1e300), np.abs(low)))
+    size = np.where(size < 1e300, size, 1.0)
+    reach = size * np.where(np.isfinite(upper - lower), _WIDEST_LIMITS / 2, 0.25)
+    return np.column_stack([np.clip(lower, low - reach, low), np.clip(upper, high, high + reach)])
+
+
+def _observable(system: System, timeline: Timeline, values: np.ndarray, coupling: np.ndarray) -> np.ndarray:
+    """Whether each state reaches a sensor with readings. `coupling` is each state's effect on each rate."""
+    slopes = system.measure(values[:: 1 + len(values) // 20])[1][:, timeline.rows.used.any(axis=0)]
+    seen = np.nan_to_num(slopes[..., : len(coupling)]).any(axis=(0, 1))
+    for _ in coupling:
+        seen = seen | (
+            coupling[seen] > NEGLIGIBLE * coupling[seen].max(axis=1, keepdims=True, initial=0)
+        ).any(axis=0)
+    return seen
 
 
 def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:

@@ -8,15 +8,20 @@ from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
 
 from bhmopt.learning.identification.likelihood import Curvature, Iterate, LogPosterior
 
-#: A group of weights has a log-normal scale with this median and a log standard deviation of 1. Above the
-#: largest, the discrepancy would outweigh the physics, and evidence alone then overfits.
-SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 1.0
+#: Each group of weights has a log-normal scale with this median. Above the largest, the discrepancy would
+#: outweigh the physics, and evidence alone then overfits.
+_SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 2.0
+#: The log standard deviations of a group's own factor, and of one that all share. They are wide because
+#: physics is usually wrong in one place, and sometimes in none.
+_OWN_SPREAD, _SHARED_SPREAD = 2.0, 2.0
 #: A step that would gain less log density than this moves the mode by under a third of a standard deviation.
 _GAIN = 0.05
 _SCALE_CHANGE = 0.05
 #: No parameter or noise size moves by more than this many of its prior's standard deviations in a step.
 _LONGEST_STEP = 1.5
 _ATTEMPTS = 10
+#: The noise's Fisher information takes a pass of the filter a column, and holds over a move of this size.
+_REFRESH = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,54 +56,56 @@ def find_mode(
     *,
     iterations: int = 60,
     gain: float = _GAIN,
+    refresh: float = _REFRESH,
     progress: Callable[[], object] = lambda: None,
 ) -> Mode:
-    at, groups = posterior.at, posterior.error_prior.groups
-    scales = np.full(groups.max(initial=-1) + 1, SCALE_MEDIAN) if scales is None else scales
+    groups, differences = posterior.error_prior.groups, None
+    scales = np.full(groups.max(initial=-1) + 1, _SCALE_MEDIAN) if scales is None else scales
     trial, damping, remaining = posterior.trial(vector), 1.0, np.inf
-    noise, differenced_at = (
-        np.concatenate([at.sensor_sd, at.disturbance_sd, at.disturbance_time]),
-        vector + np.inf,
-    )
     for _ in range(iterations if np.isfinite(trial.filtered.loss) else 0):
         progress()
-        # These columns take a pass of the filter each, and change slowly.
-        if np.abs(trial.vector - differenced_at)[noise].max() > 0.5:
-            differences, differenced_at = posterior.differences(trial, noise), trial.vector
-        with np.errstate(all="ignore"):
-            curvature = posterior.curvature(trial, differences)
+        fresh = (
+            differences is None
+            or np.abs(trial.vector - differences.vector)[posterior.differenced].max() > refresh
+        )
+        curvature = posterior.curvature(trial, None if fresh else differences)
+        differences = curvature.differences
         if not np.isfinite(curvature.fisher).all() or not np.isfinite(curvature.gradient).all():
             break
         # While the noise is too small, the Fisher information understates how fast it is corrected.
         excess = max(np.mean(posterior.errors(trial, trial) ** 2) - 1, 0)
         curvature.fisher[posterior.noise, posterior.noise] *= 1 + excess
-        covariance, change, scales = _rescaled(posterior, trial.vector, curvature, scales)
+        covariance, change, scales = _rescaled(posterior, trial, curvature, scales)
         step = _Step(posterior, trial, curvature, scales, posterior.restriction(curvature, covariance))
         remaining = step.gradient @ covariance @ step.gradient / 2
         if remaining < gain and change < _SCALE_CHANGE:
             break
         trial, damping, gained = step.taken(damping)
         if gained < gain / 5 and change < _SCALE_CHANGE and (damping > 1 or not gained):
-            remaining = gained
-            break
-    objective = trial.filtered.loss + posterior.prior(trial.vector, scales)[0]
+            if fresh:
+                remaining = gained
+                break
+            differences, damping = None, 1.0
+    objective = trial.filtered.loss + posterior.prior(trial, scales)[0]
     return Mode(posterior, trial, scales, objective, remaining)
 
 
 def _rescaled(
-    posterior: LogPosterior, vector: np.ndarray, curvature: Curvature, scales: np.ndarray
+    posterior: LogPosterior, trial: Iterate, curvature: Curvature, scales: np.ndarray
 ) -> tuple[np.ndarray, float, np.ndarray]:
     """The covariance, the largest change in a log scale, and scales nearer the peak of their evidence."""
-    _, slope, precision = posterior.prior(vector, scales)
+    _, slope, precision = posterior.prior(trial, scales)
     covariance = inverse(curvature.fisher + np.diag(precision))
     if not len(scales):
         return covariance, 0.0, scales
     at, groups = posterior.at.weights, posterior.error_prior.groups
     # Judged at the weights that these scales lead to, since the present ones lag and would oscillate.
-    weights = (vector - covariance @ (curvature.gradient + slope))[at]
+    weights = (trial.vector - covariance @ (curvature.gradient + slope))[at]
     size = np.bincount(groups, weights**2 * precision[at])
     determined = np.bincount(groups, 1 - np.diag(covariance)[at] * precision[at])
-    change = (size - determined - np.log(scales / SCALE_MEDIAN)) / (size + determined + 1)
+    prior = np.linalg.inv(_OWN_SPREAD**2 * np.eye(len(scales)) + _SHARED_SPREAD**2)
+    slope = size - determined - prior @ np.log(scales / _SCALE_MEDIAN)
+    change = np.linalg.solve(np.diag(size + determined) + prior, slope)
     new = np.minimum(scales * np.exp(np.clip(change, -0.5, 0.5)), _LARGEST_SCALE)
     return covariance, float(np.abs(np.log(new / scales)).max()), new
 
@@ -121,15 +128,11 @@ class _Step:
             scales,
             tilt,
         )
-        _, slope, self.precision = posterior.prior(trial.vector, scales)
+        _, slope, self.precision = posterior.prior(trial, scales)
         self.gradient, self.start = curvature.gradient + slope + tilt, self._objective(trial)
 
     def _objective(self, trial: Iterate) -> float:
-        return (
-            trial.filtered.loss
-            + self.posterior.prior(trial.vector, self.scales)[0]
-            + self.tilt @ trial.vector
-        )
+        return trial.filtered.loss + self.posterior.prior(trial, self.scales)[0] + self.tilt @ trial.vector
 
     def taken(self, damping: float) -> tuple[Iterate, float, float]:
         """The next trial, the next damping, and the fall in the objective, which is 0 if none was found."""

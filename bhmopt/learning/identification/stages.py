@@ -40,16 +40,17 @@ class Stages:
     initial: InitialStates
     progress: Callable[[], object]
 
-    def first(self, seed: int) -> Mode:
-        """The fit with a disturbance in every rate, which has far fewer local optima than a free run."""
+    def first_posterior(self) -> LogPosterior:
+        """With a disturbance in every rate, and scales from the readings alone."""
         timeline = self.timeline.with_rows(used=self.timeline.rows.used * ~spikes(self.timeline))
         initial, width, scales = self._first_guess(timeline)
         errors = ErrorPrior.unrepeatable(self.system, scales, list(self.system.states), self.priors)
-        posterior = self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
-        posterior = _early(posterior)
+        return self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
+
+    def first(self, seed: int) -> Mode:
+        """The fit with disturbances, which has far fewer local optima than a free run has."""
+        posterior = _early(self.first_posterior())
         starts = np.zeros((1 + _SCREENED * bool(self.priors), posterior.size))
-        # Large disturbances keep the filter near the readings while the parameters are still far off.
-        starts[:, posterior.at.disturbance_sd] = 1
         levels = np.random.default_rng(seed).uniform(0.02, 0.98, starts[1:, posterior.at.parameters].shape)
         starts[1:, posterior.at.parameters] = ndtri(levels)
         losses = np.array([posterior.trial(start).filtered.loss for start in starts])
@@ -61,16 +62,20 @@ class Stages:
                 "The model has no finite value along the log, at the priors' medians or at draws from them. "
                 "Check the priors and the units of time, and give initial= for states that are not measured."
             )
-        chosen = starts[[0, *(1 + np.argsort(losses[1:])[:_SEARCHED])]]
-        modes = [
-            find_mode(posterior, start, iterations=10, gain=1, progress=self.progress) for start in chosen
-        ]
+        modes = []
+        for start in starts[[0, *(1 + np.argsort(losses[1:])[:_SEARCHED])]]:
+            # With noise of the wrong size, the first steps would use the parameters to scale it.
+            sized = (posterior.with_disturbances(start, level) for level in (1, 0, -1, -2))
+            start = min(sized, key=lambda each: posterior.trial(each).filtered.loss)
+            modes.append(
+                find_mode(posterior, start, iterations=6, gain=1, refresh=2.5, progress=self.progress)
+            )
         best = min(modes, key=lambda mode: mode.objective)
-        return self._settled(posterior, best.trial.vector, gain=0.5)
+        return self._settled(posterior, best.trial.vector, gain=0.3)
 
     def with_errors(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> Mode:
         """The fit with every kind of error in `names`, and a repeatable one in the `varying` parameters."""
-        posterior = self._following(earlier, names, varying)
+        posterior = self.following(earlier, names, varying)
         vector, scales = posterior.resumed(earlier.posterior, earlier.trial.vector), None
         if posterior.equations.errors.targets[: len(names)] != earlier.posterior.equations.errors.targets:
             vector[posterior.at.disturbance_sd], vector[posterior.at.disturbance_time] = 0, 0
@@ -81,7 +86,7 @@ class Stages:
 
     def plain(self, earlier: Mode) -> Mode:
         """The fit of the physics alone, with white sensor noise and no other error."""
-        posterior, modes = self._following(earlier, (), ()), []
+        posterior, modes = self.following(earlier, (), ()), []
         for start in (posterior.resumed(earlier.posterior, earlier.trial.vector), np.zeros(posterior.size)):
             start = _early(posterior).with_matched_noise(start)
             modes.append(find_mode(_early(posterior), start, iterations=20, gain=0.5, progress=self.progress))
@@ -122,18 +127,24 @@ class Stages:
             return whole.with_rows(used=whole.rows.used * ~spikes(whole))
         return whole.with_rows(used=whole.rows.used * ~lone_surprises(gated))
 
-    def _following(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> LogPosterior:
+    def following(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> LogPosterior:
         """The posterior with other errors, scaled along the states that an `earlier` fit estimated."""
         before = earlier.posterior
         timeline = self._without_wild(earlier)
         filtered = replace(before, timeline=timeline).trial(earlier.trial.vector).filtered
-        states, _, rows = filtered.sample(_EARLY_POINTS)
+        slopes, rows = filtered.sample(_EARLY_POINTS)
+        states, after = (
+            part[:, : len(self.system.states), 0] for part in (slopes.estimate, slopes.next_carry)
+        )
         values = self._values(states, rows.known, filtered.coefficients.parameters)
-        scales = Scales.along(self.system, timeline, values, 1e-3 * before.medians.spread)
+        changes = (after - states)[rows.length > 0] / rows.length[rows.length > 0, None]
+        scales = Scales.along(self.system, timeline, values, 1e-3 * before.medians.spread, changes)
         errors = ErrorPrior.unrepeatable(self.system, scales, names, self.priors)
         if names:
             moving = [name for name in varying if scales.slopes[:, self.system.names.index(name)].any()]
-            errors = errors.with_repeatable(self.system, scales, {name: self.priors[name] for name in moving})
+            errors = errors.with_repeatable(
+                self.system, scales, {name: self.priors[name] for name in moving}, [*self.priors]
+            )
         initial, substeps = before.medians.initial, before.equations.substeps
         return self._posterior(timeline, scales, errors, initial, before.start_width, substeps)
 
@@ -148,7 +159,9 @@ class Stages:
     ) -> LogPosterior:
         signal, noise = sensor_sizes(timeline)
         sd, sizes = initial.sd.copy(), _NOISE_SHARE * errors.sizes[: errors.errors.disturbed]
-        for kind, share in (("learned", _START_SHARE), ("column", _RECORDED_START_SHARE), ("reading", 1.0)):
+        # The plain fit takes a recorded start as exact, as it does the physics.
+        recorded = _RECORDED_START_SHARE * bool(len(sizes))
+        for kind, share in (("learned", _START_SHARE), ("column", recorded), ("reading", 1.0)):
             sd[initial.of_kind(kind)] = share * scales.spread[initial.of_kind(kind)]
         # A sensor with no readings is taken to be good to a hundredth of what it would have read.
         unread = 0.01 * np.nan_to_num(self.system.compiled.measurements(scales.values).std(axis=0))
@@ -186,6 +199,7 @@ class Stages:
                 kinds[i], sources[i], mean[i] = "reading", system.measurements[j], readings[j]
         initial = replace(initial, kinds=tuple(kinds), sources=tuple(sources), mean=mean)
         starts, learned = initial.of_runs(system, timeline, 0 * mean)[0], initial.of_kind("learned")
+        mean[initial.of_kind("column")] = starts[:, initial.of_kind("column")].mean(axis=0)
         medians = np.array([prior.value(np.zeros(1))[0][0] for prior in self.priors.values()])
         values = self._values(
             np.repeat(starts, np.diff(timeline.bounds), axis=0), timeline.rows.known, medians
