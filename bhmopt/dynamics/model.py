@@ -24,7 +24,7 @@ _ACCURATE = 1e-6, 500, 1e-12
 # For a planner's trial runs, where many blow up: the same, so as to give up quickly.
 _ROUGH = 1e-2, 16, 3e-3
 # A plan's first step may err by this share of what the inputs can do; more elements only slow the solver.
-_PLAN_TOLERANCE, _MOST_ELEMENTS = 3e-3, 16
+_PLAN_TOLERANCE, _MOST_ELEMENTS = 1e-3, 16
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -55,6 +55,8 @@ class DynamicModel:
     collocation_points: int
     #: Whether the elements are bhmopt's to choose.
     adaptive: bool
+    #: The states whose `initial` value is an initial condition, and not just a guess.
+    known_starts: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -27,7 +27,7 @@ __all__ = ["Bound", "System", "columns_of", "lagged_name"]
 @stored(
     "System",
     "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
-    "initial rate_limits delays B_d continuous elements collocation_points adaptive",
+    "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class System(DynamicModel, Report):
@@ -47,8 +47,8 @@ class System(DynamicModel, Report):
         delays: The dead time of an input, in steps.
         B_d: A table with a row a state and a column a mismatch output. Without it, each output is added to
             the state of its name.
-        elements, collocation_points: An ODE's step is this many Radau elements of this many points. By
-            default there are as many elements as accuracy needs.
+        elements, collocation_points: An ODE's step is this many Radau elements of this many points (1
+            and 3). If you give neither, there are as many elements as accuracy needs.
     """
 
     def __init__(
@@ -66,9 +66,9 @@ class System(DynamicModel, Report):
         B_d: Any = None,
         continuous: bool = False,
         elements: int | None = None,
-        collocation_points: int = 3,
+        collocation_points: int | None = None,
     ) -> None:
-        own = vars(self)
+        own, points = vars(self), 3 if collocation_points is None else collocation_points
         own.update(dt=real_number(dt, "dt", least=0), parameters=_defaults(parameters))
         if self.dt == 0:
             raise ModelError("dt must be positive.")
@@ -77,9 +77,9 @@ class System(DynamicModel, Report):
             inputs=self._limits(inputs, "inputs"),
             algebraic_values={n: _guess(n, v) for n, v in by_name(algebraic or {}, "algebraic").items()},
             continuous=bool(continuous),
-            adaptive=elements is None,
+            adaptive=elements is None and collocation_points is None,
             elements=1 if elements is None else whole_number(elements, "elements", least=1),
-            collocation_points=whole_number(collocation_points, "collocation_points", least=1),
+            collocation_points=whole_number(points, "collocation_points", least=1),
             constraints=NO_FORMULA,
             held=NO_FORMULA,
             initial={},
@@ -135,7 +135,12 @@ class System(DynamicModel, Report):
             **options,
         )
         initial = {name: value for name, value in read.values.items() if name not in system.parameters}
-        return system._changed(algebraic_values=read.algebraic, constraints=read.constraints, initial=initial)
+        return system._changed(
+            algebraic_values=read.algebraic,
+            constraints=read.constraints,
+            initial=initial,
+            known_starts=read.known_starts,
+        )
 
     def with_parameters(self, parameters: Mapping[str, float] | None) -> Self:
         """A copy with more parameters, or other defaults."""

@@ -55,6 +55,7 @@ def test_one_reactor_in_three_forms_gives_one_simulation():
         assert (system.inputs, system.parameters) == (reactors.INPUTS, reactors.PARAMETERS)
         assert system.measured_states == {"alkali": "alkali", "T": "T"}
         assert not system.algebraic
+    assert [system.known_starts for system in systems] == [(), ("ester", "alkali", "T"), ()]
 
 
 def test_idaes_holdups_as_states_and_the_one_that_is_tied():

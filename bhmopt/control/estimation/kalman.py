@@ -228,7 +228,7 @@ class Estimator(AugmentedPlant):
             variance = np.diagonal(slopes @ covariance @ slopes.T) + self.sensor_variance
             learned = ~given & (not ((readings - predicted) ** 2 > (GATE / 2) ** 2 * variance).any())
         read = (self.sensed >= 0) & ~np.isnan(readings)
-        known = np.array([system.initial.get(name, np.nan) for name in system.states])
+        known = np.array([system.initial[n] if n in system.known_starts else np.nan for n in system.states])
         known[self.sensed[read]] = readings[read]
         known = np.where(learned | given, mean[:states], known)
         values = at_rest(system, np.append(known, self.values_at(mean, values)[states:]), readings)

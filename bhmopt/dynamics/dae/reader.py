@@ -30,6 +30,7 @@ class PyomoDynamics(NamedTuple):
     limits: dict[str, list[Any]]
     #: The value of each state, input and parameter at the first time, where it has one.
     values: dict[str, float]
+    known_starts: tuple[str, ...]
     algebraic: dict[str, tuple[float, float, float]]
 
 
@@ -113,6 +114,7 @@ def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynam
     )
     varying = [name for name in margins if set(selected(bounded, [name]).arguments) - set(found["parameter"])]
     values = {name: clock.at(data, first)(exception=False) for name, data in given.items()}
+    starts = _initial(model, clock, given)
     guesses = {
         label: (float(np.clip(1.0 if start is None else start, lower, upper)), lower, upper)
         for label, start, (lower, upper) in zip(labels, reader.start, reader.bounds, strict=True)
@@ -122,8 +124,8 @@ def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynam
         measured,
         as_conditions(selected(bounded, varying)),
         limits,
-        {name: float(value) for name, value in values.items() if value is not None}
-        | _initial(model, clock, given),
+        {name: float(value) for name, value in values.items() if value is not None} | starts,
+        tuple(name for name in found["state"] if name in starts),
         {name: guesses.get(name, (0.0, -np.inf, np.inf)) for name in reduced.residuals},
     )
 
@@ -231,8 +233,14 @@ def _read_bounds(
 
 
 def _initial(model: Any, clock: Clock, given: Mapping[str, Any]) -> dict[str, float]:
-    """Starts that are written as constraints, such as `m.h[0] == 2`."""
-    names, found = {id(clock.at(data, clock.time.first())): name for name, data in given.items()}, {}
+    """Initial conditions: fixed values, and constraints such as `m.h[0] == 2`."""
+    firsts = {name: clock.at(data, clock.time.first()) for name, data in given.items()}
+    names = {id(data): name for name, data in firsts.items()}
+    found = {
+        name: float(data.value)
+        for name, data in firsts.items()
+        if data.is_fixed() and data(exception=False) is not None
+    }
     for constraint in model.component_data_objects(pyo.Constraint, active=True):
         if constraint.equality and id(constraint.body) in names:
             found[names[id(constraint.body)]] = float(constraint.ub)
