@@ -21,6 +21,8 @@ from bhmopt.predictors.glass_boxes.equation_reader import (
     read_equations,
     read_units,
 )
+from bhmopt.predictors.glass_boxes.parmest.experiments import read_experiments
+from bhmopt.predictors.glass_boxes.profile import ProfileModel
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
@@ -93,6 +95,29 @@ class EquationModel(Report):
             )
         vars(self).update(inputs=tuple(x), parameters=tuple(theta), outputs=tuple(y))
         vars(self).update(units=read_units(x | y), equations=equations)
+
+    @classmethod
+    def from_parmest(
+        cls, experiments: Sequence[Any], *, inputs: Sequence[str] = ()
+    ) -> tuple["EquationModel | ProfileModel", pd.DataFrame, pd.DataFrame]:
+        """The glass box, `X` and `Y` that `bo.calibrate` needs, from parmest's labelled Experiments.
+
+        The parameters are the `unknown_parameters`, the outputs are the `experiment_outputs`, and the inputs
+        are whatever differs between the experiments. Outputs that were measured along a ContinuousSet get a
+        row for each sample, with that set as one more input.
+
+        Args:
+            experiments: The list that `parmest.Estimator` takes.
+            inputs: Names of fixed Vars or mutable Params to keep as inputs though all experiments share them.
+        """
+        shared = read_experiments(experiments, [inputs] if isinstance(inputs, str) else list(inputs))
+        box, layout = cls.__new__(cls), shared.layout
+        vars(box).update({field.name: getattr(shared, field.name) for field in fields(cls)})
+        if layout.axis is None:
+            return box, shared.X, shared.Y
+        places = {name: position for position, name in enumerate(box.outputs)}
+        columns = np.array([[places[each.name] for each in column] for column in layout.columns.values()])
+        return ProfileModel(box, layout.axis, layout.grid, tuple(layout.columns), columns), shared.X, shared.Y
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
