@@ -22,6 +22,8 @@ _subtract, _multiply, _divide = (partial(SX.binary, code) for code in (ca.OP_SUB
 _PIVOT_THRESHOLD = 0.1  # the usual threshold of sparse LU, as in UMFPACK
 _SMALL_BLOCK, _MOST_MULTIPLICATIONS = 30, 5_000_000  # too small to fill in much; a minute to unroll
 
+_KEPT_DISTANCE = 0.01  # to a bound, as in Ipopt's fraction-to-the-boundary rule
+
 #: A row of a matrix: by column, the entry and its scaled value at the reference point.
 _Row = dict[int, tuple[SX, float]]
 
@@ -35,10 +37,23 @@ class Sweep:
     flips: SX
     #: Whether every block is linear, so that there is one root and `unknowns` is it.
     exact: bool
+    #: The positions of the nonlinear blocks' unknowns. The others follow from these.
+    iterated: list[int]
+    #: How many steps were cut short at a bound.
+    cuts: SX
 
 
-def unrolled_sweep(residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_array) -> Sweep:
-    """Build the sweep, with pivots that suit `reference`, the scaled Jacobian at a root."""
+def unrolled_sweep(
+    residuals: SX,
+    jacobian: SX,
+    z: SX,
+    reference: sparse.csr_array,
+    bounds: tuple[np.ndarray, np.ndarray] | None = None,
+) -> Sweep:
+    """Build the sweep, with pivots that suit `reference`, the scaled Jacobian at a root.
+
+    With `bounds`, an unknown of a nonlinear block stops just short of a bound that its step would cross.
+    """
     _check_work(jacobian.sparsity(), reference)
     symbols, equations, entries = z.nonzeros(), residuals.nonzeros(), jacobian.nonzeros()
     rows, columns = jacobian.sparsity().get_triplet()
@@ -46,7 +61,7 @@ def unrolled_sweep(residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_arr
     for row, column, entry, value in zip(rows, columns, entries, reference[rows, columns], strict=True):
         matrix[row][column] = SX(entry), float(value)
     updated = [SX(symbol) for symbol in symbols]
-    flips, exact = SX(0), True
+    flips, cuts, iterated = SX(0), SX(0), []
     for block, own in _blocks(jacobian.sparsity()):
         places = [(row, column) for row in block for column in matrix[row] if column in own]
         slopes = ca.vcat([matrix[row][column][0] for row, column in places])
@@ -67,8 +82,20 @@ def unrolled_sweep(residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_arr
         for column in own:
             updated[column] = _subtract(start[column], step[column])
         if not linear:
-            flips, exact = flips + (orientation < 0), False
-    return Sweep(ca.vcat(updated), flips, exact)
+            flips, iterated = flips + (orientation < 0), iterated + sorted(own)
+            for column in sorted(own) if bounds else ():
+                updated[column], cut = _within(start[column], updated[column], *(b[column] for b in bounds))
+                cuts += cut
+    return Sweep(ca.vcat(updated), flips, not iterated, iterated, cuts)
+
+
+def _within(old: SX, new: SX, lower: float, upper: float) -> tuple[SX, SX]:
+    """`new`, or as far towards it as the bounds allow, and whether those differ."""
+    kept = new
+    for bound, nearer in ((lower, ca.fmax), (upper, ca.fmin)):
+        if np.isfinite(bound):
+            kept = nearer(kept, bound + _KEPT_DISTANCE * (nearer(old, bound) - bound))
+    return (new, SX(0)) if kept is new else (kept, kept != new)
 
 
 def _check_work(pattern: ca.Sparsity, jacobian: sparse.csr_array) -> None:

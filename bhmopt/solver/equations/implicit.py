@@ -3,10 +3,13 @@
 The root that is meant is the one connected to the *base* root, the one at the nominal x and θ. Newton's
 method follows it by continuation. A solve counts only if its steps shrink, its residuals vanish, its
 bounds hold and no block's determinant has changed sign, as it does between neighbouring roots.
+
+Where a phase disappears, the branch turns a corner too sharp for any step, and runs on beside a bound. So
+where Newton's method fails or leaves the bounds, it tries again with steps that stop short of them.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from threading import Lock
 
@@ -15,11 +18,12 @@ import numpy as np
 from scipy import sparse
 
 from bhmopt.solver.derivatives.batched import BatchedFunction
-from bhmopt.solver.equations.elimination import unrolled_sweep
+from bhmopt.solver.equations.elimination import Sweep, unrolled_sweep
 from bhmopt.solver.equations.roots import FLOOR, Root, SquareSystem
 
 _TOLERANCE = 1e-10  # far below any noise, so that likelihoods stay smooth
 _MOST_SWEEPS = 12  # any slower, and a shorter continuation step is cheaper
+_MOST_BOUNDED_SWEEPS = 20  # eight more take an unknown sixteen decades closer to its bound
 # Fractions of a continuation path. A root out of bounds is believed only after a careful step.
 _CAREFUL_STEP, _SHORTEST_STEP = 1 / 16, 1e-3
 _MOST_CONTINUATION_STEPS = 200  # bounds the time spent creeping up to a fold
@@ -110,19 +114,32 @@ class _Branch:
     def __init__(self, system: SquareSystem, base: Root, n_theta: int, outputs: list[int]) -> None:
         self.system, self.base, self.outputs = system, base, outputs
         self.theta = slice(len(base.p) - n_theta, len(base.p))
-        z, p = system.z, system.p
         terms = abs(base.jacobian) @ base.scale
         scaled = sparse.diags_array(1 / terms) @ base.jacobian @ sparse.diags_array(base.scale)
-        self.sweep = sweep = unrolled_sweep(system.residuals, system.jacobian, z, sparse.csr_array(scaled))
-        sizes = ca.mtimes(ca.fabs(system.jacobian), ca.fabs(z)) + FLOOR * terms
-        # Sums of squares, since a maximum would drop NaN.
-        error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
-        step = ca.SX(0) if sweep.exact else ca.sumsqr((sweep.unknowns - z) / base.scale)
-        self._sweep = BatchedFunction([z, p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips)])
+        self._unroll = partial(
+            unrolled_sweep, system.residuals, system.jacobian, system.z, sparse.csr_array(scaled)
+        )
         self._least_sizes = FLOOR * terms
+        self.sweep = self._unroll()
+        self._sweep = self._checked(self.sweep)
         self._bounded = np.flatnonzero(np.isfinite(system.lower) | np.isfinite(system.upper))
         self._limits = [limit[self._bounded, None] for limit in system.limits(base.scale)]
         self._central_roots = lru_cache(maxsize=16)(self._find_central_roots)
+
+    def _checked(self, sweep: Sweep) -> BatchedFunction:
+        """The sweep, with its error, the size of its step, its flips and its cuts."""
+        system, z = self.system, self.system.z
+        sizes = ca.mtimes(ca.fabs(system.jacobian), ca.fabs(z)) + self._least_sizes
+        # Sums of squares, since a maximum would drop NaN.
+        error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
+        step = ca.sumsqr(((sweep.unknowns - z) / self.base.scale)[sweep.iterated])
+        return BatchedFunction([z, system.p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips, sweep.cuts)])
+
+    @cached_property
+    def _bounded_sweep(self) -> BatchedFunction | None:
+        if not np.isin(self.sweep.iterated, self._bounded).any():
+            return None
+        return self._checked(self._unroll((self.system.lower, self.system.upper)))
 
     def solve(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """z and p for each draw and, within it, each row. z is NaN where there is no root in bounds."""
@@ -222,7 +239,7 @@ class _Branch:
         self, origin_z: np.ndarray, origin_p: np.ndarray, p: np.ndarray, guess: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Go from known roots to `p`, in steps if need be. A point that fails keeps its last root."""
-        z, followed = self._newton(guess, p)
+        z, followed = self._correct(guess, origin_z, p)
         followed &= self._inside(z)
         active = np.flatnonzero(~followed)
         z[:, active] = origin_z[:, active]
@@ -231,7 +248,8 @@ class _Branch:
             if not len(active):
                 break
             target = np.minimum(reached + step, 1.0)
-            trial, good = self._newton(z[:, active], _between(origin_p[:, active], p[:, active], target))
+            last = z[:, active]
+            trial, good = self._correct(last, last, _between(origin_p[:, active], p[:, active], target))
             inside = self._inside(trial)
             good &= inside | (step <= _CAREFUL_STEP)
             z[:, active[good]] = trial[:, good]
@@ -242,11 +260,44 @@ class _Branch:
             active, reached, step = active[going], reached[going], step[going]
         return z, followed
 
+    def _correct(self, guess: np.ndarray, origin: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Newton's method from `guess` and, if that gives no root in bounds, within them from `origin`."""
+        z, converged = self._newton(guess, p)
+        missed = np.flatnonzero(~(converged & self._inside(z)))
+        if len(missed) and self._bounded_sweep is not None:
+            trial, good, held = self._bounded_newton(self._bounded_sweep, origin[:, missed], p[:, missed])
+            good &= self._inside(trial) | ~converged[missed]
+            # What comes to rest against a bound has its root just beyond.
+            if (held := held & ~converged[missed]).any():
+                trial[:, held], good[held] = self._newton(trial[:, held], p[:, missed[held]])
+            z[:, missed[good]], converged[missed[good]] = trial[:, good], True
+        return z, converged
+
+    def _bounded_newton(self, sweep: BatchedFunction, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The last iterates, which of them are roots, and which are held by a bound.
+
+        Steps that a bound has cut need not shrink, so no determinant may change sign on the way.
+        """
+        result, (converged, held) = np.empty(z.shape), np.zeros((2, z.shape[1]), dtype=bool)
+        active, previous, previous_error = np.arange(z.shape[1]), np.inf, np.inf
+        for _ in range(_MOST_BOUNDED_SWEEPS):
+            z, (error, step, flips, cuts) = sweep(z, p)
+            sound = (flips == 0) & np.isfinite(error)
+            converged[active] = sound & (error <= _TOLERANCE**2)
+            held[active] = sound & (cuts > 0) & np.isclose(error, previous_error, rtol=1e-3, atol=0)
+            going = sound & ~converged[active] & ~held[active] & ((cuts > 0) | (step < previous))
+            result[:, active] = z
+            if not going.any():
+                break
+            active, z, p, previous_error = active[going], z[:, going], p[:, going], error[going]
+            previous = np.where(cuts > 0, np.inf, step)[going]
+        return result, converged, held
+
     def _newton(self, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        result, converged = np.empty(z.shape), np.zeros(z.shape[1], dtype=bool)
+        result, converged = np.zeros(z.shape), np.zeros(z.shape[1], dtype=bool)
         active, previous = np.arange(z.shape[1]), np.inf
         for _ in range(_MOST_SWEEPS):
-            z, (error, step, flips) = self._sweep(z, p)
+            z, (error, step, flips, _) = self._sweep(z, p)
             done = (error <= _TOLERANCE**2) & (flips == 0)
             going = ~done & (step < previous)
             if not going.all():
