@@ -36,8 +36,9 @@ NOISE = {"purity": 0.003, "production": 0.002}
 # The package's initialisation knows the streams by these numbers.
 _STREAMS = (
     "I101.outlet M101.inlet_1, I102.outlet M101.inlet_2, M101.outlet H101.inlet, H101.outlet R101.inlet, "
-    "R101.outlet F101.inlet, F101.vap_outlet S101.inlet, F101.liq_outlet F102.inlet, S101.recycle C101.inlet, "
-    "C101.outlet M101.inlet_3, F102.vap_outlet P101.inlet, F102.liq_outlet P102.inlet, S101.purge P103.inlet"
+    "R101.outlet F101.inlet, F101.vap_outlet S101.inlet, F101.liq_outlet F102.inlet, "
+    "S101.recycle C101.inlet, C101.outlet M101.inlet_3, F102.vap_outlet P101.inlet, "
+    "F102.liq_outlet P102.inlet, S101.purge P103.inlet"
 )
 
 
@@ -104,3 +105,16 @@ def experiments(box: bo.EquationModel, rows: int = 10, seed: int = 0) -> tuple[p
     design = qmc.scale(qmc.LatinHypercube(len(BOUNDS), rng=rng).random(rows), *np.array([*BOUNDS.values()]).T)
     X = pd.DataFrame(design, columns=list(BOUNDS))
     return X, box.solve(X, TRUTH) + rng.normal(0, list(NOISE.values()), (rows, len(NOISE)))
+
+
+def design(hybrid: bo.HybridModel) -> pyo.ConcreteModel:
+    """The least heating and cooling with which the product meets both specifications, 95 times in 100."""
+    m = pyo.ConcreteModel()
+    m.setting = pyo.Var(BOUNDS, bounds=BOUNDS, initialize={"heater": 600, "cooler": 325, "flash": 375})
+    m.plant = bo.UncertainBlock(hybrid, inputs={name: m.setting[name] for name in BOUNDS})
+    m.on_specification = pyo.Expression(
+        expr=m.plant.probability(lambda purity, production: pyo.land(purity >= 0.82, production >= 0.18))
+    )
+    m.specification = pyo.Constraint(expr=m.on_specification >= 0.95)
+    m.utilities = pyo.Objective(expr=m.setting["heater"] - 2 * m.setting["cooler"] + m.setting["flash"])
+    return m

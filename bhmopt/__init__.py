@@ -26,7 +26,16 @@ from bhmopt.dynamics import System
 from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.errors import BhmoptError, DataError, FitError, LimitError, ModelError, SolveError
 from bhmopt.expressions import maximum, minimum
-from bhmopt.learning import Validation, calibrate, cross_validate, fit_affine, fit_bnn, fit_gp, identify
+from bhmopt.learning import (
+    Validation,
+    calibrate,
+    cross_validate,
+    emulate,
+    fit_affine,
+    fit_bnn,
+    fit_gp,
+    identify,
+)
 from bhmopt.predictors import (
     EquationModel,
     GaussianProcess,
@@ -81,6 +90,7 @@ __all__ = [
     "compare_controllers",
     "corner_branches",
     "cross_validate",
+    "emulate",
     "fewest_branches",
     "fit_affine",
     "fit_bnn",

@@ -19,6 +19,7 @@ from bhmopt.predictors.assessment.calibration import (
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
+from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
@@ -134,6 +135,8 @@ class HybridModel(Predictor):
         box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
         if not box.parameters:
             raise ModelError(f"The glass box uses none of the columns of draws, {listing(table.columns)}.")
+        if isinstance(box, Emulator):
+            box = box.focused(table[list(box.parameters)].to_numpy())
         if unknown := [name for name in known.outputs if name not in box.outputs]:
             raise ModelError(
                 f"The discrepancy has the output {listing(unknown)}, "
@@ -273,7 +276,21 @@ class HybridModel(Predictor):
         )
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        mean, log = self.glass_box_values(x, members, xp), self.signature.logarithmic
+        box, values = self.glass_box, self.glass_box_values(x, members, xp)
+        if not isinstance(box, Emulator):
+            return self._around(values, x, members, xp)
+        own, links = x[:, [self.inputs.index(name) for name in box.inputs]], self.signature.logarithmic
+        variances = [
+            box.error_variance(own, values[..., j], name, xp, relative=links[j])
+            for j, name in enumerate(self.outputs)
+        ]
+        gaussians = self._around(values, x, members, xp)
+        error = Gaussians.independent(values, stacked(variances, xp), np.zeros((1, 1, 1))).model_covariance
+        return replace(gaussians, model_covariance=gaussians.model_covariance + error)
+
+    def _around(self, mean: np.ndarray, x: np.ndarray, members: np.ndarray | None, xp: Algebra) -> Gaussians:
+        """The Gaussians, given the glass box's values."""
+        log = self.signature.logarithmic
         with np.errstate(all="ignore"):
             mean[..., log] = xp.log(mean[..., log])
         columns = self.signature.with_indicators(x, xp)
@@ -313,6 +330,8 @@ class HybridModel(Predictor):
         ]
         if self.diagnostics:
             parts.append(f"{self.diagnostics}.")
+        if isinstance(self.glass_box, Emulator):
+            parts.append(self.glass_box.summary())
         if self._has_discrepancy:
             parts.append(
                 "The parameters tune an imperfect model, and are not estimates of physical constants."

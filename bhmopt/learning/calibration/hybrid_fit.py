@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import whole_number
+from bhmopt.deadline import time_limited
 from bhmopt.errors import DataError, LimitError, ModelError
 from bhmopt.learning.calibration.findings import findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
@@ -16,16 +17,20 @@ from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.calibration.sequential import sequential_model
 from bhmopt.learning.calibration.variation import VaryingGlassBox
+from bhmopt.learning.emulation.refinement import emulator_findings, refined, within_ranges
 from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.priors import Prior, read_prior
 from bhmopt.learning.sampling.draws import SAMPLERS
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
 from bhmopt.predictors.assessment.parameters import PriorRanges
+from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
 from bhmopt.tables import listing
+
+_PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
 
 
 def calibrate(
@@ -47,13 +52,14 @@ def calibrate(
     positive: bool | str | Sequence[str] = False,
     robust: bool = True,
     units: Mapping[str, Any] | None = None,
+    time_limit: float | None = None,
     seed: int | None = 0,
 ) -> HybridModel:
     """Learn y = η(x, θ) + δ(x) + ε from data: a glass box's parameters θ, its discrepancy δ, and noise ε.
 
     Args:
         glass_box: A function of inputs and parameters by name, written with Pyomo's functions, that returns
-            one value or a dict by output name. Or a `bo.EquationModel`.
+            one value or a dict by output name. Or a `bo.EquationModel`, or what `bo.emulate` returns.
         X: The inputs. The discrepancy depends on every column, whether or not the glass box does. A
             column of text is categorical.
         Y: The outputs, with NaN where one was not measured. Repeated rows of `X` are replicates.
@@ -81,10 +87,12 @@ def calibrate(
         positive: Outputs modelled as log y = log η + δ + ε, so that they stay positive; `True` for all.
         robust: Whether the joint method leaves out wild values, which its report names.
         units: Pyomo units of the columns, by name.
+        time_limit: Seconds after which to give up. An emulator stops adding runs in time to finish.
         seed: The same seed gives the same result.
 
     Raises:
         FitError: If no posterior passes its diagnostics.
+        LimitError: If `time_limit` passes first. Half a posterior would be over-confident.
     """
     _check_choice("method", method, ("joint", "sequential"))
     joint = method == "joint"
@@ -123,20 +131,24 @@ def calibrate(
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     rows = [len(own.y) for own in readings.merged()[2]]
-    if terms.correlated:
+    if terms.correlated or isinstance(box, Emulator):
         check_rows(max(rows))
     draws = _checked_draws(draws, sum(rows) if joint and terms.correlated else 0)
-    parameter_priors = [read_prior(name, priors[name]) for name in box.parameters]
+    given = [read_prior(name, priors[name]) for name in box.parameters]
+    parameter_priors = within_ranges(box, given) if isinstance(box, Emulator) else given
     task = _Task(
         readings, box, parameter_priors, terms, by_run, by_inputs, hyperparameters, sampler, draws, seed
     )
-    if joint:
-        hybrid, wild = task.joint_model(robust)
-    else:
-        wild, rng = np.zeros(readings.y.shape, dtype=bool), np.random.default_rng(seed)
-        hybrid = sequential_model(
-            readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
-        )
+    late = f"calibrate did not finish within time_limit={time_limit}. Allow longer, or ask for fewer draws."
+    with time_limited(time_limit, late):
+        task = task.with_refined_emulator(robust)
+        if joint:
+            hybrid, wild = task.joint_model(robust)
+        else:
+            wild, rng = np.zeros(readings.y.shape, dtype=bool), np.random.default_rng(seed)
+            hybrid = sequential_model(
+                readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
+            )
     x, y = readings.tables.x, readings.tables.y
     vars(hybrid)["record"] = CalibrationRecord(
         x,
@@ -145,7 +157,7 @@ def calibrate(
         noise_sd=readings.noise_sd * np.where(readings.signature.logarithmic, y, 1),
         priors=PriorRanges.of(parameter_priors),
         optima=task.best_fit(wild).optima,
-        findings=findings(hybrid),
+        findings=findings(hybrid) + emulator_findings(hybrid, x, given),
     )
     return hybrid
 
@@ -165,6 +177,19 @@ class _Task:
     draws: int
     seed: int | None
     fits: dict[bytes, GlassBoxFit] = field(default_factory=dict)
+
+    def with_refined_emulator(self, robust: bool) -> "_Task":
+        def pilot(box: Emulator) -> HybridModel:
+            rough = replace(
+                self, box=box, hyperparameters=None, sampler="importance", draws=_PILOT_DRAWS, fits={}
+            )
+            return rough.joint_model(robust)[0]
+
+        if not isinstance(self.box, Emulator):
+            return self
+        return replace(
+            self, box=refined(self.box, pilot, self.readings.tables.x, np.random.default_rng(self.seed))
+        )
 
     def best_fit(self, left_out: np.ndarray) -> GlassBoxFit:
         if (key := left_out.tobytes()) not in self.fits:

@@ -28,6 +28,7 @@ from bhmopt.learning.sampling.draws import sample
 from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
+from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.process import MAX_ROWS
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
@@ -131,7 +132,8 @@ class Joint:
 
     def _count(self, wanted: str | int | None) -> int:
         rows = [len(own.u) for own in self._rows]
-        entries = sum(count**2 for count in rows) if self.terms.correlated else sum(rows) * len(rows)
+        dense = self.terms.correlated or self._rows[0].known is not None
+        entries = sum(count**2 for count in rows) if dense else sum(rows) * len(rows)
         if wanted is None:
             # Each set costs rows²/2 Pyomo terms. With more rows the sets differ less, and eight are enough.
             wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.terms.correlated else 32
@@ -176,9 +178,17 @@ class Joint:
                     shape_scale=scale,
                     origin=float(np.clip(0, level.min(), level.max())),
                     spread=max(float(np.ptp(data.y)), data.spread),
+                    known=self._emulator_error(j),
                 )
             )
         return tuple(found)
+
+    def _emulator_error(self, output: int) -> np.ndarray | None:
+        plain, data = self.fit.posterior, self.fit.data[output]
+        if not isinstance(box := plain.glass_box, Emulator):
+            return None
+        name = self.readings.signature.outputs[output]
+        return box.error_covariance(plain.x[data.rows], name, relative=data.logarithmic)
 
     def _linear(self, z: np.ndarray) -> LinearGlassBox:
         residuals, jacobians = zip(*self.posterior.linearized(z[None]), strict=True)

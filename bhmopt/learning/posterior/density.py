@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bhmopt.deadline import check_time
 from bhmopt.learning.posterior.likelihood import Derivatives, WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox
@@ -58,6 +59,7 @@ class Posterior:
     @np.errstate(all="ignore")
     def residuals(self, theta: np.ndarray) -> list[np.ndarray]:
         """y − η(θ) for each output, of shape (points, rows)."""
+        check_time()
         values = self.glass_box.values(self.x, theta)
         return [residuals for residuals, _ in self._by_output(values)]
 
@@ -96,6 +98,7 @@ class Posterior:
     @np.errstate(all="ignore")
     def linearized(self, z: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each output, its residuals and the Jacobian of η in the parameters' coordinates."""
+        check_time()
         theta, slopes = self.parameters(z)
         values, jacobian = self.glass_box.sensitivities(self.x, theta)
         return [

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bhmopt.deadline import check_time
 from bhmopt.learning.posterior import hyperpriors as at
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms
 from bhmopt.learning.posterior.likelihood import Observations, cholesky
@@ -69,9 +70,16 @@ class Marginal:
         linear: LinearGlassBox,
     ) -> None:
         self.terms, self.prior, self.scales = terms, prior, scales
-        index, self.shared = _blocks(rows) if terms.correlated else (_padded_rows(rows), 0)
+        emulated = rows[0].known is not None
+        index, self.shared = _blocks(rows) if terms.correlated or emulated else (_padded_rows(rows), 0)
         self.real = index >= 0
         self.index = index + np.array([own.start for own in output_slices(rows)])[:, None, None] * self.real
+        self.known = None
+        if emulated:
+            blocks = [
+                [own.taken(block).known for block in each] for own, each in zip(rows, index, strict=True)
+            ]
+            self.known = np.array(blocks) * (self.real[..., None] & self.real[..., None, :])
         self.weights = np.where(np.arange(index.shape[2]) < self.shared, 1 / index.shape[1], 1) * self.real
         self.inverse_counts = self._gathered([1 / own.counts for own in rows])
         self.scatter = self.weights * self._gathered([own.scatters for own in data])
@@ -114,6 +122,7 @@ class Marginal:
 
     @np.errstate(all="ignore")
     def __call__(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        check_time()
         table, precisions = self._read(z)
         h, slope = self.prior.values(table), np.zeros(table.shape)
         drift, growth = h.drift_shares.sum(axis=2), h.growth[..., None, None]
@@ -122,6 +131,11 @@ class Marginal:
         nugget = white * self.inverse_counts + ~self.real
         if self.terms.correlated:
             value, by_nugget, by_precision = self._correlated(h, nugget, precisions, slope)
+        elif self.known is not None:
+            value, by_entry, by_precision = self._dense(
+                nugget[..., None] * np.eye(nugget.shape[-1]), precisions
+            )
+            by_nugget = diagonal(by_entry) / 2
         else:
             value, fitted, by_precision = self._integrated(
                 self.columns / np.sqrt(nugget)[..., None], precisions
@@ -218,6 +232,19 @@ class Marginal:
         value = np.log(diagonal(root)).sum(axis=1) - misfit / 2
         return value, fitted, (1 / precisions - np.sum(from_prior**2, axis=2)) / 2
 
+    def _dense(self, covariance: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The log likelihood, which changes by Σ by_entry ∘ dK / 2; by_entry; its slopes in precisions."""
+        covariance, shape = covariance if self.known is None else covariance + self.known, covariance.shape
+        whitener = invert_lower(cholesky(covariance.reshape(-1, *shape[-2:]))).reshape(shape)
+        value, fitted, by_precision = self._integrated(whitener @ self.columns, precisions)
+        value += np.sum(self.weights * np.log(diagonal(whitener)), axis=(1, 2, 3))
+        by_entry = _score(whitener, fitted)
+        if self.shared:
+            own = slice(self.shared)
+            counted_again = _score(whitener[:, :, 0, own, own], fitted[:, :, 0, own])
+            by_entry[:, :, 0, own, own] -= (self.index.shape[1] - 1) * counted_again
+        return value, by_entry, by_precision
+
     def _correlated(
         self, h: Hyperparameters, nugget: np.ndarray, precisions: np.ndarray, slope: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -232,16 +259,7 @@ class Marginal:
         covariance = (fixed[:, :, None, None] @ self.fixed).reshape(sizes.shape)
         covariance += sizes * delta.correlation
         diagonal(covariance)[...] += nugget
-        whitener = invert_lower(cholesky(covariance.reshape(-1, *sizes.shape[-2:]))).reshape(sizes.shape)
-        value, fitted, by_precision = self._integrated(whitener @ self.columns, precisions)
-        value += np.sum(self.weights * np.log(diagonal(whitener)), axis=(1, 2, 3))
-
-        # The log likelihood changes by Σ by_entry ∘ dK / 2.
-        by_entry = _score(whitener, fitted)
-        if self.shared:
-            own = slice(self.shared)
-            counted_again = _score(whitener[:, :, 0, own, own], fitted[:, :, 0, own])
-            by_entry[:, :, 0, own, own] -= (self.index.shape[1] - 1) * counted_again
+        value, by_entry, by_precision = self._dense(covariance, precisions)
         by_nugget = diagonal(by_entry) / 2
         by_fixed = fixed * (self.fixed @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         by_drift = by_fixed[..., :2].sum(axis=2)

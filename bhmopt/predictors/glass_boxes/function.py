@@ -14,6 +14,7 @@ from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.derivatives import values_and_gradients
 from bhmopt.expressions.formula import SOURCES
 from bhmopt.expressions.units import magnitude, pyomo_unit
+from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
 from bhmopt.tables import listing
@@ -127,8 +128,18 @@ def as_glass_box(
         ):
             if absent := [name for name in needed if name not in given]:
                 raise ModelError(f"The glass box has the {kind} {listing(absent)}, but got {listing(given)}.")
-        return model
-    formula = Formula.trace(model, [*inputs, *parameters], role="the glass box")
+        return model.called(output) if isinstance(model, Emulator) else model
+    try:
+        formula = Formula.trace(model, [*inputs, *parameters], role="the glass box")
+    except Exception as error:
+        # A mistake in the names is no reason to emulate. Whatever the function itself raises on symbols is.
+        if isinstance(error, ModelError) and isinstance(error.__cause__, KeyError | None):
+            raise
+        said = f"The glass box cannot be traced ({type(error).__name__}: {error})."
+        raise ModelError(
+            f"{error if isinstance(error, ModelError) else said} If it is a simulator, such as one that "
+            "calls solve_ivp, make a glass box of it with bo.emulate."
+        ) from error
     if not formula.results or any(map(formula.is_condition, formula.results)):
         raise ModelError("The glass box must return a number, or a dict of numbers by output name.")
     formula = replace(formula, results={name or output: step for name, step in formula.results.items()})

@@ -63,7 +63,7 @@ class Hyperparameters:
         return factors
 
 
-@stored("OutputRows", "u runs shape level counts shape_scale origin spread")
+@stored("OutputRows", "u runs shape level counts shape_scale origin spread known")
 @dataclass(frozen=True, eq=False)
 class OutputRows:
     """Where one output was measured: the distinct pairs of inputs and run."""
@@ -80,11 +80,12 @@ class OutputRows:
     #: Noise grows with the distance from `origin`, in units of `spread`.
     origin: float
     spread: float
+    #: The covariance of the glass box's own error between the rows, if it is an emulator.
+    known: np.ndarray | None = None
 
     def taken(self, rows: np.ndarray) -> "OutputRows":
-        return replace(
-            self, **{name: getattr(self, name)[rows] for name in ("u", "runs", "shape", "level", "counts")}
-        )
+        parts = {name: getattr(self, name)[rows] for name in ("u", "runs", "shape", "level", "counts")}
+        return replace(self, **parts, known=None if self.known is None else self.known[np.ix_(rows, rows)])
 
     def nearest_shape(self, u: np.ndarray) -> np.ndarray:
         """A stand-in for e at the scaled inputs `u` that needs no glass box."""
@@ -128,7 +129,7 @@ class OutputRows:
         covariance += np.tensordot(h.noise_sd[:, None] ** 2 * h.drift_shares, drift, 1)
         diagonal(covariance)[...] += self.white_variance(h)
         covariance += h.mean_sd[:, None, None] ** 2
-        return covariance
+        return covariance if self.known is None else covariance + self.known
 
 
 def tilt(slope: Any, xp: Algebra = NUMBERS) -> Any:

@@ -98,9 +98,10 @@ class ResidualModel:
     @cached_property
     def whitening(self) -> Whitening:
         shared = self.noise_correlation if self.conditions_jointly else None
-        if self.kernel is None:
+        if self.kernel is None and self.rows[0].known is None:
             return noise_whitening(self.hyperparameters, self.rows, shared)
-        return dense_whitening(self.kernel, self.hyperparameters, self.rows, shared)
+        # With no kernel the amplitudes are zero, so any will do.
+        return dense_whitening(self.kernel or "matern52", self.hyperparameters, self.rows, shared)
 
     def with_changes(self, **changes: Any) -> "ResidualModel":
         """A copy that differs in nothing that K depends on, and so keeps its factorisation."""

@@ -48,11 +48,11 @@ def unrolled_sweep(
     jacobian: SX,
     z: SX,
     reference: sparse.csr_array,
-    bounds: tuple[np.ndarray, np.ndarray] | None = None,
+    bounds: tuple[np.ndarray, ...] = (),
 ) -> Sweep:
     """Build the sweep, with pivots that suit `reference`, the scaled Jacobian at a root.
 
-    With `bounds`, an unknown of a nonlinear block stops just short of a bound that its step would cross.
+    With lower and upper `bounds`, the nonlinear blocks' steps stop just short of them.
     """
     _check_work(jacobian.sparsity(), reference)
     symbols, equations, entries = z.nonzeros(), residuals.nonzeros(), jacobian.nonzeros()
@@ -61,7 +61,8 @@ def unrolled_sweep(
     for row, column, entry, value in zip(rows, columns, entries, reference[rows, columns], strict=True):
         matrix[row][column] = SX(entry), float(value)
     updated = [SX(symbol) for symbol in symbols]
-    flips, cuts, iterated = SX(0), SX(0), []
+    flips, cuts = SX(0), SX(0)
+    iterated: list[int] = []
     for block, own in _blocks(jacobian.sparsity()):
         places = [(row, column) for row in block for column in matrix[row] if column in own]
         slopes = ca.vcat([matrix[row][column][0] for row, column in places])

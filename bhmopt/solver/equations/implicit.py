@@ -133,7 +133,9 @@ class _Branch:
         # Sums of squares, since a maximum would drop NaN.
         error = ca.substitute(ca.sumsqr(system.residuals / sizes), z, sweep.unknowns)
         step = ca.sumsqr(((sweep.unknowns - z) / self.base.scale)[sweep.iterated])
-        return BatchedFunction([z, system.p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips, sweep.cuts)])
+        return BatchedFunction(
+            [z, system.p], [sweep.unknowns, ca.vertcat(error, step, sweep.flips, sweep.cuts)]
+        )
 
     @cached_property
     def _bounded_sweep(self) -> BatchedFunction | None:

@@ -47,7 +47,16 @@ def semibatch():
     """Three runs of the example's model, at its true constants, with noise."""
     rng, times, experiments = np.random.default_rng(0), np.arange(0.0, 21601, 2160), []
     for Fa1, Fa2, Tc1, Tc2 in [(1e-3, 0.0, 300, 310), (3e-3, 1e-3, 320, 300), (0.0, 2e-3, 310, 330)]:
-        data = {"experiment": 1, "Ca0": 1.0, "Cb0": 0, "Cc0": 0, "Fa1": Fa1, "Fa2": Fa2, "Tc1": Tc1, "Tc2": Tc2}
+        data = {
+            "experiment": 1,
+            "Ca0": 1.0,
+            "Cb0": 0,
+            "Cc0": 0,
+            "Fa1": Fa1,
+            "Fa2": Fa2,
+            "Tc1": Tc1,
+            "Tc2": Tc2,
+        }
         blank = {f"{name}_meas": dict.fromkeys(map(str, times), 0.0) for name in ("Ca", "Cb", "Cc", "Tr")}
         m = generate_model(data | blank)
         for name, value in {"k1": 15.01, "k2": 85.01, "E1": 30000, "E2": 40000}.items():
@@ -87,7 +96,10 @@ def test_the_best_fit_is_parmests(make, inputs, outputs, priors):
     best = bo.calibrate(box, X, Y, priors=priors, discrepancy=False, draws=200).report().best_fit
     with bo.use_as_ipopt():
         theta = parmest.Estimator(experiments, obj_function="SSE").theta_est()[1]
-    assert best.to_dict() == pytest.approx(dict(theta), rel=1e-4)
+    # Ipopt's barrier keeps parmest a little short of a flat optimum.
+    assert best.to_dict() == pytest.approx(dict(theta), rel=1e-3)
+    own, theirs = (np.square(box.solve(X, fit) - Y).sum(axis=None) for fit in (best, theta))
+    assert own <= theirs * (1 + 1e-8)
 
 
 def test_several_sensors_are_replicate_rows():

@@ -158,3 +158,18 @@ def test_repeated_draws_and_rows_keep_their_places():
     random = np.random.default_rng(2)
     x, k = random.choice([3.0, 1, np.nan, 2], (30, 1)), random.choice(random.lognormal(size=50), (400, 1))
     assert_allclose(one_equation(tank).values(x, k)[..., 0], tank_root(x.T, k), rtol=1e-8)
+
+
+def test_a_branch_that_turns_a_corner_beside_a_bound_is_followed_without_ipopt(monkeypatch):
+    """A flash with a trace of gas: y · V = 1e-9, and either y or V all but vanishes."""
+    m = pyo.ConcreteModel()
+    m.x, m.k = pyo.Var(initialize=1), pyo.Var(initialize=0.5)
+    m.V, m.y = pyo.Var(initialize=0.5, bounds=(0, None)), pyo.Var(initialize=2e-9, bounds=(0, 1))
+    m.trace = pyo.Constraint(expr=m.y * m.V == 1e-9)
+    m.total = pyo.Constraint(expr=m.V - m.y == m.x - m.k)
+    model = bo.EquationModel(m, inputs={"x": "x"}, parameters={"k": "k"}, outputs={"V": "V"})
+    model.solve({"x": [1]})
+    monkeypatch.setattr(model._function.system, "find", None)
+    x, k = column(0.1, 0.5, 0.9), np.linspace(0.2, 0.8, 61)[:, None]
+    larger = (np.abs(x.T - k) + np.sqrt((x.T - k) ** 2 + 4e-9)) / 2
+    assert_allclose(model.values(x, k)[..., 0], np.where(k < x.T, larger, 1e-9 / larger), rtol=1e-4)

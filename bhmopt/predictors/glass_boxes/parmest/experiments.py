@@ -148,7 +148,7 @@ def _template(
         for name, column in numbers.items()
         if all(v in (0, 1, -1) or {v, -v} & own for v, own in zip(column, constants, strict=True))
     ]
-    sizes, reasons = numbers[shown].abs(), []
+    sizes, reasons = numbers[shown].abs(), list[str | None]()
     plain = (sizes.where(~sizes.isin([0, 1])).nunique(axis=1)).to_numpy()
     for source in np.argsort(-plain, kind="stable")[: _TEMPLATES if shown else 1]:
         bare = {value: name for name, value in reversed(numbers[shown].iloc[source].to_dict().items())}

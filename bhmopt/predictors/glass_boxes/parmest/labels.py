@@ -46,7 +46,9 @@ def labelled_model(experiment: Any, position: int) -> LabelledModel:
             settings[variable.name] = variable, float(variable.value)
     for param in model.component_objects(pyo.Param):
         for index, item in param.sparse_items():
-            if isinstance(value := pyo.value(item, exception=False) if param.mutable else _number(item), Real):
+            if isinstance(
+                value := pyo.value(item, exception=False) if param.mutable else _number(item), Real
+            ):
                 if param.mutable:
                     settings[item.name] = item, float(value)
                 else:

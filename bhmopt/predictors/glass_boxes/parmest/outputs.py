@@ -44,7 +44,9 @@ def output_layout(experiments: Sequence[LabelledModel], *, has_inputs: bool) -> 
         # parmest takes an output's first index to be its data point.
         sets += [next(iter(c.parent_component().index_set().subsets())) for c in measured if c.index()][:1]
     for along in sets:
-        if all(isinstance(point, int | float) for point in along) and (layout := _along(along, measured, found)):
+        if all(isinstance(point, int | float) for point in along) and (
+            layout := _along(along, measured, found)
+        ):
             return layout
     return OutputLayout(None, np.zeros(1), {each.name: [each] for each in measured})
 
@@ -83,7 +85,7 @@ def _is_setting(component: Any, experiment: LabelledModel) -> bool:
 
 def _along(along: Any, measured: list[Any], labelled: dict[str, Any]) -> OutputLayout | None:
     """The outputs as profiles along this set, if any was measured at more than one of its points."""
-    points, columns, covered = sorted(along), {}, set()
+    points, columns, covered = sorted(along), {}, set[int]()
     for component in measured:
         if id(component) in covered:
             continue
@@ -92,7 +94,7 @@ def _along(along: Any, measured: list[Any], labelled: dict[str, Any]) -> OutputL
             continue
         name = str(pyo.ComponentUID(sliced)).replace("[*]", "").replace("*,", "").replace(",*", "")
         profile = pyo.Reference(sliced)
-        columns[name] = [profile[point] if point in profile else None for point in points]
+        columns[name] = list(map(dict(profile.items()).get, points))
         covered.update(map(id, columns[name]))
     if len(columns) == len(measured):
         return None

@@ -1,0 +1,179 @@
+"""A Gaussian process through one output of a simulator's runs.
+
+Coordinates are the inputs x, then the parameters θ, as shares of their ranges. The correlation is a product,
+k(x, x′) · k(θ, θ′), so that all posterior draws share the first factor, and the second is a number.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cho_solve, cholesky, qr, solve_triangular
+from scipy.linalg.lapack import dpstrf
+from scipy.spatial.distance import cdist
+
+from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.kernels import correlation, decay
+from bhmopt.storage import stored
+
+# The error is exact at this many settings of the inputs, and cautious beyond. Each adds as many Pyomo terms.
+_MOST_SETTINGS = 200
+_PIVOT_TOLERANCE = 1e-13  # a hundredth of the least nugget
+_LOGARITHMIC = 1e3  # arcsinh of this times g is log g plus a constant, to 1e-6, and is defined for g ≤ 0
+
+
+def warped(shares: np.ndarray, warps: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+    """log(1 + (eʷ − 1) v) / w, which is v for a small w, and a logarithmic scale for a large one."""
+    return (xp.arcsinh(_LOGARITHMIC * (1 + np.expm1(warps) * shares)) - np.arcsinh(_LOGARITHMIC)) / warps
+
+
+@stored("EmulatedOutput", "kernel inputs shares responses logarithmic warps lengths nugget nuggets variance")
+@dataclass(frozen=True, eq=False)
+class EmulatedOutput:
+    kernel: str
+    #: How many of the coordinates are inputs.
+    inputs: int
+    #: The runs that gave this output, and its value or, if `logarithmic`, the logarithm of that.
+    shares: np.ndarray
+    responses: np.ndarray
+    logarithmic: bool
+    warps: np.ndarray
+    lengths: np.ndarray
+    #: As shares of `variance`: the simulator's numerical noise, and what each run is allowed to miss by.
+    nugget: float
+    nuggets: np.ndarray
+    variance: float
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """(draws, points)"""
+        if theta.dtype == object or not xp.symbolic:
+            weights = self._correlations(theta, self._theta, self._runs[:, self._theta], xp) * self._weights
+            across = self._correlations(x, self._x, self._runs[:, self._x], xp)
+        else:
+            # Runs at one setting of the inputs share a term.
+            settings, setting = self._settings
+            weights = self._correlations(theta, self._theta, self._runs[:, self._theta]) * self._weights
+            weights = weights @ (setting[:, None] == np.arange(len(settings)))
+            across = self._correlations(x, self._x, settings, xp)
+        mean = xp.named("emulated", xp.matmul(weights, across.T) + self.responses.mean())
+        return xp.exp(mean) if self.logarithmic else mean
+
+    def slopes(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and their derivatives in θ as (draws, points, parameters)."""
+        own, runs = self._coordinates(theta, self._theta), self._runs[:, self._theta]
+        r2, warps = cdist(own, runs, "sqeuclidean"), self.warps[self._theta]
+        rates = decay(self.kernel, r2, correlation(self.kernel, r2)) * self._weights
+        across = self._correlations(x, self._x, self._runs[:, self._x])
+        slopes = np.dstack([(rates * (runs[:, i] - own[:, [i]])) @ across.T for i in range(len(warps))])
+        stretch = np.expm1(warps) / np.hypot(1 + np.expm1(warps) * theta, 1 / _LOGARITHMIC)
+        slopes *= (stretch / warps / self.lengths[self._theta])[:, None]
+        values = self.values(x, theta)
+        return values, slopes * values[..., None] if self.logarithmic else slopes
+
+    def covariance(self, shares: np.ndarray) -> np.ndarray:
+        """Of the error in the response, between the rows of `shares`. It leaves out the numerical noise."""
+        own = self._coordinates(shares, slice(None))
+        explained = solve_triangular(self._factor, self._between(self._runs, own), lower=True)
+        return self.variance * (self._between(own, own) - explained.T @ explained)
+
+    def error(self, theta: np.ndarray) -> "EmulatorError":
+        """The error in the response as a function of the inputs, on average over the rows of `theta`."""
+        settings = self._settings[0]
+        _, order, rank, _ = dpstrf(self._kernel(settings, settings), tol=_PIVOT_TOLERANCE)
+        support = settings[order[: min(rank, _MOST_SETTINGS)] - 1]
+        square = self._kernel(support, support) + _PIVOT_TOLERANCE * np.eye(len(support))
+        basis = solve_triangular(cholesky(square, lower=True), np.eye(len(support)), lower=True)
+        features = self._kernel(self._runs[:, self._x], support) @ basis.T
+        left = np.eye(len(support))
+        for along in self._correlations(theta, self._theta, self._runs[:, self._theta]):
+            explained = solve_triangular(self._factor, along[:, None] * features, lower=True)
+            left -= explained.T @ explained / len(theta)
+        sizes, directions = np.linalg.eigh(left)
+        return EmulatorError(self, support, basis, qr((directions * sizes.clip(0) ** 0.5).T, mode="r")[0])
+
+    def standardised_errors(self) -> np.ndarray:
+        """Each run's error over its stated size, when all runs with its parameters are left out."""
+        inverse = cho_solve((self._factor, True), np.eye(len(self.shares)))
+        groups = np.unique(self.shares[:, self._theta], axis=0, return_inverse=True)[1].ravel()
+        errors = np.empty(len(groups))
+        for group in range(groups.max() + 1):
+            own = np.flatnonzero(groups == group)
+            covariance = np.linalg.inv(inverse[np.ix_(own, own)])
+            errors[own] = (
+                covariance @ self._weights[own] / np.sqrt(self.variance * np.abs(np.diag(covariance)))
+            )
+        return errors
+
+    @property
+    def _x(self) -> slice:
+        return slice(self.inputs)
+
+    @property
+    def _theta(self) -> slice:
+        return slice(self.inputs, None)
+
+    @cached_property
+    def _runs(self) -> np.ndarray:
+        return self._coordinates(self.shares, slice(None))
+
+    @cached_property
+    def _settings(self) -> tuple[np.ndarray, np.ndarray]:
+        settings, setting = np.unique(self._runs[:, self._x], axis=0, return_inverse=True)
+        return settings, setting.ravel()
+
+    @cached_property
+    def _factor(self) -> np.ndarray:
+        return cholesky(self._between(self._runs, self._runs) + np.diag(self.nuggets), lower=True)
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return cho_solve((self._factor, True), self.responses - self.responses.mean())
+
+    def _coordinates(self, shares: np.ndarray, part: slice, xp: Algebra = NUMBERS) -> np.ndarray:
+        return xp.named("emulator_input", warped(shares, self.warps[part], xp) / self.lengths[part])
+
+    def _kernel(self, left: np.ndarray, right: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        r2 = (
+            xp.sum((left[:, None] - right) ** 2, axis=2) if xp.symbolic else cdist(left, right, "sqeuclidean")
+        )
+        return xp.named("emulator_kernel", correlation(self.kernel, r2, xp))
+
+    def _correlations(
+        self, shares: np.ndarray, part: slice, others: np.ndarray, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        return self._kernel(self._coordinates(shares, part, xp), others, xp)
+
+    def _between(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        x, theta = self._x, self._theta
+        return self._kernel(left[:, x], right[:, x]) * self._kernel(left[:, theta], right[:, theta])
+
+
+@dataclass(frozen=True, eq=False)
+class EmulatorError:
+    """With b(x) = basis · k(support, x), the correlation is k(x, x′) − bᵀb′ + (root b)ᵀ root b′."""
+
+    output: EmulatedOutput
+    support: np.ndarray
+    basis: np.ndarray
+    root: np.ndarray
+
+    def variance(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        features, left = self._features(x, xp)
+        unexplained = 1 - xp.sum(features**2, axis=1) + xp.sum(left**2, axis=1)
+        return xp.named("emulator_variance", self.output.variance * (unexplained + self.output.nugget))
+
+    def covariance(self, x: np.ndarray) -> np.ndarray:
+        output, (features, left) = self.output, self._features(x, NUMBERS)
+        prior = output._correlations(x, output._x, output._coordinates(x, output._x))
+        return output.variance * (
+            prior - features @ features.T + left @ left.T + output.nugget * np.eye(len(x))
+        )
+
+    def _features(self, x: np.ndarray, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
+        across = self.output._correlations(x, self.output._x, self.support, xp)
+        features = xp.named("emulator_feature", xp.matmul(across, self.basis.T))
+        return features, xp.matmul(features, self.root.T)
