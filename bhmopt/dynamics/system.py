@@ -13,15 +13,15 @@ from bhmopt.checks import by_name, real_number, whole_number
 from bhmopt.display import Report
 from bhmopt.dynamics.dae.reader import read_pyomo
 from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
-from bhmopt.dynamics.model import Bound, DynamicModel, columns_of
-from bhmopt.dynamics.replay import free_run, lagged_name, one_step_errors
+from bhmopt.dynamics.model import Bound, DynamicModel
+from bhmopt.dynamics.replay import free_run, one_step_errors
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number
 from bhmopt.storage import stored
 from bhmopt.tables import listing, numeric_table
 
-__all__ = ["Bound", "System", "columns_of", "lagged_name"]
+__all__ = ["Bound", "System"]
 
 
 @stored(

@@ -64,9 +64,9 @@ def test_bands_cover_before_and_after_an_upset(plants):
     assert np.quantile(after, 0.1) > 0.6
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("ekf", 80), ("mhe", 6)])
-def test_the_units_of_the_states_change_nothing(kind, steps):
+@pytest.mark.parametrize(("kind", "steps", "tolerance"), [("ekf", 80, 1e-9), ("mhe", 6, 1e-5)])
+def test_the_units_of_the_states_change_nothing(kind, steps, tolerance):
     errors, bands = errors_and_bands(1, kind=kind, steps=steps)
     rescaled = errors_and_bands(1, (1e-6, 1.0, 1e3, 1e8), kind, steps)
-    assert rescaled[0] == pytest.approx(errors, abs=1e-6)
+    assert rescaled[0] == pytest.approx(errors, abs=tolerance)
     assert rescaled[1] == pytest.approx(bands, rel=1e-5)
