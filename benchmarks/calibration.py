@@ -9,6 +9,7 @@ import time
 import arviz
 import numpy as np
 import pymc as pm
+from scipy.spatial.distance import cdist
 
 import bhmopt as bo
 from benchmarks.calibration_problems import Problem, coverage
@@ -29,28 +30,43 @@ SIZES = [
 
 
 def in_pymc(draws, tune=1000):
-    """Sample the joint ballistics posterior as a PyMC user would, and return the least effective size."""
-    x, y = X.to_numpy() / np.ptp(list(INPUT_BOUNDS.values()), axis=1), Y["y"].to_numpy()
-    parabola = (X["v0"] ** 2 * np.sin(np.radians(2 * X["psi"]))).to_numpy()
-    s0 = np.sqrt(np.linalg.lstsq(parabola[:, None], y)[1][0] / 5)
+    """Sample the default ballistics posterior as a PyMC user would, and return the least effective size."""
+    x, y, rows = X.to_numpy(), Y["y"].to_numpy(), len(X)
+    u = (x - x.mean(axis=0)) / np.ptp(list(INPUT_BOUNDS.values()), axis=1)
+    parabola = x[:, 0] ** 2 * np.sin(np.radians(2 * x[:, 1]))
+    unabsorbed = np.eye(rows) - np.outer(parabola, parabola) / (parabola @ parabola)
+    s0, shapes = np.sqrt(y @ unabsorbed @ y / (rows - 1)), [1, parabola / np.sqrt(np.mean(parabola**2))]
+    distance, height = cdist(*[x / np.ptp(x, axis=0)] * 2), np.hypot((y - y.min()) / np.ptp(y), 0.01)
     with pm.Model():
         inv_g = pm.Uniform("inv_g", 0.001, 1)
-        lengths = pm.LogNormal("lengths", np.log(0.5), 0.5, shape=2)
-        sd, noise = pm.LogNormal("sd", np.log(1.5 * s0), 1), pm.LogNormal("noise", np.log(0.3 * s0), 1.5)
-        covariance = sd**2 * pm.gp.cov.Matern52(2, ls=lengths)(x) + noise**2 * np.eye(len(y))
+        matern = pm.gp.cov.Matern52(2, ls=pm.LogNormal("lengths", 0, 0.7, shape=2))(u)
+        tilts, sizes = (
+            pm.Normal("tilts", 0, 2, shape=(2, 2)),
+            pm.LogNormal("sizes", np.log(0.7 * s0), 1.5, shape=2),
+        )
+        white = (1 + pm.LogNormal("growth", -3, 3.5) * height) ** 2
+        share, slow = (
+            0.99 * pm.math.sigmoid(pm.Normal("drift", -2.17, 4)),
+            pm.math.sigmoid(pm.Normal("slow", 0, 1.5)),
+        )
+        drift = (1 - slow) * np.exp(-distance / 0.04) + slow * np.exp(-distance / 0.2)
+        covariance = (1 - share) * white / white.mean() * np.eye(rows) + share * drift
+        covariance *= pm.LogNormal("noise", np.log(0.3 * s0), 1.5) ** 2
+        for j, shape in enumerate(shapes):
+            factor = shape * pm.math.exp(4 * pm.math.tanh(u @ tilts[j] / 4))
+            term = factor[:, None] * factor[None, :] * matern
+            covariance += sizes[j] ** 2 * (rows - 1) / (unabsorbed * term).sum() * term
         pm.MvNormal("y", inv_g * parabola, covariance, observed=y)
         options = {"quiet": True, "progressbar": False, "compute_convergence_checks": False}
         trace = pm.sample(draws, tune=tune, chains=2, cores=1, random_seed=0, nuts_sampler="pymc", **options)
-    values = [
-        trace["posterior"][name].values.reshape(2, draws, -1) for name in ("inv_g", "lengths", "sd", "noise")
-    ]
+    values = [variable.values.reshape(2, draws, -1) for variable in trace["posterior"].data_vars.values()]
     return min(float(arviz.ess(chains)) for chains in np.concatenate(values, axis=2).transpose(2, 0, 1))
 
 
 def timed(work, *arguments, **options):
-    start = time.perf_counter()
+    start = time.process_time()
     result = work(*arguments, **options)
-    return result, time.perf_counter() - start
+    return result, time.process_time() - start
 
 
 def against_pymc():
@@ -59,15 +75,15 @@ def against_pymc():
 
     # Fills PyTensor's cache of compiled code.
     in_pymc(10, tune=10)
-    effective, peer = timed(in_pymc, 2500)
-    own = seconds(calibrate)
-    # PyMC gets credit for any draws beyond the 2,000; bhmopt gets none.
-    ratio = peer * min(1, 2000 / effective) / own
+    effective, peer = timed(in_pymc, 1000)
+    own = seconds(calibrate, clock=time.process_time)
+    diagnostics = calibrate().diagnostics
+    mine = f"{diagnostics.effective_draws:.0f} of θ, {diagnostics.hyperparameter_draws:.0f} of the rest"
     print_table(
-        ["Ballistics, joint posterior", "Effective draws", "Seconds", "Speed-up for 2,000"],
+        ["Ballistics, joint posterior", "Effective draws", "CPU seconds", "Speed-up"],
         [
-            ["PyMC, warm cache", round(effective), peer, ""],
-            ["bhmopt", round(calibrate().diagnostics.effective_draws), own, ratio],
+            ["PyMC, two chains of 1,000, warm cache", round(effective), peer, ""],
+            ["bhmopt", mine, own, peer / own],
         ],
     )
 

@@ -16,6 +16,8 @@ from benchmarks.panel_problems import HELD_OUT, LIMITS, PANEL, williams_otto_pro
 #: How many data sets in a corner each row count gets. Half as many fill the whole range.
 FULL, SHORT = {5: 24, 20: 12, 60: 8, 300: 4}, {5: 12, 20: 4, 60: 4}
 DRAWS = 500
+#: Round row counts, and the one above which the hyperparameters' likelihood is taken in blocks.
+WATCHED = (30, 50, 80, 90, 100)
 
 
 def decisions_that_hold(prediction, truth, X):
@@ -104,6 +106,21 @@ def first_decision_breaks_a_limit(seed):
     profit = williams_otto_profit(X["FB"], prediction.mean["P"], prediction.mean["E"])
     chosen = profit[excess <= max(1, excess.min())].idxmax()
     return bool((case.truth(X).loc[chosen, limits.index] > limits).any())
+
+
+def steps_in_spread(seeds=range(1000, 1003)):
+    """How far one more row moves the log of the mean predictive sd, by the row count before it."""
+    case, steps = PANEL["side reaction"], {}
+    new = case.table(st.qmc.Sobol(2, rng=0).random(32))
+    for rows in sorted([*WATCHED, 25, 40, 65, 110]):
+        changes = []
+        for seed in seeds:
+            X, Y = case.data(120, "corner", seed)
+            models = (case.calibrate(X[:count], Y[:count], draws=DRAWS) for count in (rows, rows + 1))
+            before, after = (np.log(model.predict(new, noise=False).std).mean().item() for model in models)
+            changes.append(after - before)
+        steps[rows] = np.sqrt(np.mean(np.square(changes)))
+    return pd.Series(steps)
 
 
 def main():

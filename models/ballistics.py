@@ -19,8 +19,8 @@ NOISE_SD = 5.0
 PRIORS = {"inv_g": (0.001, 1.0)}
 FIGURE = Path("results/ballistics_figure_1.png")
 INPUT_BOUNDS = {"v0": (40.0, 100.0), "psi": (5.7, 85.5)}
-X = pd.DataFrame({"v0": [60.0, 70, 80, 90, 75, 71], "psi": [25.0, 30, 36, 45, 60, 85]})
-Y = pd.DataFrame({"y": [118.18, 159.79, 174.14, 181.67, 143.21, 43.239]})
+SHOTS = pd.read_csv(Path(__file__).parents[1] / "data" / "ballistics_shots.csv")
+X, Y = SHOTS[["v0", "psi"]], SHOTS[["y"]]
 
 
 def true_range(v0: np.ndarray, psi: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ from bhmopt.tables import label_text, listing
 class Diagnostics:
     """How a posterior was sampled, and the checks that it passed."""
 
-    #: "importance" or "nuts".
+    #: "importance", "hamiltonian" or "nuts".
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float

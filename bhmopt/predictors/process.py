@@ -187,8 +187,10 @@ def batches(count: int, entries_each: int) -> Iterator[slice]:
 
 
 def invert_lower(factors: np.ndarray) -> np.ndarray:
-    """The inverses of a stack of lower triangular matrices."""
-    return np.array([dtrtri(factor.T, lower=False)[0].T for factor in factors])
+    """Invert a stack of lower triangular matrices, in place."""
+    for factor in factors:
+        factor[...] = dtrtri(factor.T, lower=False, overwrite_c=True)[0].T
+    return factors
 
 
 def check_terms(terms: int) -> None:

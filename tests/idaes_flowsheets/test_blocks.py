@@ -162,5 +162,4 @@ def test_the_case_study_on_one_data_set():
 
 @pytest.mark.study
 def test_the_quality_constraint_holds_on_the_plant():
-    """On average over the prices. At the middle one alone it falls short, as docs/flowsheets.md explains."""
-    assert flowsheet.study(100)["meets limit", "mean"].unstack()["hybrid"].mean() >= 0.9
+    assert flowsheet.study(40)["meets limit", "mean"].unstack()["hybrid"].min() >= 0.92

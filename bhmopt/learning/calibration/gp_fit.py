@@ -19,8 +19,9 @@ from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import check_rows
 
-# Only the mean and variance of the sets' mixture are kept, and these many give them to a few per cent.
-_SETS = 8
+# Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a
+# whole GP, and with more rows they differ less.
+_SETS, _ROWS_IN_ALL = (3, 8), 240
 
 
 def fit_gp(
@@ -80,5 +81,7 @@ def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> 
     fit = GlassBoxFit(posterior, np.zeros((1, len(data))), tuple(data), spreads, rows, setting_of_row)
     joint = Joint(readings, fit, terms, posterior)
     residuals = np.hstack(posterior.residuals(means[None]))
-    model = joint.finished(joint.sets(_SETS, rng).model, residuals, None)
+    model = joint.finished(
+        joint.sets(int(np.clip(_ROWS_IN_ALL / len(rows), *_SETS)), rng).model, residuals, None
+    )
     return GaussianProcess.of(readings.signature, (), residual_model=model, means=means)

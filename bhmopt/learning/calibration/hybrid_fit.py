@@ -20,6 +20,7 @@ from bhmopt.learning.calibration.variation import VaryingGlassBox
 from bhmopt.learning.emulation.refinement import emulator_findings, refined, within_ranges
 from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.priors import Prior, read_prior
+from bhmopt.learning.posterior.uniform import as_normal
 from bhmopt.learning.sampling.draws import SAMPLERS
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
 from bhmopt.predictors.assessment.parameters import PriorRanges
@@ -31,6 +32,9 @@ from bhmopt.predictors.process import check_rows
 from bhmopt.tables import listing
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
+# A few runs cannot show the shape of their differences, so every parameter may vary. Beyond this many values,
+# the runs show it themselves, and sampling them all would be slow.
+_MOST_UNNAMED = 100
 
 
 def calibrate(
@@ -68,7 +72,7 @@ def calibrate(
             scale. By default, the range of the data.
         runs: A label for each row, or the name of a column of `X` that holds them. The model learns how much
             runs differ, and predicts a new one.
-        varies: Parameters that take a value of their own in each run.
+        varies: The parameters that take a value of their own in each run. By default, any may.
         method: `"joint"` infers everything together. `"sequential"` is the paper's scheme: the glass box
             alone, then maximum-likelihood kriging of its residuals. It counts the misfit twice near the data,
             and is over-confident away from them.
@@ -130,12 +134,15 @@ def calibrate(
     )
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
+    if runs is not None and not by_run and len(box.parameters) * len(readings.run_labels) <= _MOST_UNNAMED:
+        by_run = box.parameters
     rows = [len(own.y) for own in readings.merged()[2]]
     if terms.correlated or isinstance(box, Emulator):
         check_rows(max(rows))
     draws = _checked_draws(draws, sum(rows) if joint and terms.correlated else 0)
     given = [read_prior(name, priors[name]) for name in box.parameters]
     parameter_priors = within_ranges(box, given) if isinstance(box, Emulator) else given
+    parameter_priors = [as_normal(prior) for prior in parameter_priors]
     task = _Task(
         readings, box, parameter_priors, terms, by_run, by_inputs, hyperparameters, sampler, draws, seed
     )

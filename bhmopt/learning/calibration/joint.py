@@ -23,9 +23,9 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
-from bhmopt.learning.posterior.neighbours import spread_out
+from bhmopt.learning.posterior.neighbours import spread_out, sweep_share
 from bhmopt.learning.sampling.draws import sample
-from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, ascend, mixing
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.glass_boxes.emulator import Emulator
@@ -40,6 +40,8 @@ MAX_ENTRIES = 250_000_000
 _LENGTH, _CHECKS, _THOROUGH_CHECKS = 20, 3, 100
 # Sets are chosen among this many draws, as judged on this many rows.
 _CANDIDATES, _JUDGED_ROWS = 400, 40
+# Up to this many, an adaptive proposal learns any shape sooner than chains would explore it.
+_FEW_PARAMETERS = 4
 # With "sampled", more sets than this would only repeat what the chains know.
 _MOST_SETS = 1000
 
@@ -73,7 +75,11 @@ class Joint:
         z, effective = np.zeros((1, len(marginal.owners))), None
         if z.size:
             # Up to this many, chains cost less than the calls that move them.
-            chains = int(np.clip(600 / (size + 12) if self.terms.correlated else 6000 / size, 4, 32))
+            chains = int(
+                np.clip(
+                    600 / (size + 12) if self.terms.correlated else 6000 / size, 4, min(32, max(12, count))
+                )
+            )
             z, heights = ascend(marginal, 0.5 * rng.standard_normal((chains, z.size)), 14)
             if np.isinf(heights[0]):
                 raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
@@ -102,7 +108,12 @@ class Joint:
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
         laplace = ModeProposal.of(conditional, sets.modes)
-        if sampler == "importance" and (found := laplace.sample(draws, rng)):
+        conditional, found = laplace.posterior, None
+        if sampler == "importance":
+            found = laplace.sample(draws, rng)
+            if found is None and conditional.dimension > _FEW_PARAMETERS:
+                found = laplace.by_chains(draws, rng)
+        if found is not None:
             failures: dict[str, Any] = {
                 "evaluations": conditional.tally["evaluated"],
                 "failed_evaluations": conditional.tally["failed"],
@@ -150,7 +161,8 @@ class Joint:
 
     @cached_property
     def _prior(self) -> HyperPrior:
-        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known)
+        sweep = sweep_share(self.readings.x[self.fit.rows], self.readings.runs[self.fit.rows])
+        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep)
 
     @cached_property
     def _rows(self) -> tuple[OutputRows, ...]:
@@ -261,14 +273,14 @@ class Joint:
 
 
 def _draws(chains: Chains, count: int, thorough: bool) -> tuple[np.ndarray, float]:
-    """Draws that are worth twice `count` sets or, if `thorough`, that pass PyMC's checks."""
+    """Draws enough to choose `count` sets from or, if `thorough`, that pass PyMC's checks."""
     draws = chains.draws(_LENGTH)
     for check in range(_THOROUGH_CHECKS if thorough else _CHECKS):
         effective, r_hat = mixing(draws)
         if (
-            (r_hat <= 1.01 and effective >= 400)
+            (r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE)
             if thorough
-            else (effective >= max(count, 16) or check == _CHECKS - 1)
+            else (effective >= max(count / 2, 8) or check == _CHECKS - 1)
         ):
             return draws.reshape(-1, draws.shape[2]), effective
         draws = np.concatenate([draws, chains.draws(_LENGTH)], axis=1)

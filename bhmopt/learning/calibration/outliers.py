@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 from scipy.special import ndtri, stdtr, stdtrit
 
 from bhmopt.learning.calibration.readings import Readings
-from bhmopt.learning.posterior.hyperpriors import RESOLUTION
 from bhmopt.learning.posterior.neighbours import neighbourhoods
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import correlation
@@ -20,9 +19,11 @@ from bhmopt.predictors.kernels import correlation
 Model = TypeVar("Model")
 
 #: The chance that clean data give a suspect, and that the model then confirms one.
-_SUSPECTED, _CONFIRMED = 0.05, 0.01
+_SUSPECTED, _CONFIRMED = 0.02, 0.01
 #: How many times further out than a suspect a value must be, to be set aside before any fit.
 GROSS = 2.0
+# An error below this share of the output's interquartile range is rounding, however precise the other rows.
+_NEGLIGIBLE = 0.003
 # More than this share is no longer a few bad rows, but the way the data are.
 _MOST = 0.15
 # A steep feature or a noisy region shows in this many neighbours too; stray wild values seldom do.
@@ -136,38 +137,51 @@ class _Smoother:
         return kernel + ratio * np.eye(len(kernel)), ratio
 
     def _suspects(self, covariance: np.ndarray, y: np.ndarray, total: int, strictness: float) -> np.ndarray:
-        """Rosner's test: remove the worst in turn, and keep removed those up to the last that stood out."""
-        precision, kept, suspects = (
-            np.linalg.inv(covariance),
-            np.ones(len(y), dtype=bool),
-            np.zeros(len(y), dtype=bool),
-        )
-        floor = RESOLUTION * np.median(np.abs(self.values)) + 1e-300
-        removed_scores = np.zeros(len(y))
+        """Rosner's test: remove the worst in turn, and leave removed those up to the last that stood out."""
 
-        def scores() -> np.ndarray:
-            """Each row's error when the others predict it, over that error's standard deviation."""
-            return np.abs(precision @ self.values) / np.sqrt(
-                np.where(kept, np.abs(np.diag(precision)), np.inf)
-            )
+        def limit(scores: np.ndarray) -> float:
+            size = strictness * np.sqrt(np.mean(scores**2))
+            return -size * stdtrit(len(scores) - self.free, _SUSPECTED / (2 * total))
 
-        own = at_the_last = scores()
+        def left_out_scores() -> np.ndarray:
+            """Each kept row's error when the others predict it, over that error's standard deviation."""
+            return np.abs(precision @ (kept * self.values))[kept] / np.sqrt(np.abs(np.diag(precision)[kept]))
+
+        precision, kept = np.linalg.inv(covariance), np.ones(len(y), dtype=bool)
+        suspects, scores = ~kept, left_out_scores()
         for _ in range(min(math.ceil(_MOST * len(y)), len(y) - self.free - 2)):
-            worst = own.argmax()
-            kept[worst], removed_scores[worst] = False, own[worst]
+            worst, score = np.flatnonzero(kept)[scores.argmax()], scores.max()
+            kept[worst] = False
             precision -= np.outer(precision[worst], precision[worst] / precision[worst, worst])
-            own = scores()
-            # A median is worth about half its rows.
-            limit = -stdtrit((total * kept.mean() - self.free) / 2, _SUSPECTED / (2 * total))
-            if removed_scores[worst] > strictness * limit * (np.median(own[kept]) / _MEDIAN_SCORE + floor):
-                suspects, at_the_last = ~kept, np.where(kept, own, removed_scores)
-        for row in np.flatnonzero(suspects):
-            # A sensor that is stuck at one value does not vouch for itself.
-            nearest = np.argsort(np.where(y == y[row], np.inf, self.r2[row] + ~self.same[row]))[
-                : min(_NEIGHBOURS, np.sum(y != y[row]))
-            ]
-            suspects[row] = (
-                len(nearest) > 0
-                and at_the_last[row] > _ABOVE_NEIGHBOURS * np.median(at_the_last[nearest]) / _MEDIAN_SCORE
-            )
+            scores = left_out_scores()
+            suspects = ~kept if score > limit(scores) else suspects
+        if not suspects.any():
+            return suspects
+        # Judge each again, now that the others are out of the way.
+        kept, precision = ~suspects, np.zeros(covariance.shape)
+        precision[np.ix_(kept, kept)] = np.linalg.inv(covariance[np.ix_(kept, kept)])
+        weights = np.linalg.solve(covariance[np.ix_(kept, kept)], covariance[kept][:, suspects])
+        errors, scores = np.zeros((2, len(y)))
+        errors[suspects] = np.abs(self.values[suspects] - self.values[kept] @ weights)
+        variances = np.diag(covariance)[suspects] - np.sum(weights * covariance[kept][:, suspects], axis=0)
+        scores[kept], scores[suspects] = left_out_scores(), errors[suspects] / np.sqrt(np.abs(variances))
+        errors *= self.sd
+        suspects &= (scores > limit(scores[kept])) & (
+            errors > _NEGLIGIBLE * np.ptp(np.quantile(y, [0.25, 0.75]))
+        )
+        for row in np.flatnonzero(suspects).tolist():
+            suspects[row] = self._stands_alone(row, y, scores, errors[row])
         return suspects
+
+    def _stands_alone(self, row: int, y: np.ndarray, scores: np.ndarray, error: float) -> bool:
+        """Whether the row's neighbours neither agree with it, as at a step, nor are hard to predict too."""
+        # A sensor that is stuck at one value does not vouch for itself.
+        others = np.flatnonzero(y != y[row])
+        nearest = others[np.argsort((self.r2[row] + ~self.same[row])[others])[:_NEIGHBOURS]]
+        values = self.values * self.sd
+        agreeing = np.sum(np.abs(values[nearest[:4]] - values[row]) < error / 2)
+        return (
+            len(nearest) > 0
+            and agreeing < 2
+            and scores[row] > _ABOVE_NEIGHBOURS * np.median(scores[nearest]) / _MEDIAN_SCORE
+        )

@@ -15,8 +15,11 @@ from bhmopt.learning.posterior.hyperpriors import RESOLUTION
 from bhmopt.learning.posterior.likelihood import Observations, ProfiledNoise
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.priors import Prior
+from bhmopt.predictors.assessment.least_squares import LeastSquares
+from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking
 
+_MOST_SEARCHED = 12  # with more parameters, random starts find nothing that the others did not
 _MOST_FITS = 8  # each is refined in every set of hyperparameters
 
 
@@ -72,10 +75,32 @@ def fit_glass_box(
     modes = find_modes(posterior, candidates[chosen])
     if not len(modes.points):
         raise FitError("The glass box has no finite derivative in its parameters at any start.")
+    # Several optima, or parameters enough to hide one in a narrow valley, call for a wider search.
+    if (len(modes.points) > 1 or 2 < len(priors) <= _MOST_SEARCHED) and not box.needs_solve:
+        found = _searched(posterior, priors, posterior.parameters(modes.points[:2])[0])
+        modes = find_modes(posterior, np.vstack([modes.points[:_MOST_FITS], found]))
     # A discrepancy can make up for a poorer fit, but not for one with errors many times as large.
     near = modes.values[0] - modes.values < 15 + 1.5 * sum(own.total for own in data)
     scales = np.maximum(_scales(posterior, modes), floors)
     return GlassBoxFit(posterior, modes.points[near][:_MOST_FITS], tuple(data), scales, rows, setting_of_row)
+
+
+def _searched(posterior: Posterior, priors: Sequence[Prior], starts: np.ndarray) -> np.ndarray:
+    """The coordinates of the optima that a wider search finds, with each output weighted by its misfit."""
+    box = posterior.glass_box
+    y, weights = np.zeros((2, len(posterior.x), len(box.outputs)))
+    for one, column, own in zip(
+        posterior.likelihoods, posterior.columns, posterior.residuals(starts[:1]), strict=True
+    ):
+        data = one.data
+        y[data.rows, column] = np.exp(data.y) if data.logarithmic else data.y
+        misfit = np.sqrt(data.sum_of_squares(own[0]) / data.total) + one.scale
+        weights[data.rows, column] = (
+            np.sqrt(data.counts) / misfit / (np.exp(data.y) if data.logarithmic else 1)
+        )
+    found = LeastSquares(box, posterior.x, y, weights, PriorRanges.of(priors)).searched(starts)
+    # An optimum on a bound is infinitely far away in these coordinates.
+    return np.clip(np.nan_to_num(posterior.coordinates(found)), -7, 7)
 
 
 def _scales(posterior: Posterior, modes: Modes) -> list[float]:

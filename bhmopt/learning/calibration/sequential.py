@@ -14,7 +14,7 @@ from bhmopt.learning.posterior.likelihood import Observations, WhiteNoise
 from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.sampling.draws import sample
 from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.predictors.kernels import correlation, decay, squared_distances
+from bhmopt.predictors.kernels import correlation_and_decay, squared_distances
 from bhmopt.predictors.process import JITTER, Process
 
 
@@ -88,9 +88,9 @@ def krige(
             np.outer(alpha, alpha) - factor @ factor.T,
             squared_distances(data.x, own.length_scales)[0],
         )
-        correlations = correlation(kernel, r2)
+        correlations, decay = correlation_and_decay(kernel, r2)
         by_r2, u = (
-            variance * score * decay(kernel, r2, correlations),
+            variance * score * decay,
             (data.x - data.x.mean(axis=0)) / own.length_scales,
         )
         by_lengths = by_r2.sum(axis=1) @ u**2 - np.sum(u * (by_r2 @ u), axis=0)

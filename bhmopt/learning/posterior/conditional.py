@@ -71,6 +71,18 @@ class Conditional(Posterior):
         value = value + self.offsets[sets] - (gram[:, 0, 0] + np.sum(extra * z**2, axis=1)) / 2
         return Derivatives.checked(value, gradient + gram[:, 0, 1:] - extra * z, gram[:, 1:, 1:])
 
+    @np.errstate(all="ignore")
+    def gradient_in(self, z: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first two of `derivatives_in`, which cost far less."""
+        columns, extra = self.columns_at(z), self.precisions[sets] * z
+        whitened = self.whitening.apply(columns[:, 0], sets)
+        value, gradient, _ = self.prior_derivatives(z)
+        value = value - (np.sum(whitened**2, axis=1) + np.sum(extra * z, axis=1)) / 2
+        solved = self.whitening.apply(whitened, sets, transposed=True)
+        gradient = gradient - extra + (columns[:, 1:] @ solved[..., None])[..., 0]
+        valid = np.isfinite(value + gradient.sum(axis=1))
+        return np.where(valid, value, -np.inf), np.where(valid[:, None], gradient, 0)
+
     def by_set(self, z: np.ndarray) -> np.ndarray:
         """The log density in each set, as (sets, points)."""
         prior, residuals = self.evaluate(z)

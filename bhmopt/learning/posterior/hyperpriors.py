@@ -29,7 +29,12 @@ SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
 #: The median and the log sd of the misfit, over s₀, that each term leaves. Two terms share s₀².
 SIZE = 0.7, 1.5
 # Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.
-_GROWTH, _DRIFT = (-4.0, 3.5), (-5.0, 4.0)
+_GROWTH, _DRIFT = (-3.0, 3.5), (-8.0, 4.0)
+# Drift goes with time. It looks like a function of the inputs only along a sweep, and is likelier there.
+_SWEEP = 7.0
+#: The median size of a parameter's variation, over that which would explain all of s₀. With a few runs, their
+#: spread is more often far above its estimate than far below.
+VARIATION = 1.5
 _OFF = -np.inf
 
 
@@ -67,7 +72,9 @@ class HyperPrior:
         data: Sequence[Observations],
         scales: np.ndarray,
         known: Sequence[float | None],
+        sweep: float,
     ) -> "HyperPrior":
+        """`sweep` is the share of the rows that lie along one."""
         inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
         centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
         ceilings, floors = np.full(centre.shape, np.inf), RESOLUTION * spreads
@@ -83,11 +90,13 @@ class HyperPrior:
             elif not data[j].logarithmic:
                 table[GROWTH] = _GROWTH
             if terms.correlated:
-                # With no glass box to carry the main effects, inputs differ more in how much they matter.
-                table[:inputs] = math.log(reach), 1.0 if terms.alone else 0.7
+                # With no glass box to carry the main effects, inputs differ more in how much they matter, and
+                # more rows can afford a prior vague enough to let one drop out.
+                table[:inputs] = math.log(reach), np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
                 table[inputs : 3 * inputs] = 0, 2 / reach
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
+                table[DRIFT, 0] += _SWEEP * sweep
                 # What replicates agree on does repeat, so two readings a row all but rule out drift.
                 table[DRIFT, 0] -= 2 * _DRIFT[1] * min(data[j].total / len(data[j].y) - 1, 1)
             if terms.runs:

@@ -1,12 +1,12 @@
 """The posterior of the hyperparameters, with the linearised glass box's parameters integrated out.
 
-Up to 120 rows an output, the likelihood is exact. With more, it is that of 60 rows spread over the data,
-times that of each neighbourhood of other rows given those 60 (Vecchia, 1988). All outputs and neighbourhoods
+Up to 90 rows an output, the likelihood is exact. With more, it is that of 45 rows spread over the data,
+times that of each neighbourhood of other rows given those 45 (Vecchia, 1988). All outputs and neighbourhoods
 are padded to one size, so that arrays have the axes (chains, outputs, blocks, rows, rows).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,15 +17,15 @@ from bhmopt.learning.posterior import hyperpriors as at
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms
 from bhmopt.learning.posterior.likelihood import Observations, cholesky
 from bhmopt.learning.posterior.neighbours import neighbourhoods, spread_out
-from bhmopt.predictors.kernels import correlation, decay, diagonal
-from bhmopt.predictors.process import invert_lower
+from bhmopt.predictors.kernels import correlation_and_decay, diagonal
+from bhmopt.predictors.process import batches, invert_lower
 from bhmopt.predictors.residuals.covariance import JITTER, TILT_LIMIT, Hyperparameters, OutputRows, tilt
 from bhmopt.predictors.residuals.whitening import output_slices
 
 # Matrices of twice this size are the largest whose cost is still mostly in their entries, not their factors.
-_BLOCK = 60
+_BLOCK = 45
 # Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
-_MOST_BLOCKS = 6
+_MOST_BLOCKS = 8
 # The discrepancy is at most 1,000 times what the fit leaves of it. More would drown the noise in jitter.
 _LEAST_VISIBLE = 1e-6
 
@@ -44,7 +44,7 @@ class LinearGlassBox(NamedTuple):
 class _Discrepancy(NamedTuple):
     """Its covariance's pieces: the correlation with and without the runs' effect, and each term's factor."""
 
-    r2: np.ndarray
+    decay: np.ndarray
     plain: np.ndarray
     correlation: np.ndarray
     slopes: np.ndarray
@@ -115,14 +115,20 @@ class Marginal:
         table, precisions = self._read(z)
         h = self.prior.values(table)
         if self.terms.correlated:
-            pieces = np.array_split(np.arange(len(z)), 1 + len(z) * self.gaps.size // 2_000_000)
-            visible = np.concatenate([self._discrepancy(h[part]).visible for part in pieces if len(part)])
+            visible = np.concatenate([self._discrepancy(h[part]).visible for part in self._batches(len(z))])
             h = replace(h, amplitudes=h.amplitudes / np.sqrt(visible))
         return h, precisions
 
-    @np.errstate(all="ignore")
     def __call__(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         check_time()
+        values, gradients = zip(*(self._evaluated(z[part]) for part in self._batches(len(z))), strict=True)
+        return np.concatenate(values), np.concatenate(gradients)
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        return batches(count, self.index.size * self.index.shape[2] if self.terms.correlated else self.columns.size)
+
+    @np.errstate(all="ignore")
+    def _evaluated(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         table, precisions = self._read(z)
         h, slope = self.prior.values(table), np.zeros(table.shape)
         drift, growth = h.drift_shares.sum(axis=2), h.growth[..., None, None]
@@ -203,15 +209,17 @@ class Marginal:
 
     def _discrepancy(self, h: Hyperparameters) -> _Discrepancy:
         r2 = (h.lengths[:, :, None, None] ** -2.0 @ self.gaps).reshape(len(h), *self.apart.shape)
-        plain = among_runs = correlation(self.terms.kernel, r2)
+        plain, decay = correlation_and_decay(self.terms.kernel, r2)
+        among_runs = plain
         diagonal(plain)[...] += JITTER
         if self.terms.runs:
-            among_runs = plain * (1 - h.run_share[..., None, None, None] * self.apart)
+            shared = 1 - h.run_share[..., None, None, None] * self.apart
+            among_runs, decay = plain * shared, decay * shared
         slopes = h.tilts[:, :, None] @ self.u.mT
         factors = tilt(slopes) * self.shapes
         product = factors[:, :, 0] @ (self.unabsorbed * among_runs[:, :, 0])
         visible = np.sum(product * factors[:, :, 0], axis=-1) + 1e-100
-        return _Discrepancy(r2, plain, among_runs, slopes, factors, visible, 2 * product)
+        return _Discrepancy(decay, plain, among_runs, slopes, factors, visible, 2 * product)
 
     def _integrated(self, whitened: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Integrate out the parameters, given the whitened residuals and Jacobian side by side.
@@ -281,7 +289,7 @@ class Marginal:
             slope[..., at.RUN_SDS] = by_fixed[..., 2:]
             across = np.sum(by_entry * delta.plain * self.apart, axis=(2, 3, 4))
             slope[..., at.RUN_SHARE] = -across * h.run_share * (1 - h.run_share) / 2
-        by_entry *= decay(self.terms.kernel, delta.r2, delta.correlation)
+        by_entry *= delta.decay
         by_gaps = (self.gaps @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         slope[..., :inputs] = by_gaps / (2 * h.lengths**2)
         return value, by_nugget, by_precision
@@ -303,7 +311,7 @@ def _size_medians(scaled: np.ndarray, linear: LinearGlassBox, own: np.ndarray) -
     left = np.sum(scaled**2, axis=0) - np.sum((basis.T @ scaled) ** 2, axis=0)
     visible = left @ linear.membership / max(len(scaled) - np.sum(basis**2), 1)
     # Variation that the data cannot show is as large as the parameter's prior allows.
-    return at.SIZE[0] / np.sqrt(1 + np.maximum(visible, 0))
+    return at.VARIATION / np.sqrt(1 + np.maximum(visible, 0))
 
 
 def _padded_rows(rows: Sequence[OutputRows]) -> np.ndarray:

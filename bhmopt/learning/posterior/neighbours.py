@@ -1,6 +1,9 @@
-"""Ways to split many rows, so that the work on them grows only in proportion."""
+"""Ways to split many rows, so that the work on them grows only in proportion, and how they lie."""
 
 import numpy as np
+from scipy.spatial import KDTree
+
+_IN_LINE = 0.98  # the cosine of 11°, which one in eight of scattered points passes
 
 
 def neighbourhoods(points: np.ndarray, runs: np.ndarray, count: int) -> list[np.ndarray]:
@@ -27,3 +30,13 @@ def spread_out(points: np.ndarray, runs: np.ndarray, count: int) -> np.ndarray:
         nearest[chosen[-1]] = -1
         chosen.append(int(nearest.argmax()))
     return np.array(chosen)
+
+
+def sweep_share(points: np.ndarray, runs: np.ndarray) -> float:
+    """The share of the distinct `points` in line with their two nearest in the run, as along a sweep."""
+    if len(points) < 3:
+        return 0.0
+    points = np.column_stack([points / (np.ptp(points, axis=0) + 1e-300), 10 * runs])
+    distances, nearest = KDTree(points).query(points, [2, 3])
+    first, second = (points[nearest] - points[:, None]).swapaxes(0, 1)
+    return float(np.mean(np.abs(np.sum(first * second, axis=1)) > _IN_LINE * distances.prod(axis=1)))

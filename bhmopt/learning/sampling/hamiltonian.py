@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo on many short chains at once, for coordinates with a standard normal prior."""
+"""Hamiltonian Monte Carlo on many short chains at once, for coordinates of about unit spread."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,13 @@ from tqdm.auto import tqdm
 #: The log density and its gradient at each row.
 Target = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
+#: PyMC's limits for four chains.
+R_HAT_LIMIT, LEAST_EFFECTIVE = 1.01, 400
 # Near the optimum for chains of a few leapfrog steps.
 _ACCEPTANCE = 0.75
 # About a quarter period of a standard normal, which takes a chain to an independent point.
 _PATH = 1.7
-_MOST_LEAPS = 10
+_MOST_LEAPS = 16  # bounds the cost of a transition where steps must be short
 # Warm-up iterations between updates of the metric.
 _WINDOWS = (4, 6)
 
@@ -47,14 +49,23 @@ class Chains:
     root: np.ndarray
     step: float
     rng: np.random.Generator
+    acceptance: float = _ACCEPTANCE
+    #: The share of the last call's transitions whose energy blew up, a sign of a region that steps overshoot.
+    divergent: float = 0.0
 
     @classmethod
     def warmed_up(
-        cls, target: Target, z: np.ndarray, owners: np.ndarray, rng: np.random.Generator
+        cls,
+        target: Target,
+        z: np.ndarray,
+        owners: np.ndarray,
+        rng: np.random.Generator,
+        covariance: np.ndarray | None = None,
     ) -> "Chains":
         """From points near the modes, the best first. Coordinates of different `owners` hardly interact."""
         together = owners[:, None] == owners
-        covariance = _power(_curvature(target, z[0], owners) * together, -1, least=1)
+        if covariance is None:
+            covariance = _power(_curvature(target, z[0], owners) * together, -1, least=1)
         chains = cls(target, z.copy(), *target(z), _power(covariance, 0.5), 0.8 / z.shape[1] ** 0.25, rng)
         points, gradients = [], []
         for window in _WINDOWS:
@@ -71,8 +82,11 @@ class Chains:
             chains.root = _power(half @ _power(_power(half, -1) @ spread @ _power(half, -1), 0.5) @ half, 0.5)
         return chains
 
-    def advance(self, adaptation: float) -> None:
-        """One transition of every chain. Each has a step of its own, so that none is stuck at a wall."""
+    def advance(self, adaptation: float) -> float:
+        """One transition of every chain. Each has a step of its own, so that none is stuck at a wall.
+
+        Returns the share that diverged.
+        """
         steps = self.step * self.rng.uniform(0.5, 1.5, (len(self.z), 1))
         z, gradient, momentum = self.z, self.gradient, self.rng.standard_normal(self.z.shape)
         energy = np.sum(momentum**2, axis=1) / 2 - self.value
@@ -85,14 +99,16 @@ class Chains:
             chance = np.nan_to_num(np.exp(np.minimum(energy + value - np.sum(momentum**2, axis=1) / 2, 0)))
         moved = self.rng.random(len(z)) < chance
         self.z[moved], self.value[moved], self.gradient[moved] = z[moved], value[moved], gradient[moved]
-        self.step = min(self.step * math.exp(adaptation * (chance.mean() - _ACCEPTANCE)), 1.0)
+        self.step = min(self.step * math.exp(adaptation * (chance.mean() - self.acceptance)), 1.0)
+        return float(np.mean((chance < 1e-20) & np.isfinite(value)))
 
     def draws(self, length: int) -> np.ndarray:
         """(chains, length, coordinates)"""
         found: list[np.ndarray] = []
-        for _ in tqdm(range(length), "Sampling hyperparameters", disable=None, leave=False, delay=2):
+        self.divergent = 0.0
+        for _ in tqdm(range(length), "Sampling", disable=None, leave=False, delay=2):
             # The step follows the mean of all chains, and ever more slowly, so it hardly depends on any one.
-            self.advance(0.5 / (1 + len(found)))
+            self.divergent += self.advance(0.5 / (1 + len(found))) / length
             found.append(self.z.copy())
         return np.stack(found, axis=1)
 
@@ -117,9 +133,7 @@ def _curvature(target: Target, z: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Minus the Hessian, by differences that move one coordinate of every owner at a time."""
     place = np.arange(len(z)) - np.searchsorted(owners, owners)
     shifts = 0.05 * (np.arange(-1, place.max() + 1)[:, None] == place)
-    gradients = np.concatenate(
-        [target(z + part)[1] for part in np.array_split(shifts, 1 + len(shifts) // 16)]
-    )
+    gradients = target(z + shifts)[1]
     curvature = (gradients[0] - gradients[1:])[place] / 0.05
     return (curvature + curvature.T) / 2
 

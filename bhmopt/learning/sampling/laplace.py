@@ -6,15 +6,16 @@ curved ridge. That is randomise-then-optimise (Bardsley and others, 2014).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import ascend
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
 from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed
 from bhmopt.predictors.hybrid import Diagnostics
 
@@ -25,6 +26,10 @@ _PILOT = 500
 _NEWTON_STEPS = 15
 # The parameter sets that such draws stand for are left out, so they must be rare.
 _MOST_UNSOLVED = 0.05
+# Chains in each group and their number, then the transitions between checks and the most checks.
+_GROUP, _GROUPS, _LENGTH, _ROUNDS = 24, 4, 20, 25
+_MOST_DIVERGENT = 0.01  # fewer move no quantile that is reported
+_MOST_CAUTIOUS = 0.95  # the acceptance rate beyond which shorter steps cost more than another sampler
 _BATCH_ENTRIES = 2_000_000
 
 
@@ -68,6 +73,10 @@ class ModeProposal:
                 own, other = slice(later, None, len(starts)), slice(earlier, None, len(starts))
                 same = np.sum((roots[other] @ (z[own] - z[other])[..., None]) ** 2, axis=(1, 2)) < 1
                 masses[own] = np.where(same, -np.inf, masses[own])
+        # One set must not take over because the linear model failed it: truncated importance sampling.
+        totals = logsumexp(masses.reshape(-1, len(starts)), axis=1)
+        excess = np.maximum(totals - np.median(totals) - np.log(len(totals)) / 2, 0)
+        posterior, masses = replace(posterior, offsets=posterior.offsets - excess), masses - excess[sets]
         # Laplace's masses are rough, so only modes that have next to none are dropped.
         kept = masses > masses.max() - 12
         projections = posterior.whitening.apply(basis[:, :count].mT, sets, transposed=True)
@@ -93,8 +102,7 @@ class ModeProposal:
                     weights, k = smoothed(log_weights)
                     chosen, kept = resample(weights, draws, rng)
                     if k <= pareto_limit(len(z)) and kept >= draws / 2:
-                        modes = int(np.bincount(self.sets).max())
-                        checks = Diagnostics("importance", kept, modes=modes, pareto_k=k)
+                        checks = Diagnostics("importance", kept, modes=self._modes, pareto_k=k)
                         return ParameterDraws(self.posterior.parameters(z[chosen])[0], sets[chosen], checks)
                     # A bounded tail can look heavy until it is well sampled.
                     if least * len(z) > wanted:
@@ -103,6 +111,51 @@ class ModeProposal:
                 more = zip(found[newton], self._draw(count, newton, rng), strict=True)
                 z, sets, log_weights, unsolved = found[newton] = tuple(map(np.concatenate, more))
         return None
+
+    def by_chains(self, draws: int, rng: np.random.Generator) -> ParameterDraws | None:
+        """Draws by Hamiltonian Monte Carlo, with Laplace's share for each set and mode. None if they fail.
+
+        Four groups of chains each cover the sets and modes alike, and R̂ compares the groups.
+        """
+        components = np.tile(resample(self.log_masses, _GROUP, rng)[0], _GROUPS)
+        sets, points, factors = (
+            self.sets[components],
+            self.points[components],
+            np.linalg.inv(self.roots)[components],
+        )
+
+        def target(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            value, gradient = self.posterior.gradient_in(points + (factors @ u[..., None])[..., 0], sets)
+            return value, (gradient[:, None] @ factors)[:, 0]
+
+        size = points.shape[1]
+        chains = Chains.warmed_up(
+            target, np.zeros(points.shape), np.zeros(size, dtype=int), rng, np.eye(size)
+        )
+        u = np.empty((len(points), 0, size))
+        for _ in range(_ROUNDS):
+            u = np.concatenate([u, chains.draws(_LENGTH)], axis=1)
+            if chains.divergent > _MOST_DIVERGENT:
+                if chains.acceptance > _MOST_CAUTIOUS:
+                    return None
+                # These chains missed a narrow region. Start counting again, with shorter steps.
+                u, chains.step = u[:, :0], chains.step / 2
+                chains.acceptance = (1 + chains.acceptance) / 2
+                continue
+            z = points[:, None] + u[:, u.shape[1] // 4 :] @ factors.mT
+            groups = z.reshape(_GROUPS, _GROUP, -1, size)
+            effective = mixing((groups - groups.mean(axis=(0, 2), keepdims=True)).reshape(z.shape))[0]
+            r_hat = float(np.sqrt(z.var(axis=(0, 1)) / groups.var(axis=(1, 2)).mean(axis=0)).max())
+            if r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE:
+                chosen = resample(np.zeros(z.size // size), draws, rng)[0]
+                checks = Diagnostics("hamiltonian", min(effective, draws), modes=self._modes, r_hat=r_hat)
+                theta = self.posterior.parameters(z.reshape(-1, size)[chosen])[0]
+                return ParameterDraws(theta, sets[chosen // z.shape[1]], checks)
+        return None
+
+    @property
+    def _modes(self) -> int:
+        return int(np.bincount(self.sets).max())
 
     def _draw(self, count: int, newton: bool, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws, their sets, their log weights, and whether Newton's method failed."""

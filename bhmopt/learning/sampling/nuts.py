@@ -15,13 +15,12 @@ from bhmopt.errors import FitError
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.pymc_library import INTERPRETED, arviz, pm, pt, pytensor
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT
 from bhmopt.predictors.hybrid import Diagnostics
 
 CHAINS = 4
 #: Target acceptance rate, tuning steps and thinning. Each is tried if the one before fails its checks.
 _ATTEMPTS = ((0.85, 200, 1), (0.95, 300, 2), (0.98, 500, 4))
-# PyMC's own limits: on the rank-normalised split R̂, and on the effective draws of each chain.
-_R_HAT_LIMIT, _LEAST_EFFECTIVE = 1.01, 100
 # Fewer divergences than this move no quantile that is reported.
 _DIVERGENT_SHARE_LIMIT = 0.01
 
@@ -95,7 +94,7 @@ def nuts_sample(
             tails = float(
                 np.min([arviz.ess(values, method="tail", prob=(0.05, 0.95)) for values in by_chain])
             )
-        mixed = r_hat <= _R_HAT_LIMIT and min(effective, tails) >= max(_LEAST_EFFECTIVE * CHAINS, len(z) / 10)
+        mixed = r_hat <= R_HAT_LIMIT and min(effective, tails) >= max(LEAST_EFFECTIVE, len(z) / 10)
         if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
             chains = 1 if draws % CHAINS else CHAINS
             checks = Diagnostics(

@@ -13,6 +13,9 @@ from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.assessment.sensitivity import total_effects
 from bhmopt.storage import stored
 
+# Least squares keeps a wild value within this many of its typical errors, so that it agrees with other tools.
+_RUINOUS = 10
+
 
 @stored("CalibrationRecord", "x y wild noise_sd priors optima findings")
 @dataclass(frozen=True, eq=False)
@@ -77,7 +80,12 @@ def _assess(hybrid: Any) -> FitReport:
 
 def _least_squares(record: CalibrationRecord, box: Any) -> LeastSquares:
     """As in parmest, readings count alike unless the noise of all of them is known."""
-    used = record.y.notna().to_numpy() & ~record.wild
+    fitted = pd.DataFrame(
+        box.values(record.x[list(box.inputs)].to_numpy(), record.optima[:1])[0], columns=box.outputs
+    )
+    misfit = (record.y - fitted[record.y.columns].to_numpy()).abs()
+    typical = (misfit.mask(record.wild) ** 2).mean() ** 0.5
+    used = record.y.notna().to_numpy() & (~record.wild | (misfit <= _RUINOUS * typical).to_numpy())
     sd = np.where(used, record.noise_sd, 1.0)
     weights = pd.DataFrame(used / sd if (sd > 0).all() else 1.0 * used, columns=record.y.columns)
     y, weights = (

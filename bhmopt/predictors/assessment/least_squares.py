@@ -55,7 +55,7 @@ class LeastSquares:
         """The best fit, sought from `starts` and all over the priors, then others about as good."""
         ends = np.array([self._descend(start) for start in starts])
         if not self.box.needs_solve:
-            ends = self._searched(ends)
+            ends = self.searched(ends)
         best = self._descend(ends[self.sums_of_squares(ends).argmin()], closely=True)
         ends = np.vstack([best, ends])
         sums, variance = self.sums_of_squares(ends), self.variance(best)
@@ -75,7 +75,7 @@ class LeastSquares:
                 kept += [end] * all(self._separate(end, other, variance) for other in kept)
         return kept
 
-    def _searched(self, ends: np.ndarray) -> np.ndarray:
+    def searched(self, ends: np.ndarray) -> np.ndarray:
         """`ends`, and the optima from the best of many prior draws and from redrawing part of the best."""
         rng, size = np.random.default_rng(0), ends.shape[1]
         count = int(np.clip(_SCREENED_ENTRIES // (self.y.size * size), 32, 2048))

@@ -8,6 +8,8 @@ from scipy.special import expit, softmax
 from models.ballistics import INPUT_BOUNDS, X, Y
 
 COUNT = 60_000
+#: The share of the shots that lie in line with their two nearest.
+IN_LINE = 5 / 6
 
 
 def parabola(x):
@@ -42,11 +44,14 @@ def _draws(new):
         )
 
     height = np.hypot((y - y.min()) / np.ptp(y), 0.01)
-    white = (1 + rng.lognormal(-4, 3.5, (COUNT, 1)) * height) ** 2
+    white = (1 + rng.lognormal(-3, 3.5, (COUNT, 1)) * height) ** 2
     white = (white / white.mean(axis=1, keepdims=True))[:, None] * np.eye(6)
     along = x[data] / np.ptp(x[data], axis=0)
     distance = np.linalg.norm(along[:, None] - along, axis=2)
-    share, slow = 0.99 * expit(rng.normal(-5, 4, (COUNT, 1, 1))), expit(rng.normal(0, 1.5, (COUNT, 1, 1)))
+    share, slow = (
+        0.99 * expit(rng.normal(-8 + 7 * IN_LINE, 4, (COUNT, 1, 1))),
+        expit(rng.normal(0, 1.5, (COUNT, 1, 1))),
+    )
     drift = (1 - slow) * np.exp(-distance / 0.04) + slow * np.exp(-distance / 0.2)
     noise = rng.lognormal(np.log(0.3 * s0), 1.5, (COUNT, 1, 1)) ** 2 * ((1 - share) * white + share * drift)
 

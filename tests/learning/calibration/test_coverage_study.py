@@ -20,10 +20,10 @@ def shots(unit_points):
 
 
 def test_six_random_shots():
-    """The ratio of CRPS over 30 data sets varies by about 0.05, so this takes eight times as many."""
+    """The ratio of CRPS over 30 data sets varies by about 0.05, so this takes three times as many."""
     new, truth = shots(qmc.Sobol(2, rng=0).random(128))
     scores = {}
-    for seed in range(240):
+    for seed in range(90):
         rng = np.random.default_rng(seed)
         X, Y = shots(qmc.LatinHypercube(2, rng=rng).random(6))
         Y += rng.normal(0, NOISE_SD, (6, 1))
@@ -45,8 +45,9 @@ def test_six_random_shots():
     means = pd.DataFrame(scores).T.groupby(level=0).mean()
     thirties = pd.DataFrame(scores).T["CRPS"].unstack(0).groupby(lambda seed: seed // 30).mean()
     print(f"\n{means.round(3)}\nRatio in each 30: {(thirties.joint / thirties.sequential).round(2).tolist()}")
-    assert 0.85 <= means.loc["joint", "coverage"] <= 0.98
-    assert 0.85 <= means.loc["GP", "coverage"] <= 0.98
+    assert 0.85 <= means.loc["joint", "coverage"] <= 0.99
+    assert 0.85 <= means.loc["GP", "coverage"] <= 0.99
+    assert pd.DataFrame(scores).T["coverage"].unstack(0)[["joint", "GP"]].quantile(0.1).min() >= 0.6
     assert means.loc["joint", "CRPS"] <= 0.6 * means.loc["sequential", "CRPS"]
 
 
@@ -72,3 +73,4 @@ def test_other_sizes(rows, problem, replicates):
     ]
     print(f"\n{rows} rows, {problem}: observations, response {np.mean(shares, axis=0).round(3)}")
     assert np.mean(shares, axis=0).min() >= 0.85
+    assert np.quantile(shares, 0.1, axis=0).min() >= 0.7

@@ -1,0 +1,208 @@
+"""Do the intervals hold on data as plants give them: in batches, with drift, uneven noise and wild values?
+
+python -m benchmarks.plant_data [--sets 20] [--first-seed 1000] [--tclab twelve_runs_5s.csv] [study ...]
+
+Each study gives a row of scores for one data set.
+"""
+
+import argparse
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+import scipy.stats as st
+from scipy.signal import lfilter
+
+import bhmopt as bo
+from benchmarks.calibration_problems import coverage
+from benchmarks.panel_problems import PANEL
+from bhmopt.learning.posterior import hyperpriors
+
+OPTIONS = {"draws": 500, "seed": 0}
+UPTAKE = {"priors": {"v": (0, 10), "K": (0.01, 10)}, **OPTIONS}
+KINETICS = {"priors": {"ln_k": (-2, 2), "E": (0, 10_000)}, **OPTIONS}
+ENERGY = 4000
+
+
+def uptake(x, v=3, K=1):
+    return v * x / (K + x)
+
+
+def first_order(t, T, ln_k, E):
+    return pyo.exp(-t * pyo.exp(ln_k - E * (1 / T - 1 / 330)))
+
+
+def batch_data(temperatures, rng, samples=20):
+    """A batch at each temperature, whose catalyst's activity differs by 10%."""
+    batches = pd.DataFrame({"T": temperatures, "batch": range(len(temperatures))})
+    X = batches.merge(pd.DataFrame({"t": np.linspace(0.1, 2, samples)}), how="cross")
+    rate = np.exp(rng.normal(0, 0.1, len(batches))[X["batch"]] - ENERGY * (1 / X["T"] - 1 / 330))
+    return X, (np.exp(-rate * X["t"]) + rng.normal(0, 0.005, len(X))).to_frame("c")
+
+
+def batches(seed):
+    """The share of new batches' readings, and of activation energies, inside their 90% intervals."""
+    rng, scores = np.random.default_rng(seed), {}
+    data, (X, Y) = batch_data([320, 320, 340, 340], rng), batch_data([320, 330, 340] * 8, rng, 5)
+    variants = {
+        "runs": {},
+        "varies": {"varies": "ln_k"},
+        "varies alone": {"varies": "ln_k", "discrepancy": False},
+    }
+    for name, options in variants.items():
+        hybrid = bo.calibrate(first_order, *data, runs="batch", **KINETICS, **options)
+        scores[f"{name}: new batches"] = coverage(hybrid.predict(X), Y)
+        scores[f"{name}: energy"] = 0.05 <= (hybrid.draws["E"] < ENERGY).mean() <= 0.95
+    return scores
+
+
+def drifting_noise(rows, memory, rng):
+    shocks = rng.normal(0, 0.1, rows) * np.r_[1, np.full(rows - 1, np.sqrt(1 - memory**2))]
+    return lfilter([1], [1, -memory], shocks)
+
+
+def drift(seed):
+    """One sweep with autocorrelated noise. The share of the response, and of repeats, that is covered."""
+    rng, scores = np.random.default_rng(seed), {}
+    for rows, memory in ((60, 0.5), (60, 0.8), (200, 0.9)):
+        X = pd.DataFrame({"x": np.linspace(0.1, 4, rows)})
+        Y, *repeats = ({"y": uptake(X["x"]) + drifting_noise(rows, memory, rng)} for _ in range(4))
+        hybrid = bo.calibrate(uptake, X, Y, **UPTAKE)
+        prediction = hybrid.predict(X)
+        scores[f"{rows} rows, {memory}: response"] = coverage(
+            hybrid.predict(X, noise=False), {"y": uptake(X["x"])}
+        )
+        scores[f"{rows} rows, {memory}: repeats"] = np.mean([coverage(prediction, own) for own in repeats])
+    return scores
+
+
+def uneven_noise(seed):
+    """How often a 95% limit holds: on an output with 5% noise, and on a sum of two that share theirs."""
+    rng = np.random.default_rng(seed)
+    x, high = rng.uniform(0, 4, 60), np.linspace(3.4, 3.9, 26)
+    y = np.exp(0.8 * x) * rng.normal(1, 0.05, 60)
+    priors = {"a": (0.01, 5), "k": (0, 2)}
+    hybrid = bo.calibrate(lambda x, a, k: a * pyo.exp(k * x), {"x": x}, {"y": y}, priors=priors, **OPTIONS)
+    chosen = np.interp(20, hybrid.predict({"x": high}).quantile(0.95)["y"], high)
+
+    x, covariance = rng.uniform(0.1, 4, 40), 0.01 * np.array([[1, 0.9], [0.9, 1]])
+    Y = pd.DataFrame(
+        np.outer(x, [1, 2]) + rng.multivariate_normal([0, 0], covariance, 40), columns=["a", "b"]
+    )
+    pair = bo.calibrate(
+        lambda x, k: {"a": k * x, "b": 2 * k * x}, {"x": x}, Y, priors={"k": (0, 5)}, **OPTIONS
+    )
+    m = pyo.ConcreteModel()
+    m.plant = bo.UncertainBlock(pair, inputs={"x": 2})
+    total = pyo.value(m.plant.quantile(lambda a, b: a + b, level=0.95))
+    return {
+        "relative noise": st.norm.cdf(20 / np.exp(0.8 * chosen), 1, 0.05),
+        "shared noise": st.norm.cdf(total, 6, covariance.sum() ** 0.5),
+    }
+
+
+def spoiled(Y, noise, rng):
+    """With 5% of the rows a missing-value code, a slipped decimal, or off by 10 to 30 times the noise."""
+    rows, y = rng.choice(len(Y), len(Y) // 20, replace=False), Y["y"].to_numpy(copy=True)
+    for row in rows:
+        y[row] = rng.choice([-999, 10 * y[row], y[row] + rng.choice([-1, 1]) * rng.uniform(10, 30) * noise])
+    return Y.assign(y=y), rows
+
+
+def _case(seed, rows):
+    cases = [case for case in PANEL.values() if not case.solved_for]
+    case = cases[seed % len(cases)]
+    new = case.table(st.qmc.Sobol(len(case.bounds), rng=seed).random(64))
+    return case, *case.data(rows, "filled", seed), new
+
+
+def wild_values(seed):
+    """The error with wild values over that without, and the share of them that are named."""
+    case, X, Y, new = _case(seed, 60)
+    bad, rows = spoiled(Y, case.noise, np.random.default_rng(seed))
+    scores = {}
+    for name, fit in (
+        ("calibrate", lambda Y: case.calibrate(X, Y, **OPTIONS)),
+        ("fit_gp", lambda Y: bo.fit_gp(X, Y)),
+    ):
+        models = fit(bad), fit(Y)
+        errors = [np.linalg.norm(model.predict(new).mean - case.truth(new)) for model in models]
+        named = models[0].suspect_rows if name == "fit_gp" else models[0].report().suspect_rows
+        scores |= {
+            f"{name}: error ratio": errors[0] / errors[1],
+            f"{name}: named": np.isin(rows, named).mean(),
+        }
+    return scores
+
+
+def clean_data(seed):
+    """The CRPS of the response on clean data, over that with white noise of one size and no screening."""
+    scores = {}
+    for rows in (20, 60):
+        case, X, Y, new = _case(seed, rows)
+        default = case.calibrate(X, Y, **OPTIONS)
+        with mock.patch.multiple(hyperpriors, _GROWTH=(-40, 0), _DRIFT=(-60, 0)):
+            plain = case.calibrate(X, Y, robust=False, **OPTIONS)
+        crps = [
+            model.predict(new, noise=False).crps(case.truth(new))["y"].mean() for model in (default, plain)
+        ]
+        scores[f"{rows} rows: CRPS ratio"] = crps[0] / crps[1]
+    return scores
+
+
+def heated(time, ambient, mean, swing, period, Ua, Cp):
+    """Cp dT/dt = Ua (ambient − T) + 0.032 Q, for Q = mean + swing · sin(2πt / period). It lacks a lag."""
+    rate, frequency = Ua / Cp, 2 * np.pi / period
+    wave = rate * pyo.sin(frequency * time) + frequency * (pyo.exp(-rate * time) - pyo.cos(frequency * time))
+    return ambient + 0.032 / Cp * (
+        mean / rate * (1 - pyo.exp(-rate * time)) + swing * wave / (rate**2 + frequency**2)
+    )
+
+
+def tclab(path):
+    """One repeat of each of four tests predicts the other eight runs. Every fourth reading is used."""
+    log = pd.read_csv(path).iloc[::4]
+    kinds = log["run"].str.extract(r"sin_(\d+)_")[0]
+    X = log[["time", "ambient"]].assign(
+        swing=50.0 * kinds.notna(), period=kinds.map({"2": 120, "5": 300, "50": 30}).fillna(300)
+    )
+    for repeat in "123":
+        own = log["run"].str.endswith(repeat)
+        hybrid = bo.calibrate(
+            lambda time, ambient, swing, period, Ua, Cp: heated(time, ambient, 50, swing, period, Ua, Cp),
+            X[own],
+            log.loc[own, ["T1"]],
+            priors={"Ua": (0.01, 0.2), "Cp": (1, 20)},
+            runs=log.loc[own, "run"],
+            **OPTIONS,
+        )
+        prediction = hybrid.predict(X[~own])
+        yield {"covered": coverage(prediction, log.loc[~own, ["T1"]]), "sd, K": prediction.std["T1"].mean()}
+
+
+STUDIES = {study.__name__: study for study in (batches, drift, uneven_noise, wild_values, clean_data)}
+
+
+@cache
+def scores(study, sets, first_seed=1000):
+    return pd.DataFrame(map(STUDIES[study], range(first_seed, first_seed + sets)), dtype=float)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}; by default all")
+    parser.add_argument("--sets", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--tclab", help="the twelve runs that docs/validation.md names")
+    given = parser.parse_args()
+    if given.tclab:
+        print(pd.DataFrame(tclab(given.tclab)).round(2), flush=True)
+    for name in given.studies or STUDIES:
+        table = scores(name, given.sets, given.first_seed).describe([0.1, 0.9])
+        print(f"\n{name}\n{table.T[['mean', 'min', '10%', '90%', 'max']].round(2).to_string()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

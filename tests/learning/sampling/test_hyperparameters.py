@@ -1,0 +1,114 @@
+"""The hyperparameters' density against SciPy's and its own differences, and the samplers on known targets."""
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+import pytest
+import scipy.stats as st
+from scipy.linalg import block_diag
+
+import bhmopt as bo
+from bhmopt.learning.calibration import joint
+from bhmopt.learning.posterior import marginal
+from bhmopt.learning.sampling import laplace
+from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
+from bhmopt.learning.sampling.weights import representative
+
+
+class BuiltError(Exception):
+    pass
+
+
+def density(monkeypatch, rows, repeats=0, **options):
+    """What `calibrate` would sample, for two outputs of which one has gaps, and its outputs' rows."""
+
+    def intercept(*given):
+        raise BuiltError(marginal.Marginal(*given), given[2])
+
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.uniform(size=(rows, 2))[np.r_[:rows, :repeats]], columns=["s", "t"])
+    Y = pd.DataFrame({"u": 1 + X["s"] ** 2, "v": 2 + X["t"]}) + rng.normal(0, 0.05, (len(X), 2))
+    Y.iloc[1::4, 1] = np.nan
+    monkeypatch.setattr(joint, "Marginal", intercept)
+    with pytest.raises(BuiltError) as built:
+        priors = {"a": st.norm(1, 2), "b": st.norm(0, 3)}
+        bo.calibrate(lambda s, t, a, b: {"u": a * s + b, "v": b + a * t}, X, Y, priors=priors, **options)
+    return built.value.args
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (8, {"repeats": 3, "positive": "v"}),
+        (
+            9,
+            {"runs": list("abc") * 3, "varies": "a", "kernel": "squared_exponential", "noise_sd": {"u": 0.1}},
+        ),
+        (8, {"repeats": 3, "discrepancy": ["b"]}),
+        (100, {"runs": list("ab") * 50}),
+    ],
+)
+def test_gradients_match_differences(monkeypatch, rows, options):
+    target, _ = density(monkeypatch, rows, **options)
+    z, direction = np.random.default_rng(1).normal(0, 0.7, (2, 6, len(target.owners)))
+    differences = (target(z + 1e-5 * direction)[0] - target(z - 1e-5 * direction)[0]) / 2e-5
+    np.testing.assert_allclose(np.sum(target(z)[1] * direction, axis=1), differences, rtol=1e-4, atol=1e-4)
+
+
+def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypatch):
+    target, rows = density(monkeypatch, 12, runs=list("abc") * 4)
+    z, linear = np.random.default_rng(1).normal(size=(5, len(target.owners))), target.linear
+    h, added = target.hyperparameters(z)
+    own = block_diag(
+        *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
+    )
+    covariances = own + linear.jacobian / (linear.prior_precision + added[:, None]) @ linear.jacobian.T
+    normals = [st.multivariate_normal(linear.jacobian @ linear.prior_mean, each) for each in covariances]
+    expected = [normal.logpdf(linear.residuals) for normal in normals] + st.norm.logpdf(z).sum(axis=1)
+    assert np.ptp(target(z)[0] - expected) < 1e-5
+
+
+def test_chains_sample_a_skewed_and_badly_scaled_target():
+    scales, rng = np.array([0.02, 1, 0.3]), np.random.default_rng(0)
+
+    def target(z):
+        return np.sum(3 * z / scales - np.exp(z / scales), axis=1), (3 - np.exp(z / scales)) / scales
+
+    starts = ascend(target, 0.1 * rng.normal(size=(32, 3)), 20)[0]
+    draws = Chains.warmed_up(target, starts, np.zeros(3, dtype=int), rng).draws(100)
+    assert mixing(draws)[0] > 800
+    for column in (draws / scales).reshape(-1, 3).T:
+        assert st.kstest(np.exp(column), st.gamma(3).cdf).statistic < 0.04
+
+
+def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_disagree():
+    draws = np.random.default_rng(0).normal(size=(200, 400, 1))
+    for step in range(1, 400):
+        draws[:, step] = 0.6 * draws[:, step - 1] + 0.8 * draws[:, step]
+    assert mixing(draws)[0] == pytest.approx(80_000 * 0.4 / 1.6, rel=0.1)
+    assert mixing(draws + np.arange(200)[:, None, None] % 2)[1] > 1.1
+
+
+def test_representative_rows_have_the_mean_of_all():
+    features = np.random.default_rng(0).lognormal(size=(400, 4))
+    chosen = representative(features, 8)
+    assert len(set(chosen)) == 8
+    np.testing.assert_allclose(features[chosen].mean(axis=0), features.mean(axis=0), rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "sampler", "most"), [(((True, 0.05),), "importance", 8), ((), "hamiltonian", 2.5)]
+)
+def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
+    monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
+    monkeypatch.setattr(joint, "_FEW_PARAMETERS", 0)
+    x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
+    options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
+    hybrid = bo.calibrate(lambda x, v, k: v * (1 - pyo.exp(-k * x)), {"x": x}, {"y": y}, **options)
+    v, k = np.meshgrid(np.linspace(0, most, 800), np.linspace(0, 3, 800))
+    mass = st.norm.pdf(y, v[..., None] * (1 - np.exp(-k[..., None] * x)), 0.05).prod(axis=2).sum(axis=0)
+    assert hybrid.diagnostics.sampler == sampler
+    assert (
+        st.kstest(hybrid.draws["v"], lambda at: np.interp(at, v[0], mass.cumsum() / mass.sum())).statistic
+        < 0.06
+    )
