@@ -26,21 +26,29 @@ def correlation(kernel: str, r2: Any, xp: Algebra = NUMBERS) -> Any:
     return (1 + s * (1 + s * (1 / 3))) * xp.exp(-s)
 
 
+def decay(kernel: str, r2: np.ndarray, correlations: np.ndarray) -> np.ndarray:
+    """−2 ∂correlation/∂r², given the correlations."""
+    if kernel == "squared_exponential":
+        return correlations
+    s = np.sqrt(5 * r2)
+    return correlations * (5 + 5 * s) / (3 + s * (3 + s))
+
+
 def correlation_and_decay(kernel: str, r2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The correlations, and −2 ∂correlation/∂r². It works in place, and overwrites `r2`."""
+    """Both at once, several times faster on large arrays. It overwrites `r2`."""
     if kernel == "squared_exponential":
         correlations = np.exp(np.multiply(r2, -0.5, out=r2), out=r2)
         return correlations, correlations.copy()
     s = np.sqrt(np.multiply(r2, 5, out=r2), out=r2)
-    decay = np.negative(s)
-    np.exp(decay, out=decay)
-    linear = s * decay
-    decay += linear
+    slope = np.negative(s)
+    np.exp(slope, out=slope)
+    linear = s * slope
+    slope += linear
     s *= linear
     s *= 1 / 3
-    s += decay
-    decay *= 5 / 3
-    return s, decay
+    s += slope
+    slope *= 5 / 3
+    return s, slope
 
 
 def squared_distances(x: np.ndarray, length_scales: np.ndarray) -> np.ndarray:

@@ -125,7 +125,9 @@ class Marginal:
         return np.concatenate(values), np.concatenate(gradients)
 
     def _batches(self, count: int) -> Iterator[slice]:
-        return batches(count, self.index.size * self.index.shape[2] if self.terms.correlated else self.columns.size)
+        return batches(
+            count, self.index.size * self.index.shape[2] if self.terms.correlated else self.columns.size
+        )
 
     @np.errstate(all="ignore")
     def _evaluated(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
