@@ -128,8 +128,19 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         value = ExternalModel(value.inputs, value.parameters, value.outputs)
     if type(value) in SCHEMA:
         name, attributes = SCHEMA[type(value)]
-        parts = {key: _encode(getattr(value, attribute), arrays) for key, attribute in attributes.items()}
+        try:
+            parts = {key: _encode(getattr(value, attribute), arrays) for key, attribute in attributes.items()}
+        except ModelError:
+            if not getattr(value, "needs_solve", False):
+                raise
+            # Equations that call an external function are passed to `load`, as a user's own glass box is.
+            return _encode(ExternalModel(value.inputs, value.parameters, value.outputs), arrays)
         return {"type": name, "fields": parts}
+    if callable(value):
+        raise ModelError(
+            f"The external function '{value}' is code, which a file never holds. Write it with Pyomo's own "
+            "functions, or put it in a bo.EquationModel, which is passed to bo.load as glass_box."
+        )
     if isinstance(value, np.ndarray):
         arrays.append(value)
         return {"type": "array", "file": f"{len(arrays) - 1}.npy"}

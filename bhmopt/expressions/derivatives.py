@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from bhmopt.expressions.formula import SOURCES, Formula
+from bhmopt.solver.functions.calls import ExternalCall
+from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
 
 #: An operation's partial derivative in its operand number `i`, given its result `f` and its operands.
 #: Operations that are not here are piecewise constant.
@@ -33,6 +35,7 @@ _PARTIALS: dict[str, Callable[..., Any]] = {
     "arcsinh": lambda i, f, a: (a**2 + 1) ** -0.5,
     "arccosh": lambda i, f, a: (a**2 - 1) ** -0.5,
     "arctanh": lambda i, f, a: 1 / (1 - a**2),
+    **dict.fromkeys(CUBIC_ROOTS, lambda i, f, b, c, d: cubic_root_derivatives(f, b, c)[0][i]),
 }
 
 
@@ -47,15 +50,22 @@ def values_and_gradients(
             gradient: dict[str, Any] = {}
             if operation in SOURCES:
                 gradient = {operands[0]: 1.0} if operation == "argument" and operands[0] in names else {}
-            elif operation in _PARTIALS:
+            elif rule := _rule(operation):
                 arguments = [computed[operand] for operand in operands]
                 for i, operand in enumerate(operands):
-                    partial = _PARTIALS[operation](i, result, *arguments) if gradients[operand] else None
+                    partial = rule(i, result, *arguments) if gradients[operand] else None
                     for name, slope in gradients[operand].items():
                         term = _product(partial, slope, operation)
                         gradient[name] = gradient[name] + term if name in gradient else term
             gradients.append(gradient)
     return {name: (computed[step], gradients[step]) for name, step in formula.results.items()}
+
+
+def _rule(operation: Any) -> Callable[..., Any] | None:
+    if isinstance(operation, ExternalCall):
+        only = [tuple(j == i for j in range(operation.arity)) for i in range(operation.arity)]
+        return lambda i, f, *operands: operation.on_arrays(1, operands, only[i])[..., i]
+    return _PARTIALS.get(operation)
 
 
 def _product(partial: Any, slope: Any, operation: str) -> Any:

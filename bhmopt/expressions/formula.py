@@ -4,16 +4,19 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
+from pyomo.core.expr import ExternalFunctionExpression
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.functions.calls import ExternalCall, elementwise, read_call
+from bhmopt.solver.functions.native import CUBIC_ROOTS, native_call
 from bhmopt.solver.pyomo_internals import PyomoUnit
 from bhmopt.solver.translation.operators import CONDITIONS, UNARY_FUNCTIONS
 from bhmopt.solver.translation.tape import operator_of
@@ -22,6 +25,7 @@ from bhmopt.tables import listing
 
 #: An operation, then the positions of the earlier steps that are its operands. The three SOURCES
 #: hold a name, a number, and a position in `Formula.leaves` instead.
+#: An operation is a name or an `ExternalCall`.
 Step = tuple[Any, ...]
 SOURCES = ("argument", "constant", "leaf")
 ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -55,7 +59,7 @@ class Formula:
             if operation in ("argument", "constant"):
                 valid = len(operands) == 1 and isinstance(operands[0], str) == (operation == "argument")
             else:
-                valid = operation in (*ARITHMETIC, *FUNCTIONS) and all(
+                valid = operation in (*ARITHMETIC, *FUNCTIONS, *CUBIC_ROOTS) and all(
                     each in range(position) for each in operands
                 )
             if not valid:
@@ -205,8 +209,12 @@ class Formula:
         return Formula(steps, {name: moved[old] for name, old in self.results.items()}, self.leaves)
 
 
-def apply(operation: str, operands: Sequence[Any], xp: Algebra) -> Any:
+def apply(operation: str | ExternalCall, operands: Sequence[Any], xp: Algebra) -> Any:
     """Carry out one step."""
+    if isinstance(operation, ExternalCall):
+        return operation(*operands)
+    if operation in CUBIC_ROOTS and not hasattr(xp, operation):
+        return elementwise(partial(native_call, operation), partial(CUBIC_ROOTS[operation], xp=np), operands)
     return (ARITHMETIC.get(operation) or getattr(xp, operation))(*operands)
 
 
@@ -274,6 +282,8 @@ class _Recorder:
     def _children(self, node: Any) -> Sequence[Any]:
         if not hasattr(node, "is_expression_type") or not node.is_expression_type():
             return ()
+        if isinstance(node, ExternalFunctionExpression):
+            return read_call(node)[1]
         return () if self.allow_leaves and node.is_named_expression_type() else node.args
 
     def _source(self, node: Any) -> int:
@@ -305,6 +315,12 @@ class _Recorder:
             operation = "unknown"
         if operation == "named":
             return operands[0]
+        if operation == "external":
+            if (call := read_call(node)[0]) != "cbrt":
+                return self._add(call, *operands)
+            size = self._add("power", self._add("abs", operands[0]), self._add("constant", 1 / 3))
+            negative = self._add("less", operands[0], self._add("constant", 0.0))
+            return self._add("where", negative, self._add("negative", size), size)
         if operation == "range":
             sides = (("less" if node.strict[i] else "less_equal", *operands[i : i + 2]) for i in (0, 1))
             return self._add("logical_and", *(self._add(*side) for side in sides))

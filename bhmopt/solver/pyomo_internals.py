@@ -1,14 +1,15 @@
 """Every use of Pyomo's private names: where it has no public one, or that is slower than a small solve."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import byref
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from pyomo.core import Constraint, Expression, Objective, Var
-from pyomo.core.base.external import PythonCallbackFunction
+from pyomo.core.base.external import _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
 
 PyomoUnit = _PyomoUnit
@@ -49,9 +50,48 @@ def fingerprint(block: Any) -> list[Any]:
     return found
 
 
-def external_function(node: Any) -> tuple[str, str | None]:
-    """The component that `node` calls, and the function's name in its library (None if it is Python's)."""
-    return node._fcn.name, None if isinstance(node._fcn, PythonCallbackFunction) else node._fcn._function
+def external_definition(node: Any) -> tuple[str, dict[str, Any], Sequence[Any]]:
+    """The name of the `ExternalFunction` that `node` calls, the keywords that made it, and its arguments."""
+    called = node._fcn
+    if not isinstance(called, PythonCallbackFunction):
+        return called.name, {"library": called._library, "function": called._function}, node.args
+    given = {"function": called._fcn, "gradient": called._grad, "hessian": called._hess, "fgh": called._fgh}
+    # Pyomo adds a last argument of its own.
+    return called.name, {key: each for key, each in given.items() if each is not None}, node.args[:-1]
+
+
+def library_function(component: Any) -> Callable[[list[Any], int, list[bool]], Any]:
+    """(arguments, order, fixed) → the value, gradient or packed Hessian of a compiled `ExternalFunction`.
+
+    Pyomo's `evaluate_fgh` ignores the error that a library reports. Here it gives NaN.
+    """
+    component.load_library()
+    function = component._known_functions[component._function][0]
+
+    def call(arguments: list[Any], order: int, fixed: list[bool]) -> Any:
+        record = _ARGLIST(arguments, order, fixed)
+        value, count = function(byref(record)), record.nr
+        found = (
+            record.hes[: count * (count + 1) // 2]
+            if order == 2
+            else record.derivs[:count]
+            if order
+            else value
+        )
+        # In AMPL's convention, a message that begins with a double quote is only about the Hessian.
+        message = record.Errmsg
+        if message is not None and message[:1] == b'"':
+            return [0.0] if order == 2 else found
+        return found if message is None else np.multiply(found, np.nan)
+
+    return call
+
+
+class OwnEvaluation(AMPLExternalFunction):
+    """A library's function whose (value, gradient, Hessian) come from `compute(name, arguments)` instead."""
+
+    def _evaluate(self, args: Sequence[float], fixed: Any, fgh: int) -> Any:
+        return self.compute(self._function, args)
 
 
 def operate(node: Any, numbers: Sequence[float]) -> Any:

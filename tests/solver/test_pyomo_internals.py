@@ -63,10 +63,12 @@ def test_a_unit_is_a_pyomo_unit_made_from_pint():
     assert str(internals.PyomoUnit(registry.parse_units("kg"), registry)) == "kg"
 
 
-def test_an_external_call_names_its_function_in_fcn(m):
-    m.root, m.own = pyo.ExternalFunction(library=None, function="cbrt"), pyo.ExternalFunction(abs)
-    assert internals.external_function(m.root(m.x)) == ("root", "cbrt")
-    assert internals.external_function(m.own(m.x)) == ("own", None)
+def test_an_external_call_keeps_its_definition_in_fcn(m):
+    m.root, m.own = pyo.ExternalFunction(library=None, function="cbrt"), pyo.ExternalFunction(abs, min, max)
+    name, definition, (argument,) = internals.external_definition(m.root(m.x))
+    assert (name, definition) == ("root", {"library": None, "function": "cbrt"}) and argument is m.x
+    name, definition, (argument,) = internals.external_definition(m.own(m.x))
+    assert definition == {"function": abs, "gradient": min, "hessian": max} and argument is m.x
 
 
 def test_a_node_computes_in_apply_operation(m):

@@ -19,6 +19,7 @@ from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.options import warm_start
 from bhmopt.solver.ipopt.problem import ArraySolution, CompiledProblem
 from bhmopt.solver.ipopt.scaling import scale_factors
+from bhmopt.solver.translation.components import integer_variables
 from bhmopt.solver.translation.structure import Structure, active_parts
 from bhmopt.tables import listing
 
@@ -103,7 +104,7 @@ class StageSolver:
 
     def __init__(self, block: Any, outputs: Sequence[str]) -> None:
         self.block = block
-        self.problem = problem = CompiledProblem(_structure(block))
+        self.problem = problem = CompiledProblem(_structure(block), relax=True)
         outputs = [block.output[name].y for name in outputs]
         self.first_stage = [v for v in problem.variables if not any(b is block for b in ancestors(v))]
         held = ComponentSet([*outputs, *self.first_stage])
@@ -111,6 +112,9 @@ class StageSolver:
         self._outputs, self._first, self._own = map(
             problem.variable_positions, (outputs, self.first_stage, self.own)
         )
+        # Integers of the first stage are held, so only its own are searched.
+        self._integers = np.zeros(len(problem.variables), dtype=bool)
+        self._integers[self._own] = integer_variables(self.own)
 
     def is_current(self) -> bool:
         structure = self.problem.structure
@@ -162,7 +166,8 @@ class StageSolver:
         def run(x: np.ndarray, options: dict[str, Any], **multipliers: np.ndarray) -> ArraySolution:
             options = options | {"obj_scaling_factor": scale}
             x = np.clip(x, *bounds)
-            return self.problem.solve(x, p, x_bounds=tuple(bounds), options=options, **multipliers)  # type: ignore[arg-type]
+            given: dict[str, Any] = {"x_bounds": tuple(bounds), "integers": self._integers, **multipliers}
+            return self.problem.solve(x, p, options=options, **given)
 
         def warm(_: Any) -> ArraySolution | None:
             return near and run(

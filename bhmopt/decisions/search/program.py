@@ -55,6 +55,19 @@ class StochasticProgram:
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
         # One block's measure can feed another block, but its own variables are no decisions.
         self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
+        self.decisions = list(ComponentSet([*self.decisions, *self._integers()]))
+
+    def _integers(self) -> list[Any]:
+        """The integer variables in use. They are part of the design whether or not they feed a block."""
+        variables = self.model.component_data_objects(pyo.Var, active=True)
+        integers = [v for v in variables if v.is_integer() and not (v.fixed or _inside_uncertain_block(v))]
+        if not integers:
+            return []
+        rows = [row.body for row in self.model.component_data_objects(pyo.Constraint, active=True)]
+        used = ComponentSet(
+            free_variables(rows + ([self.objective.expr] if self.objective is not None else []))
+        )
+        return [variable for variable in integers if variable in used]
 
     def state(self) -> State:
         variables = list(ComponentSet([*self.decisions, *self.model.component_data_objects(pyo.Var)]))
@@ -77,6 +90,8 @@ class StochasticProgram:
     def confine(self, centre: np.ndarray, reach: np.ndarray) -> None:
         """Keep the decisions near `centre` until `release`, leaving their own bounds alone."""
         self.release()
+        # A small box may hold no whole number.
+        reach = reach * [not variable.is_integer() for variable in self.decisions]
         rows = zip(self.decisions, centre.tolist(), reach.tolist(), strict=True)
         rule = {i: (-1, (variable - at) / size, 1) for i, (variable, at, size) in enumerate(rows) if size}
         self.model.add_component(_BOX, pyo.Constraint(list(rule), rule=rule))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
-from pyomo.core import expr as nodes
 from pyomo.core.base.units_container import UnitsError
 from pyomo.dae import ContinuousSet
 from scipy import sparse
@@ -19,7 +18,6 @@ from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.formula import SOURCES, _Recorder, apply
 from bhmopt.expressions.units import unit_text, units_of
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.pyomo_internals import external_function
 from bhmopt.solver.translation.structure import active_parts
 from bhmopt.storage import stored
 from bhmopt.tables import listing
@@ -234,22 +232,6 @@ class _Reader(_Recorder):
             else:
                 return self._add("constant", float(value))
         return super()._source(node)
-
-    def _children(self, node: Any) -> Sequence[Any]:
-        # IDAES's heat exchangers call one external function, the cube root.
-        if isinstance(node, nodes.ExternalFunctionExpression) and external_function(node)[1] != "cbrt":
-            raise ModelError(
-                f"{self.role} calls the external function {node.getname()!r}, whose derivatives bhmopt "
-                "cannot take. Write it with Pyomo's own functions, or use an ideal property package."
-            )
-        return super()._children(node)
-
-    def _branch(self, node: Any, operands: list[int]) -> int:
-        if not isinstance(node, nodes.ExternalFunctionExpression):
-            return super()._branch(node, operands)
-        size = self._add("power", self._add("abs", operands[0]), self._add("constant", 1 / 3))
-        negative = self._add("less", operands[0], self._add("constant", 0.0))
-        return self._add("where", negative, self._add("negative", size), size)
 
 
 def _check_square(formula: Formula, equations: list[str], free: dict[int, str]) -> None:

@@ -60,7 +60,7 @@ class BatchedFunction:
 
     def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:
         points = arguments[0].shape[1]
-        if points >= _FEWEST_FOR_NUMPY:
+        if points >= _FEWEST_FOR_NUMPY and not self._has_calls:
             return self._with_numpy(arguments, points)
         if points not in self._maps:
             if len(self._maps) == _MOST_KEPT_MAPS:
@@ -68,6 +68,11 @@ class BatchedFunction:
             self._maps[points] = BufferedFunction(self.function.map(points))
         outputs = self._maps[points](*(argument.T.ravel() for argument in arguments))
         return [output.reshape(points, size).T for output, size in zip(outputs, self._sizes, strict=True)]
+
+    @cached_property
+    def _has_calls(self) -> bool:
+        """Whether it calls an external function, which NumPy cannot stand in for."""
+        return bool(self.function.find_functions())
 
     def _with_numpy(self, arguments: tuple[np.ndarray, ...], points: int) -> list[np.ndarray]:
         constants, instructions = self._program

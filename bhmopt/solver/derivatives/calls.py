@@ -1,9 +1,20 @@
 """Call a CasADi function on NumPy arrays, without the cost of converting them."""
 
+import threading
 from typing import Any
 
 import casadi as ca
 import numpy as np
+
+
+class _Pending(threading.local):
+    """What a callback raised while this thread was inside CasADi."""
+
+    def __init__(self) -> None:
+        self.errors: list[BaseException] = []
+
+
+PENDING = _Pending()
 
 
 class BufferedFunction:
@@ -34,4 +45,7 @@ class BufferedFunction:
         except SystemError as error:
             # This is how Ctrl-C, or any exception from a signal handler, comes out of CasADi.
             raise (error.__cause__ or error) from None
+        finally:
+            if PENDING.errors:
+                raise PENDING.errors.pop()
         return [array.copy() for array in self.outputs]

@@ -21,8 +21,9 @@ class CompiledExpressions:
     and the result gains a leading axis.
     """
 
-    def __init__(self, function: ca.Function) -> None:
-        self._values = BufferedFunction(function)
+    def __init__(self, function: ca.Function, calls: Sequence[Any] = ()) -> None:
+        # External functions last only as long as their `calls`.
+        self._values, self._calls = BufferedFunction(function), calls
 
     def __call__(self, *arguments: Any) -> np.ndarray:
         """The values, of shape (expressions,) or (points, expressions)."""
@@ -59,4 +60,6 @@ def compile_tape(tape: Tape, *arguments: Sequence[Any]) -> CompiledExpressions:
         outputs = ca.Function("held", graph.arguments, outputs).call(
             [*symbols, ca.MX(ca.DM(leaf_values(held)))], True
         )
-    return CompiledExpressions(ca.Function("values", symbols, [ca.densify(outputs[0])]))
+    return CompiledExpressions(
+        ca.Function("values", symbols, [ca.densify(outputs[0])]), graph.program.calls()
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
+from bhmopt.solver.translation.graph import at_each_row
 from bhmopt.solver.translation.operators import CONDITIONS, MX, OPERATORS, add, div, mask, mul, neg, sub
 from bhmopt.solver.translation.program import Group
 
@@ -74,7 +76,7 @@ def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gr
 
 
 def _step(
-    operator: str, arguments: list[MX], value: MX, inner: list[tuple[Gradient, Hessian]]
+    operator: Any, arguments: list[MX], value: MX, inner: list[tuple[Gradient, Hessian]]
 ) -> tuple[Gradient, Hessian]:
     gradient: Gradient = {}
     hessian: Hessian = {}
@@ -106,9 +108,18 @@ def _step(
 
 
 def _local(
-    operator: str, arguments: list[MX], value: MX, varies: list[bool]
+    operator: Any, arguments: list[MX], value: MX, varies: list[bool]
 ) -> tuple[dict[int, MX], dict[tuple[int, int], MX]]:
     """The first and second derivatives of one operator by its own arguments."""
+    if not isinstance(operator, str):
+        gradient, count = operator.callback(tuple(varies)).next, len(arguments)
+        by_one, by_two = at_each_row(gradient, arguments), at_each_row(gradient.next, arguments)
+        places = np.flatnonzero(varies).tolist()
+        pairs = [(i, j) for i in places for j in places if i <= j]
+        return {i: by_one[i] for i in places}, {(i, j): by_two[count * i + j] for i, j in pairs}
+    if operator in CUBIC_ROOTS:
+        by_one, by_pair = cubic_root_derivatives(value, *arguments[:2])
+        return dict(enumerate(by_one)), by_pair
     if operator in _RULES:
         first, second = _RULES[operator]
         slope = first(arguments[0], value)

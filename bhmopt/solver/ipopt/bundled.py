@@ -16,7 +16,7 @@ from bhmopt.solver.ipopt.external import Cyipopt
 from bhmopt.solver.ipopt.solution import SUCCESS, Run
 from bhmopt.solver.threads import SOLVER_LOCK, stdout_to
 
-__all__ = ["SUCCESS", "BundledIpopt", "Run"]
+__all__ = ["SUCCESS", "BundledIpopt", "Run", "displaced", "nlpsol_settings"]
 
 
 @cache
@@ -25,10 +25,19 @@ def _own_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"define IPOPT_VERSION_[A-Z]+ (\d+)", header)))
 
 
-def _displaced() -> bool:
+def displaced() -> bool:
     """Whether cyipopt has loaded another series of Ipopt under the same name, on which CasADi would crash."""
     first = sys.platform == "linux" and not Cyipopt.shadowed and sys.modules.get("cyipopt")
     return bool(first) and Cyipopt.version()[:2] != _own_version()[:2]
+
+
+def nlpsol_settings(functions: NlpFunctions | dict[str, Any]) -> dict[str, Any]:
+    """CasADi's settings that keep it quiet, and from building derivatives that we have or do not need."""
+    settings: dict[str, Any] = {"print_time": False, "show_eval_warnings": False, "inputs_check": False}
+    if isinstance(functions, NlpFunctions):
+        parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
+        settings["cache"] = {part.name(): part for part in parts}
+    return settings | {"no_nlp_grad": True, "calc_lam_p": False}
 
 
 class BundledIpopt:
@@ -36,24 +45,14 @@ class BundledIpopt:
 
     def __init__(self, functions: NlpFunctions | dict[str, Any], options: dict[str, Any]) -> None:
         self._substitute = None
-        if _displaced():
+        if displaced():
             derived = (
                 functions if isinstance(functions, NlpFunctions) else NlpFunctions.from_problem(functions)
             )
             self._substitute = Cyipopt(derived, options)
             return
         Cyipopt.shadowed = True
-        settings: dict[str, Any] = {
-            "ipopt": options,
-            "print_time": False,
-            "show_eval_warnings": False,
-            "inputs_check": False,
-            "no_nlp_grad": True,
-            "calc_lam_p": False,
-        }
-        if isinstance(functions, NlpFunctions):
-            parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
-            settings["cache"] = {part.name(): part for part in parts}
+        settings = nlpsol_settings(functions) | {"ipopt": options}
         problem = functions.nlp if isinstance(functions, NlpFunctions) else functions
         with SOLVER_LOCK:
             self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", problem, settings))
@@ -77,8 +76,8 @@ class BundledIpopt:
 
     @staticmethod
     def version() -> tuple[int, ...]:
-        return Cyipopt.version() if _displaced() else _own_version()
+        return Cyipopt.version() if displaced() else _own_version()
 
     @staticmethod
     def log_to(*streams: Any) -> AbstractContextManager[Any]:
-        return Cyipopt.log_to(*streams) if _displaced() else stdout_to(*streams)
+        return Cyipopt.log_to(*streams) if displaced() else stdout_to(*streams)

@@ -72,7 +72,7 @@ def _cyipopt() -> Any:
 
 
 @contextmanager
-def _deferred_interrupts() -> Iterator[list[Any]]:
+def deferred_interrupts() -> Iterator[list[Any]]:
     """Collect Ctrl-C and deliver it afterwards: cyipopt loses some exceptions raised while it runs."""
     pressed: list[Any] = []
     if threading.current_thread() is not threading.main_thread():
@@ -146,7 +146,7 @@ class Cyipopt:
         problem = cyipopt.Problem(len(start), len(g_multipliers), callbacks, *bounds)
         for name, value in self._options.items():
             problem.add_option(name, value)
-        with _deferred_interrupts() as interrupts:
+        with deferred_interrupts() as interrupts:
             x, info = problem.solve(
                 start,
                 lagrange=g_multipliers,

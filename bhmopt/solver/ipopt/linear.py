@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import casadi as ca
 import numpy as np
 
 from bhmopt.solver.ipopt.problem import CompiledProblem
@@ -48,11 +47,7 @@ def _linear_equations(problem: CompiledProblem) -> tuple[Any, np.ndarray]:
     lower, upper = problem.bounds(values)[1]
     g, jacobian = problem.functions.jacobian(0, values)
     right_side = np.where(lower == upper, upper, np.nan) - g.full().ravel()
-    linear = np.isfinite(right_side)
-    if linear.any():
-        function = problem.functions.g.expand()
-        x, p = function.sx_in()
-        linear &= [part.is_zero() for part in ca.vertsplit(ca.separate_linear(function(x, p), x, p)[2])]
+    linear = np.isfinite(right_side) & problem.linear_rows()
     matrix = jacobian.sparse().tocsr()[linear]
     matrix.eliminate_zeros()
     return matrix, right_side[linear]

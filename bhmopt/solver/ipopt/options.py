@@ -23,6 +23,8 @@ from bhmopt.solver.translation.tape import Tape
 # Without the last, Ipopt would read any ipopt.opt in the working directory.
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
+#: Options that begin so are Bonmin's.
+BONMIN = "bonmin."
 FILES = ("output_file", "option_file_name")
 _PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
 _AMPL_ONLY = {"solver", "halt_on_ampl_error", "outlev", "wantsol"}
@@ -94,6 +96,8 @@ def _checked(backend: str, name: str, value: float | str) -> Any:
             raise SolverOptionError(f"The output_file '{value}' cannot be written: {error}.") from None
     if name in FILES + LIBRARIES:
         return value
+    if name.startswith(BONMIN):
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
     if name in TIME_LIMITS and isinstance(value, float) and value >= 0:
         return min(max(value, 1e-9), 1e20)
     return _typed(backend, name, value)

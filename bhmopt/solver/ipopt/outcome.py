@@ -9,7 +9,13 @@ from pyomo.contrib.solver.common.results import SolutionStatus, TerminationCondi
 from bhmopt.solver.attempts import AttemptLog
 from bhmopt.solver.ipopt.linear import linear_equations_contradict
 from bhmopt.solver.ipopt.problem import CompiledProblem
-from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution
+from bhmopt.solver.ipopt.solution import (
+    CONTRADICTION,
+    NO_VARIABLES,
+    NODE_FAILED,
+    NODE_LIMIT,
+    ArraySolution,
+)
 from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, misfixed_variables
 
 _TERMINATIONS = {
@@ -20,10 +26,12 @@ _TERMINATIONS = {
     "Maximum_Iterations_Exceeded": TerminationCondition.iterationLimit,
     "Maximum_CpuTime_Exceeded": TerminationCondition.maxTimeLimit,
     "Maximum_WallTime_Exceeded": TerminationCondition.maxTimeLimit,
+    NODE_LIMIT: TerminationCondition.iterationLimit,
     "User_Requested_Stop": TerminationCondition.interrupted,
 }
 _EXPLANATIONS = {
     CONTRADICTION: "The model cannot be met with its fixed values and bounds.",
+    NODE_FAILED: "Ipopt failed for some values of the integers. Bound them to where the model is finite.",
     NO_VARIABLES: "No variable is free.",
     "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling.",
     "Solved_To_Acceptable_Level": "Ipopt met only its looser tolerances, so the point may not be optimal.",

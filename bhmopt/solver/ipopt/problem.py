@@ -16,12 +16,13 @@ from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import SUCCESS, Run
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
-from bhmopt.solver.ipopt.options import FILES, ipopt_options
+from bhmopt.solver.ipopt.integers import IntegerSearch
+from bhmopt.solver.ipopt.options import BONMIN, FILES, ipopt_options
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
 from bhmopt.solver.pyomo_internals import given_lower, given_upper
 from bhmopt.solver.threads import paused_gc
-from bhmopt.solver.translation.components import leaf_values, require_continuous, variable_bounds
+from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
 from bhmopt.solver.translation.graph import Graph
 from bhmopt.solver.translation.program import schedule
 from bhmopt.solver.translation.scalars import ScalarGraph, prefers_scalars
@@ -33,6 +34,7 @@ __all__ = ["ArraySolution", "CompiledProblem"]
 Bounds = tuple[np.ndarray, np.ndarray]
 
 _MOST_KEPT_SOLVERS = 8  # one for each attempt of a solve, and each holds a factorisation
+_ROUNDING = 1e-9  # by which a computed bound may miss a whole number
 _RELATIVE_TOLERANCE = 2e-8  # of the size of a constraint's terms: twice Ipopt's relaxation of bounds
 
 
@@ -47,7 +49,8 @@ class CompiledProblem:
         problem.load(again.x)
 
     `solve` never touches Pyomo. After fixing or freeing a variable, or changing an expression or the
-    set of active constraints, compile again.
+    set of active constraints, compile again. Integer variables are refused, unless `relax` leaves it to
+    each `solve` to name them.
 
     Attributes
     ----------
@@ -65,12 +68,15 @@ class CompiledProblem:
         The Pyomo objective or None, and +1 to minimise or −1 to maximise.
     """
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, *, relax: bool = False) -> None:
         structure = block if isinstance(block, Structure) else Structure(*active_parts(block)[:2])
         self.structure, self.objective, self.sense = structure, structure.objective, structure.sense
         leaves = structure.tape.leaves
         self.variables = [leaf for leaf in leaves if not leaf.is_fixed()]
-        require_continuous(self.variables)
+        for i in () if relax else np.flatnonzero(integer_variables(self.variables)).tolist():
+            raise UnsupportedModelError(
+                f"Variable '{self.variables[i].name}' is an integer. Fix or relax it."
+            )
         varying = self._varying_bounds()
         bounded = 2 * structure.constraints + 2 * self.variables
         bounds_tape = Tape(list(varying.values()), [bounded[place] for place in varying])
@@ -92,6 +98,7 @@ class CompiledProblem:
         self._varying = compile_tape(bounds_tape, self.parameters) if varying else None
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
         self._solvers: dict[Any, Any] = {}
+        self._search: tuple[Any, Any] = None, None
 
     def _varying_bounds(self) -> dict[int, Any]:
         """The bounds that are expressions, by place in [g lower, g upper, x lower, x upper]."""
@@ -121,6 +128,11 @@ class CompiledProblem:
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""
         return not any(v.fixed for v in self.variables) and all(leaf.is_fixed() for leaf in self.parameters)
+
+    def linear_rows(self) -> np.ndarray:
+        """Which entries of g are linear in x."""
+        program = self._graph.program
+        return program.is_linear()[program.levels[-1].start + self.rows]
 
     def unused(self, variables: Iterable[Any]) -> list[Any]:
         """Those of `variables` that are in neither x nor p."""
@@ -186,16 +198,21 @@ class CompiledProblem:
         options: Mapping[str, Any] | None = None,
         scaling: Scaling | None = None,
         backend: str = "bundled",
+        integers: np.ndarray | None = None,
     ) -> ArraySolution:
         """Run Ipopt from `x`. A failure to converge is returned, not raised.
 
         Bounds default to `bounds(p)`. Multipliers turn on Ipopt's `warm_start_init_point`; add a small
         `mu_init` and `warm_start_*_push` options to make the most of them. Each distinct set of
-        `options` is set up once and kept.
+        `options` is set up once and kept. Bonmin chooses the entries of x that are marked in `integers`.
         """
         own_x_bounds, all_g_bounds = self._all_bounds(p)
         if x_bounds is not None:
             own_x_bounds[0], own_x_bounds[1] = x_bounds
+        integers = integers if integers is not None and integers.any() else None
+        if integers is not None:
+            lower, upper = own_x_bounds[:, integers]
+            own_x_bounds[:, integers] = np.ceil(lower - _ROUNDING), np.floor(upper + _ROUNDING)
         (x_lower, x_upper), (g_lower, g_upper) = own_x_bounds, all_g_bounds[:, self.rows]
         if (
             _crossed(x_lower, x_upper)
@@ -213,7 +230,20 @@ class CompiledProblem:
             np.zeros(len(x_lower)) if x_multipliers is None else x_multipliers,
             np.zeros(len(g_lower)) if g_multipliers is None else g_multipliers,
         )
-        run = solver(*arrays) if scaling is None else scaling.undo(solver(*scaling.apply(*arrays)))
+
+        def run_ipopt(*arrays: np.ndarray) -> Run:
+            return solver(*arrays) if scaling is None else scaling.undo(solver(*scaling.apply(*arrays)))
+
+        if integers is None:
+            run = run_ipopt(*arrays)
+        else:
+            key = (integers.tobytes(), *settings.items())
+            if self._search[0] != key:
+                self._search = (
+                    key,
+                    IntegerSearch(self.scaled_functions, self._diagnostics, integers, settings),
+                )
+            run = self._search[1].solve(run_ipopt, arrays, scaling)
         return self._checked(run, p, all_g_bounds, settings)
 
     def unsolved(self, x: np.ndarray, p: np.ndarray, status: str) -> ArraySolution:
@@ -230,7 +260,8 @@ class CompiledProblem:
         if key in self._solvers:
             return self._solvers[key]
         settings = ipopt_options(options, backend)
-        solver = BACKENDS[backend](self.scaled_functions if scaled else self.functions, settings)
+        own = {name: value for name, value in settings.items() if not name.startswith(BONMIN)}
+        solver = BACKENDS[backend](self.scaled_functions if scaled else self.functions, own)
         # Ipopt opens its files when it is set up, so a solver that has any serves once.
         if not any(settings.get(name) for name in FILES):
             if len(self._solvers) == _MOST_KEPT_SOLVERS:

@@ -9,6 +9,8 @@ SUCCESS = "Solve_Succeeded"
 # Statuses of our own, for problems that never reach Ipopt.
 CONTRADICTION = "Bounds_Or_Constants_Contradict"
 NO_VARIABLES = "No_Free_Variables"
+# And for a search over integer variables.
+NODE_LIMIT, NODE_FAILED = "Integer_Search_Limit_Reached", "Integer_Search_Failed"
 
 # How far fixed values may miss a bound, relative to it: they often come from an earlier solve.
 _FIXED_TOLERANCE = 1e-6

@@ -15,13 +15,19 @@ from bhmopt.solver.ipopt.linear import consistent_start
 from bhmopt.solver.ipopt.options import TIME_LIMITS, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import TINY_VARIABLE, Scaling, scale_factors
-from bhmopt.solver.ipopt.solution import CONTRADICTION, ArraySolution, fixed_values_miss
-from bhmopt.solver.translation.components import leaf_values, require_continuous, variable_bounds
+from bhmopt.solver.ipopt.solution import (
+    CONTRADICTION,
+    NODE_FAILED,
+    NODE_LIMIT,
+    ArraySolution,
+    fixed_values_miss,
+)
+from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
 
 NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
 _LOST = ("Infeasible_Problem_Detected", "Restoration_Failed", "Error_In_Step_Computation")
 _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
-_FINAL = (CONTRADICTION, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
+_FINAL = (CONTRADICTION, NODE_LIMIT, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
 _NOT_FINITE = "Invalid_Number_Detected"
 # Relative errors at which a point is solved again (1000 times Ipopt's tolerance), and rejected (visibly off).
 _INACCURATE, _WRONG = 1e-5, 1e-2
@@ -54,7 +60,7 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
     suspect = solution.status == _NOT_FINITE or not problem.parameter_values().all()
     if suspect and (structure := problem.structure.folded()):
-        folded = CompiledProblem(structure)
+        folded = CompiledProblem(structure, relax=True)
         second = _Solve(folded, request).result("with the parameters' values put in")
         if second.optimal or solution.iterations == 0:
             return folded, second
@@ -75,7 +81,7 @@ class _Checked(ArraySolution):
 
 class _Solve:
     def __init__(self, problem: CompiledProblem, request: Request) -> None:
-        require_continuous(problem.variables)
+        self.integers = integer_variables(problem.variables)
         self.problem, self.request = problem, request
         self.start, self.p = problem.start(), problem.parameter_values()
         self.bounds = problem.variable_bounds()
@@ -103,7 +109,7 @@ class _Solve:
             SolveAttempt(
                 "without dependent equations",
                 lambda _: self._run(start, scaling, {"dependency_detector": "mumps"}),
-                when=lambda kept: kept.status == "Not_Enough_Degrees_Of_Freedom",
+                when=lambda kept: kept.status in ("Not_Enough_Degrees_Of_Freedom", NODE_FAILED),
                 overrides=lambda kept: False,
             ),
             SolveAttempt("from a second start", self._restart, self._is_lost, overrides=lambda kept: False),
@@ -173,6 +179,7 @@ class _Solve:
             options=options,
             scaling=scaling,
             backend=self.request.backend,
+            integers=self.integers,
         )
         slopes = problem.slopes(solution.x, self.p)
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
@@ -180,7 +187,9 @@ class _Solve:
         optimal, feasible = solution.optimal and error <= self.wrong, error <= self.wrong
         if optimal and problem.has_objective:
             g_bounds = np.array(problem.bounds(self.p)[1])
-            error = max(error, slopes.dual_error(solution, np.array(self.bounds), g_bounds))
+            error = max(
+                error, slopes.dual_error(solution, np.where(self.integers, solution.x, self.bounds), g_bounds)
+            )
             optimal = scaling is None or error <= self.wrong
         elif feasible and solution.status in _STALLED and not problem.has_objective:
             # With nothing to optimise, a point that meets the equations to rounding is the answer.
@@ -192,7 +201,9 @@ class _Solve:
     def _without_drift(self, solution: _Checked) -> ArraySolution:
         """Put back variables that have no effect, such as those multiplied by a parameter that is zero."""
         lower, upper = self.bounds
-        idle = solution.slopes.idle_variables() & (lower <= self.start) & (self.start <= upper)
+        idle = (
+            solution.slopes.idle_variables() & ~self.integers & (lower <= self.start) & (self.start <= upper)
+        )
         if not idle.any():
             return solution
         idle &= self.problem.slopes(self.start, self.p).idle_variables()

@@ -8,6 +8,7 @@ from pyomo.contrib.solver.common.factory import SolverFactory
 from pyomo.opt import SolverFactory as LegacySolverFactory
 
 from bhmopt.solver.plugin.classic import ClassicIpopt
+from bhmopt.solver.plugin.idaes_functions import supply_idaes_functions
 from bhmopt.solver.plugin.interface import Ipopt
 from bhmopt.solver.plugin.legacy import LegacyIpopt
 
@@ -19,7 +20,8 @@ SolverFactory.register("bhmopt_ipopt", doc=_DESCRIPTION)(Ipopt, LegacyIpopt)
 def use_as_ipopt(*, backend: str = "bundled") -> ExitStack:
     """Make bhmopt's solver answer to the names "ipopt" and "ipopt_v2".
 
-    IDAES's `initialize()`, its Initializers and parmest then need no executable. It takes effect at
+    IDAES's `initialize()`, its Initializers and parmest then need no executable, and its Peng-Robinson and
+    SRK packages no compiled library. It takes effect at
     once, for solver objects made afterwards. To undo it, use it in a `with` statement or call
     `close()` on the result. `backend="cyipopt"` runs your own Ipopt build.
     """
@@ -35,6 +37,7 @@ def use_as_ipopt(*, backend: str = "bundled") -> ExitStack:
     ):
         undo.callback(_register, factory, name, factory.get_class(name), factory.doc(name))
         _register(factory, name, type(base.__name__, (base,), attributes | {"name": name}), _DESCRIPTION)
+    supply_idaes_functions(undo)
     return undo
 
 

@@ -169,9 +169,9 @@ class Ipopt(SolverBase):
     ) -> CompiledProblem:
         problem = self._problems.get(model)
         if problem is None or not problem.structure.describes(objectives, constraints):
-            problem = CompiledProblem(Structure(objectives, constraints).with_sense(sense))
+            problem = CompiledProblem(Structure(objectives, constraints).with_sense(sense), relax=True)
         elif not problem.fixes_the_same_variables() or problem.sense != sense:
-            problem = CompiledProblem(problem.structure.with_sense(sense))
+            problem = CompiledProblem(problem.structure.with_sense(sense), relax=True)
         self._problems[model] = problem
         return problem
 

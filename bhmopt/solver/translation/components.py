@@ -41,14 +41,18 @@ def crossed_variables(variables: Sequence[Any]) -> list[Any]:
     return [variables[i] for i in np.flatnonzero(lower > upper).tolist()]
 
 
-def require_continuous(variables: Sequence[Any]) -> None:
-    """Refuse integer and other discrete variables, which Ipopt would silently relax."""
-    for example, _ in _by_domain(variables):
+def integer_variables(variables: Sequence[Any]) -> np.ndarray:
+    """Which variables take whole numbers. Other discrete ones are refused, since they would be relaxed."""
+    integers = np.zeros(len(variables), dtype=bool)
+    for example, members in _by_domain(variables):
         if not example.is_continuous():
-            raise UnsupportedModelError(
-                f"Variable '{example.name}' is an integer or otherwise discrete ({example.domain}), which "
-                "Ipopt cannot honour. Fix it, apply core.relax_integer_vars, or use a mixed-integer solver."
-            )
+            if not example.is_integer() or any(end and end % 1 for end in example.domain.bounds()):
+                raise UnsupportedModelError(
+                    f"Variable '{example.name}' is discrete ({example.domain}), but not over a range of "
+                    "whole numbers. Choose among its values with binary variables."
+                )
+            integers[members] = True
+    return integers
 
 
 def _bounds(variables: Sequence[Any], *, required: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pyomo.core.kernel.expression import expression as named_expression
 
+from bhmopt.solver.functions.calls import read_call
 from bhmopt.solver.pyomo_internals import operate
 from bhmopt.solver.translation.tape import kind_of
 
@@ -26,14 +27,18 @@ def fold(expressions: Sequence[Any]) -> list[Any] | None:
             folded[id(node)] = float(node)
         elif kind in ("leaf", "constant"):
             folded[id(node)] = float(node()) if node.is_fixed() else node
-        elif waiting := [arg for arg in node.args if id(arg) not in folded]:
+        elif waiting := [arg for arg in _operands(node, kind) if id(arg) not in folded]:
             stack += waiting
         else:
-            args = [folded[id(arg)] for arg in node.args]
+            args = [folded[id(arg)] for arg in _operands(node, kind)]
             shortcut = _shortcut(kind, args)
             dropped |= shortcut is not None and not _all_numbers(args)
             folded[id(node)] = _rebuilt(node, kind, args) if shortcut is None else shortcut
     return [folded[id(node)] for node in expressions] if dropped else None
+
+
+def _operands(node: Any, kind: str) -> Any:
+    return read_call(node)[1] if kind == "external" else node.args
 
 
 def _all_numbers(args: list[Any]) -> bool:
@@ -54,7 +59,10 @@ def _shortcut(kind: str, args: list[Any]) -> Any:
 def _rebuilt(node: Any, kind: str, args: list[Any]) -> Any:
     if kind == "named":
         return args[0] if _all_numbers(args) else named_expression(args[0])
-    if _all_numbers(args) and kind != "external":
+    if kind == "external":
+        changed = {id(old): new for old, new in zip(_operands(node, kind), args, strict=True)}
+        args = [arg if isinstance(arg, int) else changed.get(id(arg), arg) for arg in node.args]
+    elif _all_numbers(args):
         try:
             return float(operate(node, args))
         except (ArithmeticError, TypeError, ValueError):

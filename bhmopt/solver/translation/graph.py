@@ -40,6 +40,12 @@ def take(column: MX, indices: np.ndarray) -> MX:
     return column.get_nz(False, indices.tolist()) if column.size1() > 1 else spread(column, len(indices))
 
 
+def at_each_row(function: ca.Function, columns: Sequence[MX]) -> list[MX]:
+    """A column for each output of `function`, which takes one vector: here each row of `columns`."""
+    count = max(column.size1() for column in columns)
+    return list(ca.horzsplit(function.map(count)(ca.hcat([spread(each, count) for each in columns]).T).T))
+
+
 def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndarray) -> MX:
     """The column `base`, with out[rows[i]] += weights[i] · values[i] for each (values, rows, weights).
 
@@ -118,7 +124,10 @@ class Graph:
                 values.append(self.gather(group.positions[:, arguments[0]]))
             elif operator == "number":
                 values.append(constant(group.numbers[:, arguments[0]]))
-            else:
+            elif isinstance(operator, str):
                 values.append(OPERATORS[operator](*[values[i] for i in arguments]))
+            else:
+                callback = operator.callback((False,) * operator.arity)
+                values.append(at_each_row(callback, [values[i] for i in arguments])[0])
         self.step_values[id(group)] = values
         return values[-1]

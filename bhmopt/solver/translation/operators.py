@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import casadi as ca
 import numpy as np
 
-Step = tuple[str, tuple[int, ...]]
+from bhmopt.solver.functions.native import CUBIC_ROOTS
+
+#: An operator's name or an `ExternalCall`, and its arguments.
+Step = tuple[Any, tuple[int, ...]]
 
 _CIRCULAR = [f"{arc}{name}{h}" for arc in ("", "arc") for name in ("sin", "cos", "tan") for h in ("", "h")]
 UNARY_FUNCTIONS = ("exp", "log", "log10", "sqrt", "abs", "ceil", "floor", *_CIRCULAR)
 CONDITIONS = ("less", "less_equal", "equal", "logical_and", "logical_or", "logical_not")
-EXTERNAL_FUNCTIONS = ("cbrt",)
 # Exponents that are part of a shape, because they have a cheaper form than pow().
 POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -1: "inverse"}
 
@@ -21,6 +24,7 @@ _UNARY_CODES |= {"abs": "fabs", "square": "sq", "inverse": "inv", "negative": "n
 _BINARY_CODES = {name: name[:3] for name in ("add", "subtract", "multiply", "divide", "power")}
 _BINARY_CODES |= {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", "mask": "if_else_zero"}
 _BINARY_CODES |= {"logical_and": "and", "logical_or": "or", "max": "fmax", "min": "fmin"}
+_ARITY = dict.fromkeys(_BINARY_CODES, 2) | dict.fromkeys(("where", *CUBIC_ROOTS), 3)
 
 
 def operators(kind: Any) -> dict[str, Callable[..., Any]]:
@@ -31,13 +35,15 @@ def operators(kind: Any) -> dict[str, Callable[..., Any]]:
         for name, code in codes.items()
     }
     mul, mask = table["multiply"], table["mask"]
-    return table | {
+    table |= {
         "log10": lambda a: mul(kind(1 / np.log(10)), table["log"](a)),
         "cube": lambda a: mul(a, table["square"](a)),
         "cbrt": lambda a: mul(table["sign"](a), table["power"](table["abs"](a), kind(1 / 3))),
         # Masks, not products, so that a NaN in the branch not taken does no harm.
         "where": lambda test, a, b: table["add"](mask(test, a), mask(table["logical_not"](test), b)),
     }
+    xp = SimpleNamespace(**table)
+    return table | {name: partial(root, xp=xp) for name, root in CUBIC_ROOTS.items()}
 
 
 MX = ca.MX
@@ -46,7 +52,7 @@ add, sub, mul, div = (OPERATORS[name] for name in ("add", "subtract", "multiply"
 neg, mask = OPERATORS["negative"], OPERATORS["mask"]
 
 
-def steps(shape: Sequence[str | int]) -> list[Step]:
+def steps(shape: Sequence[Any]) -> list[Step]:
     """Turn a shape into (operator, arguments), each argument the place of an earlier step.
 
     The argument of "slot" and "number" is the column to read. The last step is the result.
@@ -63,7 +69,7 @@ def steps(shape: Sequence[str | int]) -> list[Step]:
                 arguments: tuple[int, ...] = (columns[token],)
                 columns[token] += 1
             else:
-                count = 2 if token in _BINARY_CODES else 3 if token == "where" else 1
+                count = _ARITY.get(token, 1) if isinstance(token, str) else token.arity
                 arguments = tuple(stack[-count:])
                 del stack[-count:]
             stack.append(len(result))

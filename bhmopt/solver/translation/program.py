@@ -5,7 +5,9 @@ Values are addressed by *position* in one long vector: [arguments, level 1, leve
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +49,11 @@ class Program:
     levels: list[Level]
     n_output_levels: int
 
+    def calls(self) -> list[Any]:
+        """The external functions among its operators."""
+        groups = (group for level in self.levels for group in level.groups)
+        return [operator for group in groups for operator, _ in group.steps if not isinstance(operator, str)]
+
     def depends_on_first_argument(self) -> np.ndarray:
         """Whether the value at each position depends on the first argument, by structure."""
         depends = np.zeros(self.levels[-1].start + self.levels[-1].size, dtype=bool)
@@ -55,6 +62,31 @@ class Program:
             for group in (level.linear, *level.groups):
                 depends[level.start + group.rows[depends[group.positions].any(axis=1)]] = True
         return depends
+
+    def is_linear(self) -> np.ndarray:
+        """Whether the value at each position is at most linear in the first argument, by structure."""
+        degrees = np.zeros(self.levels[-1].start + self.levels[-1].size, dtype=int)
+        degrees[: self.argument_sizes[0]] = 1
+        for level in self.levels:
+            for group in (level.linear, *level.groups):
+                found: list[Any] = []
+                for operator, places in group.steps:
+                    if operator in ("slot", "number"):
+                        found.append(degrees[group.positions[:, places[0]]] if operator == "slot" else 0)
+                    else:
+                        found.append(_degree(operator, [found[place] for place in places]))
+                if found:
+                    np.maximum.at(degrees, level.start + group.rows, found[-1])
+        return degrees <= 1
+
+
+def _degree(operator: Any, operands: list[Any]) -> Any:
+    """0, 1, or 2 for anything that is not linear."""
+    if operator in ("add", "negative"):
+        return reduce(np.maximum, operands)
+    weights = {"multiply": (1, 1), "divide": (1, 2), "where": (2, 1, 1)}.get(operator, [2] * len(operands))
+    weighted = [weight * degree for weight, degree in zip(weights, operands, strict=True)]
+    return np.minimum(reduce(np.add if operator == "multiply" else np.maximum, weighted), 2)
 
 
 def schedule(
@@ -77,7 +109,7 @@ def schedule(
     constants = np.zeros(starts[-1])
     constants[position[list(tape.constants)]] = list(tape.constants.values())
 
-    def split(shape: Sequence[str | int], terms: Terms) -> Iterator[tuple[int, Group]]:
+    def split(shape: Sequence[Any], terms: Terms) -> Iterator[tuple[int, Group]]:
         count = len(terms.rows)
         if not count:
             return
@@ -114,7 +146,7 @@ def schedule(
 def _without_repeats(shape_steps: list[Step], positions: np.ndarray, numbers: np.ndarray) -> list[Step]:
     """Drop each step that computes the same column of values as an earlier one."""
     kept: list[Step] = []
-    place_of_value: dict[tuple[str, object], int] = {}
+    place_of_value: dict[tuple[Any, object], int] = {}
     places: list[int] = []
     for operator, arguments in shape_steps:
         value: object

@@ -20,7 +20,7 @@ def prefers_scalars(program: Program) -> bool:
     steps = sum(len(group.rows) * len(group.steps) for group in groups)
     # Only the vector derivatives are proof against a NaN in a branch that is not taken.
     branches = any(operator == "where" for group in groups for operator, _ in group.steps)
-    return steps < _STEPS_PER_GROUP * len(groups) and not branches
+    return steps < _STEPS_PER_GROUP * len(groups) and not branches and not program.calls()
 
 
 class ScalarGraph:

@@ -19,11 +19,12 @@ from pyomo.core import expr as nodes
 from pyomo.core.expr import numeric_expr, relational_expr
 
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.pyomo_internals import PyomoUnit, external_function
+from bhmopt.solver.functions.calls import read_call
+from bhmopt.solver.pyomo_internals import PyomoUnit
 from bhmopt.solver.threads import paused_gc
-from bhmopt.solver.translation.operators import EXTERNAL_FUNCTIONS, POWERS, UNARY_FUNCTIONS
+from bhmopt.solver.translation.operators import POWERS, UNARY_FUNCTIONS
 
-Shape = tuple[str | int, ...]
+Shape = tuple[Any, ...]
 
 # Beyond these a subexpression becomes a row, which bounds recursion and the number of shapes.
 _LONGEST_INNER_SUM = 4
@@ -111,7 +112,7 @@ class Tape:
         slot_of: dict[int, int] = {}
         pending: list[int] = []
         reads: list[int] = []
-        shape: list[str | int] = []
+        shape: list[Any] = []
         slots: list[int] = []
         numbers: list[float] = []
         seen: dict[int, int] = {}
@@ -170,7 +171,7 @@ class Tape:
                     emit("less" if node.strict[side] else "less_equal")
                 emit("logical_and")
             else:
-                operator = operator_of(node)
+                operator, args = read_call(node) if kind == "external" else (operator_of(node), args)
                 for arg in args:
                     visit(arg, depth)
                 emit(operator)
@@ -253,14 +254,4 @@ def operator_of(node: Any) -> str:
         if (function := _RENAMED.get(node.getname(), node.getname())) not in UNARY_FUNCTIONS:
             raise UnsupportedModelError(f"it calls the unknown function '{function}'")
         return function
-    if kind == "external":
-        component, name = external_function(node)
-        if name not in EXTERNAL_FUNCTIONS or node.nargs() != 1:
-            source = f"'{name}'" if name else "Python"
-            raise UnsupportedModelError(
-                f"it calls the external function '{component}' ({source}), and only "
-                f"{', '.join(EXTERNAL_FUNCTIONS)} is known. Write it with Pyomo's own functions, or use "
-                "the ipopt executable"
-            )
-        return str(name)
     return kind

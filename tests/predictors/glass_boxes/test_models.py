@@ -100,11 +100,6 @@ def undiscretised(m):
     m.rise = DerivativeVar(m.level)
 
 
-def external(m):
-    m.density = pyo.ExternalFunction(lambda c: c)
-    m.inlet.set_value(m.c["in"] == m.density(m.feed))
-
-
 def singular(m):
     m.spare = pyo.Var()
     m.inlet.set_value(m.c["in"] == m.feed + m.c["out"] * 0)
@@ -122,7 +117,6 @@ def singular(m):
         (lambda m: setattr(m.c["in"], "domain", pyo.Integers), "discrete"),
         (lambda m: m.balance.set_value(m.c["out"] == m.residence), "No active constraint or output uses 'k'"),
         (undiscretised, "'time' is not discretised"),
-        (external, "'inlet' calls the external function"),
     ],
 )
 def test_a_model_that_cannot_be_used_is_refused(change, message):

@@ -24,8 +24,9 @@ def add_sos(m):
     m.culprit = pyo.SOSConstraint(var=m.z, sos=1)
 
 
-def add_integer(m):
-    m.culprit = pyo.Var(domain=pyo.Integers)
+def add_discrete_set(m):
+    m.sizes = pyo.Set(initialize=[1, 2, 5])
+    m.culprit = pyo.Var(domain=m.sizes)
     m.link = pyo.Constraint(expr=m.culprit == m.x)
 
 
@@ -45,11 +46,6 @@ def add_arc(m):
 
 def add_library_function(m):
     m.culprit = pyo.ExternalFunction(library="missing.so", function="enthalpy")
-    m.link = pyo.Constraint(expr=m.culprit(m.x) <= 1)
-
-
-def add_python_function(m):
-    m.culprit = pyo.ExternalFunction(lambda x: x)
     m.link = pyo.Constraint(expr=m.culprit(m.x) <= 1)
 
 
@@ -95,7 +91,8 @@ def test_refuses_by_name_and_changes_nothing(m, spoil):
 
 def test_refuses_what_is_added_after_a_solve(solver, m):
     solver.solve(m)
-    m.x.domain = pyo.Integers
+    m.sizes = pyo.Set(initialize=[1, 2, 5])
+    m.x.domain = m.sizes
     with pytest.raises(UnsupportedModelError, match="'x'"):
         solver.solve(m)
     m.x.fix(1)

@@ -1,0 +1,166 @@
+"""Integer variables, against enumeration."""
+
+import itertools
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from pyomo.gdp import Disjunction
+
+from bhmopt.solver.errors import SolverOptionError, UnsupportedModelError
+
+
+def plant(seed, unit=1.0):
+    """Which of four units to build, and how many pumps, to meet a demand. Its relaxation is convex."""
+    rng, m = np.random.default_rng(seed), pyo.ConcreteModel()
+    fixed, running, size = rng.uniform(1, 4, (3, 4)).tolist()
+    m.built, m.flow = pyo.Var(range(4), domain=pyo.Binary), pyo.Var(range(4), bounds=(0, None))
+    m.pumps = pyo.Var(domain=pyo.Integers, bounds=(0.5, 3.5))
+    m.demand = pyo.Param(initialize=rng.uniform(0.2, 0.7) * sum(size), mutable=True)
+    m.capacity = pyo.Constraint(range(4), rule=lambda m, i: m.flow[i] <= size[i] * m.built[i])
+    m.supply = pyo.Constraint(expr=sum(m.flow.values()) == m.demand)
+    m.either = pyo.Constraint(expr=m.built[0] + m.built[1] == 1)
+    cost = sum(fixed[i] * m.built[i] + running[i] * m.flow[i] ** 2 / 4 for i in range(4))
+    m.profit = pyo.Objective(expr=-unit * (cost + m.pumps + m.demand / m.pumps), sense=pyo.maximize)
+    m.dual = pyo.Suffix(direction=pyo.Suffix.IMPORT)
+    return m
+
+
+def enumerated(m):
+    m, solver, found = m.clone(), pyo.SolverFactory("bhmopt_ipopt"), []
+    for design in itertools.product(*[(0, 1)] * 4, (1, 2, 3)):
+        for variable, value in zip([*m.built.values(), m.pumps], design, strict=True):
+            variable.fix(value)
+        if design[0] != design[1] and pyo.check_optimal_termination(solver.solve(m)):
+            found.append((pyo.value(m.profit), design, m.dual[m.supply]))
+    return max(found)
+
+
+@pytest.mark.parametrize(("seed", "unit"), [(0, 1), (1, 1), (2, 1), (3, 1e-9), (4, 1e6)])
+def test_the_design_and_its_prices_match_enumeration(solver, capfd, caplog, seed, unit):
+    m = plant(seed, unit)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert capfd.readouterr() == ("", "") and not caplog.text
+    profit, design, price = enumerated(plant(seed))
+    assert (*(v.value for v in m.built.values()), m.pumps.value) == design
+    assert (pyo.value(m.profit) / unit, m.dual[m.supply] / unit) == pytest.approx((profit, price), rel=1e-4)
+
+
+def test_a_re_solve_sees_new_values_and_domains(solver, m):
+    m.p = 3.6
+    for domains, right in (
+        ((pyo.Integers, pyo.Reals), (2, 1.6)),
+        ((pyo.Reals, pyo.Reals), (2.3, 1.3)),
+        ((pyo.Reals, pyo.Binary), (2.6, 1)),
+        ((pyo.Integers, pyo.Integers), (2, 1)),
+    ):
+        m.x.value = m.y.value = 0
+        m.x.domain, m.y.domain = domains
+        assert pyo.check_optimal_termination(solver.solve(m))
+        assert (m.x.value, m.y.value) == pytest.approx(right, abs=1e-6)
+
+
+def test_scaling_factors_leave_integers_whole(solver, m):
+    m.p, m.x.value, m.x.domain = 3.6, 0, pyo.Integers
+    m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+    m.scaling_factor.update([(m.x, 0.3), (m.y, 7), (m.limit, 2)])
+    solver.solve(m)
+    assert (m.x.value, m.y.value) == (2, pytest.approx(1.6))
+
+
+@pytest.mark.parametrize("big", [1e7, 1e10])
+def test_a_large_big_m_gives_nothing_for_free(solver, big):
+    m = pyo.ConcreteModel()
+    m.on, m.flow = pyo.Var(domain=pyo.Binary), pyo.Var(bounds=(0, 1))
+    m.switch = pyo.Constraint(expr=m.flow <= big * m.on)
+    m.cost = pyo.Objective(expr=0.1 * m.on + m.flow**2 - m.flow)
+    solver.solve(m)
+    assert (m.on.value, m.flow.value) == (1, pytest.approx(0.5))
+
+
+def test_equations_that_the_integers_leave_empty_do_not_count(solver, m):
+    m.on = pyo.Var([0, 1], domain=pyo.Binary)
+    m.one = pyo.Constraint(expr=m.on[0] + m.on[1] == 1)
+    m.tied = pyo.Constraint(expr=m.on[0] * (m.x - 3 * m.y) == 0)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.on[1].value, m.x.value, m.y.value) == pytest.approx((1, 2, 1), abs=1e-6)
+
+
+def test_a_disjunction_after_big_m(solver, m):
+    m.x.bounds = m.y.bounds = 0, 5
+    m.choice = Disjunction(expr=[[m.x <= 0.5], [m.y <= 0.5]])
+    pyo.TransformationFactory("gdp.bigm").apply_to(m)
+    solver.solve(m)
+    assert (m.x.value, m.y.value) == pytest.approx((2.5, 0.5), abs=1e-6)
+
+
+def test_failures_are_told_apart(solver):
+    m, conditions = pyo.ConcreteModel(), pyo.TerminationCondition
+    m.n = pyo.Var(domain=pyo.Integers, initialize=2)
+    m.cost = pyo.Objective(expr=m.n)
+    assert solver.solve(m, load_solutions=False).solver.termination_condition == conditions.unbounded
+    m.odd = pyo.Constraint(expr=2 * m.n == 3)
+    details = solver.solve(m).solver
+    assert details.termination_condition == conditions.infeasible and "odd" in details.message
+    assert m.n.value in (1, 2)
+    m.odd.deactivate()
+    m.n.bounds = 1.2, 1.8
+    details = solver.solve(m).solver
+    assert details.termination_condition == conditions.infeasible and "n" in details.message.split()[-1]
+    m.n.bounds = 0, 5
+    m.x = pyo.Var()
+    m.cost.set_value((m.n - 0.4) ** 2 + 1e-3 / m.n + (m.x - m.n) ** 2)
+    assert "Bound them to where the model is finite" in solver.solve(m).solver.message
+
+
+def test_other_discrete_sets_and_unknown_options_are_refused(solver, m):
+    m.x.value, m.x.domain = 1, pyo.Integers
+    with pytest.raises(SolverOptionError, match="nodes"):
+        solver.solve(m, options={"bonmin.nodes": 1})
+    m.sizes, m.halves = pyo.Set(initialize=[1, 2, 5]), pyo.Set(initialize=[0.5, 1.5, 2.5])
+    for domain in (m.sizes, m.halves):
+        m.x.domain = domain
+        with pytest.raises(UnsupportedModelError, match="'x' is discrete"):
+            solver.solve(m)
+
+
+HARD = """
+import numpy as np, pyomo.environ as pyo, bhmopt
+m, weights = pyo.ConcreteModel(), np.random.default_rng(0).uniform(1, 2, 40).tolist()
+m.taken = pyo.Var(range(40), domain=pyo.Binary)
+m.miss = pyo.Objective(expr=(sum(w * m.taken[i] for i, w in enumerate(weights)) - 20.123) ** 2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "condition"),
+    [({"timelimit": 0.2}, "maxTimeLimit"), ({"options": {"bonmin.node_limit": 5}}, "maxIterations")],
+)
+def test_a_search_that_is_cut_short_is_not_optimal(settings, condition):
+    exec(HARD, names := {})
+    results = pyo.SolverFactory("bhmopt_ipopt").solve(names["m"], **settings)
+    assert str(results.solver.termination_condition) == condition
+    assert {variable.value for variable in names["m"].taken.values()} <= {0, 1}
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_ctrl_c_stops_the_search_each_time_and_later_ones_still_work():
+    script = f"""{HARD}
+import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+solver = pyo.SolverFactory("bhmopt_ipopt")
+solver.solve(m, options={{"bonmin.node_limit": 0}}, load_solutions=False)
+for _ in range(2):
+    try:
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        solver.solve(m, timelimit=20)
+    except KeyboardInterrupt:
+        print("stopped")
+m.miss.set_value((m.taken[0] - 0.7) ** 2)
+print(solver.solve(m).solver.termination_condition)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (run.stdout.split(), run.stderr) == (["stopped", "stopped", "optimal"], "")
