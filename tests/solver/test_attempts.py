@@ -47,7 +47,7 @@ def test_both_interfaces_show_the_log_and_results_still_save(solver, solver_v2, 
 def test_a_repeated_solve_logs_how_it_started(m):
     m.scaling_factor = pyo.Suffix()
     solver = ParametricSolver(m)
-    for m.p, name in ((3, "cold start"), (2.9, "sensitivity step")):
+    for m.p, name in ((3, "cold start"), (2.9, "Newton steps")):
         solver.solve()
         assert [attempt.name for attempt in solver.attempts] == [name]
 

@@ -67,6 +67,11 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
     return problem, solution
 
 
+def _full_steps(options: dict[str, Any]) -> dict[str, Any]:
+    # Newton's method converges within a few dozen steps, or not at all.
+    return {"accept_every_trial_step": "yes", "max_iter": min(options.get("max_iter", 50), 50)}
+
+
 def misfixed_variables(problem: CompiledProblem) -> list[Any]:
     """The variables that are fixed outside their own bounds."""
     fixed = [leaf for leaf in problem.parameters if leaf.is_variable_type()]
@@ -113,6 +118,13 @@ class _Solve:
                 overrides=lambda kept: False,
             ),
             SolveAttempt("from a second start", self._restart, self._is_lost, overrides=lambda kept: False),
+            # A line search can stall on the near-kinks of phase equilibrium, which a full step jumps over.
+            SolveAttempt(
+                "with full Newton steps",
+                lambda _: self._run(start, scaling, _UNPUSHED | options | _full_steps(options)),
+                when=lambda kept: self._is_lost(kept) and not (problem.has_objective or self.integers.any()),
+                overrides=lambda kept: False,
+            ),
             SolveAttempt(
                 "on to the full tolerance",
                 lambda kept: self._continue(kept, scaling, {"acceptable_iter": 0}),
