@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # The tests run in parallel processes, so each keeps to one thread.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
-.PHONY: demo test studies lint benchmarks notebooks
+.PHONY: demo test panel studies lint benchmarks notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python models/ballistics.py
 
 test: $(VENV)/installed-test
 	$(PYTEST)
+
+panel: $(VENV)/installed-test
+	$(PYTEST) --dist load -m panel
 
 studies: $(VENV)/installed-test
 	$(PYTEST) -m study

@@ -20,7 +20,7 @@ from bhmopt.errors import BhmoptError, DataError, ModelError
 from bhmopt.tables import listing
 
 FORMAT = "bhmopt predictor"
-VERSION = 1
+VERSION = 2
 _DESCRIPTION = "predictor.json"
 _Class = TypeVar("_Class", bound=type)
 #: For each stored class, its name in files and the attribute that each of its keys fills.

@@ -102,7 +102,7 @@ def test_damage_anywhere_is_an_error_or_harmless(made, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (b'"version": 1', b'"version": 2', "version 2.*Upgrade"),
+        (b'"version": 2', b'"version": 3', "version 3.*Upgrade"),
         (b'"HybridModel"', b'"Path"', "damaged"),
         (b'"sample_names"', b'"predict"', "damaged"),
         (b'"sin"', b'"loadtxt"', "not arithmetic"),
