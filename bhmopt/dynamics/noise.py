@@ -7,7 +7,7 @@ import numpy as np
 from bhmopt.storage import stored
 
 
-@stored("NoiseModel", "sensor process estimated persistence drift start covariance")
+@stored("NoiseModel", "sensor process estimated persistence drift start covariance partial")
 @dataclass(frozen=True, eq=False)
 class NoiseModel:
     """x⁺ = f(x, u, p) + w and y = h(x, u, p) + ε, where each estimated parameter follows
@@ -25,3 +25,6 @@ class NoiseModel:
     #: Before any reading: the mean of the states, and the covariance of the states and those parameters.
     start: np.ndarray
     covariance: np.ndarray
+    #: Estimated constants that stand for only part of a model's error. What one operating point says of them
+    #: does not hold at the next, so a filter lets it fade.
+    partial: tuple[str, ...] = ()

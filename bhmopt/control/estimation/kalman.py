@@ -26,6 +26,9 @@ _JITTER, _ROUNDING = 1e-12, 1e-28
 # A sensor that returns within this many steps to where the plant was heading, and makes that prediction
 # this much likelier than the filter's, was at fault. A longer free run says little.
 _LONGEST_FAULT, _LOG_ODDS = 30, np.log(100)
+# What is learned of a `partial` parameter lasts about twenty steps, which is a controller's horizon. On three
+# plants with wrong physics, 0.8 gave much the same errors and coverage, and 1 gave worse of both.
+_RETAINED = 0.95
 
 
 @dataclass(eq=False)
@@ -95,6 +98,10 @@ class Estimator(AugmentedPlant):
         mean, covariance, slopes = self._propagated(belief.mean, belief.error_covariance, record, noise)
         if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
             return self._lost(belief)
+        if self.noise is not None and self.noise.partial:
+            kept, prior = self._fading
+            mean, slopes = self.resting + kept * (mean - self.resting), kept[:, None] * slopes
+            covariance = np.outer(kept, kept) * covariance + np.diag((1 - kept**2) * prior)
         jumps = belief.jumps
         if self.follow_jumps:
             jumps = jumps.advanced(slopes, self._unit_jumps(covariance))
@@ -265,6 +272,15 @@ class Estimator(AugmentedPlant):
         """The model has no value here, so the next reading starts afresh."""
         fresh = self.start()
         return replace(fresh, mean=np.append(belief.state, fresh.mean[belief.states :]))
+
+    @cached_property
+    def _fading(self) -> tuple[np.ndarray, np.ndarray]:
+        """The share of each entry that a step retains, and the variance that the rest returns to."""
+        kept, prior = np.ones(self.size), np.zeros(self.size)
+        if self.noise is not None:
+            kept[self.biases.stop :] = np.where(np.isin(self.estimated, self.noise.partial), _RETAINED, 1.0)
+            prior[self.biases.stop :] = np.diagonal(self.noise.covariance)[self.biases.start :]
+        return kept, prior
 
     @cached_property
     def _only_reads(self) -> bool:

@@ -1,5 +1,5 @@
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -218,6 +218,11 @@ def test_a_learned_system_goes_on_estimating_its_parameters():
     last = beliefs(build_estimator(heater(), noise=noise), u, y)[-1]
     assert last.parameters["loss"] == pytest.approx(0.4, abs=3 * np.sqrt(last.covariance[-1, -1]))
     assert last.covariance[-1, -1] < 0.01**2
+
+    fading = build_estimator(heater(), noise=replace(noise, partial=("loss",)))
+    unread = beliefs(fading, u, np.where(np.arange(150)[:, None] < 50, y, np.nan))
+    assert unread[49].parameters["loss"] == pytest.approx(0.4, abs=3 * unread[49].covariance[-1, -1] ** 0.5)
+    assert (unread[-1].parameters["loss"], unread[-1].covariance[-1, -1]) == pytest.approx((0, 1), abs=0.01)
 
 
 def test_dead_time_is_the_estimators_to_apply():
