@@ -22,10 +22,6 @@ class SolverStatus:
     status: str
     iterations: int = 0
 
-    @property
-    def reason(self) -> str:
-        return self.status
-
 
 def available_solver(solver: Any) -> Any:
     """`solver` itself, or the Pyomo solver of that name."""

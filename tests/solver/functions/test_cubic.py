@@ -113,6 +113,7 @@ def test_a_flash_agrees_with_one_by_successive_substitution(kind, u, w, constant
     assert pyo.check_optimal_termination(pyo.SolverFactory("bhmopt_ipopt").solve(m.clone()))
 
 
+@pytest.mark.study
 def test_idaes_is_patched_when_imported_and_restored_afterwards():
     pytest.importorskip("idaes")
     script = """

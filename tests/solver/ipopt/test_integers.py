@@ -146,6 +146,7 @@ def test_a_search_that_is_cut_short_is_not_optimal(settings, condition):
     assert {variable.value for variable in names["m"].taken.values()} <= {0, 1}
 
 
+@pytest.mark.study
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 def test_ctrl_c_stops_the_search_each_time_and_later_ones_still_work():
     script = f"""{HARD}
