@@ -20,8 +20,8 @@ from bhmopt.scenarios.quadrature import spread_points
 _SINES, _FEW_SINES = 10, 3
 #: Each range is scaled to ±0.5, and saturates at ±_SATURATION, short of where the sines vanish.
 _SATURATION, _BOUNDARY = 0.9, 1.2
-#: The Matérn 3/2 length scale. At a whole range, smooth errors are the cheapest to learn.
-_LENGTH = 1.0
+#: The Matérn 3/2 length scale, in ranges: mostly smooth errors, with room for an overflow or a kink.
+_LENGTH = 0.75
 #: Radial functions of all the variables together, for errors that no sum of one-variable terms describes.
 _CENTRES = 24
 #: Their width is this share of a range, for each dimension's worth of distance.

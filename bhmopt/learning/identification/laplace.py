@@ -16,7 +16,7 @@ _DRAWS = 4000
 _LEAST_SCALE = 0.1
 #: An error that no sensor could reveal leaves no evidence at all. It gets the scale of a badly wrong term:
 #: of one that is added to a rate, and of a parameter that varies.
-_UNSEEN_RATE_SCALE, _UNSEEN_PARAMETER_SCALE = 0.35, 0.7
+_UNSEEN_RATE_SCALE, _UNSEEN_PARAMETER_SCALE = 0.5, 1.0
 #: Effects are probed up to this many steps ahead, a usual horizon, from this many points of the log.
 _HORIZON, _PROBES = 20, 100
 #: A controller keeps the leading directions that hold this share of the effect, up to a number it can afford.

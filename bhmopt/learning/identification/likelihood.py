@@ -19,6 +19,8 @@ from bhmopt.learning.posterior.priors import Prior
 _MOST_RUN_STARTS = 200
 #: The log standard deviations of the priors on noise; and on the spread between runs, which may well be none.
 _NOISE_SPREAD, _RUN_SPREAD = 1.5, 2.0
+#: That of a disturbance's time. Runs that differ would otherwise pass for one that never ends.
+_TIME_SPREAD = 1.0
 _STEP = 1e-5
 
 
@@ -148,7 +150,7 @@ class LogPosterior:
             self.error_prior.amplitudes * parts.weights,
             np.hypot(medians.sensor_sd * np.exp(_NOISE_SPREAD * parts.sensor_sd), self.sensor_floor),
             medians.disturbance_sd * np.exp(_NOISE_SPREAD * parts.disturbance_sd),
-            medians.disturbance_time * np.exp(_NOISE_SPREAD * parts.disturbance_time),
+            medians.disturbance_time * np.exp(_TIME_SPREAD * parts.disturbance_time),
             medians.offset_sd * np.exp(_RUN_SPREAD * parts.offset_sd),
             medians.spread,
             replace(medians.initial, mean=mean, sd=sd),
@@ -163,11 +165,14 @@ class LogPosterior:
         start[self.at.start_means] = (found.initial.mean - medians.initial.mean)[learned] / self.start_width[
             learned
         ]
-        for name in ("sensor_sd", "disturbance_sd", "disturbance_time"):
+        spreads = {
+            "sensor_sd": _NOISE_SPREAD,
+            "disturbance_sd": _NOISE_SPREAD,
+            "disturbance_time": _TIME_SPREAD,
+        }
+        for name, spread in spreads.items():
             if len(getattr(found, name)) == len(getattr(medians, name)):
-                start[getattr(self.at, name)] = (
-                    np.log(getattr(found, name) / getattr(medians, name)) / _NOISE_SPREAD
-                )
+                start[getattr(self.at, name)] = np.log(getattr(found, name) / getattr(medians, name)) / spread
         return start
 
     def with_disturbances(self, vector: np.ndarray, level: float) -> np.ndarray:
@@ -273,7 +278,7 @@ class LogPosterior:
             constants.weights * self.error_prior.amplitudes,
             2 * _NOISE_SPREAD * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
             2 * _NOISE_SPREAD * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
-            -_NOISE_SPREAD * constants.disturbance_rate / found.disturbance_time,
+            -_TIME_SPREAD * constants.disturbance_rate / found.disturbance_time,
             2 * _RUN_SPREAD * offset * found.offset_sd**2,
             2 * _RUN_SPREAD * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
         )
@@ -290,12 +295,17 @@ class LogPosterior:
         return float(np.nan_to_num(values.sum(), nan=np.inf)), gradient, precision
 
     def restriction(self, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
-        """The slope that restricted maximum likelihood adds for the sizes of the offsets and starts.
+        """The slope that restricted maximum likelihood adds for the noise's sizes.
 
-        The parameters and weights can mimic some runs' offsets, which would otherwise look too small.
+        The parameters and weights fit some of the noise and of the runs' offsets, which would look too small.
         """
-        slope, effects = np.zeros(self.size), curvature.run_effects
-        slope[np.append(self.at.offset_sd, self.at.start_sd)] = np.sum(
-            effects @ covariance * effects, axis=(1, 2)
+        slope, effects, jacobian = np.zeros(self.size), curvature.run_effects, curvature.jacobian
+        fitted = slice(self.noise[0])
+        leverage = np.einsum(
+            "ij,ij->i", jacobian[:, fitted] @ covariance[fitted, fitted], jacobian[:, fitted]
         )
-        return -_RUN_SPREAD * slope
+        slope[self.differenced] = np.minimum(leverage, 1) @ curvature.differences.log_variances / 2
+        slope[fitted] = 0
+        absorbed = np.sum(effects @ covariance * effects, axis=(1, 2))
+        slope[np.append(self.at.offset_sd, self.at.start_sd)] = _RUN_SPREAD * absorbed
+        return -slope

@@ -1,11 +1,9 @@
 """The natural size of each state, rate and sensor, so that no prior depends on the user's units."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.system import System
@@ -138,43 +136,3 @@ def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
             rough = _size(np.diff(readings, 2)) / np.sqrt(6) if len(readings) > 2 else np.inf
             noise[sensor] = np.clip(rough, 1e-3 * signal[sensor], 0.3 * signal[sensor])
     return signal, noise
-
-
-@np.errstate(all="ignore")
-def guessed_start(
-    system: System, values: np.ndarray, unknown: np.ndarray, readings: np.ndarray
-) -> np.ndarray:
-    """`values` (names,) with the `unknown` states set to match the `readings` or, if unseen, to be steady."""
-    values, present = values.copy(), np.isfinite(readings)
-    lower, upper = system.bounds(system.states, system.defaults)
-    own = np.array([name in system.initial for name in system.states])
-    vague = ~own & ~np.isfinite(upper - lower)
-    values[unknown] = np.where(vague, np.abs(readings[present]).max() or 1.0, system.typical[: len(own)])[
-        unknown
-    ]
-    size = np.where(values == 0, 1.0, np.abs(values))
-
-    def solved(states: np.ndarray, residuals: Callable[[np.ndarray], np.ndarray], least: float) -> np.ndarray:
-        def moved(ratios: np.ndarray) -> np.ndarray:
-            trial = values.copy()
-            trial[states] = ratios * size[states]
-            return trial
-
-        first = residuals(values[None])[0]
-        if not len(states) or not np.isfinite(first).all():
-            return values
-        weight = np.where(first == 0, 1.0, np.abs(first))
-        start = (values / size)[states]
-        bounds = np.where(start > 0, least, -np.inf), np.inf
-        found = least_squares(
-            lambda r: residuals(moved(r)[None])[0] / weight, start, bounds=bounds, max_nfev=50
-        )
-        # A batch is steady only once it is used up, which says nothing of its start.
-        return moved(np.where((np.abs(found.x) > 1e-3) & (np.abs(found.x) < 1e6), found.x, start))
-
-    seen = np.nan_to_num(system.measure(values[None])[1][0, present][:, unknown]).any(axis=0)
-    values = solved(
-        unknown[seen], lambda v: (system.compiled.measurements(v) - readings)[:, present], -np.inf
-    )
-    hidden, step = unknown[~seen & ~own[unknown]], not system.continuous
-    return solved(hidden, lambda v: system.compiled.rates(v)[:, hidden] - step * v[:, hidden], 0.0)

@@ -13,7 +13,7 @@ from bhmopt.learning.identification.likelihood import Curvature, Iterate, LogPos
 _SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 2.0
 #: The log standard deviations of a group's own factor, and of one that all share. They are wide because
 #: physics is usually wrong in one place, and sometimes in none.
-_OWN_SPREAD, _SHARED_SPREAD = 2.0, 2.0
+_OWN_SPREAD, _SHARED_SPREAD = 1.5, 2.0
 #: A step that would gain less log density than this moves the mode by under a third of a standard deviation.
 _GAIN = 0.05
 _SCALE_CHANGE = 0.05
@@ -54,7 +54,7 @@ def find_mode(
     vector: np.ndarray,
     scales: np.ndarray | None = None,
     *,
-    iterations: int = 60,
+    iterations: int = 100,
     gain: float = _GAIN,
     refresh: float = _REFRESH,
     progress: Callable[[], object] = lambda: None,

@@ -15,8 +15,9 @@ from bhmopt.dynamics.system import System
 from bhmopt.errors import FitError
 from bhmopt.learning.identification.basis import ErrorPrior
 from bhmopt.learning.identification.likelihood import LogPosterior
-from bhmopt.learning.identification.scales import Scales, guessed_start, sensor_sizes
+from bhmopt.learning.identification.scales import Scales, sensor_sizes
 from bhmopt.learning.identification.search import Mode, find_mode
+from bhmopt.learning.identification.starts import guessed_start
 from bhmopt.learning.posterior.priors import Prior
 
 #: The early stages see this many points of a long log. They only have to find the right valley.
@@ -145,8 +146,10 @@ class Stages:
             errors = errors.with_repeatable(
                 self.system, scales, {name: self.priors[name] for name in moving}, [*self.priors]
             )
-        initial, substeps = before.medians.initial, before.equations.substeps
-        return self._posterior(timeline, scales, errors, initial, before.start_width, substeps)
+        # The prior of a learned start only says how large it is, which the fit now knows better.
+        initial = replace(before.medians.initial, mean=filtered.coefficients.initial.mean)
+        width = np.maximum(np.abs(initial.mean), 2 * scales.spread)
+        return self._posterior(timeline, scales, errors, initial, width, before.equations.substeps)
 
     def _posterior(
         self,
@@ -204,7 +207,9 @@ class Stages:
         values = self._values(
             np.repeat(starts, np.diff(timeline.bounds), axis=0), timeline.rows.known, medians
         )
-        values[:, learned] = mean[learned] = guessed_start(system, values[0], learned, readings)[learned]
+        values[:, learned] = mean[learned] = guessed_start(system, timeline, values, learned, readings)[
+            learned
+        ]
 
         lower, upper = system.bounds(system.states, system.defaults)
         size = np.maximum(np.abs(values[:, : len(mean)]).max(axis=0), initial.sd)

@@ -1,0 +1,65 @@
+"""Coverage on plants with hidden states and wrong physics. Run with -s for the figures in the docs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.dynamic_plants import CHEMOSTAT, CSTR, RIGHT_CSTR, SERIES
+
+pytestmark = pytest.mark.study
+SEEDS = range(20)
+
+
+def covered(prediction, truth):
+    return prediction.cdf(truth).apply(lambda cdf: cdf.dropna().between(0.05, 0.95).mean())
+
+
+def scores(plant, seed, **options):
+    """Three runs train, and four new ones test. RMSE is in units of each sensor's noise."""
+    learned, (log, states) = plant.identify(plant.runs(3, seed)[0], **options), plant.runs(4, 1000 + seed)
+    readings, free = log[list(plant.noise)], learned.predict(log)
+    filtered, hidden = learned.predict(log, states=True, steps=0), plant.hidden
+    low, high = (learned.draws.quantile(level) for level in (0.05, 0.95))
+    return {
+        "rmse": (np.sqrt(((free.mean - readings) ** 2).mean()) / pd.Series(plant.noise)).mean(),
+        "band": (free.std.mean() / pd.Series(plant.noise)).mean(),
+        "free runs": covered(free, readings).mean(),
+        "parameters": np.mean([low[name] < value < high[name] for name, value in plant.true.items()]),
+        "hidden band": (filtered.std.mean() / states.std())[hidden].mean(),
+        **covered(filtered, states)[hidden].add_prefix("filtered "),
+        **covered(learned.predict(log, states=True), states)[hidden].add_prefix("free "),
+    }
+
+
+def study(plant, **options):
+    table = pd.DataFrame([scores(plant, seed, **options) for seed in SEEDS])
+    print(f"\n{options}\n{table.agg(['mean', 'min', 'max']).round(3).to_string()}")
+    return table
+
+
+@pytest.mark.parametrize("plant", [CSTR, CHEMOSTAT, SERIES], ids=["CSTR", "chemostat", "series"])
+def test_free_runs_parameters_and_hidden_states_are_covered(plant):
+    table = study(plant)
+    hidden = table[[f"{kind} {name}" for kind in ("filtered", "free") for name in plant.hidden]]
+    assert table[["free runs", "parameters"]].mean().min() >= 0.85
+    assert hidden.mean().min() >= 0.8
+    assert table["free runs"].quantile(0.1) >= 0.8
+    assert hidden.quantile(0.1).min() >= 0.6
+    assert plant is not CSTR or table["rmse"].mean() <= 1.2
+
+
+def test_a_hidden_start_that_is_learned_is_covered_too():
+    assert study(CSTR, initial=None)[["free runs", "parameters", "filtered c"]].mean().min() >= 0.8
+
+
+def test_naming_the_doubtful_term_narrows_the_hidden_state():
+    table = study(CSTR, discrepancy=[CSTR.doubtful])
+    assert table["hidden band"].mean() < 0.3
+    assert table[["free runs", "parameters", "filtered c"]].mean().min() >= 0.8
+
+
+def test_right_physics_loses_nothing_to_the_plain_fit():
+    ratio = study(RIGHT_CSTR)["rmse"] / study(RIGHT_CSTR, discrepancy=False)["rmse"]
+    print(ratio.agg(["mean", "max"]))
+    assert ratio.mean() <= 1.02
+    assert ratio.quantile(0.9) <= 1.06
