@@ -17,7 +17,7 @@ from bhmopt.dynamics.hybrid.forecast import as_prediction, forecast
 from bhmopt.dynamics.hybrid.initial import InitialStates
 from bhmopt.dynamics.hybrid.running import running_noise, running_system
 from bhmopt.dynamics.hybrid.timeline import Timeline, read_timeline
-from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, wild_starts
+from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, plainly_wild
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
@@ -195,7 +195,7 @@ class HybridSystem(Report, Saveable):
 
     def _filtered(self, timeline: Timeline, starts: InitialStates) -> FilterPass:
         """A pass without wild readings, and with as many integration steps as this log needs."""
-        timeline = timeline.with_rows(used=timeline.rows.used * ~wild_starts(timeline))
+        timeline = timeline.with_rows(used=timeline.rows.used * ~plainly_wild(timeline))
         start = starts.of_runs(self.physics, timeline, self.coefficients.spread)
         gated = FilterPass.of(self.equations, timeline, self.coefficients, start, GATE)
         timeline = timeline.with_rows(used=timeline.rows.used * ~lone_surprises(gated))

@@ -11,15 +11,20 @@ from bhmopt.solver.dynamics.kalman import LONGEST_BURST
 GATE = 5.0
 #: Before there is a model, a spike is this many times a sensor's larger changes between readings.
 _SPIKE = 6.0
+#: A failure code is this many times the range of the other readings away from them.
+_CODE_DISTANCE = 1.0
+#: With fewer distinct readings or changes than this, nothing is known of what is usual.
+_LEAST_VALUES = 8
 
 
 def spikes(timeline: Timeline) -> np.ndarray:
     """Readings (points, sensors) that stand out from their neighbours, judged without a model."""
-    found = np.zeros(timeline.rows.used.shape, dtype=bool)
+    found = _failure_codes(timeline)
+    timeline = timeline.with_rows(used=timeline.rows.used * ~found)
     for sensor, series in enumerate(_series(timeline)):
         readings = timeline.rows.readings[:, sensor]
         changes = np.abs(np.concatenate([np.diff(readings[points]) for points in series]))
-        if (changes > 0).sum() < 8:
+        if (changes > 0).sum() < _LEAST_VALUES:
             continue
         usual = np.quantile(changes[changes > 0], 0.7)
         for points in (points for points in series if len(points) >= 5):
@@ -34,12 +39,27 @@ def spikes(timeline: Timeline) -> np.ndarray:
     return found
 
 
-def wild_starts(timeline: Timeline) -> np.ndarray:
-    """The spikes among each run's first readings. The filter cannot judge these: it starts from them."""
-    first = np.zeros(timeline.rows.used.shape, dtype=bool)
-    for sensor, series in enumerate(_series(timeline)):
+def plainly_wild(timeline: Timeline) -> np.ndarray:
+    """What the filter cannot judge: a failed sensor's code, and a spike in the reading that it starts from."""
+    first, codes = np.zeros(timeline.rows.used.shape, dtype=bool), _failure_codes(timeline)
+    for sensor, series in enumerate(_series(timeline.with_rows(used=timeline.rows.used * ~codes))):
         first[np.concatenate([points[:1] for points in series]), sensor] = True
-    return first & spikes(timeline)
+    return codes | (first & spikes(timeline))
+
+
+def _failure_codes(timeline: Timeline) -> np.ndarray:
+    """A repeated value, such as −999, that lies further from all other readings than those lie apart."""
+    found = np.zeros(timeline.rows.used.shape, dtype=bool)
+    for sensor, used in enumerate(timeline.rows.used.T.astype(bool)):
+        readings = timeline.rows.readings[:, sensor]
+        values, counts = np.unique(readings[used], return_counts=True)
+        if len(values) < _LEAST_VALUES:
+            continue
+        for end, nearest in ((0, 1), (-1, -2)):
+            apart = abs(values[end] - values[nearest]) > _CODE_DISTANCE * (values[-2] - values[1])
+            if apart and counts[end] > LONGEST_BURST:
+                found[:, sensor] |= used & (readings == values[end])
+    return found
 
 
 def lone_surprises(gated: FilterPass) -> np.ndarray:

@@ -73,7 +73,8 @@ def identify(
         draws = posterior.draws(seed)
         report = fit_report(mode, best, draws, timeline)
         uncertainty = posterior.uncertainty()
-    columns = [given if isinstance(given, str) else None for given in (time, runs)]
+    given = (getattr(option, "name", option) for option in (time, runs))
+    columns = [name if isinstance(name, str) else None for name in given]
     return HybridSystem(
         mode.posterior.equations,
         posterior.coefficients(),

@@ -121,13 +121,8 @@ class _Step:
         scales: np.ndarray,
         tilt: np.ndarray,
     ) -> None:
-        self.posterior, self.trial, self.curvature, self.scales, self.tilt = (
-            posterior,
-            trial,
-            curvature,
-            scales,
-            tilt,
-        )
+        self.posterior, self.trial, self.curvature = posterior, trial, curvature
+        self.scales, self.tilt = scales, tilt
         _, slope, self.precision = posterior.prior(trial, scales)
         self.gradient, self.start = curvature.gradient + slope + tilt, self._objective(trial)
 
@@ -156,11 +151,9 @@ class _Step:
                 if self.start - self._objective(corrected) > gained:
                     best, gained = corrected, self.start - self._objective(corrected)
             if gained > 0:
-                ratio = gained / expected
-                return (
-                    best,
-                    damping / 4 if ratio > 0.6 else damping if ratio > 0.25 else 2 * damping + 0.5,
-                    gained,
-                )
+                # The damping falls while the quadratic model holds, and rises when it does not.
+                if gained > 0.6 * expected:
+                    return best, damping / 4, gained
+                return best, damping if gained > 0.25 * expected else 2 * damping + 0.5, gained
             damping = 5 * damping + 2
         return self.trial, 1.0, 0.0

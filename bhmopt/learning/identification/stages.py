@@ -10,9 +10,9 @@ from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
 from bhmopt.dynamics.hybrid.filtering import MOST_SUBSTEPS
 from bhmopt.dynamics.hybrid.initial import InitialStates, first_readings
 from bhmopt.dynamics.hybrid.timeline import Timeline
-from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, spikes, wild_starts
+from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, spikes, plainly_wild
 from bhmopt.dynamics.system import System
-from bhmopt.errors import FitError
+from bhmopt.errors import FitError, LimitError
 from bhmopt.learning.identification.basis import ErrorPrior
 from bhmopt.learning.identification.likelihood import LogPosterior
 from bhmopt.learning.identification.scales import Scales, sensor_sizes
@@ -29,6 +29,7 @@ _NOISE_SHARE = 0.1
 #: Runs are expected to start this share of a state's spread apart; and a recorded start, to be this far off.
 _START_SHARE, _RECORDED_START_SHARE = 0.3, 0.03
 _SENSOR_FLOOR = 1e-4  # of the signal
+_MOST_ENTRIES = 200_000_000  # of the Jacobian, which is then 1.6 GB
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,11 +107,8 @@ class Stages:
             equations, _ = mode.trial.filtered.accurate_equations()
             if equations is posterior.equations or not np.isfinite(mode.objective):
                 return mode
-            posterior, vector, scales = (
-                replace(posterior, equations=equations),
-                mode.trial.vector,
-                mode.scales,
-            )
+            posterior = replace(posterior, equations=equations)
+            vector, scales = mode.trial.vector, mode.scales
 
     def _screened(self, mode: Mode) -> Mode:
         """The same fit, once it agrees with itself on which readings are wild."""
@@ -122,7 +120,7 @@ class Stages:
         return mode
 
     def _without_wild(self, mode: Mode) -> Timeline:
-        whole = self.timeline.with_rows(used=self.timeline.rows.used * ~wild_starts(self.timeline))
+        whole = self.timeline.with_rows(used=self.timeline.rows.used * ~plainly_wild(self.timeline))
         gated = replace(mode.posterior, timeline=whole).trial(mode.trial.vector, GATE).filtered
         if not np.isfinite(gated.loss):
             return whole.with_rows(used=whole.rows.used * ~spikes(whole))
@@ -145,6 +143,11 @@ class Stages:
             moving = [name for name in varying if scales.slopes[:, self.system.names.index(name)].any()]
             errors = errors.with_repeatable(
                 self.system, scales, {name: self.priors[name] for name in moving}, [*self.priors]
+            )
+        if (entries := timeline.rows.used.sum() * len(errors.groups)) > _MOST_ENTRIES:
+            raise LimitError(
+                f"The log's readings times the discrepancy's weights come to {entries:,.0f}, and the limit is "
+                f"{_MOST_ENTRIES:,}. Thin the log, or name the doubtful terms, as in discrepancy=['k']."
             )
         # The prior of a learned start only says how large it is, which the fit now knows better.
         initial = replace(before.medians.initial, mean=filtered.coefficients.initial.mean)
@@ -207,9 +210,8 @@ class Stages:
         values = self._values(
             np.repeat(starts, np.diff(timeline.bounds), axis=0), timeline.rows.known, medians
         )
-        values[:, learned] = mean[learned] = guessed_start(system, timeline, values, learned, readings)[
-            learned
-        ]
+        mean[learned] = guessed_start(system, timeline, values, learned, readings)[learned]
+        values[:, learned] = mean[learned]
 
         lower, upper = system.bounds(system.states, system.defaults)
         size = np.maximum(np.abs(values[:, : len(mean)]).max(axis=0), initial.sd)

@@ -64,6 +64,29 @@ def test_wild_readings_are_named_and_ignored(discrepancy):
     assert (learned.predict(dirty, steps=1).mean["x"] - log["x"])[2:].abs().max() < 0.1
 
 
+def test_a_sensor_that_fails_for_a_while_is_ignored():
+    log = lag_log()
+    learned = plain_fit(log.assign(x=log["x"].mask(log.index.isin(range(30, 42)), -999)))
+    assert learned.report().suspect_rows == list(range(30, 42))
+    assert_true_values(learned)
+
+
+def test_a_batchs_hidden_charge_is_found_whatever_its_units():
+    system = bo.System(
+        lambda A, B, u, k: {"A": -k * u * A, "B": 1e-4 * k * u * A},
+        states={"A": None, "B": None},
+        inputs={"u": (0, 2)},
+        parameters={"k": 1},
+        measurements=["B"],
+        dt=0.2,
+        continuous=True,
+    )
+    time = 0.2 * np.arange(30)
+    log = {"u": np.ones(30), "B": np.random.default_rng(0).normal(2 * (1 - np.exp(-0.7 * time)), 0.01)}
+    learned = bo.identify(system, log, priors={"k": (0.1, 3)}, discrepancy=False)
+    assert learned.predict(log, states=True).mean["A"][0] == pytest.approx(2e4, rel=0.02)
+
+
 def test_units_do_not_change_the_answer():
     log = lag_log(range(40))
     scaled = log.assign(t=3600 * log["t"], u=1e-3 * log["u"], x=1e5 * log["x"])

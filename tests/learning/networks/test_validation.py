@@ -62,6 +62,29 @@ def test_blank_rows_padded_labels_and_repeated_indexes_give_the_clean_result(tab
     pd.testing.assert_frame_equal(found.scores, clean.scores)
 
 
+def test_runs_and_each_rows_noise_reach_the_fits_of_a_fold(table, monkeypatch):
+    seen = []
+
+    def fit(*tables, runs, noise_sd, **_):
+        seen.append(
+            (list(runs), list(noise_sd["y"]))
+            == (list(table.run[tables[-1].index]), list(tables[-1].index + 1))
+        )
+        return constant_model(0, 1)(*tables[-2:])
+
+    monkeypatch.setattr("bhmopt.learning.validation.calibrate", fit)
+    monkeypatch.setattr("bhmopt.learning.validation.fit_gp", fit)
+    options = {"glass_box": abs, "priors": {}, "noise_sd": {"y": np.arange(60) + 1}}
+    bo.cross_validate(table[["x", "run"]], table[["y"]], runs="run", **options)
+    assert seen == [True] * 9
+
+
+def test_time_stamps_and_not_row_order_make_the_folds(table):
+    shuffled = table.assign(t=table.index).sample(frac=1, random_state=0)
+    result = bo.cross_validate(shuffled[["x", "t"]], shuffled[["y"]], time="t", folds=2, epochs=2, members=2)
+    assert result.predictions.loc[("affine", "y"), "fold"].sort_index().tolist() == [1] * 30 + [2] * 30
+
+
 def test_it_says_when_the_network_adds_nothing(curved_data):
     result = bo.cross_validate(*curved_data(400), folds=2, epochs=60, hidden=(12,), members=2)
     assert result.helps == {"bent": True, "straight": False}
