@@ -1,8 +1,10 @@
 """Whether a learned model beats the plain one, on whole runs or blocks of time that neither has seen."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from tqdm.auto import tqdm
 
 from bhmopt.checks import whole_number
 from bhmopt.display import Report
+from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.stamps import read_stamps
 from bhmopt.dynamics.system import System
 from bhmopt.errors import BhmoptError, DataError, ModelError
@@ -19,6 +22,7 @@ from bhmopt.learning.calibration.gp_fit import fit_gp
 from bhmopt.learning.calibration.hybrid_fit import calibrate
 from bhmopt.learning.identification.trials import LogTrials
 from bhmopt.learning.networks.fit import fit_affine, fit_bnn
+from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction, check_level
 from bhmopt.tables import labelled, listing, named_table, split_column, training_rows
@@ -99,16 +103,40 @@ def cross_validate(
         )
     fold_of = trials.groups * min(folds, count) // count
 
-    parts = []
-    jobs = [(fold, name) for fold in range(int(forward), fold_of.max() + 1) for name in trials.models]
-    for fold, name in tqdm(jobs, desc="Validating", disable=None, leave=False):
-        train, test = (fold_of < fold if forward else fold_of != fold), fold_of == fold
-        try:
-            scored = _scored(*trials.predict(name, train, test))
-        except BhmoptError as error:
-            raise type(error)(f"In fold {fold + 1}, with the model {name!r}: {error}") from error
+    names, scored_folds = list(trials.models), range(int(forward), fold_of.max() + 1)
+    train = {fold: fold_of < fold if forward else fold_of != fold for fold in scored_folds}
+    fitted, parts = {}, []
+    for fold, name in tqdm(list(product(train, names)), desc="Validating", disable=None, leave=False):
+        with _in_fold(fold, name):
+            fitted[fold, name] = trials.fit(name, train[fold])
+    # One wild reading would outweigh every other error. It is wild if most fits that met it said so.
+    votes = [
+        rows * (2 * trials.index.isin(_suspects(fitted[fold, names[-1]])) - 1) for fold, rows in train.items()
+    ]
+    wild = np.sum(votes, axis=0) > 0
+    for (fold, name), model in fitted.items():
+        with _in_fold(fold, name):
+            scored = _scored(*trials.predict(model, train[fold], fold_of == fold, wild))
         parts.append(scored.assign(model=name, fold=fold + 1))
-    return _summary(pd.concat(parts, ignore_index=True), list(trials.models), trials.outputs, level)
+    result = _summary(pd.concat(parts, ignore_index=True), names, trials.outputs, level)
+    unscored = [f"{line} It is not scored." for line in suspect_finding(trials.index[wild])]
+    return replace(result, verdict="\n".join([result.verdict, *unscored]))
+
+
+@contextmanager
+def _in_fold(fold: int, model: str) -> Iterator[None]:
+    try:
+        yield
+    except BhmoptError as error:
+        raise type(error)(f"In fold {fold + 1}, with the model {model!r}: {error}") from error
+
+
+def _suspects(model: Any) -> list[Any]:
+    if isinstance(model, HybridSystem):
+        return model.report().suspect_rows
+    if (record := getattr(model, "record", None)) is not None:
+        return record.y.index[record.wild.any(axis=1)].tolist()
+    return getattr(model, "suspect_rows", [])
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +164,7 @@ class _TableTrials:
         given |= {name: options[name] for name in ["noise_sd"] if name in options}
         by_row = {name: _rows_of(value, rows.positions, len(X)) for name, value in given.items()}
         groups = np.arange(len(rows.x)) if rows.runs is None else rows.runs
-        if rows.runs is not None and models is None:
+        if rows.runs is not None and models is None and options.get("method") != "sequential":
             by_row["runs"] = np.array(rows.run_labels)[rows.runs]
         elif rows.runs is None and stamps is not None:
             groups = np.unique(read_stamps(stamps.iloc[rows.positions], "X")[0], return_inverse=True)[1]
@@ -148,7 +176,11 @@ class _TableTrials:
     def outputs(self) -> list[str]:
         return list(self.Y.columns)
 
-    def predict(self, model: str, train: np.ndarray, test: np.ndarray) -> tuple[Prediction, pd.DataFrame]:
+    @property
+    def index(self) -> pd.Index:
+        return self.Y.index
+
+    def fit(self, model: str, train: np.ndarray) -> Predictor:
         options = {
             name: _rows_of(value, np.flatnonzero(train), len(train)) for name, value in self.by_row.items()
         }
@@ -157,7 +189,12 @@ class _TableTrials:
         predictor = self.models[model](self.X[train], self.Y[train], **options)
         if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(self.outputs):
             raise ModelError(f"fit(X, Y) must return a predictor of {listing(self.outputs)}.")
-        return predictor.predict(self.X[test]), self.Y[test]
+        return predictor
+
+    def predict(
+        self, model: Any, _: np.ndarray, test: np.ndarray, wild: np.ndarray
+    ) -> tuple[Prediction, pd.DataFrame]:
+        return model.predict(self.X[test]), self.Y[test].mask(np.outer(wild[test], [True] * self.Y.shape[1]))
 
 
 def _rows_of(value: Any, positions: np.ndarray, rows: int) -> Any:
@@ -194,7 +231,9 @@ def _fitters(
 
 def _scored(prediction: Prediction, Y: pd.DataFrame) -> pd.DataFrame:
     tables = {"observed": Y, "mean": prediction.mean, "std": prediction.std}
-    tables |= {"cdf": prediction.cdf(Y), "crps": prediction.crps(Y)}
+    # A fold may have no reading of some output, which a score would take for a mistake.
+    filled = Y.where(Y.notna(), prediction.mean[Y.columns].to_numpy())
+    tables |= {"cdf": prediction.cdf(filled), "crps": prediction.crps(filled)}
     columns = {name: table[Y.columns].to_numpy().ravel() for name, table in tables.items()}
     labels = {"row": Y.index.repeat(Y.shape[1]).to_flat_index(), "output": np.tile(Y.columns, len(Y))}
     return pd.DataFrame(labels | columns).dropna(subset="observed")

@@ -101,4 +101,5 @@ def running_noise(
         np.append(variance * (1 - persistence**2), 0 * constant),
         coefficients.initial.mean,
         np.diag(own) + shared @ shared.T,
+        partial=estimated_names(equations, leading)[2 * len(times) :],
     )

@@ -40,7 +40,7 @@ def spikes(timeline: Timeline) -> np.ndarray:
 
 
 def plainly_wild(timeline: Timeline) -> np.ndarray:
-    """What the filter cannot judge: a failed sensor's code, and a spike in the reading that it starts from."""
+    """What the filter cannot judge: a failed sensor's code, and a spike in a run's first reading."""
     first, codes = np.zeros(timeline.rows.used.shape, dtype=bool), _failure_codes(timeline)
     for sensor, series in enumerate(_series(timeline.with_rows(used=timeline.rows.used * ~codes))):
         first[np.concatenate([points[:1] for points in series]), sensor] = True

@@ -10,7 +10,7 @@ from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
 from bhmopt.dynamics.hybrid.filtering import MOST_SUBSTEPS
 from bhmopt.dynamics.hybrid.initial import InitialStates, first_readings
 from bhmopt.dynamics.hybrid.timeline import Timeline
-from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, spikes, plainly_wild
+from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, plainly_wild, spikes
 from bhmopt.dynamics.system import System
 from bhmopt.errors import FitError, LimitError
 from bhmopt.learning.identification.basis import ErrorPrior
@@ -146,7 +146,7 @@ class Stages:
             )
         if (entries := timeline.rows.used.sum() * len(errors.groups)) > _MOST_ENTRIES:
             raise LimitError(
-                f"The log's readings times the discrepancy's weights come to {entries:,.0f}, and the limit is "
+                f"The log's readings times the discrepancy's weights are {entries:,.0f}, and the limit is "
                 f"{_MOST_ENTRIES:,}. Thin the log, or name the doubtful terms, as in discrepancy=['k']."
             )
         # The prior of a learned start only says how large it is, which the fit now knows better.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, whole_number
+from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.logs import Log, read_log
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
@@ -54,10 +55,22 @@ class LogTrials:
         table = self.log.table
         return [name for name in self.system.measurements if name in table and table[name].notna().any()]
 
-    def predict(self, model: str, train: np.ndarray, test: np.ndarray) -> tuple[Prediction, pd.DataFrame]:
+    @property
+    def index(self) -> pd.Index:
+        return self.log.table.index
+
+    def fit(self, model: str, train: np.ndarray) -> HybridSystem:
+        log = self.log
+        return identify(
+            self.system, log.table[train], time=log.time[train], runs=log.run[train], **self.models[model]
+        )
+
+    def predict(
+        self, learned: Any, train: np.ndarray, test: np.ndarray, wild: np.ndarray
+    ) -> tuple[Prediction, pd.DataFrame]:
         """The prediction, and the readings that it has not seen."""
-        table, time, run = self.log.table, self.log.time, self.log.run
-        learned = identify(self.system, table[train], time=time[train], runs=run[train], **self.models[model])
+        table, time, run = self.log.table.copy(), self.log.time, self.log.run
+        table.loc[wild, self.outputs] = np.nan
         rows, warm_up = (train | test, int(train.sum())) if self.is_one_run else (test, self.warm_up)
         prediction = learned.predict(
             table[rows], warm_up=warm_up, steps=self.steps, time=time[rows], runs=run[rows]

@@ -79,6 +79,26 @@ def test_runs_and_each_rows_noise_reach_the_fits_of_a_fold(table, monkeypatch):
     assert seen == [True] * 9
 
 
+def test_a_wild_reading_is_named_and_not_scored(table):
+    Y = table[["y"]].mask(table[["y"]] == table.y[7], -999)
+    result = bo.cross_validate(table[["x"]], Y, models={"affine": bo.fit_affine})
+    assert result.scores["rmse"].max() < 1.5
+    assert len(result.predictions) == 59
+    assert "Row 7 " in result.verdict
+
+
+def test_runs_only_make_the_folds_of_the_sequential_scheme(table, monkeypatch):
+    def fit(*tables, **options):
+        assert "runs" not in options
+        return constant_model(0, 1)(*tables[-2:])
+
+    monkeypatch.setattr("bhmopt.learning.validation.calibrate", fit)
+    monkeypatch.setattr("bhmopt.learning.validation.fit_gp", fit)
+    options = {"glass_box": abs, "priors": {}, "method": "sequential"}
+    result = bo.cross_validate(table[["x"]], table[["y"]], runs=table.run, **options)
+    assert result.predictions["fold"].nunique() == 3
+
+
 def test_time_stamps_and_not_row_order_make_the_folds(table):
     shuffled = table.assign(t=table.index).sample(frac=1, random_state=0)
     result = bo.cross_validate(shuffled[["x", "t"]], shuffled[["y"]], time="t", folds=2, epochs=2, members=2)
