@@ -332,14 +332,14 @@ class HybridModel(Predictor):
             parts.append(f"{self.diagnostics}.")
         if isinstance(self.glass_box, Emulator):
             parts.append(self.glass_box.summary())
-        if self._has_discrepancy:
+        if self.has_discrepancy:
             parts.append(
                 "The parameters tune an imperfect model, and are not estimates of physical constants."
             )
         return [*parts, *calibration_findings(self)]
 
     @property
-    def _has_discrepancy(self) -> bool:
+    def has_discrepancy(self) -> bool:
         model = self.residual_model
         if model is not None:
             return model.kernel is not None and bool((model.hyperparameters.run_share < 1).any())

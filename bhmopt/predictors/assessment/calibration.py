@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import ModelError
+from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.least_squares import LeastSquares
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges
 from bhmopt.predictors.assessment.report import FitReport
@@ -70,11 +71,15 @@ def _assess(hybrid: Any) -> FitReport:
     estimates = Estimates(
         box.parameters, best, jacobian.T @ jacobian / problem.variance(best), draws, record.priors
     )
+    plain = not (hybrid.has_discrepancy or hybrid.run_labels)
     return estimates.report(
         other_fits=others,
         suspects=record.y.index[record.wild.any(axis=1)],
-        findings=record.findings,
-        notes=[f"Sampling passed its checks. {hybrid.diagnostics}."],
+        findings=[
+            *record.findings,
+            *lack_of_fit(hybrid, record.x, record.y.mask(record.wild), independent=plain),
+        ],
+        notes=[f"{hybrid.diagnostics}."],
     )
 
 
@@ -87,8 +92,9 @@ def _least_squares(record: CalibrationRecord, box: Any) -> LeastSquares:
     typical = (misfit.mask(record.wild) ** 2).mean() ** 0.5
     used = record.y.notna().to_numpy() & (~record.wild | (misfit <= _RUINOUS * typical).to_numpy())
     sd = np.where(used, record.noise_sd, 1.0)
-    weights = pd.DataFrame(used / sd if (sd > 0).all() else 1.0 * used, columns=record.y.columns)
+    known = bool((sd > 0).all())
+    weights = pd.DataFrame(used / sd if known else 1.0 * used, columns=record.y.columns)
     y, weights = (
         table.reindex(columns=list(box.outputs)).fillna(0).to_numpy() for table in (record.y, weights)
     )
-    return LeastSquares(box, record.x[list(box.inputs)].to_numpy(), y, weights, record.priors)
+    return LeastSquares(box, record.x[list(box.inputs)].to_numpy(), y, weights, record.priors, known)

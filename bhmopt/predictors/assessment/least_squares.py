@@ -25,6 +25,8 @@ class LeastSquares:
     y: np.ndarray
     weights: np.ndarray
     priors: PriorRanges
+    #: Whether the weights are the reciprocals of known standard deviations.
+    known_noise: bool = False
 
     @cached_property
     def _used(self) -> np.ndarray:
@@ -46,6 +48,8 @@ class LeastSquares:
 
     def variance(self, best: np.ndarray) -> float:
         """The residual variance. With no readings to spare it is unknown, and so infinite."""
+        if self.known_noise:
+            return 1.0
         freedom = self._used.sum() - np.linalg.matrix_rank(_unit_columns(self.jacobian(best)), tol=1e-7)
         # Rounding sets a floor, so that a perfect fit has finite information.
         floor = np.mean((self.y * self.weights)[self._used] ** 2) * 1e-24 + 1e-300

@@ -75,3 +75,17 @@ def test_the_shares_of_an_additive_model_are_its_terms_variances():
 def test_a_model_made_from_draws_says_why_it_has_no_report():
     with pytest.raises(bo.ModelError, match="does not hold its data"):
         bo.HybridModel(rate, draws={"v": [3.0], "K": [1.0]}).report()
+
+
+@pytest.mark.parametrize(
+    ("wiggle", "noise_sd", "words"),
+    [(0, None, None), (0, 0.3, None), (0, 0.01, "times what the model allows"), (0.5, None, "a pattern")],
+)
+def test_lack_of_fit_is_named_and_known_noise_sets_the_standard_error(wiggle, noise_sd, words):
+    x = np.linspace(0.1, 4, 40)
+    y = 2 * x + wiggle * np.sin(3 * x) + np.random.default_rng(2).normal(0, 0.1, 40)
+    options = {"priors": {"k": (0, 9)}, "discrepancy": False, "noise_sd": noise_sd, "draws": 200}
+    report = bo.calibrate(lambda x, k: k * x, {"x": x}, {"y": y}, **options).report()
+    assert [words in finding for finding in report.findings] == ([True] if words else [])
+    if noise_sd:
+        assert report.standard_error["k"] == pytest.approx(noise_sd / np.linalg.norm(x))

@@ -1,0 +1,52 @@
+"""Whether a model's own data contradict it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy.spatial import KDTree
+from scipy.special import chdtrc
+
+from bhmopt.predictors.base import Predictor
+
+# One false alarm in a thousand fits, and the same in standard deviations.
+_FALSE_ALARM, _SIGNIFICANT = 1e-3, 3.1
+
+
+def lack_of_fit(
+    predictor: Predictor, x: pd.DataFrame, y: pd.DataFrame, *, independent: bool
+) -> Iterator[str]:
+    """Findings on errors that are too large or, if the model takes them as `independent`, have a pattern."""
+    members = np.unique(np.linspace(0, len(predictor.weights) - 1, 32).astype(int))
+    gaussians = predictor.gaussians(x.to_numpy(), members)
+    variance = np.diagonal(gaussians.covariance(noise=True), axis1=2, axis2=3).mean(axis=0)
+    with np.errstate(all="ignore"):
+        errors = predictor.signature.linked(y) - gaussians.mean.mean(axis=0)
+        scores = errors / np.sqrt(variance + gaussians.mean.var(axis=0))
+    points = predictor.signature.with_indicators(x.to_numpy())
+    points = points / np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
+    for output, own in zip(predictor.outputs, scores.T, strict=True):
+        seen = np.isfinite(own)
+        if seen.sum() < 2:
+            continue
+        size = np.sqrt(np.mean(own[seen] ** 2))
+        # At 1.5 times the stated error, a 90% interval holds 73%.
+        if size > 1.5 and chdtrc(seen.sum(), seen.sum() * size**2) < _FALSE_ALARM:
+            yield (
+                f"The errors in {output!r} are {size:.3g} times what the model allows, so its intervals are "
+                "too narrow. Check noise_sd, and let the model have a discrepancy."
+            )
+        elif independent and _neighbours_agree(points[seen], own[seen]):
+            yield (
+                f"The errors in {output!r} have a pattern that the physics misses, but the model takes them "
+                "for noise. Plot them with bo.plots.residuals, and calibrate with discrepancy=True."
+            )
+
+
+def _neighbours_agree(points: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether each error correlates with that of the nearest other row."""
+    nearest = KDTree(points).query(points, 2)[1]
+    other = np.where(nearest[:, 0] == np.arange(len(points)), nearest[:, 1], nearest[:, 0])
+    correlation = scores @ scores[other] / (scores @ scores + 1e-300)
+    # Neighbours may be mutual, so there are as few as half as many independent pairs as rows.
+    return correlation > max(0.3, _SIGNIFICANT / np.sqrt(len(scores) / 2))
