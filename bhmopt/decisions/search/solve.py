@@ -14,6 +14,7 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver
+from bhmopt.decisions.search.nested import NestedSolver, promising_points, suits_nesting
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.solution import Solution
 from bhmopt.decisions.search.verification import require_followed, require_limits_hold
@@ -62,7 +63,7 @@ def solve(
         solver: Any Pyomo solver, or its name. The default is `bhmopt_ipopt`.
         starts: The number of starting points. The first is the model's own; the others vary only the
             variables that feed uncertain blocks. The default is 4, plus 4 for each of those, up to 20;
-            it stops at 8 if they all agree.
+            it stops at 8 if they all agree. With a large `bo.EquationModel` it is the best 3 of about 60.
         seed: Shifts the starting points.
         executor: Any `concurrent.futures.Executor`, to run the starts on. The result is the same.
 
@@ -79,6 +80,9 @@ def solve(
         points = _starting_points(program, ranges, starts, seed)
         solver = _default_solver(program, points, ranges) if solver is None else available_solver(solver)
         local, spans, first = LocalSolver(program, solver), np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+        if suits_nesting(program, solver):
+            local = NestedSolver(**vars(local))
+            points = points if starts else promising_points(program, points, ranges)
         states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
         attempts = local.from_starts(dict(states[:first]), executor)
         if states[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:

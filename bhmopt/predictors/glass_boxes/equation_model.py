@@ -14,7 +14,8 @@ from pyomo.core.base.block import BlockData
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError
 from bhmopt.expressions import NUMBERS, Algebra, objects
-from bhmopt.expressions.algebra import assign, is_number
+from bhmopt.expressions.algebra import is_number
+from bhmopt.predictors.glass_boxes.copies import EquationCopies
 from bhmopt.predictors.glass_boxes.equation_reader import (
     Equations,
     find_components,
@@ -213,7 +214,7 @@ class EquationModel(Report):
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """The outputs as (draws, points, outputs), with NaN where there is no solution within the bounds.
 
-        With a `BlockAlgebra` they are Vars, in an initialised copy of the equations for each draw and point.
+        With a `BlockAlgebra` they come from an initialised copy of the equations for each draw and point.
         """
         if xp.symbolic:
             return self._declare(x, theta, xp)
@@ -248,7 +249,9 @@ class EquationModel(Report):
             for name, copy in zip(equations.formula.results, residuals, strict=True)
             for (draw, point), residual in np.ndenumerate(copy)
         }
-        xp.add("glass_box_equations", pyo.Constraint(*copies, list(equations.formula.results), rule=rule))
+        rows = xp.add(
+            "glass_box_equations", pyo.Constraint(*copies, list(equations.formula.results), rule=rule)
+        )
         limits = {
             (point, self.inputs[column]): (bounds[column][0], value, bounds[column][1])
             for (point, column), value in np.ndenumerate(x)
@@ -256,44 +259,13 @@ class EquationModel(Report):
         }
         if limits:
             xp.add("glass_box_input_bounds", pyo.Constraint(list(limits), rule=limits))
-        initializer = _Initializer(self, x.tolist(), np.asarray(theta).tolist(), z.tolist())
+        initializer = EquationCopies(self, x.tolist(), np.asarray(theta).tolist(), z.tolist())
         initializer()
         xp.initializers.append(initializer)
-        return z[..., list(equations.outputs)]
+        return initializer.outputs(rows, xp)
 
     def _report(self) -> list[str | pd.DataFrame]:
         return [
             f"EquationModel: {', '.join(self.inputs)} → {', '.join(self.outputs)}",
             f"{len(self._start):,} equations, with the parameters {', '.join(self.parameters)}",
         ]
-
-
-@dataclass
-class _Initializer:
-    """Solves each copy of the equations at the inputs' current values."""
-
-    model: EquationModel
-    x: Sequence[Sequence[Any]]
-    theta: Sequence[Sequence[Any]]
-    variables: Sequence[Sequence[Sequence[Any]]]
-
-    def __call__(self) -> None:
-        x, theta = (
-            np.array([[v if is_number(v) else v(exception=False) for v in row] for row in rows], dtype=float)
-            for rows in (self.x, self.theta)
-        )
-        equations, count = self.model.equations, len(self.model.inputs)
-        # An input with no value yet counts as it was built, and one out of bounds as at its bound.
-        x = np.clip(
-            np.where(np.isnan(x), equations.start[:count], x),
-            equations.lower[:count],
-            equations.upper[:count],
-        )
-        theta = np.where(np.isnan(theta), equations.start[count : count + theta.shape[1]], theta)
-        solved = self.model._solve(x, theta, everything=True)[0]
-        good = np.isfinite(solved).all(axis=2)
-        for draw, point in np.ndindex(good.shape):
-            # A copy with no solution here starts from another draw's, or else from the model's own.
-            source = draw if good[draw, point] else good[:, point].argmax()
-            values = solved[source, point] if good[source, point] else self.model._function.reference
-            assign(self.variables[draw][point], values)

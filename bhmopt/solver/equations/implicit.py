@@ -96,10 +96,29 @@ class ImplicitFunction:
                     chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
                     values[draws, rows] = chosen.reshape(shape)
                     if slopes:
-                        jacobian[draws, rows] = self._branch.output_slopes(z, p).reshape(
+                        jacobian[draws, rows] = self._branch.output_slopes(z, p, x.shape[1]).reshape(
                             *shape, self._n_theta
                         )
         return values, jacobian
+
+    @property
+    def iterated(self) -> int:
+        """How many unknowns are in nonlinear blocks."""
+        return 0 if self._branch is None else len(self._branch.sweep.iterated)
+
+    def continued(self, z: np.ndarray, origin: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """From the root `z` at `origin` to each row of `points`. NaN where there is none in bounds."""
+        assert self._branch is not None
+        z, origin = (np.repeat(a[:, None], len(points), axis=1) for a in (z, origin))
+        with self._lock:
+            z, followed = self._branch.follow(z, origin, points.T, z)
+        return np.where(followed & self._branch.inside(z), z, np.nan).T
+
+    def slopes(self, z: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """At the roots that are rows of `z`, outputs' derivatives in x and θ: (points, outputs, x and θ)."""
+        assert self._branch is not None
+        with self._lock:
+            return self._branch.output_slopes(z.T, points.T, 0)
 
     def unbounded(self, p: np.ndarray) -> Root | None:
         """The root at `p` if the bounds are set aside, to tell which of them is in the way."""
@@ -124,6 +143,7 @@ class _Branch:
         self._sweep = self._checked(self.sweep)
         self._bounded = np.flatnonzero(np.isfinite(system.lower) | np.isfinite(system.upper))
         self._limits = [limit[self._bounded, None] for limit in system.limits(base.scale)]
+        self._output_slopes = lru_cache(self._build_output_slopes)
         self._central_roots = lru_cache(maxsize=16)(self._find_central_roots)
 
     def _checked(self, sweep: Sweep) -> BatchedFunction:
@@ -156,8 +176,8 @@ class _Branch:
             origin_z, origin_p = np.tile(central_z, len(theta)), np.tile(central_p, len(theta))
             change = (p - origin_p)[self.theta].reshape(-1, len(theta), len(x))
             guess = origin_z + np.einsum("knr,kdr->ndr", tangent, change).reshape(origin_z.shape)
-            z, followed = self._follow(origin_z, origin_p, p, guess)
-        usable = followed & self._inside(z)
+            z, followed = self.follow(origin_z, origin_p, p, guess)
+        usable = followed & self.inside(z)
         if len(lost := np.flatnonzero(~followed)):
             z[:, lost], usable[lost] = self._search(z[:, lost], p[:, lost])
         z[:, ~usable] = np.nan
@@ -169,7 +189,7 @@ class _Branch:
         for bound in () if self.sweep.exact else (system.upper, system.lower):
             start = np.where(np.isfinite(bound), 0.99 * bound + 0.01 * self.base.z, self.base.z)
             trial, good = self._newton(np.tile(start[:, None], len(found)), p)
-            good &= self._inside(trial) & ~found
+            good &= self.inside(trial) & ~found
             z[:, good], found[good] = trial[:, good], True
         misses = 0
         for point in np.flatnonzero(~found):
@@ -181,22 +201,21 @@ class _Branch:
                 break
         return z, found
 
-    def output_slopes(self, z: np.ndarray, p: np.ndarray) -> np.ndarray:
-        """∂(outputs)/∂θ at roots, as (points, outputs, θ)."""
-        flat, checks = self._output_slopes(z, p)
+    def output_slopes(self, z: np.ndarray, p: np.ndarray, first: int) -> np.ndarray:
+        """At roots, the outputs' derivatives in p from its entry `first` on: (points, outputs, entries)."""
+        flat, checks = self._output_slopes(first)(z, p)
         slopes = flat.reshape(-1, len(self.outputs), z.shape[1]).T
         inaccurate = ~(np.isfinite(flat).all(axis=0) & (checks[0] <= _TOLERANCE))
         for point in np.flatnonzero(inaccurate | np.isnan(z[0])):
             root = self.system.newton(z[:, point], p[:, point])
-            slopes[point] = root.slopes[self.outputs, self.theta] if root else np.nan
+            slopes[point] = root.slopes[self.outputs, first:] if root else np.nan
         return slopes
 
     # At a root, the derivative of Newton's step in θ is the root's own: −(∂r/∂z)⁻¹ ∂r/∂θ.
-    @cached_property
-    def _output_slopes(self) -> BatchedFunction:
+    def _build_output_slopes(self, first: int) -> BatchedFunction:
         z, p, new = self.system.z, self.system.p, self.sweep.unknowns[self.outputs]
         drift = ca.sumsqr((new - z[self.outputs]) / (ca.fabs(new) + self.base.scale[self.outputs]))
-        return BatchedFunction([z, p], [ca.jacobian(new, p[self.theta]), drift])
+        return BatchedFunction([z, p], [ca.jacobian(new, p[first:]), drift])
 
     @cached_property
     def _direct(self) -> BatchedFunction:
@@ -235,14 +254,14 @@ class _Branch:
             if len(unsure := np.flatnonzero(error > _TOLERANCE**2)):
                 error[unsure] = self._sweep(z[:, unsure], p[:, unsure])[1][0]
             return z, error <= _TOLERANCE**2
-        return self._follow(origin_z, origin_p, p, origin_z)
+        return self.follow(origin_z, origin_p, p, origin_z)
 
-    def _follow(
+    def follow(
         self, origin_z: np.ndarray, origin_p: np.ndarray, p: np.ndarray, guess: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Go from known roots to `p`, in steps if need be. A point that fails keeps its last root."""
         z, followed = self._correct(guess, origin_z, p)
-        followed &= self._inside(z)
+        followed &= self.inside(z)
         active = np.flatnonzero(~followed)
         z[:, active] = origin_z[:, active]
         reached, step = np.zeros(len(active)), np.full(len(active), 0.5)
@@ -252,7 +271,7 @@ class _Branch:
             target = np.minimum(reached + step, 1.0)
             last = z[:, active]
             trial, good = self._correct(last, last, _between(origin_p[:, active], p[:, active], target))
-            inside = self._inside(trial)
+            inside = self.inside(trial)
             good &= inside | (step <= _CAREFUL_STEP)
             z[:, active[good]] = trial[:, good]
             reached = np.where(good, target, reached)
@@ -265,10 +284,10 @@ class _Branch:
     def _correct(self, guess: np.ndarray, origin: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Newton's method from `guess` and, if that gives no root in bounds, within them from `origin`."""
         z, converged = self._newton(guess, p)
-        missed = np.flatnonzero(~(converged & self._inside(z)))
+        missed = np.flatnonzero(~(converged & self.inside(z)))
         if len(missed) and self._bounded_sweep is not None:
             trial, good, held = self._bounded_newton(self._bounded_sweep, origin[:, missed], p[:, missed])
-            good &= self._inside(trial) | ~converged[missed]
+            good &= self.inside(trial) | ~converged[missed]
             # What comes to rest against a bound has its root just beyond.
             if (held := held & ~converged[missed]).any():
                 trial[:, held], good[held] = self._newton(trial[:, held], p[:, missed[held]])
@@ -310,7 +329,7 @@ class _Branch:
             previous = step
         return result, converged
 
-    def _inside(self, z: np.ndarray) -> np.ndarray:
+    def inside(self, z: np.ndarray) -> np.ndarray:
         bounded = z[self._bounded]
         return np.asarray(((bounded >= self._limits[0]) & (bounded <= self._limits[1])).all(axis=0))
 
