@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
-from pyomo.core.expr import identify_variables
+from pyomo.core.expr import ExternalFunctionExpression, identify_variables
 from pyomo.dae import DerivativeVar
 from pyomo.dae.misc import expand_components
 
@@ -18,6 +18,7 @@ from bhmopt.expressions.algebra import is_number
 from bhmopt.predictors.glass_boxes.equation_reader import MOST_EQUATIONS, _Reader
 from bhmopt.solver.dynamics.reduction import reduce_equations
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.functions.calls import read_call
 from bhmopt.tables import listing
 
 
@@ -45,6 +46,15 @@ class _SliceReader(_Reader):
         if when != self.now:
             self.now, self.seen = when, {}
         return self.record(expression)
+
+    def _branch(self, node: Any, operands: list[int]) -> int:
+        # The equations are rearranged as plain arithmetic, which IDAES's cube and cubic roots are.
+        if isinstance(node, ExternalFunctionExpression) and not isinstance(read_call(node)[0], str):
+            raise ModelError(
+                f"{self.role} calls the external function {node.getname()!r}, which a System cannot hold. "
+                "Write it with Pyomo's own functions."
+            )
+        return super()._branch(node, operands)
 
     def _source(self, node: Any) -> int:
         if is_number(node) or not hasattr(node, "parent_component"):

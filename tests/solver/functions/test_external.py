@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 import pytest
+from pyomo.dae import ContinuousSet, DerivativeVar
 
 import bhmopt as bo
 from bhmopt.solver.derivatives.expressions import compile_expressions
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.functions.native import native_call
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
 
@@ -195,6 +197,21 @@ def test_in_an_equation_model(definition, tmp_path):
     with pytest.raises(bo.ModelError, match="glass_box="):
         bo.load(path)
     assert bo.load(path, glass_box=box).predict({"t": [2]}).mean.equals(hybrid.predict({"t": [2]}).mean)
+
+
+def test_a_system_takes_a_cubic_root_and_refuses_other_functions_by_name():
+    def level(square_root):
+        m = pyo.ConcreteModel()
+        m.t = ContinuousSet(bounds=(0, 1))
+        m.h, m.q = pyo.Var(m.t, initialize=3), pyo.Var(m.t)
+        m.dh = DerivativeVar(m.h)
+        m.balance = pyo.Constraint(m.t, rule=lambda m, t: m.dh[t] == m.q[t] - square_root(m.h[t]))
+        system = bo.System.from_pyomo(lambda: m, states={"h": "h"}, inputs={"q": "q"}, dt=0.5)
+        return system.simulate({"h": 3}, pd.DataFrame({"q": [0.5] * 3})).h.iloc[-1]
+
+    assert level(lambda h: native_call("cubic_root_h", 0, -h, 0)) == pytest.approx(level(pyo.sqrt))
+    with pytest.raises(bo.ModelError, match="external function 'valve'"):
+        level(pyo.ExternalFunction(math.sqrt, name="valve"))
 
 
 def test_in_a_function(tmp_path):
