@@ -1,5 +1,6 @@
 """A plant's log: its rows, run by run and in time order. Every call that takes a log comes through here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 
 from bhmopt.dynamics.stamps import DAY, holds_times, read_stamps
 from bhmopt.errors import DataError
-from bhmopt.tables import number_runs, numeric_table, split_column, split_runs
+from bhmopt.tables import listing, number_runs, numeric_table, split_column, split_runs
 
 #: A second, a minute, an hour and a day.
 _UNITS = np.array([1.0, 60.0, 3600.0, DAY])
@@ -17,6 +18,9 @@ _UNITS = np.array([1.0, 60.0, 3600.0, DAY])
 _JITTER = 0.25
 # A period that is off by this share puts the same error into every gain, which is less than a fit's own.
 _PERIOD_TOLERANCE = 0.02
+# Half of a shuffled table's labels fall from one row to the next, and few of those of joined runs do.
+_LEAST_DISORDER = 0.3
+_TIME_NAME = r"(?i)time(stamp)?([ _]*[(\[]?(s|sec|seconds|min|minutes|h|hr|hours|d|days)[)\]]?)?"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,20 +57,23 @@ def read_log(
 ) -> Log:
     """Read the `columns` of `log`. `time` and `runs` each name a column or the index, or hold a value a row.
 
-    By default the time is the index or the one column that holds dates or clock times. With no time, rows
+    By default the time is an index or a column that holds dates, or that is called time. With no time, rows
     are `dt` apart.
     """
     table = numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
-    if time is None:
-        time = _evident_times(log, table.index)
+    if unnamed := time is None:
+        time = _evident_times(log, table.index, columns, role)
     stamps, labels = split_column(log, time, "time", role)[1], split_runs(log, runs, role)[1]
     blank = _blank_lines(log, table, [values for values in (stamps, labels) if values is not None])
     rows = np.flatnonzero(~blank)
     codes, names = (np.zeros(len(rows), int), ()) if labels is None else number_runs(labels.iloc[rows])
     if stamps is None:
-        return _untimed(table.iloc[rows], rows, codes, names, dt)
+        return _untimed(table.iloc[rows], rows, codes, names, dt, role)
 
     numbers, in_seconds = read_stamps(stamps.iloc[rows], role)
+    if unnamed and not in_seconds and labels is None:
+        codes = _restarts(numbers)
+        names = tuple(map(str, range(codes[-1] + 1)))
     order = np.lexsort([numbers, codes])
     rows, codes, numbers = rows[order], codes[order], numbers[order]
     first = np.append(True, (np.diff(codes) != 0) | (np.diff(numbers) != 0))
@@ -77,14 +84,30 @@ def read_log(
     return Log(table, rows, codes, names or ("0",), _since_start(numbers, codes) / unit, period, matches)
 
 
-def _evident_times(log: Any, index: pd.Index) -> pd.Series | None:
-    """The index's dates; or the only column of dates that mostly differ, unlike the date of a batch."""
+def _evident_times(log: Any, index: pd.Index, columns: Sequence[str], role: str) -> pd.Series | None:
+    """The index's dates; or dates that mostly differ, unlike a batch's; or numbers that are called time."""
     if holds_times(innermost := index.get_level_values(-1)):
         return pd.Series(innermost, index)
     frame = log if isinstance(log, pd.DataFrame) else pd.DataFrame(log, index)
-    columns = [column for _, column in frame.select_dtypes(exclude="floating").items()]
-    found = [c for c in columns if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
-    return found[0] if len(found) == 1 else None
+    others = [column for name, column in frame.items() if str(name).strip() not in columns]
+    found = [c for c in others if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
+    if not found:
+        named = [pd.Series(innermost, index), *others]
+        found = [c for c in named if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
+    if len(found) > 1:
+        filled = ~np.any([_is_blank(column) for column in found], axis=0)
+        shapes = [np.diff(read_stamps(column[filled], role)[0]) for column in found]
+        shapes = [shape / np.abs(shape).sum() for shape in shapes]
+        if not all(np.allclose(shape, shapes[0], rtol=_JITTER, atol=0) for shape in shapes):
+            raise DataError(f"{role} has times in {listing(c.name for c in found)}. Name one with time=.")
+    return found[0] if found else None
+
+
+def _restarts(numbers: np.ndarray) -> np.ndarray:
+    """Each row's run, where a clock that nobody named mostly rises but starts again."""
+    falls = np.diff(numbers) < 0
+    repeats = len(np.unique(numbers)) < len(numbers)
+    return np.append(0, np.cumsum(falls & repeats & (falls.sum() < _LEAST_DISORDER * len(falls))))
 
 
 def _blank_lines(log: Any, table: pd.DataFrame, keys: list[pd.Series]) -> np.ndarray:
@@ -102,12 +125,22 @@ def _is_blank(values: pd.Series) -> np.ndarray:
 
 
 def _untimed(
-    table: pd.DataFrame, rows: np.ndarray, codes: np.ndarray, names: tuple[str, ...], dt: float
+    table: pd.DataFrame, rows: np.ndarray, codes: np.ndarray, names: tuple[str, ...], dt: float, role: str
 ) -> Log:
     """A blank line or another label starts a run. Row numbers that skip show that rows were dropped."""
     samples = np.ones(len(rows) - 1)
     if table.index.dtype.kind in "iu":
         skips = np.diff(table.index.to_numpy(dtype=np.int64))
+        within = skips[np.diff(codes) == 0]
+        if (
+            len(within) > 3
+            and table.index.is_unique
+            and abs(np.mean(within < 0) - 0.5) < 0.5 - _LEAST_DISORDER
+        ):
+            raise DataError(
+                f"{role} has no times, and its row numbers are shuffled. Name its times with time=, or use "
+                "sort_index(); or, if the rows are in time order, reset_index(drop=True)."
+            )
         for direction in (1, -1):
             if 2 * np.sum(skips == direction) > len(skips):
                 samples = direction * skips

@@ -172,8 +172,8 @@ class System(DynamicModel, Report):
         inputs as they act after any delay, and the parameters that the log records; and with `lags=2` their
         earlier values `Ts_lag1`, `Ts_lag2` and so on.
 
-        `time` names the column of time stamps, by default an index or a column of dates. Rows are sorted by
-        them, and their period must be `dt`. `runs` (or `run`) names the column that tells runs apart.
+        `time` names the column of time stamps, by default one of dates or one called time. Rows are sorted
+        by them, and their period must be `dt`. `runs` (or `run`) names the column that tells runs apart.
         No step spans a gap in time, a missing value, an empty row or two runs.
         """
         chosen = list(self.states if states is None else [states] if isinstance(states, str) else states)

@@ -82,6 +82,20 @@ def test_dates_in_a_level_of_the_index_count_and_lot_numbers_do_not():
     assert len(system().mismatch(lots)[0]) == 7
 
 
+def test_times_that_nobody_named():
+    log = run(np.random.default_rng(0), 12).assign(time=5 * np.arange(12))
+    expected = pytest.approx(log["error"][[0, 1, 2, 6, 7, 8, 9, 10]].tolist())
+    gapped = log.drop([4, 5])[::-1].reset_index(drop=True)
+    two_clocks = gapped.assign(utc=dates(gapped["time"]), local=dates(gapped["time"] + 3600))
+    for table in (gapped, gapped.set_index("time"), gapped.rename(columns={"time": "Time (s)"}), two_clocks):
+        assert system().mismatch(table)[1]["x"].tolist() == expected
+    assert len(system().mismatch(pd.concat([log, log.assign(x=0.0)], ignore_index=True))[0]) == 22
+    with pytest.raises(bo.DataError, match="'utc', 'local'"):
+        system().mismatch(two_clocks.assign(local=dates(gapped["time"] ** 2)))
+    with pytest.raises(bo.DataError, match="shuffled"):
+        system().mismatch(log.drop(columns="time").sample(frac=1, random_state=0))
+
+
 def test_dropped_rows_and_joined_tables_show_in_the_row_numbers():
     first, second = (run(np.random.default_rng(seed), 10) for seed in (0, 1))
     errors = system().mismatch(pd.concat([first.drop(4), second]))[1]["x"]
