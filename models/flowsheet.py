@@ -170,12 +170,20 @@ def _initialize(fs) -> None:
         kept.unfix()
 
 
-def decide(predictor: bo.Predictor, factor: float | None = None) -> pd.DataFrame:
-    """At each price of heat, the cheapest design and the chance that a run of the plant meets the limit."""
+def decide(
+    predictor: bo.Predictor, factor: float | None = None, kept: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """At each price of heat, the cheapest design and the chance that a run of the plant meets the limit.
+
+    With `kept`, the reactor's T and V are those of that table, and only the stripper is sized.
+    """
     m, rows = design_model(predictor, factor), []
     fs = m.fs
     for price in HEAT_PRICES:
         fs.heat_price.value = price
+        if kept is not None:
+            fs.heater.outlet.temperature[0].fix(kept.loc[price, "T"], skip_validation=True)
+            fs.litres.fix(1000 * kept.loc[price, "V"], skip_validation=True)
         cost = bo.solve(m, starts=1).objective
         design = {"T": fs.heater.outlet.temperature[0].value, "V": fs.litres.value / 1000}
         fed, left = (port.conc_mol_comp[0, ESTER].value for port in (fs.stripper.inlet, fs.stripper.product))
@@ -210,7 +218,10 @@ def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor
 
 
 def designs(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """An optimiser favours where a model errs on the hopeful side, so the first designs are put on trial."""
+    """An optimiser favours where a model errs on the hopeful side, so the first designs are put on trial.
+
+    The final design keeps the reactor that was tried. Optimising it again would find the next hopeful spot.
+    """
     first = decide(learn(X, Y, seed)["hybrid"])
     trials = pd.concat([first[["T", "V"]]] * TRIALS, ignore_index=True)
     results = measure(trials, np.random.default_rng([seed, 1]))
@@ -218,7 +229,8 @@ def designs(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> pd.DataFrame:
     found = {
         "true optimum": true_optimum(),
         "hybrid, before trials": first,
-        "hybrid": decide(predictors["hybrid"]),
+        "hybrid": decide(predictors["hybrid"], kept=first),
+        "hybrid, optimised again": decide(predictors["hybrid"]),
         "deterministic": decide(predictors["fitted"], factor=1.0),
     }
     return pd.concat(found, names=["design"]).swaplevel().sort_index(level=0, sort_remaining=False)
