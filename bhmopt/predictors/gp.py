@@ -1,6 +1,5 @@
 """A Gaussian process, with hyperparameters that were given or learned."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,19 +11,19 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.parameters import suspect_finding
-from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process, check_rows, stacked
 from bhmopt.predictors.residuals.model import ResidualModel
+from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
 from bhmopt.tables import listing, training_rows
 
 
-@stored("GaussianProcess", "signature processes residual_model means suspects")
+@stored("GaussianProcess", "signature processes residual_model means suspects run_labels run")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class GaussianProcess(Predictor):
+class GaussianProcess(WithRuns):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
 
     The kernel is `variance` · exp(−r²/2) (`"squared_exponential"`) or
@@ -45,6 +44,8 @@ class GaussianProcess(Predictor):
     residual_model: ResidualModel | None = None
     means: np.ndarray | None = None
     suspects: pd.Index | None = None
+    run_labels: tuple[str, ...] = ()
+    run: int | None = None
 
     def __init__(
         self,
@@ -116,12 +117,6 @@ class GaussianProcess(Predictor):
     def suspect_rows(self) -> list[Any]:
         """The labels of the rows with a wild value, which `bo.fit_gp` left out."""
         return [] if self.suspects is None else self.suspects.tolist()
-
-    def in_run(self, run: int) -> Self:
-        """This model for the run at that position among the sorted labels."""
-        twin = copy.copy(self)
-        vars(twin).update(residual_model=self.residual_model and self.residual_model.continuing(run))
-        return twin
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
         x = self.signature.with_indicators(x, xp)

@@ -1,6 +1,5 @@
 """A glass box with uncertain parameters, plus a Gaussian process for what it gets wrong."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
+from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.calibration import (
     CalibrationRecord,
@@ -17,7 +16,6 @@ from bhmopt.predictors.assessment.calibration import (
     calibration_report,
 )
 from bhmopt.predictors.assessment.report import FitReport
-from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
@@ -25,11 +23,12 @@ from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
 from bhmopt.predictors.residuals.model import ResidualModel
+from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.residuals.variation import ParameterVariation
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
 from bhmopt.storage import stored
-from bhmopt.tables import label_text, listing
+from bhmopt.tables import listing
 
 
 @stored(
@@ -78,7 +77,7 @@ class Diagnostics:
     "learned_discrepancy record",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class HybridModel(Predictor):
+class HybridModel(WithRuns):
     """y = η(x, θ) + δ(x) + ε, with one Gaussian for each posterior draw. `bo.calibrate` learns one.
 
     Args:
@@ -103,7 +102,6 @@ class HybridModel(Predictor):
     #: What the joint method learned besides θ.
     residual_model: ResidualModel | None = None
     variation: ParameterVariation | None = None
-    #: The runs in the data, and the position of the one that predictions continue; None for a new one.
     run_labels: tuple[str, ...] = ()
     run: int | None = None
     #: A discrepancy from `bo.fit_gp` that the user brought. It adds to the outputs that it names.
@@ -216,34 +214,9 @@ class HybridModel(Predictor):
 
         If the model has runs, that is for a new one. `run` is the label of one in the data, to continue it.
         """
-        if run is not None:
-            return self.for_run(run).predict(X, noise=noise)
         if isinstance(self.glass_box, SelfChecking):
             self.glass_box.check_inputs(self.signature.read(X))
-        return super().predict(X, noise=noise)
-
-    def for_run(self, run: Any) -> Self:
-        """This model for the run with that label in the data, as a predictor that a block can take."""
-        if not self.run_labels:
-            raise ModelError(
-                f"This model has no runs, so it cannot continue {run!r}. Calibrate it with runs=."
-            )
-        if not pd.api.types.is_scalar(run) or label_text(run) not in self.run_labels:
-            shown = repr(run) if pd.api.types.is_scalar(run) else f"a {type(run).__name__}"
-            raise DataError(
-                f"run must be one of {listing(self.run_labels)}, not {shown}. Leave it out for a new run."
-            )
-        return self.in_run(self.run_labels.index(label_text(run)))
-
-    def in_run(self, run: int) -> Self:
-        """The same, by its position in `run_labels`."""
-        if not self.run_labels:
-            return self
-        twin = copy.copy(self)
-        vars(twin).update(
-            run=int(run), residual_model=self.residual_model and self.residual_model.continuing(int(run))
-        )
-        return twin
+        return super().predict(X, noise=noise, run=run)
 
     def report(self) -> FitReport:
         """The least-squares fit, and what the data and priors can and cannot say, in plain sentences."""

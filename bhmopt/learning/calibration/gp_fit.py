@@ -84,4 +84,6 @@ def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> 
     model = joint.finished(
         joint.sets(int(np.clip(_ROWS_IN_ALL / len(rows), *_SETS)), rng).model, residuals, None
     )
-    return GaussianProcess.of(readings.signature, (), residual_model=model, means=means)
+    return GaussianProcess.of(
+        readings.signature, (), residual_model=model, means=means, run_labels=readings.run_labels
+    )

@@ -36,6 +36,8 @@ from bhmopt.predictors.residuals.whitening import output_slices
 
 #: The most numbers that a model may need for prediction: 2 GB.
 MAX_ENTRIES = 250_000_000
+# Each set takes a factorisation. Above 2,500 rows, fewer than eight keep that to seconds.
+_QUICK_ENTRIES = 50_000_000
 # Transitions of each chain between checks, and how many checks the default and "sampled" may take.
 _LENGTH, _CHECKS, _THOROUGH_CHECKS = 20, 3, 100
 # Sets are chosen among this many draws, as judged on this many rows.
@@ -145,11 +147,12 @@ class Joint:
         rows = [len(own.u) for own in self._rows]
         dense = self.terms.correlated or self._rows[0].known is not None
         entries = sum(count**2 for count in rows) if dense else sum(rows) * len(rows)
+        most = MAX_ENTRIES if wanted == "sampled" else min(max(_QUICK_ENTRIES, 3 * entries), MAX_ENTRIES)
         if wanted is None:
             # Each set costs rows²/2 Pyomo terms. With more rows the sets differ less, and eight are enough.
             wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.terms.correlated else 32
         count = {"sampled": _MOST_SETS, "shared": 1}.get(wanted, wanted)  # type: ignore[arg-type]
-        return int(np.clip(MAX_ENTRIES // entries, 1, count))
+        return int(np.clip(most // entries, 1, count))
 
     @cached_property
     def _centre(self) -> np.ndarray:

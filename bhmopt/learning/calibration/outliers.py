@@ -30,13 +30,17 @@ _MOST = 0.15
 _NEIGHBOURS, _ABOVE_NEIGHBOURS = 6, 3.0
 # The smoother takes this many rows at a time, and the best of these lengths and noise ratios.
 _BLOCK, _LENGTHS, _RATIOS = 100, (0.2, 0.6, 2.0), np.logspace(-7, 2, 19)
+# In more inputs than this nearly every row is in a corner, so only the ends of each input count as edges.
+_MOST_CORNERED = 3
+# A slipped decimal is a power of ten to within 12%, and no physics is off by a hundred ranges of the others.
+_SLIP_TOLERANCE, _ABSURD = 0.05, 100
 _MEDIAN_SCORE = ndtri(0.75)
 
 
 def screen(
     readings: Readings, values: np.ndarray, slopes: np.ndarray | None = None, *, strictness: float = 1.0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `values` (rows, outputs) are suspects, and an estimate of the noise in each of the others.
+    """Which of `values` (rows, outputs) are suspects, and how far each lies from the smoother.
 
     The smoother is free to add any multiple of `slopes` (rows, outputs, parameters).
     """
@@ -58,6 +62,13 @@ def screen(
             own = rows[block]
             smoother = _Smoother(u[own], readings.runs[own], values[own, j], variances[block], basis[block])
             found[:, block] = smoother.screen(readings.y[own, j], len(rows), strictness)
+        flagged = found[0] > 0
+        for row in np.flatnonzero(flagged).tolist():
+            # With nothing beyond it or beside it, an odd row may be the onset of a runaway, or a bad batch.
+            if _unchecked(row, u[rows], readings.runs[rows], ~flagged):
+                found[0, row] = _is_a_slip(
+                    readings.y[rows, j], row, found[1, row], ~flagged, readings.signature.logarithmic[j]
+                )
         suspects[seen, j], noise[seen, j] = found[:, copies.ravel()]
     return suspects, noise
 
@@ -87,6 +98,24 @@ def without_wild_values(
         below = stdtr(kept, scores).mean(axis=0)
         wild[rows] &= np.minimum(below, 1 - below) < _CONFIRMED / (2 * kept)
     return (model if (wild == suspects).all() else fit(wild)), wild
+
+
+def _unchecked(row: int, u: np.ndarray, runs: np.ndarray, kept: np.ndarray) -> bool:
+    """Whether the row lies beyond all `kept` ones, or most of its run is suspect too."""
+    outwards = u[row] - u[kept].mean(axis=0)
+    directions = np.diag(np.sign(outwards))
+    if len(outwards) <= _MOST_CORNERED:
+        directions = np.vstack([directions, outwards])
+    beyond = (u[row] @ directions.T > (u[kept] @ directions.T).max(axis=0) + 1e-9).any()
+    return bool(beyond or kept[runs == runs[row]].mean() <= 0.5)
+
+
+def _is_a_slip(y: np.ndarray, row: int, error: float, kept: np.ndarray, logarithmic: bool) -> bool:
+    """Whether the row's reading is the expected one with its decimal point moved, or beyond all reason."""
+    with np.errstate(all="ignore"):
+        places = error / np.log(10) if logarithmic else np.log10(y[row] / (y[row] - error))
+    slipped = abs(places) > 0.5 and np.isfinite(places) and abs(places - round(places)) < _SLIP_TOLERANCE
+    return bool(slipped or 0 < _ABSURD * np.ptp(y[kept]) < abs(error))
 
 
 class _Smoother:
@@ -120,6 +149,9 @@ class _Smoother:
             covariance, ratio = self._fitted(~suspects)
         noise, kept = np.zeros(len(y)), np.ix_(~suspects, ~suspects)
         noise[~suspects] = ratio * np.linalg.solve(covariance[kept], self.values[~suspects])
+        noise[suspects] = (
+            self.values[suspects] - covariance[suspects][:, ~suspects] @ noise[~suspects] / ratio
+        )
         return suspects, noise * self.sd
 
     def _fitted(self, kept: np.ndarray) -> tuple[np.ndarray, float]:

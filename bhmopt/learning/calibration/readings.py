@@ -1,7 +1,6 @@
 """The user's tables and what is known of them, checked and put on the scales that the models use."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +25,9 @@ from bhmopt.tables import (
 
 # Enough to tell sets of hyperparameters apart in a few inputs, at less cost than one step of their sampler.
 _PROBES = 64
+_CODES = [99, 999, 9999, 99999, 999999, 99.9, 999.9, 9999.9, 99.99, 999.99, 32767, 32768]
+# In ranges of the other values. Nearer than this, a 999 may be a reading.
+_CODE_DISTANCE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +61,12 @@ class Readings:
         units: Mapping[str, Any] | None = None,
         robust: bool = True,
     ) -> "Readings":
+        if isinstance(runs, pd.Series) and isinstance(X, pd.DataFrame) and runs.equals(X.get(runs.name)):
+            # The labels would otherwise be an input too, and no new run could be predicted.
+            runs = runs.name if isinstance(runs.name, str) else runs
         tables = training_rows(X, Y, runs=runs, allow_missing_outputs=True)
         x, y = tables.x, tables.y
-        # A logger's code for no reading, such as −999, has no logarithm. Other negative values are mistakes.
-        codes = (
-            y.map(lambda value: bool(re.fullmatch(r"-99+\.[09]9*", str(value))))
-            if positive and robust
-            else y != y
-        )
+        codes = _missing_codes(y) & robust
         logged = positive_outputs(positive, y.mask(codes))
         signature = Signature.of(x, list(y), log_outputs=logged, units=units, levels=tables.levels)
         labels = sorted(tables.run_labels)
@@ -78,7 +78,7 @@ class Readings:
             _ranges(x, signature, input_bounds, needs_ranges),
             np.zeros(len(x), dtype=int) if tables.runs is None else order[tables.runs],
             tuple(labels),
-            signature.linked(y.mask(codes & signature.logarithmic)),
+            signature.linked(y.mask(codes)),
             _known_noise(noise_sd, X, tables),
         )
 
@@ -123,6 +123,14 @@ class Readings:
         near = rows + 0.1 * np.ptp(self.x, axis=0) * (cube - 0.5)
         numeric = np.array([level is None for *_, level in self.signature.indicator_columns])
         return np.where(numeric, np.where(np.arange(_PROBES)[:, None] % 3, spread, near), rows)
+
+
+def _missing_codes(y: pd.DataFrame) -> pd.DataFrame:
+    """Where `y` holds a logger's code for no reading, far outside its other values or alone in its sign."""
+    codes = y.abs().isin(_CODES) & ((y < 0) | (y > 100))
+    low, high = y.mask(codes).min(), y.mask(codes).max()
+    reach = _CODE_DISTANCE * (high - low)
+    return codes & ((y < low - reach) | (y > high + reach) | ((y < 0) & (low > 0)))
 
 
 def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bool) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
+from bhmopt.predictors.kernels import correlation_and_decay, diagonal, squared_distances
 from bhmopt.storage import stored
 
 #: A tilt changes the discrepancy's size by at most exp(4), however far away the input lies.
@@ -113,7 +113,7 @@ class OutputRows:
 
     def discrepancy(self, kernel: str, h: Hyperparameters, rows: Any = slice(None)) -> np.ndarray:
         """The covariance's first line, as if all of `rows` were of one run: (sets, rows, rows)."""
-        covariance = correlation(kernel, squared_distances(self.u[rows], h.lengths))
+        covariance = correlation_and_decay(kernel, squared_distances(self.u[rows], h.lengths))[0]
         diagonal(covariance)[...] += JITTER
         factors = h.factors(self.u[rows], self.shape[rows])
         covariance *= factors.mT @ factors

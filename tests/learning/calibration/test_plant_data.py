@@ -133,19 +133,45 @@ def test_wild_values_are_named_and_give_the_fit_without_them(positive):
 
 
 def test_a_gp_names_wild_values_unless_told_to_keep_them(tmp_path):
-    spoiled = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == 129, 5.0))
+    spoiled = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == 120, 5.0))
     gp, trusting = bo.fit_gp(SWEEP, spoiled), bo.fit_gp(SWEEP, spoiled, robust=False)
-    assert (gp.suspect_rows, trusting.suspect_rows) == ([129], [])
-    assert gp.predict(SWEEP[-1:]).mean.iloc[0, 0] == pytest.approx(2.4, abs=0.1)
+    assert (gp.suspect_rows, trusting.suspect_rows) == ([120], [])
+    assert gp.predict(SWEEP).mean["y"][120] == pytest.approx(2.21, abs=0.1)
     assert_same_in_pyomo_and_in_a_file(gp, [1.3], tmp_path)
 
 
 @pytest.mark.parametrize(
-    "feature", [lambda x: 1.0 * (x > 3.4), lambda x: np.exp(-(((x - 2) / 0.25) ** 2))], ids=["step", "peak"]
+    "feature",
+    [
+        lambda x: 1.0 * (x > 3.4),
+        lambda x: np.exp(-(((x - 2) / 0.25) ** 2)),
+        lambda x: 2 * np.exp(20 * (x - 4)),
+    ],
+    ids=["step", "peak", "runaway"],
 )
 def test_a_real_feature_is_not_taken_for_wild_values(feature):
     hybrid = bo.calibrate(uptake, SWEEP, CLEAN.add(feature(SWEEP["x"]), axis=0), **UPTAKE)
     assert not hybrid.record.wild.any()
+
+
+def test_codes_count_as_gaps_however_many_they_are():
+    Y = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index % 3 == 0, -999.0))
+    hybrid = bo.calibrate(uptake, SWEEP, Y, discrepancy=False, **UPTAKE)
+    assert list(hybrid.report().suspect_rows) == list(range(102, 130, 3))
+    assert hybrid.draws["K"].median() == pytest.approx(1, abs=0.15)
+
+
+def test_a_short_run_that_differs_is_kept_and_a_gp_can_continue_it():
+    X = pd.DataFrame(
+        {"x": [*np.tile(np.linspace(0.5, 4, 5), 4), 1.5, 2], "batch": np.repeat(list("ABCDE"), 5)[:22]}
+    )
+    Y = {
+        "y": uptake(X["x"]) * np.where(X["batch"] == "E", 0.7, 1)
+        + np.random.default_rng(0).normal(0, 0.02, 22)
+    }
+    gp = bo.fit_gp(X, Y, runs=X["batch"])
+    assert gp.suspect_rows == []
+    assert gp.predict({"x": 2}, run="E").mean.iloc[0, 0] == pytest.approx(1.4, abs=0.08)
 
 
 def test_a_text_column_gives_each_level_its_own_discrepancy():
