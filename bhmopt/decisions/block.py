@@ -14,11 +14,13 @@ from pyomo.dae import ContinuousSet
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
+from bhmopt.decisions.flowsheets.wiring import Node, combined, in_series, node_of, used_outputs
 from bhmopt.decisions.integration import measures
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.recourse.quantities import HOLDS, VALUE, QuantityRisk
 from bhmopt.decisions.recourse.risk import RecourseRisk
-from bhmopt.decisions.recourse.second_stage import Recourse
+from bhmopt.decisions.recourse.second_stage import Recourse, StageQuantity
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.source import Source, Surveys, require_predictor
 from bhmopt.decisions.tracing import trace_outputs
@@ -28,8 +30,9 @@ from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import difference_unit, pint_unit, pyomo_unit
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
+from bhmopt.tables import listing
 
-Function = Callable[..., Any] | str
+Function = Callable[..., Any] | str | StageQuantity
 
 
 class UncertainBlockData(BlockData):
@@ -39,31 +42,47 @@ class UncertainBlockData(BlockData):
     which may use the model's own Vars and Params. It returns a named Expression.
     """
 
+    node: Node
     _shared: Normals | None
+
+    def output(self, name: str) -> Any:
+        """An output with all its uncertainty, for another block's `inputs` or for `UncertainBlock.of`."""
+        signature = self.source.predictor.signature
+        if not isinstance(name, str) or name not in signature.outputs:
+            raise ModelError(f"{name!r} is not an output. The outputs are {listing(signature.outputs)}.")
+        if self.quantities:
+            return self.quantities[name]
+        label, unit = f"output_{signature.outputs.index(name) + 1}", signature.units.get(name)
+        if self.component(label) is None:
+            # A Param with no value, so that no solver can take it for a number.
+            self.add_component(label, pyo.Param(mutable=True, units=unit and pyomo_unit(unit), doc=name))
+            self.component(label).stream = self.node, signature.outputs.index(name)
+        return self.component(label)
 
     def expectation(self, function: Function | Recourse) -> Any:
         """E f(y), or the expected cost of a `recourse`."""
         if isinstance(function, Recourse):
             return self._declare_on_recourse(function, "expectation", 0.0)
         formula, units = self._trace(function, "expectation")
-        return self._declare(measures.Expectation(formula), units)
+        return self._declare(measures.Expectation(formula), units, function)
 
     def mean(self, output: Function) -> Any:
         """The mean of an output."""
         formula, units = self._trace(output, "mean")
-        return self._declare(measures.Mean(formula), units)
+        return self._declare(measures.Mean(formula), units, output)
 
     def std(self, output: Function) -> Any:
         """The standard deviation of an output, from parameters, discrepancy and noise together."""
         formula, units = self._trace(output, "std")
         units = units if is_number(units) else pyomo_unit(difference_unit(pint_unit(units)))
-        return self._declare(measures.Std(formula), units)
+        return self._declare(measures.Std(formula), units, output)
 
-    def quantile(self, function: Function, *, level: float) -> Any:
+    def quantile(self, function: Function | Recourse, *, level: float) -> Any:
         """The value that f(y) stays at or below with probability `level`. Use it in chance constraints."""
         check_level(level)
+        function = function.cost() if isinstance(function, Recourse) else function
         formula, units = self._trace(function, "quantile")
-        return self._declare(measures.Quantile(formula, level), units)
+        return self._declare(measures.Quantile(formula, level), units, function)
 
     def cvar(self, function: Function | Recourse, *, level: float, tail: str = "upper") -> Any:
         """The mean of the highest 1 − `level` of f(y) or, with `tail="lower"`, of the lowest."""
@@ -80,16 +99,22 @@ class UncertainBlockData(BlockData):
         formula, units = self._trace(function, "cvar")
         if tail == "lower":
             formula, units = formula.scaled(-1.0), -units
-        return self._declare(measures.CVaR(formula, level), units)
+        return self._declare(measures.CVaR(formula, level), units, function)
 
-    def probability(self, condition: Callable[..., Any]) -> Any:
+    def probability(self, condition: Callable[..., Any] | StageQuantity) -> Any:
         """The probability of an inequality, or of several joined by `pyo.land` and `pyo.lor`."""
         if isinstance(condition, Recourse):
-            raise ModelError("A recourse goes into expectation or cvar, not probability.")
+            raise _needs_quantity("probability")
+        if isinstance(condition, StageQuantity):
+            if not condition.is_condition:
+                raise ModelError(
+                    "probability needs an inequality, such as stage.quantity(lambda b: b.x <= 1)."
+                )
+            return self._declare(measures.Probability(HOLDS), 1, condition)
         role = "the function given to probability"
         formula, _ = trace_outputs(condition, self.source.predictor.signature, role)
         formula.margin(role=role)
-        return self._declare(measures.Probability(formula), 1)
+        return self._declare(measures.Probability(formula), 1, condition)
 
     def recourse(
         self,
@@ -173,8 +198,12 @@ class UncertainBlockData(BlockData):
             self._shared = self.source.expressions(rows, self.source.weights, BlockAlgebra(self.members))
         return self._shared
 
-    def _connect(self, source: Source, extensive: tuple[int, Callable[..., Any] | None] | None) -> None:
-        self.source, self._declared_scaled = source, self._is_scaled()
+    def _connect(self, node: Node, surveys: Surveys, extensive: Any) -> None:
+        self.node, self._declared_scaled = node, self._is_scaled()
+        # Entries of an indexed block can share surveys only if they share the predictor.
+        self.source = Source(*in_series(node), node.noise, surveys if node.is_plain else Surveys())
+        #: For a block over several: each output, as an expression of the other blocks' outputs.
+        self.quantities: dict[str, Any] = {}
         self.risks: dict[str, Risk] = {}
         self._shared = None
         self.extensive = ExtensiveForm(self, *extensive) if extensive else None
@@ -197,10 +226,12 @@ class UncertainBlockData(BlockData):
 
     def _trace(self, function: Function, method: str) -> tuple[Formula, Any]:
         if isinstance(function, Recourse):
-            raise ModelError(f"A recourse goes into expectation or cvar, not {method}.")
-        formula, units = trace_outputs(
-            function, self.source.predictor.signature, f"the function given to {method}"
-        )
+            raise _needs_quantity(method)
+        if isinstance(function, StageQuantity):
+            formula, units = HOLDS if function.is_condition else VALUE, function.units
+        else:
+            role = f"the function given to {method}"
+            formula, units = trace_outputs(function, self.source.predictor.signature, role)
         if formula.is_condition():
             raise ModelError(
                 f"The function given to {method} returns a comparison. Use probability for that."
@@ -211,7 +242,7 @@ class UncertainBlockData(BlockData):
         if recourse.owner is not self:
             raise ModelError(f"This recourse belongs to '{recourse.owner.name}', not to '{self.name}'.")
         for risk in recourse.risks:
-            if risk.measure.level == level:
+            if isinstance(risk, RecourseRisk) and risk.measure.level == level:
                 risk.initialize()
                 return risk.expression
         name = f"recourse_{kind}_{1 + sum(name.startswith(f'recourse_{kind}') for name in self.risks)}"
@@ -219,13 +250,23 @@ class UncertainBlockData(BlockData):
             self.risks[name] = RecourseRisk(self, name, recourse, level)
         return self.risks[name].expression
 
-    def _declare(self, measure: measures.Measure, factor: Any) -> Any:
+    def _declare(self, measure: measures.Measure, factor: Any, function: Any) -> Any:
+        quantity = function if isinstance(function, StageQuantity) else None
+        if quantity and quantity.recourse.owner is not self:
+            raise ModelError(
+                f"This recourse belongs to '{quantity.recourse.owner.name}', not to '{self.name}'."
+            )
         key = _identity(measure, factor)
         for risk in self.risks.values():
-            if not isinstance(risk, RecourseRisk) and _identity(risk.measure, risk.factor) == key:
+            is_alike = not isinstance(risk, RecourseRisk) and getattr(risk, "quantity", None) == quantity
+            if is_alike and _identity(risk.measure, risk.factor) == key:
                 risk.initialize()
                 return risk.expression
         name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"
+        if quantity:
+            with self._declaring():
+                self.risks[name] = QuantityRisk(self, name, factor, measure, quantity)
+            return self.risks[name].expression
         on_nodes = self.extensive and isinstance(measure, measures.Expectation)
         if self.extensive and not (on_nodes or self.extensive.is_additive):
             raise ModelError(
@@ -236,6 +277,13 @@ class UncertainBlockData(BlockData):
                 self, name, factor, measure
             )
         return self.risks[name].expression
+
+
+def _needs_quantity(method: str) -> ModelError:
+    return ModelError(
+        f"A recourse goes into expectation or cvar, or quantile. For {method}, give one of its quantities, "
+        "such as stage.quantity(lambda b: b.bought)."
+    )
 
 
 def _identity(measure: measures.Measure, factor: Any) -> Hashable:
@@ -259,10 +307,15 @@ def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
 
 
 def _connect_entry(
-    source: Callable[[Any], Source], inputs: Any, extensive: Any, block: UncertainBlockData, *index: Any
+    node: Callable[[Any], Node],
+    inputs: Any,
+    surveys: Surveys,
+    extensive: Any,
+    block: UncertainBlockData,
+    *index: Any,
 ) -> None:
     indexed = block.parent_component().is_indexed()
-    block._connect(source(inputs(*index) if indexed and callable(inputs) else inputs), extensive)
+    block._connect(node(inputs(*index) if indexed and callable(inputs) else inputs), surveys, extensive)
 
 
 class UncertainBlock(pyo.Block):
@@ -276,7 +329,9 @@ class UncertainBlock(pyo.Block):
     Args:
         predictor: Any learned model.
         inputs: A Var, expression or number for each input, by name. With `index`, a function of the index.
-        index: A Pyomo Set, for one block at each of its members. The blocks are uncorrelated.
+            An expression may hold other blocks' `output`s. For a recycle, give a function of this block's
+            own outputs, by name.
+        index: A Pyomo Set, for one block at each of its members.
         noise: Whether the outputs are the next observation, or the underlying response.
         formulation: "compact" uses closed forms on a few weighted scenarios. "extensive" is the paper's:
             every posterior sample with every Gauss–Hermite node, and slack variables for absolute values,
@@ -286,6 +341,7 @@ class UncertainBlock(pyo.Block):
     """
 
     _ComponentDataClass = UncertainBlockData
+    _quantities: dict[str, Any] | None = None
 
     def __new__(cls, *_: Any, index: Any = None, **__: Any) -> Any:
         if cls is not UncertainBlock:
@@ -309,14 +365,27 @@ class UncertainBlock(pyo.Block):
         if formulation == "compact" and (combine is not None or nodes != 10):
             raise ModelError('nodes and combine belong to formulation="extensive".')
         whole_number(nodes, "nodes", least=1, most=200)
-        source = partial(Source, predictor, noise=noise, surveys=Surveys())
+        node = partial(node_of, predictor, noise=noise)
         if index is None:
             # Checked now, so that a mistake leaves nothing half built on the user's model.
-            source(inputs)  # type: ignore[arg-type]
+            node(inputs)
         rule = partial(
-            _connect_entry, source, inputs, (nodes, combine) if formulation == "extensive" else None
+            _connect_entry, node, inputs, Surveys(), (nodes, combine) if formulation == "extensive" else None
         )
         pyo.Block.__init__(self, *(() if index is None else (index,)), rule=rule)
+
+    @classmethod
+    def of(cls, **quantities: Any) -> Any:
+        """A block whose outputs are these expressions of other blocks' `output`s and the model's Vars.
+
+        ```
+        m.day = bo.UncertainBlock.of(total=sum(m.hour[h].output("y") for h in m.hours))
+        ```
+        """
+        predictor, inputs = combined(quantities)
+        block = UncertainBlock(predictor, dict(zip(predictor.inputs, inputs, strict=True)))
+        block._quantities = quantities
+        return block
 
     def construct(self, data: Any = None) -> None:
         try:
@@ -325,6 +394,10 @@ class UncertainBlock(pyo.Block):
             if self.parent_block() is not None:
                 self.parent_block().del_component(self)
             raise
+        if self._quantities:
+            block = self[None]
+            block.quantities = self._quantities
+            block.node = replace(block.node, uses=used_outputs(self._quantities.values()))
         # The rule is kept only to serve new points of a ContinuousSet.
         if not (self.is_indexed() and any(s.ctype is ContinuousSet for s in self.index_set().subsets())):
             self._rule = None

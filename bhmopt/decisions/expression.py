@@ -56,8 +56,8 @@ class MeasureExpression(ScalarExpression):
 
     def _is_an_output(self) -> bool:
         """In °C, anything else may as well be a difference of temperatures."""
+        if hasattr(self.risk, "recourse"):
+            return False
         formula = self.risk.measure.formula
-        summands = [] if formula is None else list(formula.summands())
-        return (
-            len(summands) == 1 and abs(summands[0][0]) == 1 and formula.steps[summands[0][1]][0] == "argument"
-        )
+        (coefficient, position), *others = formula.summands()
+        return not others and abs(coefficient) == 1 and formula.steps[position][0] == "argument"

@@ -57,6 +57,8 @@ class Risk(ABC):
     formulation: Formulation
     #: While it is, `bo.solve` takes the expression for a plain one.
     is_hidden = False
+    #: Whether it has a constant that is fitted at one point, so that it is exact there alone.
+    is_local = False
 
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         self.owner, self.name, self.factor, self.measure = owner, name, factor, measure
@@ -162,6 +164,7 @@ class CompactRisk(Risk):
         #: What the next rebuild starts from. It is replaced and never changed, like the formulation's own.
         self._next = Selection(owner.source, measure)
         super().__init__(owner, name, factor, measure)
+        self.is_local = self._next.is_local
         self._build(self._next)
 
     @property
@@ -228,7 +231,7 @@ class CompactRisk(Risk):
                 normals = selection.source.expressions(selection.rows, selection.weights, xp)
             if len(guards := np.setdiff1d(selection.guards, selection.rows)):
                 selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), xp)
-            normals = normals.marginal(self.measure.formula.arguments)
+            normals = selection.prepared(normals)
             estimate = selection.estimate(normals, self._leaves(), unknowns)
         body = self.formula(estimate.value[0])
         self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns)

@@ -1,7 +1,9 @@
 """A predictor tied to the Pyomo expressions that feed it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,18 +36,18 @@ class Surveys:
 
     def remembered(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self.found:
-            self.found = dict(list(self.found.items())[-_REMEMBERED:]) | {key: compute()}
-        return self.found[key]
+            self.found[key] = compute()
+        value = self.found.pop(key)
+        self.found = dict(list(self.found.items())[-_REMEMBERED:]) | {key: value}
+        return value
 
 
 class Source:
     """`inputs` are pure numbers in the predictor's units and order."""
 
-    def __init__(
-        self, predictor: Predictor, inputs: Mapping[str, Any], noise: bool, surveys: Surveys
-    ) -> None:
+    def __init__(self, predictor: Predictor, inputs: Sequence[Any], noise: bool, surveys: Surveys) -> None:
         self.predictor, self.noise, self.surveys = predictor, noise, surveys
-        self.inputs = _input_expressions(predictor, inputs)
+        self.inputs = list(inputs)
         self.weights = predictor.weights / predictor.weights.sum()
 
     def ranges(self) -> np.ndarray:
@@ -70,12 +72,10 @@ class Source:
 
     def normals(self, x: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
         """The Gaussians at `x` of the members in `rows`, or of all."""
-        if rows is not None and len(rows) < len(self.weights):
-            gaussians = self.predictor.gaussians(x, rows)
-        elif self.predictor.needs_solve:
-            gaussians = self.surveys.remembered(x.tobytes(), lambda: self.predictor.gaussians(x))
-        else:
-            gaussians = self.predictor.gaussians(x)
+        rows = None if rows is None or len(rows) == len(self.weights) else rows
+        evaluate = partial(self.predictor.gaussians, x, rows)
+        key = x.tobytes(), rows is None or rows.tobytes()
+        gaussians = self.surveys.remembered(key, evaluate) if self.predictor.needs_solve else evaluate()
         if len(weights) > 100 * len(x):
             # NumPy broadcasts several times faster with the long axis innermost.
             gaussians = replace(gaussians, mean=np.asfortranarray(gaussians.mean))
@@ -96,7 +96,8 @@ def require_predictor(predictor: Any, caller: str) -> None:
         )
 
 
-def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[Any]:
+def named_inputs(predictor: Predictor, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """`inputs` in the predictor's order, with a level as its position."""
     if not isinstance(inputs, Mapping):
         raise ModelError(
             f"inputs must be a dict with the keys {listing(predictor.inputs)} or, with index=, a function "
@@ -107,19 +108,17 @@ def _input_expressions(predictor: Predictor, inputs: Mapping[str, Any]) -> list[
         raise ModelError(f"inputs lacks {listing(missing)}. The predictor needs {listing(predictor.inputs)}.")
     if extra := [name for name in given if name not in predictor.inputs]:
         raise ModelError(f"inputs has {listing(extra)}, but the predictor takes {listing(predictor.inputs)}.")
-    expressions = []
-    for name in predictor.inputs:
-        value = given[name]
-        if is_number(value) and np.isfinite(value):
-            expressions.append(float(value))
-        elif hasattr(value, "is_expression_type") and not value.is_indexed() and value.is_numeric_type():
-            expressions.append(
-                magnitude(value, predictor.signature.units.get(name), role=f"the input {name!r}")
-            )
-        else:
-            shown = repr(value) if np.isscalar(value) else f"a {type(value).__name__}"
-            raise ModelError(f"The input {name!r} must be one Var, expression or finite number, not {shown}.")
-    return expressions
+    return {name: given[name] for name in predictor.inputs}
+
+
+def input_expression(predictor: Predictor, name: str, value: Any) -> Any:
+    """`value` as a pure number in the predictor's units."""
+    if is_number(value) and np.isfinite(value):
+        return float(value)
+    if hasattr(value, "is_expression_type") and not value.is_indexed() and value.is_numeric_type():
+        return magnitude(value, predictor.signature.units.get(name), role=f"the input {name!r}")
+    shown = repr(value) if np.isscalar(value) else f"a {type(value).__name__}"
+    raise ModelError(f"The input {name!r} must be one Var, expression or finite number, not {shown}.")
 
 
 def free_variables(expressions: Sequence[Any]) -> list[Any]:
@@ -173,4 +172,9 @@ def current_point(expressions: Sequence[Any], low: np.ndarray, high: np.ndarray)
 
 def current_values(expressions: Sequence[Any]) -> np.ndarray:
     """NaN stands for a value that is not set."""
-    return np.array([pyo.value(expression, exception=False) for expression in expressions], dtype=float)
+    values = np.full(len(expressions), np.nan)
+    for position, expression in enumerate(expressions):
+        # Pyomo only answers for a missing value with None, and not for an overflow.
+        with suppress(ArithmeticError):
+            values[position] = np.array(pyo.value(expression, exception=False), dtype=float)
+    return values

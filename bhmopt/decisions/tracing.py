@@ -21,16 +21,30 @@ from bhmopt.tables import listing
 
 def trace_outputs(function: Callable[..., Any] | str, signature: Signature, role: str) -> tuple[Formula, Any]:
     """The function, or the output of that name, as a formula of pure numbers; and the result's units or 1."""
-    units = {name: pyomo_unit(signature.units[name]) for name in signature.outputs if name in signature.units}
-    symbols = {name: pyo.Var(name=name, units=units.get(name)) for name in signature.outputs}
-    for symbol in symbols.values():
-        symbol.construct()
+    symbols = output_symbols(signature)
     if isinstance(function, str) and function not in symbols:
         raise ModelError(f"{function!r} is not an output. The outputs are {listing(symbols)}.")
     result = symbols[function] if isinstance(function, str) else call_by_name(function, symbols, role=role)
-    formula = Formula.record(result, symbols, role=role, allow_leaves=True)
-    if "" not in formula.results or not formula.arguments:
+    formula, units = pure_formula(result, symbols, role)
+    if not formula.arguments:
         raise ModelError(f"{role.capitalize()} must return one expression of the outputs {listing(symbols)}.")
+    return formula, units
+
+
+def output_symbols(signature: Signature) -> dict[str, Any]:
+    units = {name: pyomo_unit(unit) for name, unit in signature.units.items()}
+    symbols = {name: pyo.Var(name=name, units=units.get(name)) for name in signature.outputs}
+    for symbol in symbols.values():
+        symbol.construct()
+    return symbols
+
+
+def pure_formula(expression: Any, symbols: Mapping[str, Any], role: str) -> tuple[Formula, Any]:
+    """`expression` as a formula of pure numbers, whose arguments are `symbols`; and its units or 1."""
+    formula = Formula.record(expression, symbols, role=role, allow_leaves=True)
+    if "" not in formula.results:
+        raise ModelError(f"{role.capitalize()} must return one expression of the outputs {listing(symbols)}.")
+    units = {name: symbol for name, symbol in symbols.items() if has_units(symbol)}
     if not units and all(units_of(leaf) is None for leaf in formula.leaves):
         return formula, 1
     unit = _result_unit(formula, units, role.capitalize(), strict=True)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.display import Report
+from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixture_moments
 from bhmopt.predictors.prediction import Prediction
@@ -39,6 +40,18 @@ class Predictor(Report, Saveable, ABC):
 
         With a `BlockAlgebra`, `x` and the result hold Pyomo expressions.
         """
+
+    def response_covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        """Each member's covariance of each output, without noise, between the points of each group.
+
+        `x` is (groups, points, inputs), and the result (members or 1, groups, outputs, points, points).
+        """
+        raise ModelError(
+            f"A {type(self).__name__} does not say how its errors at two inputs are related, so it can feed "
+            "only one of the blocks that are joined."
+        )
 
     @property
     def inputs(self) -> tuple[str, ...]:

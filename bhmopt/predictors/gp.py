@@ -125,6 +125,14 @@ class GaussianProcess(WithRuns):
         parts = zip(*(process.predict(x, None, xp) for process in self.processes), strict=True)
         return Gaussians.independent(*(stacked(part, xp) for part in parts))
 
+    def response_covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        u = self.signature.with_indicators(x.reshape(-1, x.shape[2]), xp).reshape(*x.shape[:2], -1)
+        if self.residual_model is not None:
+            return self.residual_model.response_covariance(u, None, None, xp)
+        return np.stack([process.covariance(u, None, xp) for process in self.processes], axis=2)
+
     def _report(self) -> list[str | pd.DataFrame]:
         kernel, outputs = (
             (self.residual_model.kernel, self.residual_model.rows)

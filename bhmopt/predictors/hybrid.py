@@ -114,13 +114,25 @@ class HybridModel(WithRuns):
         *,
         draws: Any,
         discrepancy: GaussianProcess | None = None,
-        noise_variance: float | Mapping[str, float] = 0.0,
+        noise_variance: float | Mapping[str, float] | None = None,
         inputs: Sequence[str] | None = None,
         units: Mapping[str, Any] | None = None,
     ) -> None:
         if discrepancy is not None and not isinstance(discrepancy, GaussianProcess):
             raise ModelError(f"discrepancy must be a bo.GaussianProcess, not {type(discrepancy).__name__}.")
         table, glass_box, own = read_draws(draws, glass_box)
+        dropped = [
+            name
+            for name in getattr(draws, "posterior", table)
+            if str(name).startswith(("noise_sd[", "discrepancy_sd["))
+        ]
+        if dropped and discrepancy is None and noise_variance is None:
+            raise ModelError(
+                f"These draws come from a calibration that also learned {listing(dropped)}, which a model of "
+                "the parameters alone would drop, and so be over-confident. To join units, feed one block's "
+                "output(...) to the next. To drop them on purpose, give noise_variance=."
+            )
+        noise_variance = 0.0 if noise_variance is None else noise_variance
         known = discrepancy.signature if discrepancy else Signature((), ())
         learned = discrepancy if discrepancy and discrepancy.residual_model else None
         given = discrepancy.processes if discrepancy else ()
@@ -292,6 +304,25 @@ class HybridModel(WithRuns):
         box = self.glass_box
         values = box.values(x[:, [self.inputs.index(name) for name in box.inputs]], theta, xp)
         return values[..., [box.outputs.index(name) for name in self.outputs]]
+
+    def response_covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        u = self.signature.with_indicators(x.reshape(-1, x.shape[2]), xp).reshape(*x.shape[:2], -1)
+        if (model := self.residual_model) is not None:
+            flat = x.reshape(-1, x.shape[2])
+            reference = None if model.reference is None else self._values(flat, model.reference[None], xp)[0]
+            return model.response_covariance(u, reference, members, xp)
+        none = np.zeros((1, len(x), x.shape[1], x.shape[1]))
+        parts = [
+            error.covariance(u[..., : error.x.shape[1]], members, xp) if isinstance(error, Process) else none
+            for error in self.errors
+        ]
+        if (gp := self.learned_discrepancy) is not None:
+            learned = gp.response_covariance(x[..., : len(gp.inputs)], None, xp)
+            for j, name in enumerate(gp.outputs):
+                parts[self.outputs.index(name)] = learned[:, :, j]
+        return np.stack(np.broadcast_arrays(*parts), axis=2)
 
     def _report(self) -> list[str | pd.DataFrame]:
         summary = self.draws.quantile([0.05, 0.5, 0.95]).set_axis(["5%", "median", "95%"]).T

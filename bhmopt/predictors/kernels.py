@@ -26,6 +26,13 @@ def correlation(kernel: str, r2: Any, xp: Algebra = NUMBERS) -> Any:
     return (1 + s * (1 + s * (1 / 3))) * xp.exp(-s)
 
 
+def correlations_between(kernel: str, a: np.ndarray, b: np.ndarray, lengths: np.ndarray, xp: Algebra) -> Any:
+    """(sets, groups, a's points, b's points), for (groups or 1, points, inputs) and each row of `lengths`."""
+    gaps = xp.named("squared_gap", (a[:, :, None] - b[:, None]) ** 2)
+    r2 = xp.matmul(lengths**-2.0, gaps.reshape(-1, gaps.shape[-1]).T)
+    return correlation(kernel, r2.reshape(-1, *gaps.shape[:3]), xp)
+
+
 def decay(kernel: str, r2: np.ndarray, correlations: np.ndarray) -> np.ndarray:
     """−2 ∂correlation/∂r², given the correlations."""
     if kernel == "squared_exponential":

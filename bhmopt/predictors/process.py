@@ -11,7 +11,7 @@ from scipy.linalg.lapack import dtrtri
 
 from bhmopt.errors import LimitError
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.kernels import correlation, diagonal, squared_distances
+from bhmopt.predictors.kernels import correlation, correlations_between, diagonal, squared_distances
 from bhmopt.storage import stored
 
 MAX_ROWS = 4000  # one factorisation takes a second, and 128 MB
@@ -77,6 +77,20 @@ class Process:
                 chosen = part if members is None else members[part]
                 mean[part, points], variance[part, points] = self._formula(x[points], chosen, xp)
         return mean, variance, noise
+
+    def covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        """(members or 1, groups, points, points), for `x` of shape (groups, points, inputs)."""
+        lengths, variance, factor = (
+            of_members(array, members)
+            for array in (self.length_scales, self.variance, self._variance_factors)
+        )
+        rows = self.x if self.support is None else self.x[self.support]
+        k = xp.named("correlation", correlations_between(self.kernel, x, rows[None], lengths, xp))
+        whitened = xp.named("whitened", xp.matmul(k, factor[:, None]))
+        prior = correlations_between(self.kernel, x, x, lengths, xp) + JITTER * np.eye(x.shape[1])
+        return variance[:, None, None, None] * (prior - xp.matmul(whitened, whitened.mT))
 
     def with_low_rank(self) -> "Process":
         """This process, which must have one set of hyperparameters, with a variance of fewer terms.

@@ -1,5 +1,5 @@
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pytest
 import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
 from tests.mixtures import mixture
+from tests.predictors.glass_boxes.test_models import read
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +119,11 @@ def test_a_fine_grid_steers_like_the_online_frozen_controller():
     online = inputs(gp)
     coarse, fine = (abs(inputs(bo.ScenarioGrid(gp, points=n)) - online).max() for n in (4, 300))
     assert fine < 2e-3 < coarse / 10
+
+
+def test_threads_give_the_identical_table_of_an_equation_model():
+    hybrid = bo.HybridModel(read(), draws={"k": [0.7, 0.9]}, noise_variance=1e-4)
+    options = {"points": 95, "bounds": {"feed": (1, 3), "tau": (1, 4)}}
+    with ThreadPoolExecutor(3) as executor:
+        alone, shared = (bo.ScenarioGrid(hybrid, executor=each, **options) for each in (None, executor))
+    np.testing.assert_allclose(shared.mean, alone.mean, rtol=1e-8)

@@ -50,6 +50,10 @@ class Approximation:
         """Whether the block has a constant that is fitted at one point, so that it is exact there alone."""
         return self.is_joint or self.draws is not None
 
+    def prepared(self, normals: Normals) -> Normals:
+        """Only the outputs that the measure uses."""
+        return normals.marginal(self.measure.formula.arguments)
+
     def estimate(self, normals: Normals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         return self.smoothing.estimate(self.measure, normals, self.rule, leaves, unknowns)[0]
 
@@ -136,7 +140,25 @@ class Approximation:
         if not (self.low < self.high).any():
             self.target = point, exact, 1e-12
         elif self.measure.name != "probability" or 0 < exact < 1 or biases[self.smoothing] > 0.5:
-            self.target = point, exact, self.draws.step / 2
+            estimate = self._estimate(point, None, weights, self.rule)
+            size = self._scale(estimate.value, estimate.influence(), weights, survey=False)[0]
+            self.target = (
+                point,
+                exact + self.margin(*self._true_value(point, estimate, size)),
+                self.draws.step / 2,
+            )
+
+    def margin(self, value: float, scale: float) -> float:
+        """Half a tolerance, towards the side on which a limit on a staircase is broken by no further draw."""
+        if self.draws is None or not (self.low < self.high).any():
+            return 0.0
+        side = {"quantile": getattr(self.measure, "level", 0.5) - 0.5, "probability": 0.5 - value}
+        is_certain = self.measure.name == "probability" and value in (0, 1)
+        return (
+            0.0
+            if is_certain
+            else np.sign(side.get(self.measure.name, 0)) * self.measure.tolerance * scale / 2
+        )
 
     def _joint_rule(self, point: np.ndarray, rule: Rule) -> Rule:
         """The rule with the joint factor of this point."""
@@ -166,9 +188,7 @@ class Approximation:
     ) -> None:
         """Raise the resolution until it meets `tolerance`, or the rows times the nodes pass `budget`."""
         normals, leaves = self._normals(points, rows, weights), self._leaves(points)
-        rotation = steepest_rotation(
-            self.measure.function(leaves), normals.smoothed(self.smoothing.bandwidth)
-        )
+        rotation = steepest_rotation(self.measure.sliced(leaves), normals.smoothed(self.smoothing.bandwidth))
         self.rule = replace(self.rule, rotation=rotation)
         while self.rule.resolution < FINEST_RESOLUTION:
             coarse, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
@@ -188,7 +208,7 @@ class Approximation:
 
     def _normals(self, points: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
         x = points[:, : len(self.source.inputs)]
-        return self.source.normals(x, rows, weights).marginal(self.measure.formula.arguments)
+        return self.prepared(self.source.normals(x, rows, weights))
 
     def _leaves(self, points: np.ndarray) -> list[np.ndarray]:
         return list(points.T[len(self.source.inputs) :])

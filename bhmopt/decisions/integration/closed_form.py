@@ -12,6 +12,7 @@ from bhmopt.decisions.integration.piecewise import (
     Direction,
     Interval,
     NoClosedForm,
+    Partition,
     Piecewise,
     Quadratic,
     Region,
@@ -23,17 +24,22 @@ def normal_density(z: Any, xp: Algebra) -> Any:
     return xp.exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
 
 
-def closed_form_mean(function: Piecewise, normals: Normals) -> Any:
-    """E f for each member. Raises NoClosedForm for pieces that are bounded in correlated directions."""
+def require_closed_form(function: Piecewise, normals: Normals) -> Partition:
+    """The pieces that are not zero. Raises NoClosedForm for any that is bounded in correlated directions."""
     pieces = [
         (region, q)
         for region, q in itertools.chain(*function.partitions)
         if not (q.is_constant and is_zero(q.affine.offset))
     ]
-    # Everything is checked first, so that a refusal leaves no unused components on a block.
     for region, q in pieces:
         _require_integrable(region, q, normals)
-    integrator = _Integrator(normals)
+    return pieces
+
+
+def closed_form_mean(function: Piecewise, normals: Normals) -> Any:
+    """E f for each member."""
+    # Everything is checked first, so that a refusal leaves no unused components on a block.
+    pieces, integrator = require_closed_form(function, normals), _Integrator(normals)
     return plus(*(times(region.gate, integrator.piece(region, q)) for region, q in pieces))
 
 

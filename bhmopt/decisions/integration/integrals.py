@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from bhmopt.decisions.integration.closed_form import closed_form_mean, normal_density
+from bhmopt.decisions.integration.closed_form import closed_form_mean, normal_density, require_closed_form
 from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, independent_probability
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
@@ -53,6 +53,13 @@ class Integrals:
         names = self.normals.outputs
         outputs = {name: Piecewise.output(position, len(names)) for position, name in enumerate(names)}
         return Piecewise.of(function(outputs, PiecewiseAlgebra(self.xp)))
+
+    def has_closed_form(self, function: Function) -> bool:
+        try:
+            require_closed_form(self.pieces(function), self.normals)
+        except NoClosedForm:
+            return False
+        return True
 
     def mean(self, *terms: Function) -> Any:
         """E Σ terms. Those with no closed form share one Gauss–Hermite rule."""

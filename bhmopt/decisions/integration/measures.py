@@ -64,6 +64,10 @@ class Measure:
         """The real-valued function that the measure is about."""
         return _bind(self.formula, leaves)
 
+    def sliced(self, leaves: Sequence[Any]) -> Function:
+        """The function whose zero a rule's lines should cross."""
+        return self.function(leaves)
+
     def scaled_to(self, integrals: Integrals, leaves: Sequence[Any]) -> "Measure":
         """The same measure, with any constants that condition it fitted to these numeric points."""
         return self
@@ -123,9 +127,47 @@ class Expectation(Measure):
     name = "expectation"
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        return average_of(
-            integrals.normals, integrals.mean(*(_bind(term, leaves) for term in self.formula.terms()))
-        )
+        terms, excesses = [], []
+        for term, kink in self._terms:
+            if kink is None or integrals.has_closed_form(_bind(term, leaves)):
+                terms.append(_bind(term, leaves))
+            else:
+                weight, inside, rest = kink
+                terms.append(_bind(rest, leaves))
+                excesses.append(weight * integrals.excess(_bind(inside, leaves)))
+        return average_of(integrals.normals, plus(integrals.mean(*terms), *excesses))
+
+    def sliced(self, leaves: Sequence[Any]) -> Function:
+        return _bind(next((kink[1] for _, kink in self._terms if kink), self.formula), leaves)
+
+    @cached_property
+    def _terms(self) -> list[tuple[Formula, tuple[float, Formula, Formula] | None]]:
+        """A sparse grid converges slowly across a kink, so with several outputs that is split off."""
+        several = len(self.formula.arguments) > 1
+        pairs = zip(self.formula.terms(), self.formula.summands(), strict=True)
+        return [(term, _kink(self.formula, *summand) if several else None) for term, summand in pairs]
+
+
+def _kink(formula: Formula, coefficient: float, position: int) -> tuple[float, Formula, Formula] | None:
+    """w, g and h such that an absolute value, a maximum or a minimum is w · max(g, 0) + h."""
+    steps, (operation, *operands) = formula.steps, formula.steps[position]
+
+    def part(*added: Any) -> Formula:
+        return Formula((*steps, *added), {"": len(steps) + len(added) - 1}, formula.leaves).pruned()
+
+    def scaled(step: int, factor: float) -> Formula:
+        return part(("constant", factor), ("multiply", len(steps), step))
+
+    if operation == "abs":
+        return 2 * coefficient, scaled(operands[0], 1.0), scaled(operands[0], -coefficient)
+    if operation == "where" and steps[operands[0]][0] in ("less", "less_equal"):
+        low, high = steps[operands[0]][1:]
+        gap = part(("negative", low), ("add", high, len(steps)))
+        if operands[1:] == [high, low]:
+            return coefficient, gap, scaled(low, coefficient)
+        if operands[1:] == [low, high]:
+            return -coefficient, gap, scaled(high, coefficient)
+    return None
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,9 @@ class Selection(Approximation):
         error = abs(in_model - value) / scale
         slope_error = np.abs(self.weights @ _slopes(influence)[self.rows]).max(initial=0) / slope_scale
         settled = error <= self.measure.tolerance and slope_error <= 4 * self.measure.tolerance
+        settled &= self.margin(value, scale) * (in_model - value + 1e-4 * self.margin(value, scale)) >= 0
         noise = weights * influence[:, 0] * self.source.predictor.members_are_draws
+        noise = getattr(self.source.predictor, "by_draw", np.asarray)(noise)
         return Assessment(float(value), float(in_model), float(error), bool(settled), noise, float(scale))
 
     @_quietly
@@ -125,6 +127,7 @@ class Selection(Approximation):
         if self.is_local:
             before = self.assess()
             gap, self.last_gap = self.last_gap, before.whole_posterior - before.in_model
+            self.last_gap += self.margin(before.whole_posterior, before.scale)
             self._fit_to(point)
             if self.target and gap * self.last_gap < 0 and before.error < 25 * self.measure.tolerance:
                 # The last correction overshot, as it does where the stairs are steeper than their average.
@@ -235,7 +238,7 @@ class Selection(Approximation):
         )
         key = (
             self.measure.identity,
-            self.smoothing,
+            replace(self.smoothing, correction=0.0),
             rule.resolution,
             rule.joint_factor,
             *(array.tobytes() for array in arrays),

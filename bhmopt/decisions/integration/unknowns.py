@@ -39,6 +39,10 @@ class Variables:
         self._require("quantile_equation", np.concatenate([gap(score) + apart, apart]))
         return score
 
+    def fixed_point(self, label: str, function: Callable[[Any], Any], shape: tuple[int, ...]) -> None:
+        values = self._declare(label, int(np.prod(shape))).reshape(shape)
+        self._require(f"{label}_equation", (function(values) - values).ravel())
+
     def assign(self, values: Sequence[np.ndarray]) -> None:
         for variable, numbers in zip(self.variables, values, strict=True):
             assign(variable.values(), np.resize(np.nan_to_num(numbers), len(variable)))
@@ -83,3 +87,32 @@ class Numbers:
             step = np.where(trusted & (iteration < 8 or iteration % 2 == 1), secant, cautious)
             previous, previous_gap, score = score, current_gap, np.where(unsettled, step, score)
         return self.define("score", np.where(np.isfinite(current_gap), score, np.nan))
+
+    def fixed_point(self, label: str, function: Callable[[Any], Any], shape: tuple[int, ...]) -> None:
+        """Solve v = function(v) along the last axis by Broyden's method, and leave the last call at v.
+
+        It is NaN where there is no solution that the loop would settle on by itself.
+        """
+        values, axes = function(np.zeros(shape)), np.eye(shape[-1])
+        values = np.where(np.isfinite(values), values, 1.0)
+        gap = function(values) - values
+        sizes = np.abs(values) + np.nanmedian(np.abs(values + gap), axis=0) + 1e-300
+        moved = [function(values + 1e-6 * sizes * axis) - values - gap for axis in axes]
+        # Of −gap, in units of `sizes`.
+        jacobian = axes - np.nan_to_num(np.stack(moved, axis=-1) / (1e-6 * sizes[..., None]))
+        # A loop that closes at all takes about five steps.
+        for _ in range(30):
+            is_stable = np.linalg.det(jacobian) > 1e-9
+            step = np.linalg.solve(
+                np.where(is_stable[..., None, None], jacobian, axes), (gap / sizes)[..., None]
+            )
+            values = values + step[..., 0] * sizes
+            gap = function(values) - values
+            is_open = (np.abs(gap) > 1e-7 * sizes).any(axis=-1)
+            if not is_open.any():
+                break
+            change = (gap / sizes)[..., None] * step.mT / ((step**2).sum(axis=-2, keepdims=True) + 1e-300)
+            jacobian -= np.nan_to_num(change) * is_open[..., None, None]
+        if (is_open | ~is_stable).any():
+            function(values := np.where((is_open | ~is_stable)[..., None], np.nan, values))
+        self.define(label, values)

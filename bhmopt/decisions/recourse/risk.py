@@ -200,6 +200,9 @@ class RecourseRisk(Risk):
 
 def recourse_risks(program: Any, caller: str) -> list[RecourseRisk]:
     risks = [risk for risk in program.risks if isinstance(risk, RecourseRisk)]
+    for risk in program.risks:
+        if hasattr(risk, "quantity"):
+            raise ModelError(f"{caller} cannot split '{risk.expression.name}', which spans the scenarios.")
     if not risks:
         raise ModelError(
             f"{caller} needs a model with the expectation or CVaR of an UncertainBlock's recourse."

@@ -1,13 +1,14 @@
 """A second stage that responds to the outputs: a sub-block for each scenario, judged on a larger sample."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
+from pyomo.common.modeling import unique_component_name
 from pyomo.core.base.componentuid import ComponentUID
 
 from bhmopt.checks import whole_number
@@ -15,9 +16,9 @@ from bhmopt.decisions.recourse.points import Draw, MovingPoints, shape_features
 from bhmopt.decisions.recourse.stage_solver import Responses, StageSolver, build_stage, rule_outputs
 from bhmopt.decisions.risk import new_version, versions
 from bhmopt.decisions.source import current_values
-from bhmopt.decisions.tracing import require_matching_units
+from bhmopt.decisions.tracing import pure_formula, require_matching_units
 from bhmopt.display import Report
-from bhmopt.errors import LimitError
+from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import BlockAlgebra
 from bhmopt.expressions.algebra import assign, leaves_of
 from bhmopt.expressions.units import magnitude
@@ -41,6 +42,18 @@ class Trial:
     @property
     def failed(self) -> np.ndarray:
         return np.isnan(self.responses.losses)
+
+
+@dataclass(frozen=True)
+class StageQuantity:
+    """What `Recourse.quantity` returns. Each scenario has an Expression of this `name`, a pure number."""
+
+    recourse: "Recourse"
+    name: str
+    units: Any = field(compare=False)
+    #: If it is an inequality, the Expression is its margin.
+    is_condition: bool = False
+    is_cost: bool = False
 
 
 class Recourse(Report):
@@ -106,6 +119,28 @@ class Recourse(Report):
             self._solver, self._known, self._variables = StageSolver(self.scenarios[0], self.outputs), {}, []
         return self._solver
 
+    def quantity(self, function: Callable[[Any], Any]) -> StageQuantity:
+        """`function(block)` of a scenario with its best second stage, for any of the owner's risk measures.
+
+        It returns an expression of the rule's components or, for `probability`, an inequality.
+        """
+        role, bodies = "the function given to quantity", []
+        for scenario in self.scenarios:
+            try:
+                formula, units = pure_formula(function(scenario), {}, role)
+            except (AttributeError, TypeError) as error:
+                raise ModelError(f"{role.capitalize()} must take a scenario's block: {error}") from error
+            number = formula.margin(role=role) if formula.is_condition() else formula
+            bodies.append(number.evaluate({}, BlockAlgebra)[""])
+        name = unique_component_name(self.scenarios[0], f"quantity_{len(self.scenarios[0].component_map())}")
+        for scenario, body in zip(self.scenarios, bodies, strict=True):
+            scenario.add_component(name, pyo.Expression(expr=body))
+        return StageQuantity(self, name, units, formula.is_condition())
+
+    def cost(self) -> StageQuantity:
+        """What the rule returned, as a quantity."""
+        return replace(self.quantity(lambda block: self.sense * block.loss), units=self.units, is_cost=True)
+
     def table(self) -> pd.DataFrame:
         """A row for each scenario: its probability, its outputs, and what the rule returned."""
         rows = [
@@ -122,10 +157,7 @@ class Recourse(Report):
 
     def initialize(self) -> np.ndarray:
         """Put each scenario at the current inputs, with its best second stage. Returns the losses."""
-        solver = self.solver
-        self.points.initialize()
-        outputs = self._scenario_outputs()
-        responses = self._remembered("scenarios", outputs, lambda: solver.solve(outputs, self._start()))
+        solver, (outputs, responses) = self.solver, self.scenario_responses()
         if len(self._variables) != len(self.scenarios):
             paths = [ComponentUID(variable, context=self.scenarios[0]) for variable in solver.own]
             self._variables = [[path.find_component_on(s) for path in paths] for s in self.scenarios]
@@ -134,6 +166,13 @@ class Recourse(Report):
         ):
             assign([*own, *(scenario.output[name].y for name in self.outputs)], [*values, *y])
         return responses.losses
+
+    def scenario_responses(self) -> tuple[np.ndarray, Responses]:
+        """Each scenario's outputs at the current inputs, and its best second stage."""
+        solver = self.solver
+        self.points.initialize()
+        outputs = self._scenario_outputs()
+        return outputs, self._remembered("scenarios", outputs, lambda: solver.solve(outputs, self._start()))
 
     def trial(self) -> Trial:
         """Solve the second stage at every point of the sample, with the first stage where it is."""

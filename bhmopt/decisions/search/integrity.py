@@ -5,6 +5,7 @@ from typing import Any
 
 from pyomo.core.base.suffix import SuffixFinder
 
+from bhmopt.decisions.recourse.quantities import QuantityRisk
 from bhmopt.decisions.recourse.risk import RecourseRisk
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.search.program import StochasticProgram
@@ -48,8 +49,14 @@ def _feeds(program: StochasticProgram) -> Iterator[tuple[str, Any]]:
         block.require_unscaled()
         if block.risks:
             yield from ((block.name, entry) for entry in block.source.inputs)
+            for output in block.node.uses:
+                if output.model() is not block.model():
+                    raise ModelError(
+                        f"'{block.name}' uses an output of a block that was deleted or replaced. Declare "
+                        f"'{block.name}' again, and then whatever uses it."
+                    )
     for risk in program.risks:
-        if isinstance(risk, RecourseRisk):
+        if isinstance(risk, RecourseRisk | QuantityRisk):
             parts = risk.recourse.solver.first_stage
             # The compiled second stage sees through a measure, so its rows are searched as well.
             for row in risk.recourse.rows():
@@ -62,6 +69,11 @@ def _feeds(program: StochasticProgram) -> Iterator[tuple[str, Any]]:
 def _measures_in(expression: Any, user: str, program: StochasticProgram) -> list[Risk]:
     risks = []
     for leaf in leaves_of(expression):
+        if hasattr(leaf, "stream"):
+            raise ModelError(
+                f"'{user}' holds the uncertain output {leaf.doc!r}, which has no one value. Give it to "
+                "another block's inputs or to bo.UncertainBlock.of, and take a measure of that."
+            )
         if not isinstance(risk := getattr(leaf, "risk", None), Risk) or risk.is_hidden:
             continue
         if risk.expression.parent_block() is not risk.owner or risk.owner.parent_component() is None:

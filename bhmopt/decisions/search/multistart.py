@@ -1,6 +1,8 @@
 """Local solves of one program from several points, here or on an executor."""
 
+import math
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -39,6 +41,9 @@ class LocalSolution:
 class LocalSolver:
     program: StochasticProgram
     solver: Any
+    #: On the monotonic clock: when the last start may begin, and when the whole search must end.
+    last_start: float = math.inf
+    deadline: float = math.inf
     log: AttemptLog = field(default_factory=AttemptLog)
 
     def from_starts(self, starts: Mapping[str, State], executor: Executor | None) -> list[LocalSolution]:
@@ -53,17 +58,25 @@ class LocalSolver:
         next(iter(starts.values())).restore()
         slopes = ProbabilitySlopes(self.program)
         named = tqdm(starts.items(), desc="Starts", disable=None, leave=False, delay=2)
-        return [self._from_start(name, start, slopes) for name, start in named]
+        found: list[LocalSolution] = []
+        for name, start in named:
+            is_late = time.monotonic() > (self.last_start if any(s.optimal for s in found) else self.deadline)
+            if found and is_late:
+                break
+            found.append(self._from_start(name, start, slopes))
+        return found
 
     def again(self, solutions: Sequence[LocalSolution], name: str) -> list[LocalSolution]:
         found = self.from_starts({f"{name}, point {i}": s.state for i, s in enumerate(solutions, 1)}, None)
-        return [replace(new, starts=old.starts) for new, old in zip(found, solutions, strict=True)]
+        return [replace(new, starts=old.starts) for new, old in zip(found, solutions, strict=False)]
 
     def in_steps(self, start: State, spans: np.ndarray) -> LocalSolution:
         """Solve within a box that follows the decisions, so that none can leap to where a limit is flat."""
         program, width, failures = self.program, _FIRST_BOX, 0
         try:
             for step in range(1, _MOST_STEPS):
+                if step > 1 and time.monotonic() > self.deadline:
+                    break
                 start.restore()
                 centre = program.decision()
                 program.confine(centre, width * spans)

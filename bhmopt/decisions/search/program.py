@@ -12,6 +12,7 @@ from pyomo.common.collections import ComponentMap, ComponentSet
 from pyomo.repn import generate_standard_repn
 
 from bhmopt.decisions.block import UncertainBlockData
+from bhmopt.decisions.flowsheets.wiring import typical_inputs
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
@@ -53,9 +54,7 @@ class StochasticProgram:
         self.objective = objectives[0] if objectives else None
         self.sense = int(objectives[0].sense) if objectives else 1
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
-        # One block's measure can feed another block, but its own variables are no decisions.
-        self.decisions = [variable for variable in feeding if not _inside_uncertain_block(variable)]
-        self.decisions = list(ComponentSet([*self.decisions, *self._integers()]))
+        self.decisions = list(ComponentSet([*feeding, *self._integers()]))
 
     def _integers(self) -> list[Any]:
         """The integer variables in use. They are part of the design whether or not they feed a block."""
@@ -173,8 +172,8 @@ class StochasticProgram:
     def outside_data(self) -> pd.DataFrame:
         rows = []
         for block in self.blocks:
-            signature = block.source.predictor.signature
-            for name, value in zip(signature.inputs, current_values(block.source.inputs), strict=True):
+            signature = block.node.predictor.signature
+            for name, value in zip(signature.inputs, typical_inputs(block.node, block.source), strict=True):
                 low, high = signature.data_bounds.get(name, (-np.inf, np.inf))
                 if max(low - value, value - high) > 1e-6 * (high - low):
                     rows.append((block.name, name, value, low, high))

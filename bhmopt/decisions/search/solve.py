@@ -1,5 +1,6 @@
 """Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
 
+import time
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.checks import whole_number
+from bhmopt.checks import real_number, whole_number
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.integration.selection import Assessment
+from bhmopt.decisions.recourse.quantities import QuantityRisk
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver
 from bhmopt.decisions.search.nested import NestedSolver, promising_points, suits_nesting
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.solution import Solution
-from bhmopt.decisions.search.verification import require_followed, require_limits_hold
+from bhmopt.decisions.search.verification import require_followed, require_limits_hold, solver_value
 from bhmopt.decisions.source import current_point
 from bhmopt.errors import ModelError, SolveError
 from bhmopt.scenarios.quadrature import spread_points, stretched_points
@@ -52,6 +54,7 @@ def solve(
     starts: int | None = None,
     seed: int = 0,
     executor: Executor | None = None,
+    time_limit: float | None = None,
 ) -> Solution:
     """Find the best decision, load it into `model`, and say how far it can be trusted.
 
@@ -66,26 +69,38 @@ def solve(
             it stops at 8 if they all agree. With a large `bo.EquationModel` it is the best 3 of about 60.
         seed: Shifts the starting points.
         executor: Any `concurrent.futures.Executor`, to run the starts on. The result is the same.
+        time_limit: In seconds. No further start begins after half of it, and no refinement after all of it.
 
     Raises:
         SolveError: If no start gives a solution. The model's variables then keep their values.
     """
     if starts is not None:
         whole_number(starts, "starts", least=1)
+    began, allowed = (
+        time.monotonic(),
+        np.inf if time_limit is None else real_number(time_limit, "time_limit", least=0),
+    )
     program = StochasticProgram(model)
     limits = require_intact(program)
     before = program.state()
     try:
         ranges = program.ranges()
         points = _starting_points(program, ranges, starts, seed)
-        solver = _default_solver(program, points, ranges) if solver is None else available_solver(solver)
-        local, spans, first = LocalSolver(program, solver), np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+        solver = (
+            _default_solver(program, points, ranges, allowed) if solver is None else available_solver(solver)
+        )
+        local = LocalSolver(program, solver, began + allowed / 2, began + allowed)
+        spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
         if suits_nesting(program, solver):
             local = NestedSolver(**vars(local))
             points = points if starts else promising_points(program, points, ranges)
         states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
         attempts = local.from_starts(dict(states[:first]), executor)
-        if states[first:] and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]:
+        if (
+            states[first:]
+            and time.monotonic() < local.last_start
+            and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]
+        ):
             attempts += local.from_starts(dict(states[first:]), executor)
         optima = _refined(local, attempts, before, ranges)
         optima[0].attempt.state.restore()
@@ -118,7 +133,9 @@ def _starting_points(
     return [current_point(program.decisions, low, high), *(low + cube * (high - low))]
 
 
-def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges: np.ndarray) -> Any:
+def _default_solver(
+    program: StochasticProgram, points: list[np.ndarray], ranges: np.ndarray, seconds: float
+) -> Any:
     """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
     state, sizes = program.state(), []
     for point in points[:5]:
@@ -132,6 +149,8 @@ def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges
     scenarios = max((risk.scenarios for risk in program.risks), default=1)
     tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
     solver = Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
+    if seconds < np.inf:
+        solver.config.time_limit = max(seconds, 1e-3)
     solver.typical_sizes.update(zip(program.decisions, np.abs(ranges).max(axis=0).tolist(), strict=True))
     return solver
 
@@ -144,6 +163,11 @@ def _refined(
     others: list[_Optimum] = []
     known: list[State] = []
     for remaining in reversed(range(_ROUNDS)):
+        is_late = time.monotonic() > local.deadline
+        if is_late and not any(attempt.optimal for attempt in attempts):
+            raise SolveError(
+                "No start gave a solution within time_limit. Raise it, or start nearer the optimum."
+            )
         if program.risks and not any(attempt.optimal for attempt in attempts):
             # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
             attempts = local.again(attempts[:_REFINED_OPTIMA], "restart") + attempts[_REFINED_OPTIMA:]
@@ -164,8 +188,8 @@ def _refined(
         leaders[0].attempt.state.restore()
         require_followed(leaders[0].assessments)
         # A measure that is exact at one point alone is made so at the best optimum.
-        is_local = any(isinstance(risk, CompactRisk) and risk.selection.is_local for risk in program.risks)
-        if not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
+        is_local = any(risk.is_local for risk in program.risks)
+        if is_late or not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
             apart = [o for o in others if all(_differ(o.attempt, one.attempt, spans) for one in leaders)]
             return leaders + apart
         known = [leaders[0].attempt.state]
@@ -222,7 +246,11 @@ def _distinct(attempts: list[LocalSolution], spans: np.ndarray) -> list[LocalSol
 
 def _assessed(program: StochasticProgram, attempt: LocalSolution) -> _Optimum:
     attempt.state.restore()
+    quantities = [risk for risk in program.risks if isinstance(risk, QuantityRisk)]
+    seen = [solver_value(risk) for risk in quantities]
     assessments = {risk: risk.assess() for risk in program.risks}
+    for risk, value in zip(quantities, seen, strict=True):
+        risk.require_best_response(value, assessments[risk])
     # Assessing a second stage also makes the best of those scenarios that the solver had no reason to.
     attempt = replace(attempt, state=program.state())
     objective = program.objective_value({risk: found.whole_posterior for risk, found in assessments.items()})
@@ -247,8 +275,9 @@ def _require_accuracy(program: StochasticProgram, best: _Optimum) -> None:
     if inaccurate[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
         raise SolveError(
             f"'{risk.expression.name}' is still {inaccurate[risk].error:.2%} from its value on the whole "
-            "posterior after refinement. Its function may have jumps or kinks in several outputs at once or, "
-            "in the extensive form, an absolute value that the solver does not push down."
+            "posterior after refinement. It may have run out of time_limit. Or its function may have jumps "
+            "or kinks in several outputs at once or, in the extensive form, an absolute value that the "
+            "solver does not push down."
         )
 
 

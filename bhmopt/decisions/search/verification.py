@@ -1,9 +1,8 @@
 """After a solve: checks the point against the predictors themselves, and not the blocks' equations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import CompactRisk, Risk
@@ -11,19 +10,37 @@ from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values
 from bhmopt.errors import SolveError
 from bhmopt.expressions.algebra import is_number, leaves_of
-from bhmopt.solver.derivatives.expressions import compile_expressions
+from bhmopt.solver.pyomo_internals import operate
 
 #: A measure may be off by this share of its function's standard deviation: under 1% of a 0.1% risk.
 _OF_SPREAD = 2e-3
 
 
+def solver_value(risk: Risk) -> float:
+    """The pure number that the measure's expression has at the variables' values, or NaN."""
+    # `pyo.value` computes a shared part anew at each mention, and compiling takes a fifth of a small solve.
+    known: dict[int, Any] = {}
+    stack = [root := risk.expression / risk.factor]
+    while stack:
+        node = stack[-1]
+        if not node.is_expression_type():
+            known[id(stack.pop())] = math.nan if (value := node(exception=False)) is None else value
+        elif waiting := [part for part in node.args if id(part) not in known and not is_number(part)]:
+            stack += waiting
+        else:
+            try:
+                known[id(node)] = float(operate(node, [known.get(id(part), part) for part in node.args]))
+            except (ArithmeticError, TypeError, ValueError):
+                # It may lie in the branch of an `Expr_if` that is not taken.
+                known[id(node)] = math.nan
+            stack.pop()
+    return known[id(root)]
+
+
 def require_followed(assessments: Mapping[Risk, Assessment]) -> None:
     """The solver must have seen the values that the scenarios give at the blocks' inputs."""
-    risks = [risk for risk in assessments if isinstance(risk, CompactRisk)]
-    if not risks or not all(np.isfinite(current_values(risk.owner.source.inputs)).all() for risk in risks):
-        return
-    seen = compile_expressions([risk.expression / risk.factor for risk in risks])()
-    for risk, value in zip(risks, seen.tolist(), strict=True):
+    for risk in (risk for risk in assessments if isinstance(risk, CompactRisk)):
+        value = solver_value(risk)
         found = assessments[risk]
         # Wide enough for a solver's loosest tolerance, and for the block's own Φ.
         if abs(value - found.in_model) > 10 * risk.measure.tolerance * found.scale + 1e-4 * abs(value) + 1e-6:

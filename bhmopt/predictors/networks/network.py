@@ -142,6 +142,21 @@ class Network(Predictor):
         independent = Gaussians.independent(mean, variance, variance[:1, :1])
         return replace(independent, noise_covariance=self.noise.covariance(z, xp)[None])
 
+    def response_covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        hidden, last = self.hidden, self.last
+        if members is not None:
+            hidden, last = hidden.of_members(members), last.of_members(members)
+        z = xp.named("scaled_input", self.standardised(x.reshape(-1, x.shape[2]), xp))
+        features = hidden.features(z, hidden.activations(z, xp))
+        whitened = xp.named("whitened", xp.matmul(features[:, None], last.factor))
+        whitened = whitened.reshape(*whitened.shape[:2], *x.shape[:2], -1).swapaxes(1, 2)
+        # What the data cannot speak for is taken to err the same way at every point.
+        further = xp.named("further_std", xp.sqrt(self._further_variance(z, xp) + 1e-60))
+        further = further.reshape(-1, *x.shape[:2], len(self.outputs)).swapaxes(2, 3)
+        return xp.matmul(whitened, whitened.mT) + further[..., :, None] * further[..., None, :]
+
     def chunks(self, points: int) -> Iterator[slice]:
         # The widest array holds every member's units, not just its outputs.
         widest = max(self.last.mean[0].size, len(self.outputs) ** 2, *self.hidden.widths)

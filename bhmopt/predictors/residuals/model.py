@@ -13,7 +13,7 @@ from scipy.linalg.lapack import dpstrf
 
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.gaussians import Gaussians, mixture_moments
-from bhmopt.predictors.kernels import correlation
+from bhmopt.predictors.kernels import correlation, correlations_between
 from bhmopt.predictors.process import MAX_RANK, batches, check_terms, stacked
 from bhmopt.predictors.residuals.covariance import JITTER, Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.whitening import (
@@ -148,6 +148,46 @@ class ResidualModel:
         mean = xp.named("hybrid_mean", mean)
         gaussians = Gaussians(mean, covariance, self._noise(mean, sets[chosen], xp))
         return gaussians if self.sets is not None else _as_one(gaussians, xp)
+
+    def response_covariance(
+        self, x: np.ndarray, reference: np.ndarray | None, members: np.ndarray | None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        """As `Predictor.response_covariance`, with all points in one run. `reference` has a row for each."""
+        groups, points, _ = x.shape
+        if self.kernel is None:
+            return np.zeros((1, groups, len(self.rows), points, points))
+        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
+        used, position = np.unique(
+            sets if members is None or self.sets is None else sets[members], return_inverse=True
+        )
+        u = xp.named("scaled_input", (x - self.centre) / self.spans)
+        flat, parts = u.reshape(groups * points, -1), []
+
+        def products(features: np.ndarray) -> np.ndarray:
+            grouped = features.reshape(len(features), groups, points, -1)
+            return xp.matmul(grouped, grouped.mT)
+
+        for j, shape in enumerate(self._shapes(reference, slice(None), len(flat), xp)):
+            h, support, factor = self.hyperparameters[used, j], self.supports[j], self._factors[j]
+            k = self._covariances(j, h, flat, shape, xp)[0]
+            if self.sets is None:
+                means = xp.named("set_mean", xp.matmul(k, self._weights[j][:, :, None]))
+                gaps = (means - xp.sum(means, axis=0) / len(means)).astype(means.dtype)
+            if support is not None:
+                k = np.take_along_axis(k, support[used, None, :], axis=2)
+            prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
+            prior = prior * (
+                correlations_between(self.kernel, u, u, h.lengths, xp) + 2 * JITTER * np.eye(points)
+            )
+            prior = prior + h.mean_sd[:, None, None, None] ** 2
+            if h.run_share.any():
+                prior = prior + products(h.run_sds[:, None] * np.column_stack([np.ones(len(flat)), shape]))
+            own = prior - products(xp.named("whitened", xp.matmul(k, factor[used])))
+            parts.append(
+                own if self.sets is not None else xp.sum(own + products(gaps), axis=0)[None] / len(used)
+            )
+        covariance = np.stack(parts, axis=2)
+        return covariance if len(covariance) == 1 else covariance[position]
 
     def with_low_rank(self, probes: np.ndarray) -> "ResidualModel":
         """This model with as few terms in its covariance as keep it right at the scaled inputs `probes`.

@@ -1,5 +1,7 @@
 """Every measure, as the Pyomo expression that a solver sees, against sampling."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyomo.environ as pyo
 import pytest
@@ -178,3 +180,17 @@ def test_a_large_offset_costs_no_digits():
     assert value(block_on(single).u.expectation(lambda y: (y - 1e8) ** 2)) == pytest.approx(
         expected, rel=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: 2 * abs(a * b - 0.5),
+        lambda a, b: bo.maximum(a * b, 1),
+        lambda a, b: -bo.minimum(a * b, a),
+    ],
+)
+def test_a_kink_in_a_product_needs_no_fine_grid(function):
+    m = block_on(narrow := replace(TWO, offsets=TWO.offsets / 4 + 0.4, covariances=TWO.covariances / 30))
+    assert value(m.u.expectation(function)) == pytest.approx(sampled(narrow, function).mean(), rel=5e-3)
+    assert all(risk.selection.rule.resolution < 6 for risk in m.u.risks.values())

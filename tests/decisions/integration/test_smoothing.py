@@ -51,7 +51,7 @@ def test_a_chance_constraint_holds_on_the_draws(seed):
     else:
         m.safe = pyo.Constraint(expr=m.u.quantile(lambda y: side * y, level=0.95) <= limit)
     bo.solve(m, starts=3)
-    assert (side * values(m.t.value) > limit).mean() == pytest.approx(0.05, abs=1.1e-3)
+    assert 98 <= (side * values(m.t.value) > limit).sum() <= 100
 
 
 def test_a_second_stage_sees_no_output_that_cannot_happen():
@@ -79,4 +79,4 @@ def test_the_tail_of_an_equation_model_rests_on_every_draw():
     m.size = pyo.Objective(expr=m.tau)
     bo.solve(m, starts=1)
     # Half of a feed of 2 reacts when k · tau is 1.
-    assert (k * m.tau.value < 1).mean() == pytest.approx(0.001, abs=1.1e-4)
+    assert 9 <= (k * m.tau.value < 1).sum() <= 10

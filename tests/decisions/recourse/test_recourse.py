@@ -320,7 +320,7 @@ def test_a_bad_rule_is_named_and_leaves_nothing_behind(rule, options, message):
 def test_measures_that_a_second_stage_cannot_have_are_refused():
     m, other = newsvendor(demand()), block()
     for call, message in (
-        (lambda: m.u.quantile(m.sales, level=0.9), "expectation or cvar"),
+        (lambda: m.u.std(m.sales), "expectation or cvar"),
         (lambda: m.u.cvar(m.sales, level=0.9, tail="lower"), "bad tail"),
         (lambda: m.u.cvar(m.sales, level=0.9999), "too thin"),
         (lambda: other.u.expectation(m.sales), "belongs to"),

@@ -298,3 +298,14 @@ def test_threads_give_the_same_result_and_leave_the_process_alone():
     for solution in found:
         pd.testing.assert_frame_equal(solution.local_optima, expected, check_exact=True)
     assert process() == before
+
+
+def test_a_time_limit_ends_the_search_early():
+    m = least_miss_model(HYBRID)
+    with pytest.raises(bo.SolveError, match="time_limit"):
+        bo.solve(m, time_limit=0, solver=pyo.SolverFactory("bhmopt_ipopt", options={"max_iter": 0}))
+    assert m.v0.value is None
+    m = block_on(mixture())
+    m.miss = pyo.Objective(expr=m.u.expectation(lambda y: abs(y)))
+    assert bo.solve(m, time_limit=0, solver="bhmopt_ipopt").starts == 1
+    assert bo.solve(m, time_limit=600).starts == 8

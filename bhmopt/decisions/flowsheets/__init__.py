@@ -1,0 +1,1 @@
+"""Several uncertain units as one predictor: in series, in a recycle, or added up."""
