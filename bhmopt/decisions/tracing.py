@@ -12,7 +12,7 @@ import pyomo.environ as pyo
 from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import leaves_of
-from bhmopt.expressions.formula import call_by_name
+from bhmopt.expressions.formula import SOURCES, call_by_name
 from bhmopt.expressions.units import difference_unit, has_units, magnitude, pint_unit, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
 from bhmopt.solver.pyomo_internals import PyomoUnit
@@ -80,8 +80,14 @@ def _leaf_unit(leaf: Any, role: str) -> Any:
 def _result_unit(formula: Formula, outputs: Mapping[str, Any], role: str, *, strict: bool) -> Any:
     """Plain numbers, whose unit is None, take the units of what they are added to or compared with."""
     found: list[Any] = []
+    varies: list[bool] = []
     for operation, *operands in formula.steps:
         unit = None
+        if operation in SOURCES:
+            is_unit = operation == "leaf" and isinstance(formula.leaves[operands[0]], PyomoUnit)
+            varies.append(not is_unit and operation != "constant")
+        else:
+            varies.append(any(varies[i] for i in operands))
         if operation == "argument":
             unit = pint_unit(outputs[operands[0]]) if operands[0] in outputs else None
         elif operation == "leaf":
@@ -96,6 +102,9 @@ def _result_unit(formula: Formula, outputs: Mapping[str, Any], role: str, *, str
             elif operation in ("less", "less_equal", "equal"):
                 _common(own, role, strict)
             elif operation in ("multiply", "divide"):
+                # A ratio of kPa to bar would pass for a plain number. One of bare units is a mere factor.
+                if operation == "divide" and varies[-1] and not any(each.dimensionless for each in own):
+                    _common(own, role, strict=False)
                 unit = _product(
                     found[operands[0]], found[operands[1]], 1 if operation == "multiply" else -1, role
                 )

@@ -126,3 +126,12 @@ def test_a_fraction_that_was_converted_by_hand_is_not_converted_twice():
         index=[0, 1, 2],
     )
     assert [pyo.value(block.mean("y")) for block in m.u.values()] == pytest.approx([30] * 3)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("degC", "K"), ("kPa", "bar")])
+def test_a_ratio_of_two_units_is_refused(ours, theirs):
+    m = limited(ours, 50)
+    m.limit = pyo.Param(initialize=3, units=getattr(u, theirs), mutable=True)
+    m.safe = pyo.Constraint(expr=m.u.mean("y") / m.limit <= 1)
+    with pytest.raises(bo.ModelError, match="mixes"):
+        bo.solve(m, starts=1)

@@ -187,7 +187,7 @@ def test_a_large_offset_costs_no_digits():
     [
         lambda a, b: 2 * abs(a * b - 0.5),
         lambda a, b: bo.maximum(a * b, 1),
-        lambda a, b: -bo.minimum(a * b, a),
+        lambda a, b: -bo.minimum(a * b, 1 - a),
     ],
 )
 def test_a_kink_in_a_product_needs_no_fine_grid(function):
