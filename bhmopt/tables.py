@@ -134,6 +134,9 @@ def split_column(table: Any, given: Any, option: str, role: str) -> tuple[pd.Dat
     frame = _as_frame(table, role)
     if given is None:
         return frame, None
+    if isinstance(given, pd.Series) and isinstance(given.name, str) and given.equals(frame.get(given.name)):
+        # Run labels that stayed among the inputs would leave no new run to predict.
+        given = given.name if option == "runs" else given
     if isinstance(given, str):
         name, names = given.strip(), [_original_name(frame, label) for label in frame.columns]
         if name in names:

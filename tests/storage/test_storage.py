@@ -77,7 +77,7 @@ def test_version_1_files_still_load(kind):
 
 
 def test_every_predictor_class_is_covered(made):
-    own = {kind for kind in bo.Predictor.__subclasses__() if kind.__module__.startswith("bhmopt.")}
+    own = {kind for kind in storage.SCHEMA if issubclass(kind, bo.Predictor)}
     own.remove(Batch)  # its inputs are a profile, and it is saved in the tests of identification
     assert {type(predictor) for predictor in made.values()} == own
 

@@ -14,6 +14,7 @@ from bhmopt.learning.networks.ordering import OrderedRows
 from bhmopt.learning.networks.screening import screen, standardised, wild_errors
 from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS
 from bhmopt.predictors.networks.network import Network
+from bhmopt.predictors.networks.outliers import linked_with_codes, without_negative_codes
 from bhmopt.predictors.signature import Signature
 from bhmopt.tables import positive_outputs
 
@@ -32,12 +33,14 @@ def assemble(
     rng: np.random.Generator | None = None,
 ) -> Network:
     """`fit` the sound rows. With `rng`, some are reserved for conformal scores, and never seen by `fit`."""
-    options: dict[str, Any] = {"log_outputs": positive_outputs(positive, rows.y), "levels": rows.levels}
+    logged = positive_outputs(positive, without_negative_codes(rows.y))
+    options: dict[str, Any] = {"log_outputs": logged, "levels": rows.levels}
     signature = Signature.of(rows.x, list(rows.y), units=units, **options)
-    inputs, y = rows.x.to_numpy(), signature.linked(rows.y)
+    inputs, y = rows.x.to_numpy(), linked_with_codes(signature, rows.y)
     x = signature.with_indicators(inputs)
     _check_rows(*x.shape)
     wild, certain = screen(x, y, rows.sequential)
+    wild = _alone_in_run(wild, certain, rows.runs)
     z = standardised(x, ~wild)[0]
     reserved = np.zeros(len(x), dtype=bool) if rng is None else _reserved(z[~wild], rows, rng)
 
@@ -56,6 +59,7 @@ def assemble(
     found[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
     if not network.hidden.widths:
         found |= wild
+    found = _alone_in_run(found, certain, rows.runs)
     if _worth_refitting(wild[~reserved], found[~reserved], scores[~reserved]):
         wild = found
         network, scores, std = fitted(~wild & ~reserved)
@@ -85,6 +89,13 @@ def assemble(
         unexplored=unexplored_directions(network.standardised(inputs[used]), signature),
         notes=notes,
     )
+
+
+def _alone_in_run(wild: np.ndarray, certain: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """`wild` without the rows that make up most of their run, and so show that the run itself differs."""
+    unusual = np.bincount(runs, wild & ~certain)
+    differs = (unusual > 1) & (2 * unusual > np.bincount(runs, ~certain))
+    return wild & (certain | ~differs[runs])
 
 
 def _check_rows(rows: int, inputs: int) -> None:

@@ -15,7 +15,7 @@ from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
 from bhmopt.predictors.gaussians import Gaussians, Linearization
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, mixture_at
-from bhmopt.predictors.networks.outliers import is_code
+from bhmopt.predictors.networks.outliers import is_code, linked_with_codes
 from bhmopt.predictors.networks.update import RecentRows, updated, wild_after_change
 from bhmopt.predictors.signature import Signature
 from bhmopt.solver.threads import paused_gc
@@ -203,7 +203,7 @@ class Network(Predictor):
         if self.last.factor.shape[-1] == 0:
             raise ModelError("These are draws of a network's weights. Update the network, then draw again.")
         X, Y = paired_tables(X, Y, inputs=self.inputs, outputs=self.outputs, levels=self.signature.levels)
-        y, (mean, std) = self.signature.linked(Y), self.linked_moments(X.to_numpy())
+        y, (mean, std) = linked_with_codes(self.signature, Y), self.linked_moments(X.to_numpy())
         rows = RecentRows(X.to_numpy(), y, (y - mean) / std, np.ones(len(y), dtype=bool), X.index)
         rows = rows.after(self.recent)
         z = self.standardised(rows.x)

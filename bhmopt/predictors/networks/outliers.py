@@ -1,7 +1,10 @@
 """Telling a wild value from a response that really changes: its neighbours do not share its error."""
 
 import numpy as np
+import pandas as pd
 from scipy.spatial import KDTree
+
+from bhmopt.predictors.signature import Signature
 
 #: What loggers and historians write when they have no reading, with either sign.
 _CODES = (999.0, 999.25, 999.9, 999.99, 9999.0, 9999.9, 99999.0, 999999.0)
@@ -13,6 +16,16 @@ _TIMES_LARGER = 3.5
 
 def is_code(values: np.ndarray) -> np.ndarray:
     return np.isin(np.abs(values), _CODES)
+
+
+def without_negative_codes(Y: pd.DataFrame) -> pd.DataFrame:
+    return Y.mask((Y < 0) & is_code(Y.to_numpy()))
+
+
+def linked_with_codes(signature: Signature, Y: pd.DataFrame) -> np.ndarray:
+    """`Y` on the scale that is fitted. A negative code has no logarithm, so it stays, to be found wild."""
+    readings = without_negative_codes(Y)
+    return np.where(readings.isna(), Y, signature.linked(readings))
 
 
 def unshared(size: np.ndarray, doubtful: np.ndarray, z: np.ndarray, sequential: bool) -> np.ndarray:

@@ -95,3 +95,26 @@ def test_a_change_is_followed_through_wild_rows(ensemble, curved_data):
     network = ensemble.update(X, Y.assign(bent=Y.bent.mask(rows == 5, -999) + 2.0 * (rows == 25)))
     assert network.suspect_rows == list(range(5, 200, 20))
     assert (error(network, *fresh) < 1.1 * error(ensemble.update(X, Y), *fresh)).all()
+
+
+def batches(seed=0):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"s": rng.uniform(0, 4, 40), "batch": np.repeat(list("ABCD"), 10)})
+    return X, pd.DataFrame({"y": np.exp(0.2 * X.s + rng.normal(0, 0.01, 40))})
+
+
+def test_a_code_in_a_positive_output_is_named_in_a_fit_and_in_an_update():
+    X, Y = batches()
+    line = bo.fit_affine(X[["s"]], Y.mask(Y.index.to_series() == 7, -999), positive=True)
+    assert line.suspect_rows == [7]
+    later = line.update(pd.DataFrame({"s": 2.0}, ["new"]), pd.DataFrame({"y": -999.0}, ["new"]))
+    assert "new" in later.suspect_rows
+    assert later.predict({"s": 2}).mean.y[0] == pytest.approx(np.exp(0.4), rel=0.01)
+
+
+def test_a_short_run_that_differs_is_a_difference_between_runs():
+    X, Y = batches()
+    X.loc[40], X.loc[41], Y.loc[40], Y.loc[41] = (1, "E"), (3, "E"), 0.7 * np.exp(0.2), 0.7 * np.exp(0.6)
+    line = bo.fit_affine(X, Y, runs=X["batch"])
+    assert (line.inputs, line.suspect_rows) == (("s",), [])
+    assert line.predict({"s": 2}).std.y[0] > 0.1
