@@ -30,6 +30,8 @@ SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
 SIZE = 0.7, 1.5
 # Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.
 _GROWTH, _DRIFT = (-3.0, 3.5), (-8.0, 4.0)
+# An instrument that reads over two decades is likely to have a relative error, and over one hardly more so.
+_WIDE_RANGE = 7.0
 # Drift goes with time. It looks like a function of the inputs only along a sweep, and is likelier there.
 _SWEEP = 7.0
 #: The median size of a parameter's variation, over that which would explain all of s₀. With a few runs, their
@@ -89,6 +91,9 @@ class HyperPrior:
                 scale, table[NOISE] = max(scale, noise), (math.log(noise) if noise else _OFF, 0)
             elif not data[j].logarithmic:
                 table[GROWTH] = _GROWTH
+                if (data[j].y > 0).all():
+                    decades = np.log10(data[j].y.max() / data[j].y.min())
+                    table[GROWTH, 0] += _WIDE_RANGE * np.clip(decades - 1, 0, 1)
             if terms.correlated:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.

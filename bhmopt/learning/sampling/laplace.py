@@ -23,9 +23,10 @@ from bhmopt.predictors.hybrid import Diagnostics
 _ATTEMPTS = ((False, 0.2), (True, 0.05), (False, 0.03))
 _PILOT = 500
 # Newton's method converges quadratically, so a draw that needs more has no solution.
-_NEWTON_STEPS = 15
-# The parameter sets that such draws stand for are left out, so they must be rare.
-_MOST_UNSOLVED = 0.05
+_NEWTON_STEPS = 20
+# Such a draw asks for residuals that no parameters give, and has no weight. Parameter sets are missed only
+# where the map folds, which shows in Pareto k. With more than this share, the proposal is simply wrong.
+_MOST_UNSOLVED = 0.3
 # Chains in each group and their number, then the transitions between checks and the most checks.
 _GROUP, _GROUPS, _LENGTH, _ROUNDS = 24, 4, 20, 25
 _MOST_DIVERGENT = 0.01  # fewer move no quantile that is reported

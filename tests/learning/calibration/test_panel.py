@@ -16,7 +16,7 @@ def assert_holds(sizes):
     assert table.loc["all", "holds"] >= 0.88
     # No prior foresees a regime that the data never entered.
     assert table["beyond"].drop("regime change").min() >= 0.75
-    assert scores["beyond"].drop("regime change").quantile(0.1) >= 0.6
+    assert scores["beyond"].drop("regime change", level="problem").quantile(0.1) >= 0.6
     assert panel.summary(scores.loc[list(HELD_OUT)], "problem").loc["all", "beyond"] >= 0.88
 
 
@@ -67,6 +67,6 @@ def test_a_gp_alone_holds_beyond_the_data():
     def fit(case, X, Y):
         return bo.fit_gp(X, Y, input_bounds=case.bounds)
 
-    scores = panel.study(PANEL, {5: 8, 20: 4, 60: 4}, 1000, fit).drop("regime change")
+    scores = panel.study(PANEL, {5: 8, 20: 4, 60: 4}, 1000, fit).drop("regime change", level="problem")
     assert scores[["inside", "beyond"]].mean().min() >= 0.88
     assert scores[["inside", "beyond"]].quantile(0.1).min() >= 0.65
