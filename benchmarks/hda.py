@@ -44,7 +44,7 @@ def processor_time() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=4, help=f"bootstrap samples timed, of {SAMPLES}")
+    parser.add_argument("--samples", type=int, default=2, help=f"bootstrap samples timed, of {SAMPLES}")
     parser.add_argument("--seed", type=int, default=0, help="of the data")
     arguments = parser.parse_args()
     logging.getLogger("idaes").setLevel(logging.ERROR)
