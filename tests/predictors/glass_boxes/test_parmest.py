@@ -82,7 +82,7 @@ def semibatch():
         (reaction_kinetics, ["x1", "x2"], ["y"], {"k[1]": (100, 3000), "k[2]": (500, 2000)}),
         pytest.param(
             semibatch,
-            ["Tc[0]", "Tc[10800.0]", "Fa[0]", "Fa[10800.0]", "time"],
+            ["Tc[0.0]", "Tc[10800.0]", "Fa[0.0]", "Fa[10800.0]", "time"],
             ["Ca", "Cb", "Cc", "Tr"],
             {"k1": (2, 100), "k2": (2, 150), "E1": (25000, 40000), "E2": (35000, 50000)},
             marks=pytest.mark.study,
@@ -94,8 +94,10 @@ def test_the_best_fit_is_parmests(make, inputs, outputs, priors):
     box, X, Y = from_parmest(experiments)
     assert (list(X), list(Y), list(box.parameters)) == (inputs, outputs, list(priors))
     best = bo.calibrate(box, X, Y, priors=priors, discrepancy=False, draws=200).report().best_fit
+    # The semibatch model has that sum of squares as its own objective, and parmest then refuses another.
+    objective = None if make is semibatch else "SSE"
     with bo.use_as_ipopt():
-        theta = parmest.Estimator(experiments, obj_function="SSE").theta_est()[1]
+        theta = parmest.Estimator(experiments, obj_function=objective).theta_est()[1]
     # Ipopt's barrier keeps parmest a little short of a flat optimum.
     assert best.to_dict() == pytest.approx(dict(theta), rel=1e-3)
     own, theirs = (np.square(box.solve(X, fit) - Y).sum(axis=None) for fit in (best, theta))

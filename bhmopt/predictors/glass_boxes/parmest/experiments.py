@@ -120,10 +120,11 @@ def _used(equations: Equations) -> set[str]:
 def _groups(settings: pd.DataFrame, first: LabelledModel, used: set[str]) -> dict[str, list[str]]:
     """Entries of one component that agree in every experiment, as a held control does, are one input."""
     groups: dict[tuple[int, bytes], list[Any]] = {}
-    for name in settings.columns[settings.columns.isin(used)]:
+    for name in settings:
         component = first.settings[name][0]
         key = id(component.parent_component()), settings[name].to_numpy().tobytes()
         groups.setdefault(key, []).append(component)
+    groups = {key: members for key, members in groups.items() if any(each.name in used for each in members)}
     named = {}
     for members in groups.values():
         if all(isinstance(each.index(), int | float) for each in members):
