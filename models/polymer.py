@@ -61,11 +61,11 @@ def rates(mW, mA, mP, TR, TS, TM, TEK, TAWT, F, TMin, TEKin, dH, k0, exp=pyo.exp
 
 
 def start(dH=NOMINAL["dH"]):
-    """The source's start. With a larger `dH` it holds less monomer, so that Tad starts within its limit."""
-    state = {"mW": 10_000.0, "mA": 853.0 * min(1, NOMINAL["dH"] / dH), "mP": 26.5}
+    """The source's start. With a larger `dH` it is half a kelvin cooler, so that Tad is within its limit."""
+    state, warm = {"mW": 10_000.0, "mA": 853.0, "mP": 26.5}, 363.15 - 0.5 * (dH > NOMINAL["dH"])
     rise = dH * state["mA"] / (5 * sum(state.values()))
-    temperatures = dict.fromkeys(["TR", "TS", "TM"], 363.15) | dict.fromkeys(["TEK", "TAWT"], 308.15)
-    return state | temperatures | {"fed": 300.0, "Tad": 363.15 + rise}
+    temperatures = dict.fromkeys(["TR", "TS", "TM"], warm) | dict.fromkeys(["TEK", "TAWT"], 308.15)
+    return state | temperatures | {"fed": 300.0, "Tad": warm + rise}
 
 
 @functools.cache
@@ -110,7 +110,7 @@ def batch(mpc, dH=1.0, k0=1.0):
     """One batch on a plant whose parameters are these multiples of the nominal ones, judged by `STATES`."""
     true = {"dH": dH * NOMINAL["dH"], "k0": k0 * NOMINAL["k0"]}
     run = bo.simulate(
-        mpc, functools.partial(plant, **true), start(true["dH"]), steps=400, until=lambda mP: mP >= BATCH
+        mpc, functools.partial(plant, **true), start(true["dH"]), steps=300, until=lambda mP: mP >= BATCH
     )
     low, high = np.array(list(STATES.values()), dtype=float).T
     return {
@@ -130,7 +130,6 @@ def main():
     controllers = {
         "nine scenarios": controller(SCENARIOS),
         "one tightened scenario": controller(back_off=(1.5, 3.0)),
-        "the hottest scenario alone": controller(SCENARIOS.iloc[[4]]),
     }
     rows = {(name, *plant): batch(mpc, *plant) for name, mpc in controllers.items() for plant in PLANTS}
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["controller", "dH ×", "k0 ×"])

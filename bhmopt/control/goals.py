@@ -1,6 +1,6 @@
 """What the controller is asked for: costs to keep low and limits to hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from bhmopt.solver.dynamics.model import ModelFunction
 from bhmopt.tables import listing
 
 Function = Callable[..., Any] | None
+_PROBES = 100  # enough to meet each combination of two or three limits
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ class Goals:
         terminal_cost: Function,
         constraints: Function,
         terminal_constraints: Function,
+        never_negative: Collection[str],
     ) -> "Goals":
+        """The states that are `never_negative` need no limit of zero."""
         if stage_cost is None and terminal_cost is None:
             raise ModelError("The controller needs a stage_cost, a terminal_cost or both.")
-        limits = list(_state_limits(system, range(1, horizon + 1)))
+        limits = list(_state_limits(system, range(1, horizon + 1), never_negative))
         path, final = (
             [] if function is None else list(_conditions(_trace(system, function, role), role))
             for function, role in (
@@ -138,6 +141,32 @@ class Goals:
         return _compiled(self.system, [side.formula for side in self.sides])
 
 
+def never_negative(system: System) -> set[str]:
+    """The states with a lower limit of 0 that the physics cannot cross, such as a reactant's concentration.
+
+    A margin on such a limit would only fight the estimate's own uncertainty. A tank that a pump can empty
+    is not among them.
+    """
+    size, stop, rng = len(system.states), system.input_columns.stop, np.random.default_rng(0)
+    lower, upper = system.bounds(system.states | system.inputs, system.defaults)
+    if not len(candidates := np.flatnonzero(lower[:size] == 0)):
+        return set()
+    # Each state and input is at its typical value or at either limit, where a missing limit is far away.
+    typical, far = system.typical, 10 * (np.abs(system.typical[:stop]) + 1)
+    levels = np.array(
+        [typical[:stop], *np.where(np.isfinite([lower, upper]), [lower, upper], typical[:stop] + [-far, far])]
+    )
+    values = np.tile(typical, (len(candidates), _PROBES, 1))
+    values[..., :stop] = levels[rng.integers(3, size=(_PROBES, stop)), np.arange(stop)]
+    own = np.arange(len(candidates)), slice(None), candidates
+    values[own] = 0.0
+    with np.errstate(all="ignore"):
+        rates = system.compiled.rates(values.reshape(-1, len(typical))).reshape(
+            len(candidates), _PROBES, size
+        )[own]
+    return {system.names[k] for k in candidates[(rates >= 0).any(axis=1) & ~(rates < 0).any(axis=1)]}
+
+
 def _compiled(system: System, formulas: list[Formula]) -> ModelFunction:
     parts = [positional(guarded(formula), system.algebraic, system.names) for formula in formulas]
 
@@ -181,7 +210,7 @@ def _cost(system: System, function: Function, role: str) -> Formula:
     return formula
 
 
-def _state_limits(system: System, stages: range) -> Iterator[Limit]:
+def _state_limits(system: System, stages: range, never_negative: Collection[str]) -> Iterator[Limit]:
     def side(state: str, bound: Bound, sign: int) -> Formula:
         def excess(**values: Any) -> Any:
             return sign * (values[state] - (values[bound] if isinstance(bound, str) else bound))
@@ -189,7 +218,7 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
         return Formula.trace(excess, [state, bound] if isinstance(bound, str) else [state])
 
     for state, (lower, upper) in system.states.items():
-        bounds = {"lower": (lower, -1), "upper": (upper, 1)}
+        bounds = {"lower": (None if state in never_negative else lower, -1), "upper": (upper, 1)}
         if sides := {key: side(state, *bound) for key, bound in bounds.items() if bound[0] is not None}:
             yield Limit(state, sides, stages)
 

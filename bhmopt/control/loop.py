@@ -139,7 +139,10 @@ class ControlLoop:
                 fresh, kept = estimator.correct(estimator.start(), readings, values), estimator.biases
                 fresh.mean[kept] = belief.mean[kept]
                 belief = fresh
-            memory = replace(memory, belief=belief)
+            record = memory.record
+            if not memory.belief.started:
+                record = np.hstack([np.tile(belief.state, (len(record), 1)), record[:, belief.states :]])
+            memory = replace(memory, belief=belief, record=record)
         if tracker.tuning.update_every:
             memory = self._sampled(memory, readings, schedule[0])
         tracker.belief = memory.belief

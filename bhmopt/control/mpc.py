@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 
 from bhmopt.checks import real_number, whole_number
 from bhmopt.control.actuators import checked_fallback
-from bhmopt.control.goals import Function, Goals
+from bhmopt.control.goals import Function, Goals, never_negative
 from bhmopt.control.loop import ControlLoop
 from bhmopt.control.options import TREATMENT_OPTIONS, choose_treatment, move_penalties, with_scenario_means
 from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
@@ -98,6 +99,7 @@ class ScenarioTreeMPC(Report):
         plain, learned = (system.system, system.noise) if isinstance(system, HybridSystem) else (system, None)
         if not isinstance(plain, System):
             raise ModelError(f"system must be a bo.System or a bo.HybridSystem, not {type(system).__name__}.")
+        physics = system.physics if isinstance(system, HybridSystem) else plain
         self.system = system = with_scenario_means(plain.with_parameters(parameters), mismatch)
         horizon = whole_number(horizon, "horizon", least=1)
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
@@ -117,7 +119,14 @@ class ScenarioTreeMPC(Report):
             raise ModelError("time_limit must be positive.")
         chosen, self.risk = choose_treatment(system, learned, mismatch, treatment, options)
         self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
-        goals = Goals.trace(system, horizon, stage_cost, terminal_cost, constraints, terminal_constraints)
+        # Whatever a table, a predictor or stated noise adds to a state can take it anywhere.
+        pushed = chosen.points.any(axis=0) | (
+            chosen.tracker.matrix.any(axis=1) & isinstance(mismatch, Predictor)
+        )
+        natural = never_negative(physics) if chosen.adaptive else set()
+        natural -= {*compress(system.states, pushed), *dict(process_noise or {})}
+        costs = stage_cost, terminal_cost
+        goals = Goals.trace(system, horizon, *costs, constraints, terminal_constraints, natural)
         safe = None if fallback is None else checked_fallback(system, fallback)
         self._planner = Planner(goals, self.tree, chosen, solver, move_penalties(system, move_penalty))
         self._loop = ControlLoop(

@@ -232,3 +232,18 @@ def test_a_learned_system_needs_nothing_else():
     assert run["ok"][5:].all()
     assert 0.3 < run["c"].max() <= 0.8
     assert mpc.plan["c"][1:4].std() > 0
+
+
+@pytest.mark.parametrize(("pump", "ok"), [(0.0, True), (0.001, False)])
+def test_a_limit_of_zero_needs_a_margin_only_if_the_physics_can_cross_it(pump, ok):
+    system = bo.System(
+        lambda A, B, u: {"A": 0.8 * A + u, "B": B + 0.01 * A - pump},
+        states=dict.fromkeys("AB", (0, None)),
+        inputs={"u": (0, 1)},
+        measurements=["A"],
+        dt=1,
+    )
+    mpc = bo.ScenarioTreeMPC(system, horizon=4, stage_cost=lambda A: (A - 1) ** 2, sensor_noise={"A": 0.01})
+    mpc.reset(state={"B": 0})
+    step = mpc.step({"A": 0})
+    assert (step.ok, step.inputs["u"]) == (ok, pytest.approx(1, abs=0.02))

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.control.planning.growth import Growth, deviations, leading_weights
+from bhmopt.control.planning.growth import Growth, PredictorErrors, deviations, leading_weights
 from bhmopt.control.planning.optimizer import Optimizer
 from bhmopt.control.planning.survey import Survey
 from bhmopt.control.planning.treatments import Line, Tightened
 from bhmopt.control.tracking import Tracker
 from bhmopt.errors import LimitError, SolveError
-from bhmopt.predictors.gaussians import mixture_moments
+from bhmopt.predictors.gaussians import Linearization, mixture_moments
 from bhmopt.scenarios.branches import Branches
 from bhmopt.scenarios.grid import ScenarioGrid
 
@@ -68,7 +68,35 @@ class Linearized(Learned):
     """mismatch[n] = μ(z̄) + J(z̄)(z − z̄) + bias + its branch's offset, with z̄ from the parent in the last plan.
 
     The plan is solved again until the predictor agrees with that line along it.
+
+    Away from its data a network's variance has no bound. A plan that chases such margins goes further away,
+    and ends up swinging between the inputs' limits. So if they cannot be met, it retreats to the variance
+    within the data: for the later steps, and then for the first, which leaves the step unsettled.
     """
+
+    def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        level = self._level
+        for self._first_capped in (self.block.tree.decisions, 1, 0):
+            self._level = level
+            settled = super().solve(optimizer, guess, past, scales)
+            if not (self._may_retreat and optimizer.violations(self.labels)):
+                break
+        return settled and not self._root_capped
+
+    def _capped(self, errors: PredictorErrors, model: Linearization) -> PredictorErrors:
+        own, noise = (
+            np.diagonal(part, axis1=1, axis2=2) for part in (errors.lasting, model.noise_covariance)
+        )
+        far, first = (
+            (own > noise) & (noise > 0) & (not self.tracker.predictor.members_are_draws),
+            self._first_capped,
+        )
+        self._may_retreat, self._root_capped = bool(far[:first].any()), first == 0 and bool(far[0].any())
+        far[:first] = False
+        if not far.any():
+            return errors
+        factors = np.sqrt(np.divide(noise, own, out=np.ones(own.shape), where=far))
+        return errors._replace(lasting=errors.lasting * factors[:, None] * factors[:, :, None])
 
     def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
         block = self.block
@@ -86,7 +114,7 @@ class Linearized(Learned):
         model = tracker.predictor.linearize(x)
         if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
             raise SolveError("The predictor has no finite value along the plan.")
-        errors, multipliers = tracker.errors(model), tracker.multipliers(model)
+        errors, multipliers = self._capped(tracker.errors(model), model), tracker.multipliers(model)
         branches = np.zeros((len(x), self.block.tree.horizon, 1, len(scales.states)))
         if len(fractions) > 1:
             # A calibrated model's branches are its posterior's. Its noise is left to the margins.

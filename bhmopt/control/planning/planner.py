@@ -145,6 +145,7 @@ class Planner:
         if not self.shared and (finer := system.refined(rows, scales)) is not system:
             attempts, deadline = self.optimizer.attempts, self.optimizer.deadline
             self._build(finer)
+            self.treatment.tracker.estimator.system = finer
             self.optimizer.attempts, self.optimizer.deadline = attempts, deadline
         if (error := self.block.system.step_error(rows, scales)) > 0.01:
             warnings.warn(

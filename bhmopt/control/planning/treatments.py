@@ -118,6 +118,8 @@ class Tightened(Fixed):
     """
 
     adaptive = True
+    #: Whether a plan that breaks the limits will be made again with less uncertainty.
+    _may_retreat = False
 
     def __init__(self, tracker: Tracker, scenarios: FixedScenarios | None, branches: Branches) -> None:
         super().__init__(tracker, scenarios)
@@ -154,7 +156,9 @@ class Tightened(Fixed):
                 # The block still holds a plan for this state, which is better than one for the last.
                 return False
             first_step, later_steps = self._holds(used, line)
-            if first_step and (later_steps or optimizer.violations(self.labels)):
+            if first_step and later_steps:
+                break
+            if (first_step or self._may_retreat) and optimizer.violations(self.labels):
                 break
         return first_step
 

@@ -245,3 +245,21 @@ def test_a_distance_can_reach_zero(unit):
     )
     assert run["ok"].all()
     assert run[["x", "y"]][4:].to_numpy() / unit == pytest.approx(np.tile([3, 1], (5, 1)), abs=1e-3)
+
+
+@pytest.mark.parametrize("goal", [0.0, 0.5])
+def test_margins_that_explode_beyond_a_narrow_log_do_not_shake_the_plant(goal):
+    def plant(state, inputs, rng):
+        return {"x": 1.1 * state["x"] + 0.5 * inputs["u"] + rng.normal(0, 0.05)}
+
+    system = bo.System(
+        lambda x, u: {"x": 1.05 * x + 0.6 * u}, states={"x": (-1, 1)}, inputs={"u": (-2, 2)}, dt=1
+    )
+    rng, rows = np.random.default_rng(0), [{"x": 0.0, "u": 0.0}]
+    for _ in range(500):
+        x = plant(rows[-1], rows[-1], rng)["x"]
+        rows.append({"x": x, "u": rng.normal(-x, 0.03)})
+    error = bo.fit_affine(*system.mismatch(pd.DataFrame(rows)))
+    mpc = bo.ScenarioTreeMPC(system, error, horizon=8, stage_cost=lambda x: (x - goal) ** 2)
+    run = bo.simulate(mpc, plant, {"x": 0.0}, steps=12)
+    assert run["x"][4:].to_numpy() == pytest.approx(goal, abs=0.25)
