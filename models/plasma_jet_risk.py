@@ -1,7 +1,7 @@
 """How safe the jet's controllers are: sensor noise, random starts, a shaking hand, and a step of the gap.
 
 Each study sets the tree against two cheap rivals: the same controller on an affine refit, and one scenario
-with tightened limits. All of them take about 25 minutes on one core.
+with tightened limits.
 
     python models/plasma_jet_risk.py [--runs 100] [--workers 1] [default filter starts jitter step]
 """

@@ -80,10 +80,13 @@ def plant(state, inputs, dH=NOMINAL["dH"], k0=NOMINAL["k0"]):
     return dict(zip(STATES, end["xf"].nonzeros(), strict=True))
 
 
-def controller(scenarios=None, *, back_off=(0.02, 0.02), **options):
-    """`back_off` tightens the limits of TR and Tad. The default covers the error of the collocation."""
+def controller(scenarios=None, *, back_off=(0.1, 0.02, 0.02), **options):
+    """`back_off` tightens TR from below, and TR and Tad from above.
+
+    The default covers the error of the collocation, and a slow plant that cools a little more than planned.
+    """
     low, high = STATES["TR"]
-    tight = {"TR": (low + back_off[0], high - back_off[0]), "Tad": (None, STATES["Tad"][1] - back_off[1])}
+    tight = {"TR": (low + back_off[0], high - back_off[1]), "Tad": (None, STATES["Tad"][1] - back_off[2])}
     tight["fed"] = (0, STATES["fed"][1] - 0.01)
     system = bo.System(
         rates,
@@ -129,7 +132,7 @@ PLANTS = [(1.0, 1.0), *product([1.3, 0.7], repeat=2)]
 def main():
     controllers = {
         "nine scenarios": controller(SCENARIOS),
-        "one tightened scenario": controller(back_off=(1.5, 3.0)),
+        "one tightened scenario": controller(back_off=(1.5, 1.5, 3.0)),
     }
     rows = {(name, *plant): batch(mpc, *plant) for name, mpc in controllers.items() for plant in PLANTS}
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["controller", "dH ×", "k0 ×"])

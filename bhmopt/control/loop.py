@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -261,7 +262,7 @@ class ControlLoop:
             **details,
         )
 
-    @property
+    @cached_property
     def _internal(self) -> tuple[str, ...]:
         """The parameters that a learned system uses for its own terms."""
         return (*self.tracker.estimated, *self.system.held.results)

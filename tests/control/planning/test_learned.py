@@ -150,7 +150,7 @@ def test_the_embedded_network_gives_the_linearised_inputs(jet_network):
 
 
 def test_a_gp_works_in_place_of_the_network(jet_data):
-    X, Y = (table[::10] for table in jet_data)
+    X, Y = (table[::20] for table in jet_data)
     run = jet_run(bo.ScenarioTreeMPC(JET, bo.fit_gp(X, Y, seed=0), **JET_TREE), steps=25)
     assert run["ok"].all()
     assert not run["violated"].any()
