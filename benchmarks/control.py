@@ -158,13 +158,13 @@ def network():
     )
 
 
-def polymer_batch(every=12):
+def polymer_batch(every=20):
     """A whole batch. do-mpc is slow, so it takes one step in `every`, warm from the step before."""
     mpc, state, inputs = polymer.controller(polymer.SCENARIOS), polymer.start(), None
     costs = dict.fromkeys(["stage_cost", "terminal_cost"], lambda x: -x["mP"])
     peer = peer_controller(
         mpc.system,
-        functools.partial(polymer.rates, exp=ca.exp),
+        lambda fed, Tad, **values: polymer.rates(**values, exp=ca.exp),
         polymer.SCENARIOS,
         horizon=20,
         robust_horizon=1,
