@@ -153,9 +153,8 @@ def never_negative(system: System) -> set[str]:
         return set()
     # Each state and input is at its typical value or at either limit, where a missing limit is far away.
     typical, far = system.typical, 10 * (np.abs(system.typical[:stop]) + 1)
-    levels = np.array(
-        [typical[:stop], *np.where(np.isfinite([lower, upper]), [lower, upper], typical[:stop] + [-far, far])]
-    )
+    distant = typical[:stop] + np.array([-far, far])
+    levels = np.vstack([typical[:stop], np.where(np.isfinite([lower, upper]), [lower, upper], distant)])
     values = np.tile(typical, (len(candidates), _PROBES, 1))
     values[..., :stop] = levels[rng.integers(3, size=(_PROBES, stop)), np.arange(stop)]
     own = np.arange(len(candidates)), slice(None), candidates

@@ -76,8 +76,8 @@ class Linearized(Learned):
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
         level = self._level
-        for self._first_capped in (self.block.tree.decisions, 1, 0):
-            self._level = level
+        for first_capped in (self.block.tree.decisions, 1, 0):
+            self._level, self._first_capped = level, first_capped
             settled = super().solve(optimizer, guess, past, scales)
             if not (self._may_retreat and optimizer.violations(self.labels)):
                 break
