@@ -42,7 +42,7 @@ class UncertainBlockData(BlockData):
     which may use the model's own Vars and Params. It returns a named Expression.
     """
 
-    node: Node
+    wiring: Node
     _shared: Normals | None
 
     def output(self, name: str) -> Any:
@@ -56,7 +56,7 @@ class UncertainBlockData(BlockData):
         if self.component(label) is None:
             # A Param with no value, so that no solver can take it for a number.
             self.add_component(label, pyo.Param(mutable=True, units=unit and pyomo_unit(unit), doc=name))
-            self.component(label).stream = self.node, signature.outputs.index(name)
+            self.component(label).stream = self.wiring, signature.outputs.index(name)
         return self.component(label)
 
     def expectation(self, function: Function | Recourse) -> Any:
@@ -199,7 +199,7 @@ class UncertainBlockData(BlockData):
         return self._shared
 
     def _connect(self, node: Node, surveys: Surveys, extensive: Any) -> None:
-        self.node, self._declared_scaled = node, self._is_scaled()
+        self.wiring, self._declared_scaled = node, self._is_scaled()
         # Entries of an indexed block can share surveys only if they share the predictor.
         self.source = Source(*in_series(node), node.noise, surveys if node.is_plain else Surveys())
         #: For a block over several: each output, as an expression of the other blocks' outputs.
@@ -397,7 +397,7 @@ class UncertainBlock(pyo.Block):
         if self._quantities:
             block = self[None]
             block.quantities = self._quantities
-            block.node = replace(block.node, uses=used_outputs(self._quantities.values()))
+            block.wiring = replace(block.wiring, uses=used_outputs(self._quantities.values()))
         # The rule is kept only to serve new points of a ContinuousSet.
         if not (self.is_indexed() and any(s.ctype is ContinuousSet for s in self.index_set().subsets())):
             self._rule = None

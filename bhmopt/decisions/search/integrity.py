@@ -49,7 +49,7 @@ def _feeds(program: StochasticProgram) -> Iterator[tuple[str, Any]]:
         block.require_unscaled()
         if block.risks:
             yield from ((block.name, entry) for entry in block.source.inputs)
-            for output in block.node.uses:
+            for output in block.wiring.uses:
                 if output.model() is not block.model():
                     raise ModelError(
                         f"'{block.name}' uses an output of a block that was deleted or replaced. Declare "

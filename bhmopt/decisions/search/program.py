@@ -172,8 +172,8 @@ class StochasticProgram:
     def outside_data(self) -> pd.DataFrame:
         rows = []
         for block in self.blocks:
-            signature = block.node.predictor.signature
-            for name, value in zip(signature.inputs, typical_inputs(block.node, block.source), strict=True):
+            signature = block.wiring.predictor.signature
+            for name, value in zip(signature.inputs, typical_inputs(block.wiring, block.source), strict=True):
                 low, high = signature.data_bounds.get(name, (-np.inf, np.inf))
                 if max(low - value, value - high) > 1e-6 * (high - low):
                     rows.append((block.name, name, value, low, high))
