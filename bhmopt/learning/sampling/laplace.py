@@ -20,7 +20,8 @@ from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resam
 from bhmopt.predictors.hybrid import Diagnostics
 
 #: Whether to use Newton's method, and the share of effective draws from which that is the cheapest way on.
-_ATTEMPTS = ((False, 0.2), (True, 0.05), (False, 0.03))
+_ATTEMPTS = ((False, 0.2), (True, 0.02), (False, 0.02))
+_FOREIGN = 2.0  # in log mass above the cap; ordinary nonlinearity stays within the cap itself
 _PILOT = 500
 # Newton's method converges quadratically, so a draw that needs more has no solution.
 _NEWTON_STEPS = 20
@@ -77,6 +78,8 @@ class ModeProposal:
         # One set must not take over because the linear model failed it: truncated importance sampling.
         totals = logsumexp(masses.reshape(-1, len(starts)), axis=1)
         excess = np.maximum(totals - np.median(totals) - np.log(len(totals)) / 2, 0)
+        # One that it failed utterly belongs to another mode, in which the discrepancy replaces some physics.
+        excess = np.where(excess > _FOREIGN, excess + 100, excess)
         posterior, masses = replace(posterior, offsets=posterior.offsets - excess), masses - excess[sets]
         # Laplace's masses are rough, so only modes that have next to none are dropped.
         kept = masses > masses.max() - 12
