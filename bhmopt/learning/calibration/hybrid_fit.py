@@ -156,7 +156,8 @@ def calibrate(
             hybrid = sequential_model(
                 readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
             )
-    x, y = readings.tables.x, readings.tables.y
+    x, y, kept = readings.tables.x, readings.tables.y, readings.without(wild)
+    odd = screen(kept, *task.best_fit(wild).linearized(kept))[2] if robust else wild
     vars(hybrid)["record"] = CalibrationRecord(
         x,
         y,
@@ -164,7 +165,7 @@ def calibrate(
         noise_sd=readings.noise_sd * np.where(readings.signature.logarithmic, y, 1),
         priors=PriorRanges.of(parameter_priors),
         optima=task.best_fit(wild).optima,
-        findings=findings(hybrid) + emulator_findings(hybrid, x, given),
+        findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
     )
     return hybrid
 
@@ -209,7 +210,7 @@ class _Task:
         readings, suspects = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
         if robust:
             # Gross values would drag least squares so far that its residuals meant nothing.
-            gross, _ = screen(readings, readings.y, strictness=GROSS)
+            gross = screen(readings, readings.y, strictness=GROSS)[0]
             residuals, slopes = self.best_fit(gross).linearized(readings)
             suspects = screen(readings, residuals, slopes)[0] | (gross & ~np.isfinite(residuals))
         return without_wild_values(

@@ -38,6 +38,8 @@ from bhmopt.predictors.residuals.whitening import output_slices
 MAX_ENTRIES = 250_000_000
 # Each set takes a factorisation. Above 2,500 rows, fewer than eight keep that to seconds.
 _QUICK_ENTRIES = 50_000_000
+# Fewer rows than this get no noise level of their own, or the onset of a rise would pass for noise.
+_PEAK_ROWS = 3
 # Transitions of each chain between checks, and how many checks the default and "sampled" may take.
 _LENGTH, _CHECKS, _THOROUGH_CHECKS = 20, 3, 100
 # Sets are chosen among this many draws, as judged on this many rows.
@@ -180,6 +182,10 @@ class Joint:
                 np.bincount(setting[seen], levels[seen, j])[data.rows] / np.bincount(setting[seen])[data.rows]
             )
             level = level if self.terms.correlated else fitted
+            origin = float(np.clip(0, level.min(), level.max()))
+            if self.terms.correlated and len(level) > 2 * _PEAK_ROWS:
+                reach = np.sort(np.abs(level - origin))[-_PEAK_ROWS]
+                level = np.clip(level, origin - reach, origin + reach)
             # The size of a logarithm depends on the units, and that of a constant says nothing.
             plain = data.logarithmic or self.terms.alone or not self.terms.correlated
             scale = None if plain else float(np.sqrt(np.mean(fitted**2))) or data.spread
@@ -191,7 +197,7 @@ class Joint:
                     level=level,
                     counts=data.counts,
                     shape_scale=scale,
-                    origin=float(np.clip(0, level.min(), level.max())),
+                    origin=origin,
                     spread=max(float(np.ptp(data.y)), data.spread),
                     known=self._emulator_error(j),
                 )

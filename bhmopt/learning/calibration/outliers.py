@@ -32,20 +32,21 @@ _NEIGHBOURS, _ABOVE_NEIGHBOURS = 6, 3.0
 _BLOCK, _LENGTHS, _RATIOS = 100, (0.2, 0.6, 2.0), np.logspace(-7, 2, 19)
 # In more inputs than this nearly every row is in a corner, so only the ends of each input count as edges.
 _MOST_CORNERED = 3
-# A slipped decimal is a power of ten to within 12%, and no physics is off by a hundred ranges of the others.
-_SLIP_TOLERANCE, _ABSURD = 0.05, 100
+# A slipped decimal is a power of ten to within 50%, and no physics is off by a hundred ranges of the others.
+_SLIP_TOLERANCE, _ABSURD = 0.18, 100
 _MEDIAN_SCORE = ndtri(0.75)
 
 
 def screen(
     readings: Readings, values: np.ndarray, slopes: np.ndarray | None = None, *, strictness: float = 1.0
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `values` (rows, outputs) are suspects, and how far each lies from the smoother.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which of `values` (rows, outputs) are suspects, how far each lies from the smoother, and which are
+    odd but get the benefit of the doubt.
 
     The smoother is free to add any multiple of `slopes` (rows, outputs, parameters).
     """
     suspects, noise = np.zeros(values.shape, dtype=bool), np.zeros(values.shape)
-    u = readings.x / (np.ptp(readings.x, axis=0) + 1e-300)
+    odd, u = suspects.copy(), readings.x / (np.ptp(readings.x, axis=0) + 1e-300)
     for j, typical in enumerate(readings.known):
         seen = np.flatnonzero(np.isfinite(values[:, j]))
         # Copies of a row count once, and the order of the rows not at all.
@@ -70,7 +71,8 @@ def screen(
                     readings.y[rows, j], row, found[1, row], ~flagged, readings.signature.logarithmic[j]
                 )
         suspects[seen, j], noise[seen, j] = found[:, copies.ravel()]
-    return suspects, noise
+        odd[seen, j] = flagged[copies.ravel()]
+    return suspects, noise, odd & ~suspects
 
 
 def without_wild_values(
@@ -111,11 +113,12 @@ def _unchecked(row: int, u: np.ndarray, runs: np.ndarray, kept: np.ndarray) -> b
 
 
 def _is_a_slip(y: np.ndarray, row: int, error: float, kept: np.ndarray, logarithmic: bool) -> bool:
-    """Whether the row's reading is the expected one with its decimal point moved, or beyond all reason."""
+    """Whether the reading is the expected one with its decimal point moved, a lone 0, or absurd."""
     with np.errstate(all="ignore"):
         places = error / np.log(10) if logarithmic else np.log10(y[row] / (y[row] - error))
     slipped = abs(places) > 0.5 and np.isfinite(places) and abs(places - round(places)) < _SLIP_TOLERANCE
-    return bool(slipped or 0 < _ABSURD * np.ptp(y[kept]) < abs(error))
+    dropout = not logarithmic and y[row] == 0 and y[kept].all()
+    return bool(slipped or dropout or 0 < _ABSURD * np.ptp(y[kept]) < abs(error))
 
 
 class _Smoother:

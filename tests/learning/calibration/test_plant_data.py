@@ -154,6 +154,21 @@ def test_a_real_feature_is_not_taken_for_wild_values(feature):
     assert not hybrid.record.wild.any()
 
 
+def test_an_odd_last_row_is_named_whether_or_not_it_is_kept():
+    dropout, high = (
+        bo.calibrate(uptake, SWEEP, CLEAN.mask(SWEEP.set_axis(["y"], axis=1) == 4, y), **UPTAKE)
+        for y in (0, 4)
+    )
+    assert list(dropout.report().suspect_rows) == [129]
+    assert "keeps row 129" in str(high)
+
+
+def test_the_onset_of_a_rise_is_not_taken_for_noise():
+    x = np.linspace(0.2, 4, 15)
+    lower, upper = bo.fit_gp({"x": x}, {"y": np.maximum(0, x - 3.5)}).predict({"x": 4}).interval(0.99)
+    assert lower.iloc[0, 0] < 0.5 < upper.iloc[0, 0]
+
+
 def test_codes_count_as_gaps_however_many_they_are():
     Y = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index % 3 == 0, -999.0))
     hybrid = bo.calibrate(uptake, SWEEP, Y, discrepancy=False, **UPTAKE)
