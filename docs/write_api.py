@@ -23,15 +23,16 @@ TOPICS = {
 TOPICS |= {"storage": "Predictors", "dynamics": "Control"}
 #: The methods and properties that users call. The others serve the rest of the package.
 MEMBERS = {
-    bo.Predictor: "predict save with_units",
+    bo.Predictor: "predict given save with_units",
     bo.Prediction: "interval quantile cdf crps",
     bo.GaussianProcess: "hyperparameters",
-    bo.HybridModel: "draws to_arviz shared_discrepancy",
+    bo.HybridModel: "predict for_run report draws to_arviz shared_discrepancy",
     bo.Network: "update draw with_formulation",
-    bo.EquationModel: "solve",
-    bo.UncertainBlock: "expectation mean std quantile cvar probability recourse check refine initialize",
-    bo.System: "mismatch",
-    bo.ScenarioTreeMPC: "step reset plan model",
+    bo.EquationModel: "solve from_parmest",
+    bo.UncertainBlock: "output expectation mean std quantile cvar probability recourse check refine initialize",
+    bo.System: "from_pyomo simulate mismatch",
+    bo.HybridSystem: "predict draws report batch save",
+    bo.ScenarioTreeMPC: "step reset plan model save restore",
     bo.MomentMatch: "unmatched",
 }
 
