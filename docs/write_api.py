@@ -29,7 +29,8 @@ MEMBERS = {
     bo.HybridModel: "predict for_run report draws to_arviz shared_discrepancy",
     bo.Network: "update draw with_formulation",
     bo.EquationModel: "solve from_parmest",
-    bo.UncertainBlock: "output expectation mean std quantile cvar probability recourse check refine initialize",
+    bo.UncertainBlock: "output expectation mean std quantile cvar probability recourse check refine "
+    "initialize",
     bo.System: "from_pyomo simulate mismatch",
     bo.HybridSystem: "predict draws report batch save",
     bo.ScenarioTreeMPC: "step reset plan model save restore",
