@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from bhmopt.dynamics.hybrid.equations import Coefficients, Uncertainty
 from bhmopt.dynamics.hybrid.forecast import ahead
@@ -30,10 +31,14 @@ class Laplace:
     mode: Mode
 
     def coefficients(self) -> Coefficients:
-        """The mode's, with offsets that few runs found small drawn up towards their prior, as by one run."""
+        """The mode's, with the offsets widened for the few runs that their size rests on."""
         found, posterior = self.mode.trial.filtered.coefficients, self.mode.posterior
-        shortfall = np.maximum(posterior.medians.offset_sd / found.offset_sd, 1)
-        return replace(found, offset_sd=found.offset_sd * shortfall ** (1 / posterior.timeline.runs))
+        runs = posterior.timeline.runs
+        # The prior counts as one more run: it draws a small size up, and adds a degree of freedom to
+        # Student's t. Under three runs the size is mostly the prior's anyway.
+        student = stdtrit(max(runs, 3) + 1, 0.95) / ndtri(0.95)
+        widening = np.maximum((posterior.medians.offset_sd / found.offset_sd) ** (1 / runs), student)
+        return replace(found, offset_sd=found.offset_sd * widening)
 
     def draws(self, seed: int) -> np.ndarray:
         """Of the parameters."""
