@@ -25,9 +25,8 @@ def plasma_jet(path, *, skip=0, lags=0):
     log = pd.read_csv(path).iloc[skip:]
     X = pd.concat([log.shift(lag).add_suffix(f" [-{lag}]") for lag in range(lags + 1)], axis=1)
     Y = log.shift(-1)[["Ts (degC)", "I (a.u.)"]]
-    return bo.cross_validate(
-        X.iloc[lags:-1], Y.iloc[lags:-1], runs=last_third(len(log) - lags - 1), forward=True
-    )
+    X, Y = X.iloc[lags:-1], Y.iloc[lags:-1]
+    return bo.cross_validate(X, Y, runs=last_third(len(X)), time=X.index, forward=True)
 
 
 def heater_run(path, seconds=10):
@@ -58,6 +57,8 @@ def heater(folder, *, by_run, lagged=True, **model):
     table = pd.concat(runs, ignore_index=True)
     late = np.concatenate([last_third(len(run)) for run in runs])
     split = {"runs": table["run"]} if by_run else {"runs": late, "forward": True}
+    if not model:
+        split["time"] = table.index
     inputs = ["above ambient", "Q", *["previous Q"] * lagged]
     return bo.cross_validate(table[inputs], table[["rise"]], **split, **model)
 

@@ -27,7 +27,8 @@ def run(code, page):
 
 def test_the_first_example_of_the_readme_decides():
     names = run(samples(PAGES[0])[0], PAGES[0])
-    assert names["solution"].decision.tolist() == pytest.approx([73.2, 71.8], rel=0.02)
+    low, high = names["solution"].local_optima.sort_values("psi")[["v0", "psi"]].to_numpy()
+    assert [*low, *high] == pytest.approx([57.2, 22.3, 73.2, 71.8], rel=0.02)
 
 
 @pytest.mark.docs
