@@ -236,7 +236,7 @@ def fatrop(steps=200):
     print_table(["Median step, CPU ms", "bhmopt", "Fatrop", "ratio", "largest input gap"], rows)
 
 
-def hybrid(rows=60, steps=60):
+def hybrid(rows=40, steps=40):
     """A heater whose losses the model underrates, with the error learned by a GP and by a hybrid model."""
 
     def plant(state, inputs):

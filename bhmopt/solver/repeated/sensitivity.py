@@ -44,7 +44,7 @@ class _Phase(NamedTuple):
 
 _PHASES = (
     _Phase(_LEAST_MU, 15, 0.0, 0.1),
-    # Many constraints switch at once. This took a quarter fewer steps than the next; longer ones diverged.
+    # Many constraints switch at once. This often saves a few steps on the next; longer ones diverged.
     _Phase(1e-4, 20, 0.5, 0.0),
     # An interior-point method, for about as long as a short solve by Ipopt would take.
     _Phase(1e-3, 80, 0.0, 0.0),
