@@ -120,7 +120,7 @@ class ScenarioTreeMPC(Report):
         chosen, self.risk = choose_treatment(system, learned, mismatch, treatment, options)
         self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
         # Whatever a table, a predictor or stated noise adds to a state can take it anywhere.
-        pushed = chosen.points.any(axis=0) | (
+        pushed: Any = chosen.points.any(axis=0) | (
             chosen.tracker.matrix.any(axis=1) & isinstance(mismatch, Predictor)
         )
         natural = never_negative(physics) if chosen.adaptive else set()
