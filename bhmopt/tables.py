@@ -10,6 +10,8 @@ import pandas as pd
 
 from bhmopt.errors import DataError, ModelError
 
+#: What loggers and historians write when they have no reading.
+_CODES = (99, 99.9, 99.99, 999, 999.25, 999.9, 999.99, 9999, 9999.9, 32767, 32768, 99999, 999999)
 _DECIMAL_COMMA = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
 _GROUPED_THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
 # Digits and no letters, however mistyped, or a number with an exponent.
@@ -167,6 +169,11 @@ def labelled(x: pd.DataFrame, levels: Levels) -> pd.DataFrame:
     for name in x.columns.intersection(list(levels)):
         named[name] = pd.Categorical.from_codes(x[name].to_numpy(dtype=int), list(levels[name]))
     return named
+
+
+def is_code(values: Any) -> Any:
+    """Where `values` may be a code for no reading. One just under 100 is more likely a percentage."""
+    return np.isin(np.abs(values), _CODES) & ((values < 0) | (values > 100))
 
 
 def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> tuple[str, ...]:

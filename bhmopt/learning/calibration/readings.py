@@ -15,6 +15,7 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.quadrature import spread_points
 from bhmopt.tables import (
     TrainingRows,
+    is_code,
     listing,
     named_table,
     numeric_table,
@@ -25,7 +26,6 @@ from bhmopt.tables import (
 
 # Enough to tell sets of hyperparameters apart in a few inputs, at less cost than one step of their sampler.
 _PROBES = 64
-_CODES = [99, 999, 9999, 99999, 999999, 99.9, 999.9, 9999.9, 99.99, 999.99, 32767, 32768]
 # In ranges of the other values. Nearer than this, a 999 may be a reading.
 _CODE_DISTANCE = 10
 
@@ -61,9 +61,6 @@ class Readings:
         units: Mapping[str, Any] | None = None,
         robust: bool = True,
     ) -> "Readings":
-        if isinstance(runs, pd.Series) and isinstance(X, pd.DataFrame) and runs.equals(X.get(runs.name)):
-            # The labels would otherwise be an input too, and no new run could be predicted.
-            runs = runs.name if isinstance(runs.name, str) else runs
         tables = training_rows(X, Y, runs=runs, allow_missing_outputs=True)
         x, y = tables.x, tables.y
         codes = _missing_codes(y) & robust
@@ -127,7 +124,7 @@ class Readings:
 
 def _missing_codes(y: pd.DataFrame) -> pd.DataFrame:
     """Where `y` holds a logger's code for no reading, far outside its other values or alone in its sign."""
-    codes = y.abs().isin(_CODES) & ((y < 0) | (y > 100))
+    codes = is_code(y)
     low, high = y.mask(codes).min(), y.mask(codes).max()
     reach = _CODE_DISTANCE * (high - low)
     return codes & ((y < low - reach) | (y > high + reach) | ((y < 0) & (low > 0)))

@@ -15,12 +15,12 @@ from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
 from bhmopt.predictors.gaussians import Gaussians, Linearization
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, mixture_at
-from bhmopt.predictors.networks.outliers import is_code, linked_with_codes
+from bhmopt.predictors.networks.outliers import linked_with_codes
 from bhmopt.predictors.networks.update import RecentRows, updated, wild_after_change
 from bhmopt.predictors.signature import Signature
 from bhmopt.solver.threads import paused_gc
 from bhmopt.storage import stored
-from bhmopt.tables import listing, paired_tables
+from bhmopt.tables import is_code, listing, paired_tables
 
 FORMULATIONS = ("reduced", "full")
 

@@ -5,17 +5,12 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from bhmopt.predictors.signature import Signature
+from bhmopt.tables import is_code
 
-#: What loggers and historians write when they have no reading, with either sign.
-_CODES = (999.0, 999.25, 999.9, 999.99, 9999.0, 9999.9, 99999.0, 999999.0)
 # With one row in twenty wild, four of a row's eight neighbours are so by chance once in 2,700.
 NEIGHBOURS, _WITNESSES = 8, 4
 # Of eight normal errors the fourth largest is about 0.8 σ, so this seldom excuses an error of 5 σ.
 _TIMES_LARGER = 3.5
-
-
-def is_code(values: np.ndarray) -> np.ndarray:
-    return np.isin(np.abs(values), _CODES)
 
 
 def without_negative_codes(Y: pd.DataFrame) -> pd.DataFrame:

@@ -15,8 +15,9 @@ from bhmopt.predictors.networks.layers import (
     row_chunks,
     triangular,
 )
-from bhmopt.predictors.networks.outliers import NEIGHBOURS, is_code, unshared
+from bhmopt.predictors.networks.outliers import NEIGHBOURS, unshared
 from bhmopt.storage import stored
+from bhmopt.tables import is_code
 
 # How far each weight may have moved, in noise standard deviations, and what the noise may have become.
 _DRIFTS = np.r_[0.0, 10.0 ** np.arange(-1.5, 7.1, 0.5)]
