@@ -25,9 +25,9 @@ _FOREIGN = 2.0  # in log mass above the cap; ordinary nonlinearity stays within 
 _PILOT = 500
 # Newton's method converges quadratically, so a draw that needs more has no solution.
 _NEWTON_STEPS = 20
-# Such a draw asks for residuals that no parameters give, and has no weight. Parameter sets are missed only
-# where the map folds, which shows in Pareto k. With more than this share, the proposal is simply wrong.
-_MOST_UNSOLVED = 0.3
+# Such a draw has no weight. Where the map folds, the parameters beyond the fold are missed and Pareto k does
+# not show it, so with more than this share another sampler takes over.
+_MOST_UNSOLVED = 0.05
 # Chains in each group and their number, then the transitions between checks and the most checks.
 _GROUP, _GROUPS, _LENGTH, _ROUNDS = 24, 4, 20, 25
 _MOST_DIVERGENT = 0.01  # fewer move no quantile that is reported
