@@ -56,7 +56,7 @@ def leaves_of(expression: Any, *, into_measures: bool = False) -> Iterator[Any]:
         node = stack.pop()
         if is_number(node):
             yield node
-        elif id(node) not in seen:
+        elif id(node) not in seen and not isinstance(node, str):  # An external function may take text.
             seen[id(node)] = node
             if node.is_expression_type() and (into_measures or not hasattr(node, "risk")):
                 stack += reversed(node.args)

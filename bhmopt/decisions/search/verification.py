@@ -25,7 +25,9 @@ def solver_value(risk: Risk) -> float:
         node = stack[-1]
         if not node.is_expression_type():
             known[id(stack.pop())] = math.nan if (value := node(exception=False)) is None else value
-        elif waiting := [part for part in node.args if id(part) not in known and not is_number(part)]:
+        elif waiting := [
+            part for part in node.args if id(part) not in known and hasattr(part, "is_expression_type")
+        ]:
             stack += waiting
         else:
             try:

@@ -32,6 +32,10 @@ def read_scaling(block: Any, suffixes: list[Any], problem: CompiledProblem) -> S
     if not (finder := _factor_finder(block, suffixes)):
         return None
     components = [*problem.variables, *problem.constraints, *([problem.objective] * problem.has_objective)]
+    for kind in {type(constraint.parent_component()) for constraint in problem.constraints}:
+        # Pyomo's maps would hash a MatrixConstraint as they do its base class, once they have met that.
+        if kind.__hash__ is None:
+            ComponentMap.hasher.hashable(kind, False)
     factors = np.abs(np.array([value(finder.find(component)) for component in components], dtype=float))
     for i in np.flatnonzero(~np.isfinite(factors) | (factors == 0)):
         raise UnsupportedModelError(

@@ -206,6 +206,18 @@ def test_a_matrix_constraint_is_honoured_and_may_change_in_place(solver, m):
     assert (m.x.value, m.y.value) == pytest.approx((1, 0), abs=1e-6)
 
 
+def test_a_matrix_constraint_is_scaled_after_pyomo_has_hashed_its_base_class(solver, m, monkeypatch):
+    hasher = pyo.ComponentMap.hasher
+    monkeypatch.delitem(hasher, MatrixConstraint, raising=False)
+    monkeypatch.setitem(hasher, pyo.Constraint, lambda component: component)
+    m.limit.deactivate()
+    m.rows = MatrixConstraint(np.ones(2), [0, 1], [0, 2], [None], [3.0], [m.x, m.y])
+    m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+    m.scaling_factor[m.x] = 10
+    solver.solve(m)
+    assert (m.x.value, m.y.value) == pytest.approx((2, 1), abs=1e-6)
+
+
 def test_linear_constraints_compiled_into_a_matrix_are_honoured(solver, m):
     compile_block_linear_constraints(m, "rows")
     solver.solve(m)
