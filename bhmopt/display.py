@@ -1,8 +1,10 @@
 """Results as text and as HTML, from one description."""
 
+from collections.abc import Iterator
 from html import escape
 
 import pandas as pd
+from tqdm.auto import tqdm
 
 from bhmopt.errors import printable
 
@@ -34,3 +36,11 @@ class Report:
 
 def _figure(value: float) -> str:
     return f"{value:.5g}"
+
+
+def at_most(rounds: range, name: str) -> Iterator[int]:
+    """`rounds` with a progress count, for a loop that may end early. A bar would stay red in a notebook."""
+    with tqdm(desc=name, unit=" rounds", disable=None, leave=False, delay=2) as count:
+        for number in rounds:
+            yield number
+            count.update()

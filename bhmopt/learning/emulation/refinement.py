@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from scipy.integrate import cumulative_trapezoid
-from tqdm.auto import tqdm
 
 from bhmopt.deadline import seconds_left, time_limited
+from bhmopt.display import at_most
 from bhmopt.errors import ModelError
 from bhmopt.learning.emulation.design import next_runs, refitted, spread_over
 from bhmopt.learning.emulation.fit import MOST_RUNS
@@ -42,9 +42,7 @@ def refined(
     budget = 0 if simulator is None else min(simulator.budget, MOST_RUNS - len(box.points))
     batch, points = math.ceil(budget / _ROUNDS), _judged_points(box, x, rng)
     settings, idle = points[:, [x.columns.get_loc(name) for name in box.inputs]], 0
-    for _ in tqdm(
-        range(_ROUNDS + _SETTLING_ROUNDS), "Refining the emulator", disable=None, leave=False, delay=2
-    ):
+    for _ in at_most(range(_ROUNDS + _SETTLING_ROUNDS), "Refining the emulator"):
         start = time.monotonic()
         hybrid = pilot(box)
         theta = hybrid.draws[parameters].to_numpy()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm.auto import tqdm
 
+from bhmopt.display import at_most
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.posterior.mixture import Mixture
@@ -59,7 +59,7 @@ def ascend(
     # Unlike `curvature`, this is corrected by how the gradient changed in the last step.
     model, damping = curvature.copy(), np.zeros((len(z), 1))
     moving = np.flatnonzero(np.isfinite(value))
-    for _ in tqdm(range(steps), "Finding modes", disable=None, leave=False, delay=2):
+    for _ in at_most(range(steps), "Finding modes"):
         step = _solve(model[moving], gradient[moving], damping[moving])
         promising = np.sum(step * gradient[moving], axis=1) > 2 * tolerance
         # Heavy damping hides what a full step would gain, and means a kink or a wall only if it persists.

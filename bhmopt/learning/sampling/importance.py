@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logsumexp, softmax
-from tqdm.auto import tqdm
 
+from bhmopt.display import at_most
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import covariance_factors
@@ -66,7 +66,7 @@ def importance_sample(
     proposal: Mixture | Blend = mixture
     heights = posterior.log_density(ridge) if len(ridge) else np.empty(0)
     history: list[Weighted] = []
-    for rounds in tqdm(range(1, _ROUNDS + 1), "Importance sampling", disable=None, leave=False, delay=2):
+    for rounds in at_most(range(1, _ROUNDS + 1), "Importance sampling"):
         sample = Weighted.draw(posterior, proposal, size, rng)
         missed = ridge[heights - proposal.log_density(ridge) > sample.log_evidence + math.log(_MISSED_WEIGHT)]
         ready = rounds > 2 and len(missed) <= len(ridge) // 10
