@@ -117,6 +117,10 @@ def split_runs(table: Any, runs: Any, role: str) -> tuple[pd.DataFrame, pd.Serie
 
     Returns the table without that column, and each row's label as text, or NaN where it has none.
     """
+    # As an input too, text labels would leave no new run to predict. Numbers may well be both.
+    is_text = isinstance(runs, pd.Series) and isinstance(runs.name, str) and runs.dtype.kind == "O"
+    if is_text and runs.equals(_as_frame(table, role).get(runs.name)):
+        runs = runs.name
     frame, labels = split_column(table, runs, "runs", role)
     return frame, None if labels is None else _labels(labels)
 
@@ -136,9 +140,6 @@ def split_column(table: Any, given: Any, option: str, role: str) -> tuple[pd.Dat
     frame = _as_frame(table, role)
     if given is None:
         return frame, None
-    if isinstance(given, pd.Series) and isinstance(given.name, str) and given.equals(frame.get(given.name)):
-        # Run labels that stayed among the inputs would leave no new run to predict.
-        given = given.name if option == "runs" else given
     if isinstance(given, str):
         name, names = given.strip(), [_original_name(frame, label) for label in frame.columns]
         if name in names:

@@ -9,7 +9,7 @@ from bhmopt.tables import listing
 # Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
 _LEAST_DRAWS = 8
 # The spread between fewer runs than this is mostly the prior's.
-_LEAST_RUNS = 3
+LEAST_RUNS = 3
 # Drift is worth a word once it is probably a good part of the noise.
 _DRIFT_SHARE = 0.3
 
@@ -29,8 +29,8 @@ def findings(hybrid: HybridModel, odd_rows: pd.Index) -> tuple[str, ...]:
             f"The error in {output!r} wanders from row to row. That may be a drifting sensor or fine "
             "structure, so the model does not expect it to repeat. Repeat the experiment, and give runs=."
         )
-    if 0 < len(hybrid.run_labels) < _LEAST_RUNS:
-        found.append(f"With fewer than {_LEAST_RUNS} runs, how much a new one differs is a guess. Add runs.")
+    if 0 < len(hybrid.run_labels) < LEAST_RUNS:
+        found.append(f"With fewer than {LEAST_RUNS} runs, how much a new one differs is a guess. Add runs.")
     if (effective := diagnostics.hyperparameter_draws) is not None and effective < _LEAST_DRAWS:
         found.append(
             f"The hyperparameters' chains mixed slowly ({effective:.0f} effective draws), so intervals may "

@@ -10,7 +10,7 @@ import pandas as pd
 from bhmopt.checks import whole_number
 from bhmopt.deadline import time_limited
 from bhmopt.errors import DataError, LimitError, ModelError
-from bhmopt.learning.calibration.findings import findings
+from bhmopt.learning.calibration.findings import LEAST_RUNS, findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
 from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
@@ -134,7 +134,8 @@ def calibrate(
     )
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
-    if runs is not None and not by_run and len(box.parameters) * len(readings.run_labels) <= _MOST_UNNAMED:
+    # With fewer runs, only the priors would hold a new run's parameters, and drag its mean towards theirs.
+    if not by_run and LEAST_RUNS <= len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
         by_run = box.parameters
     rows = [len(own.y) for own in readings.merged()[2]]
     if terms.correlated or isinstance(box, Emulator):

@@ -46,7 +46,7 @@ def screen(
     The smoother is free to add any multiple of `slopes` (rows, outputs, parameters).
     """
     suspects, noise = np.zeros(values.shape, dtype=bool), np.zeros(values.shape)
-    odd, u = suspects.copy(), readings.x / (np.ptp(readings.x, axis=0) + 1e-300)
+    odd, u = suspects.copy(), (readings.x - readings.x[0]) / (np.ptp(readings.x, axis=0) + 1e-300)
     for j, typical in enumerate(readings.known):
         seen = np.flatnonzero(np.isfinite(values[:, j]))
         # Copies of a row count once, and the order of the rows not at all.

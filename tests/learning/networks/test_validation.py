@@ -136,3 +136,10 @@ def test_it_says_when_the_discrepancy_adds_nothing(bend):
 def test_bad_input_is_named(table, options, error, words):
     with pytest.raises(error, match=words):
         bo.cross_validate(table[["x"]], table[["y"]], **options)
+
+
+def test_an_input_may_also_label_the_runs():
+    X = pd.DataFrame({"height": np.repeat(np.arange(1.0, 9), 3)})
+    Y = pd.DataFrame({"time": 2 * X.height + np.random.default_rng(0).normal(0, 0.1, 24)})
+    validation = bo.cross_validate(X, Y, runs=X["height"], models={"line": bo.fit_affine})
+    assert validation.scores["rmse"].max() < 0.2
