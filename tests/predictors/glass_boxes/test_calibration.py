@@ -112,6 +112,8 @@ def test_the_idaes_reactor_agrees_with_parmest():
     hybrid = bo.calibrate(cstr.reactor(), X, Y, priors=cstr.PRIORS, discrepancy=False, seed=0)
     draws = cstr.on_parmest_scale(hybrid.draws)
     assert hybrid.diagnostics.effective_draws >= 2000
+    best = cstr.on_parmest_scale(hybrid.report().best_fit.to_frame().T).iloc[0]
+    assert_allclose((best - estimate) / draws.std(), 0, atol=0.1)
     # Least squares takes the noise to be of one size, and the posterior also allows for its growing.
     assert_allclose((draws.median() - estimate) / draws.std(), 0, atol=0.25)
 
