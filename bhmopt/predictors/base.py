@@ -100,6 +100,10 @@ class Predictor(Report, Saveable, ABC):
         # Predictors never change, so clones of a Pyomo model can share them.
         return self
 
+    def some_members(self, count: int) -> np.ndarray:
+        """The positions of at most `count` members, evenly spaced."""
+        return np.unique(np.linspace(0, len(self.weights) - 1, count).astype(int))
+
     def chunks(self, points: int) -> Iterator[slice]:
         """Slices of `points` rows, each small enough to hold every member's Gaussians."""
         size = max(1, CHUNK_ENTRIES // (len(self.weights) * len(self.outputs) ** 2))

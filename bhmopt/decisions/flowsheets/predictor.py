@@ -117,7 +117,7 @@ class Flowsheet(Predictor):
 
     def last_inputs(self, x: np.ndarray) -> dict[str, float]:
         """The median of each input of the last unit, at the one point `x`."""
-        rows = np.unique(np.linspace(0, len(self.weights) - 1, 64).astype(int))
+        rows = self.some_members(64)
         with np.errstate(all="ignore"):
             inputs = self._pass(x[None], rows, Numbers(), NUMBERS).inputs[len(self.units) - 1]
         return dict(zip(self.units[-1].predictor.inputs, np.median(inputs[:, 0], axis=0), strict=True))

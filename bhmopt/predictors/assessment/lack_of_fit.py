@@ -17,8 +17,7 @@ def lack_of_fit(
     predictor: Predictor, x: pd.DataFrame, y: pd.DataFrame, *, independent: bool
 ) -> Iterator[str]:
     """Findings on errors that are too large or, if the model takes them as `independent`, have a pattern."""
-    members = np.unique(np.linspace(0, len(predictor.weights) - 1, 32).astype(int))
-    gaussians = predictor.gaussians(x.to_numpy(), members)
+    gaussians = predictor.gaussians(x.to_numpy(), predictor.some_members(32))
     variance = np.diagonal(gaussians.covariance(noise=True), axis1=2, axis2=3).mean(axis=0)
     with np.errstate(all="ignore"):
         errors = predictor.signature.linked(y) - gaussians.mean.mean(axis=0)

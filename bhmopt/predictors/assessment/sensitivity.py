@@ -17,7 +17,7 @@ def total_effects(predictor: Predictor, x: np.ndarray) -> pd.DataFrame:
     inputs = x.shape[1]
     ranks = (qmc.Sobol(2 * inputs, rng=0).random(points) * len(x)).astype(int)
     a, b = np.split(np.take_along_axis(np.tile(np.sort(x, axis=0), 2), ranks, axis=0), 2, axis=1)
-    chosen = np.unique(np.linspace(0, len(predictor.weights) - 1, members).astype(int))
+    chosen = predictor.some_members(members)
 
     def mean(rows: np.ndarray) -> np.ma.MaskedArray:
         values = np.ma.masked_invalid(predictor.gaussians(rows, chosen).mean).mean(axis=0)
