@@ -189,8 +189,9 @@ class _Decoder:
             if tag == "list" and kind in (tuple, Any):
                 kinds = [*arguments[:1], Any][:1] * len(value) if arguments[1:] in ((), (...,)) else arguments
                 return tuple(self.decode(*pair) for pair in zip(value, kinds, strict=True))
-            if tag == "dict" and kind is dict:
-                return {key: self.decode(each, arguments[1]) for key, each in value["items"].items()}
+            if tag == "dict" and kind in (dict, Any):
+                inner = arguments[1] if arguments else Any
+                return {key: self.decode(each, inner) for key, each in value["items"].items()}
             if tag == "array" and kind is np.ndarray:
                 return self._array(value["file"])
             if tag == "table" and kind is pd.DataFrame:

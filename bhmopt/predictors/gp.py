@@ -15,15 +15,15 @@ from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process, check_rows, stacked
 from bhmopt.predictors.residuals.model import ResidualModel
-from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.signature import Signature
+from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import stored
 from bhmopt.tables import listing, training_rows
 
 
-@stored("GaussianProcess", "signature processes residual_model means suspects run_labels run")
+@stored("GaussianProcess", "signature processes residual_model means suspects run_labels run recipe")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class GaussianProcess(WithRuns):
+class GaussianProcess(Updatable):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
 
     The kernel is `variance` · exp(−r²/2) (`"squared_exponential"`) or
@@ -46,6 +46,8 @@ class GaussianProcess(WithRuns):
     suspects: pd.Index | None = None
     run_labels: tuple[str, ...] = ()
     run: int | None = None
+    #: How `bo.fit_gp` made it, for `update`.
+    recipe: Refit | None = None
 
     def __init__(
         self,

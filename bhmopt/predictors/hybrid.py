@@ -23,10 +23,10 @@ from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
 from bhmopt.predictors.residuals.model import ResidualModel
-from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.residuals.variation import ParameterVariation
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
+from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import stored
 from bhmopt.tables import listing
 
@@ -74,10 +74,10 @@ class Diagnostics:
 @stored(
     "HybridModel",
     "signature glass_box samples sample_names errors diagnostics residual_model variation run_labels run "
-    "learned_discrepancy record",
+    "learned_discrepancy record recipe",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class HybridModel(WithRuns):
+class HybridModel(Updatable):
     """y = η(x, θ) + δ(x) + ε, with one Gaussian for each posterior draw. `bo.calibrate` learns one.
 
     Args:
@@ -107,6 +107,8 @@ class HybridModel(WithRuns):
     #: A discrepancy from `bo.fit_gp` that the user brought. It adds to the outputs that it names.
     learned_discrepancy: GaussianProcess | None = None
     record: CalibrationRecord | None = None
+    #: How `bo.calibrate` made it, for `update`.
+    recipe: Refit | None = None
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """A Gaussian process learned from data alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.likelihood import WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
+from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import check_rows
+from bhmopt.storage import stored
 
 # Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a
 # whole GP, and with more rows they differ less.
@@ -44,6 +46,7 @@ def fit_gp(
 
     The options are those of `bo.calibrate`. With `runs`, it predicts a new run.
     """
+    arguments = dict(locals())
     check_kernel(kernel)
     readings = Readings.of(
         X,
@@ -65,7 +68,15 @@ def fit_gp(
         lambda gp, x, run: gp.in_run(run).gaussians(x),
     )
     vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
+    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings, arguments)
     return gp
+
+
+@stored("GaussianProcessRecipe", RECIPE_KEYS)
+class GaussianProcessRecipe(Recipe):
+    @staticmethod
+    def function() -> Callable[..., GaussianProcess]:
+        return fit_gp
 
 
 def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> GaussianProcess:

@@ -22,6 +22,7 @@ from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.priors import Prior, read_prior
 from bhmopt.learning.posterior.uniform import as_normal
 from bhmopt.learning.sampling.draws import SAMPLERS
+from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
 from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.emulator import Emulator
@@ -29,6 +30,7 @@ from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_gl
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
@@ -98,6 +100,7 @@ def calibrate(
         FitError: If no posterior passes its diagnostics.
         LimitError: If `time_limit` passes first. Half a posterior would be over-confident.
     """
+    arguments = dict(locals())
     _check_choice("method", method, ("joint", "sequential"))
     joint = method == "joint"
     sampler = _check_choice("sampler", sampler or ("importance" if joint else "nuts"), SAMPLERS)
@@ -168,7 +171,18 @@ def calibrate(
         optima=task.best_fit(wild).optima,
         findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
     )
+    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings, arguments)
     return hybrid
+
+
+@stored("CalibrationRecipe", RECIPE_KEYS)
+class CalibrationRecipe(Recipe):
+    @staticmethod
+    def function() -> Callable[..., HybridModel]:
+        return calibrate
+
+    def leading_arguments(self, model: HybridModel) -> tuple[GlassBox]:
+        return (model.glass_box,)
 
 
 @dataclass(frozen=True, eq=False)

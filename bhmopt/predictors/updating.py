@@ -1,0 +1,41 @@
+"""Predictors that can be fitted again with more rows."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from bhmopt.errors import ModelError
+from bhmopt.predictors.residuals.runs import WithRuns
+
+
+class Refit(ABC):
+    """How a model was fitted. The fitting code, which predictors never import, supplies the subclasses."""
+
+    @abstractmethod
+    def with_rows(self, model: Any, X: Any, Y: Any, runs: Any, noise_sd: Any, options: dict[str, Any]) -> Any:
+        """`model`, fitted to its own rows and these."""
+
+
+class Updatable(WithRuns):
+    recipe: Refit | None
+
+    def update(self, X: Any, Y: Any, *, runs: Any = None, noise_sd: Any = None, **options: Any) -> Self:
+        """A new model, fitted to this one's data and the rows `X` and `Y`. This one stays as it is.
+
+        The result is that of a fresh fit to all rows, with the same priors and options. An emulator keeps the
+        simulator's runs that it already has.
+
+        Args:
+            X: The new inputs. Whole-number row labels that are already in use are continued from the last.
+            Y: The new outputs, with NaN where one was not measured.
+            runs: The new rows' runs, if the model has runs. By default, the column that held them before.
+            noise_sd: The new rows' known noise. It is needed only if the fit had a value for each row.
+            **options: Options of the fit to change, such as `priors=` or `input_bounds=`.
+        """
+        if self.recipe is None:
+            raise ModelError(
+                "This model cannot be updated, since it does not know how it was fitted: it was made from "
+                "given draws or hyperparameters, or saved by bhmopt 0.1. Fit all rows with bo.calibrate or "
+                "bo.fit_gp, whose models can be updated."
+            )
+        model = self.recipe.with_rows(self, X, Y, runs, noise_sd, options)
+        return model if self.run is None else model.for_run(self.run_labels[self.run])
