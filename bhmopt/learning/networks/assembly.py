@@ -10,6 +10,7 @@ from bhmopt.errors import DataError
 from bhmopt.learning.networks.autocorrelation import input_memory
 from bhmopt.learning.networks.data import TrainingData
 from bhmopt.learning.networks.excitation import unexplored_directions
+from bhmopt.learning.networks.neighbourhoods import neighbourhoods
 from bhmopt.learning.networks.ordering import OrderedRows
 from bhmopt.learning.networks.screening import screen, standardised, wild_errors
 from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS
@@ -69,8 +70,10 @@ def assemble(
     # An affine fit chooses nothing by its held-out rows, so their scores serve as they are.
     scored = reserved if rng is not None else np.ones(len(x), dtype=bool)
     conformal = network.measured_scores(inputs[scored], scores[scored])
-    if rows.runs.any() and (reserved & ~wild).any():
-        # Reserved rows come from runs that the network knows, and may flatter it.
+    if (reserved & ~wild).any() and (
+        rows.runs.any() or (not rows.timed and neighbourhoods(z[used]) is not None)
+    ):
+        # Reserved rows come from runs or neighbourhoods that the network knows, and may flatter it.
         ratio = (network.held_out_scores**2).mean(axis=0) / (scores[reserved & ~wild] ** 2).mean(axis=0)
         conformal = conformal * np.sqrt(np.fmax(ratio, 1))
 
@@ -134,6 +137,6 @@ def _undeclared_log(x: np.ndarray, y: np.ndarray) -> tuple[str, ...]:
     if is_sorted or input_memory(standardised(x)[0]) < _SLOW:
         return ()
     return (
-        "The inputs move slowly from row to row, as in a log, but the rows were fitted as independent "
-        "measurements. If they are a log, pass time=, or the intervals may be too narrow.",
+        "The inputs move slowly from row to row, as in a log, but the rows' order was not used. If they are "
+        "a log, pass time=, so that errors that last over time are allowed for.",
     )

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
-from bhmopt.learning.networks.excitation import clusters_of, thin_axes, without_idle_directions
+from bhmopt.learning.networks.excitation import thin_axes, without_idle_directions
 from bhmopt.learning.networks.last_layer import fit_last_layer
+from bhmopt.learning.networks.neighbourhoods import design_effect, neighbourhoods
 from bhmopt.learning.networks.screening import standardised
 from bhmopt.predictors.networks.holdout import Blocks, calibrated_noise
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, mixture_at
@@ -56,6 +57,8 @@ class TrainingData:
     timed: bool
     #: The rows that the inputs take to reach a new operating point.
     memory: float
+    #: With no time or runs, each row's neighbourhood, if the rows gather.
+    gathered: np.ndarray | None
 
     @classmethod
     def of(
@@ -63,12 +66,20 @@ class TrainingData:
     ) -> "TrainingData":
         (z, x_centre, x_scale), (y, y_centre, y_scale) = standardised(x), standardised(y)
         z, runs = without_idle_directions(z, y), np.unique(runs, return_inverse=True)[1]
-        slowness = input_memory(z) if timed or runs.any() else 1.0
-        return cls(signature, z, y, x_centre, x_scale, y_centre, y_scale, runs, timed, slowness)
+        slowness, gathered = (input_memory(z), None) if timed or runs.any() else (1.0, neighbourhoods(z))
+        return cls(signature, z, y, x_centre, x_scale, y_centre, y_scale, runs, timed, slowness, gathered)
 
     def blocks(self) -> Blocks:
-        """Whole runs are held out if there are several, and otherwise stretches of rows."""
+        """Whole runs or neighbourhoods are held out if there are several, and otherwise stretches of rows."""
+        if self.gathered is not None:
+            return Blocks.of(self.gathered)
         return Blocks.of(self.runs) if self.runs.any() else Blocks.consecutive(len(self.z), self.memory)
+
+    def rows_per_error(self, errors: np.ndarray) -> np.ndarray:
+        """How many rows count as one, for each output, since they share their error."""
+        if self.gathered is not None:
+            return design_effect(errors, self.gathered)
+        return memory(errors) if self.timed else np.ones(errors.shape[1])
 
     def judge(
         self, models: Sequence[tuple[HiddenLayers, LastLayer]], folds: Sequence[np.ndarray]
@@ -108,10 +119,6 @@ class TrainingData:
         noise, total = calibrated_noise(self.z, errors, variance, fit.blocks, residuals)
         between_runs = between_runs * _student_factor(self.runs.max())
 
-        beyond = Extrapolation.around(self.z, growth * self.y_scale, axes)
-        if not (self.timed or self.runs.any()):
-            beyond = replace(beyond, clusters=clusters_of(self.z))
-
         mean = fit.last.mean * self.y_scale[:, None]
         mean[..., -1] += self.y_centre
         compared = {"affine": affine} if curved is None else {"network": curved, "affine": affine}
@@ -121,7 +128,7 @@ class TrainingData:
             scale=self.x_scale,
             hidden=fit.hidden,
             last=LastLayer(mean, fit.last.factor * self.y_scale[:, None, None]),
-            extrapolation=beyond,
+            extrapolation=Extrapolation.around(self.z, growth * self.y_scale, axes),
             noise=replace(noise, level=noise.level * self.y_scale),
             method=method,
             held_out_scores=(fit.errors / np.sqrt(total + between_runs))[fit.blocks.held],
@@ -136,16 +143,15 @@ class TrainingData:
         Errors that last τ rows leave the weights τ times the variance. Inputs that visit few operating points
         understate the curvature beyond them, and the error between them, which may be the affine fit's.
         """
-        per_point = (self.memory - 1) / len(self.z)
+        lasting = self.rows_per_error(errors)
+        per_point = ((self.memory if self.gathered is None else lasting) - 1) / len(self.z)
         last, beyond, noise = network.last, network.extrapolation, network.noise
         # Held-out runs are themselves evidence of the error at new operating points.
         unvouched = 0.0 if self.runs.any() else np.clip(_ENOUGH_POINTS * per_point - 1, 0, 1)
         least = network.held_out_rmse["affine"] ** 2 * unvouched
-        lasting = memory(errors) if self.timed else np.ones(errors.shape[1])
         shortfall = np.maximum(least / (noise.std(self.z) ** 2).mean(axis=0), 1)
-        if self.timed:
-            # Errors that last leave few independent ones to give their size.
-            shortfall *= _student_factor(len(errors) / lasting) / _student_factor(len(errors))
+        # Errors that last leave few independent ones to give their size.
+        shortfall *= _student_factor(len(errors) / lasting) / _student_factor(len(errors))
         return replace(
             network,
             last=replace(last, factor=last.factor * np.sqrt(lasting)[:, None, None]),

@@ -93,15 +93,17 @@ def _supported_weights(curved: NetworkFit, affine: NetworkFit, data: TrainingDat
     """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
 
     n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
-    a few of them does not carry over to the next. With runs, they count the rows whose errors differ.
+    a few of them does not carry over to the next. With runs or neighbourhoods, they count the rows whose
+    errors differ.
     """
     errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
     losses = np.array([(each**2).mean(axis=0) for each in errors]) + 1e-12
     rows = len(data.z)
     # From 0 while the blocks are long enough as they are, to 1 when the inputs' memory alone fills one.
     shortness = np.clip((BLOCK_MEMORIES * data.memory * BLOCKS / rows - 1) / (BLOCK_MEMORIES - 1), 0, 1)
-    if data.runs.any():
-        freedom = np.maximum(rows / memory(curved.errors) - data.z.shape[1] - 1, 1)
+    if data.runs.any() or data.gathered is not None:
+        shared = memory(curved.errors) if data.runs.any() else data.rows_per_error(curved.errors)
+        freedom = np.maximum(rows / shared - data.z.shape[1] - 1, 1)
     else:
         freedom = rows / data.memory**shortness - data.z.shape[1] - 1
     evidence = freedom * (losses[0] / losses.min(axis=0) - 1)

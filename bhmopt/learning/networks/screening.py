@@ -15,7 +15,7 @@ _TAIL = 0.15  # of the rows at either end of a column: three times the wild ones
 _GAP = 4.0  # times the range of the values within it; even log-normal columns seldom have such a gap
 # Shares of an output's spread, below which an error may be a fit's own: the pilot's, and a trained model's.
 _LEAST_PILOT_ERROR, _LEAST_ERROR = 0.1, 0.02
-_BEND = 9.0  # three standard deviations of the error that `clusters_of` allows between operating points
+_BEND = 9.0  # three standard deviations of an error that a line through few points understates threefold
 _UNITS = 64  # enough for the few bends of a plant's response, and a fit takes milliseconds
 _PILOT_ROWS = 4000  # sixty to a unit: more would not sharpen the pilot fit
 _ROUNDS = 6  # each uncovers wild values about five times smaller than the last

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.storage import stored
 
 NOISE_KNOTS = np.array([-1.0, 0.0, 1.0])  # in standard deviations: a bend low, mid and high in each input
-_CENTRES = 24  # about the operating points from which held-out rows can vouch for the gaps between them
 _CHUNK = 2048  # rows whose features stay in the processor's cache
 
 
@@ -109,50 +107,19 @@ def triangular(factor: np.ndarray) -> np.ndarray:
     return np.swapaxes(np.linalg.qr(factor.mT, mode="r"), -1, -2)
 
 
-@stored("Clusters", "centres radius weight")
-@dataclass(frozen=True, eq=False)
-class Clusters:
-    """Balls that hold all the data, for rows that gather at a few operating points or along a few paths."""
-
-    centres: np.ndarray
-    radius: float
-    #: What the distance from the balls counts for, beside the distance outside an input's range.
-    weight: float
-
-    @classmethod
-    def around(cls, z: np.ndarray, weight: float) -> "Clusters":
-        return cls(z[:1], 0.0, weight).covering(z, _CENTRES)
-
-    def distance(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        """A smooth minimum of each point's distances to the centres."""
-        squares = xp.sum((z[:, None] - self.centres) ** 2, axis=-1) + 1e-4
-        return xp.named("cluster_distance", xp.sum(squares**-4.0, axis=-1) ** -0.125)
-
-    def covering(self, z: np.ndarray, most: int = 2 * _CENTRES) -> "Clusters":
-        """Add the furthest rows as centres, up to `most` in all, and then widen the balls as needed."""
-        centres = list(self.centres)
-        nearest = KDTree(self.centres).query(z)[0]
-        while len(centres) < most and nearest.max() > self.radius:
-            centres.append(z[nearest.argmax()])
-            nearest = np.minimum(nearest, np.linalg.norm(z - centres[-1], axis=1))
-        return replace(self, centres=np.array(centres), radius=max(self.radius, float(nearest.max())))
-
-
-@stored("Extrapolation", "low high growth axes clusters")
+@stored("Extrapolation", "low high growth axes")
 @dataclass(frozen=True, eq=False)
 class Extrapolation:
     """Uncertainty beyond the data, where members can agree and all be wrong: a variance of growth² Σᵢ dᵢ².
 
     dᵢ is how far zᵢ lies outside the range from `low` to `high`. Inside, the term is zero. Any
-    `axes` (inputs, count) add coordinates z · axis, for inputs that moved together. The distance
-    from any `clusters` is one more dᵢ.
+    `axes` (inputs, count) add coordinates z · axis, for inputs that moved together.
     """
 
     low: np.ndarray
     high: np.ndarray
     growth: np.ndarray
     axes: np.ndarray | None = None
-    clusters: Clusters | None = None
 
     @classmethod
     def around(cls, z: np.ndarray, growth: np.ndarray, axes: np.ndarray | None = None) -> "Extrapolation":
@@ -167,16 +134,13 @@ class Extrapolation:
         if not self.growth.any():
             return np.zeros((len(z), len(self.growth)))
         beyond = xp.abs(self.coordinates(z, xp) - (self.low + self.high) / 2) - (self.high - self.low) / 2
-        if self.clusters is not None:
-            outside = (self.clusters.distance(z, xp) - self.clusters.radius) * self.clusters.weight
-            beyond = np.hstack([beyond, outside[:, None]])
         doubled = beyond + xp.abs(beyond)
         return xp.named("distance", xp.sum(doubled**2, axis=-1))[:, None] * (self.growth**2 / 4)
 
     def covering(self, z: np.ndarray) -> "Extrapolation":
-        clusters, along = self.clusters and self.clusters.covering(z), self.coordinates(z)
+        along = self.coordinates(z)
         low, high = np.minimum(self.low, along.min(axis=0)), np.maximum(self.high, along.max(axis=0))
-        return replace(self, low=low, high=high, clusters=clusters)
+        return replace(self, low=low, high=high)
 
 
 @stored("Noise", "level slopes correlation")

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 import bhmopt as bo
 
@@ -65,3 +66,31 @@ def test_one_wild_row_in_twenty_costs_little(name, rows):
         ratios.append(spoiled / clean)
     print(f"{name}, {rows} rows: error {np.mean(ratios):.2f} of clean data's, at most {max(ratios):.2f}")
     assert np.mean(ratios) <= 1.2
+
+
+def slow_log(name, rows, seed):
+    """Logs with a disturbance that lasts, whose inputs are held, wander, or cycle."""
+    rng, step = np.random.default_rng(seed), np.arange(rows + 3000)
+
+    def wandering(pole, count):
+        return lfilter([np.sqrt(1 - pole**2)], [1, -pole], rng.normal(size=(count, len(step) + 300)))[:, 300:]
+
+    if name == "held":
+        *x, disturbance = rng.normal(size=(3, len(step) // 40 + 1))[:, step // 40]
+    elif name == "wandering":
+        x, disturbance = lfilter([0.2], [1, -0.8], wandering(0.98, 4)), wandering(0.95, 1)[0]
+    else:
+        x = np.sin(step / rng.uniform(10, 40, (3, 1)) + rng.uniform(0, 6, (3, 1)))
+        disturbance = wandering(0.97, 1)[0]
+    y = x[0] + 0.4 * np.sin(2 * x[1]) + 0.2 * disturbance + rng.normal(0, 0.05, len(step))
+    return pd.DataFrame(np.transpose(x)).add_prefix("x"), pd.DataFrame({"y": y})
+
+
+@pytest.mark.parametrize("rows", [300, 1500])
+@pytest.mark.parametrize("name", ["held", "wandering", "cycling"])
+def test_a_log_that_comes_with_no_time_is_covered(name, rows, coverage):
+    logs = (slow_log(name, rows, seed) for seed in range(200, 208))
+    covered = [coverage(bo.fit_bnn(X[:rows], Y[:rows]), X[rows:], Y[rows:]).y for X, Y in logs]
+    print(f"{name}, {rows} rows: coverage {np.mean(covered):.0%}, least {min(covered):.0%}")
+    assert np.mean(covered) >= 0.85
+    assert min(covered) >= 0.7

@@ -93,13 +93,12 @@ def test_a_deep_network_has_a_value_that_pyomo_can_compute():
     assert pyo.value(m.u.std(output)) == pytest.approx(variational.predict(at).std[output].item())
 
 
-def test_the_distance_from_thin_and_clustered_data_is_the_same_in_pyomo():
+def test_the_distance_from_thin_data_is_the_same_in_pyomo():
     rng = np.random.default_rng(0)
     a = rng.normal(size=6).repeat(10)
     X = pd.DataFrame({"a": a, "b": a + rng.normal(0, 0.1, 60), "metal": rng.choice(list("PQR"), 60)})
     line = bo.fit_affine(X, {"y": a + rng.normal(0, 0.1, 60)})
     assert line.extrapolation.axes is not None
-    assert line.extrapolation.clusters is not None
     m = pyo.ConcreteModel()
     m.a, m.b = pyo.Var(initialize=1.0), pyo.Var(initialize=-1.0)
     m.plant = bo.UncertainBlock(line, inputs={"a": m.a, "b": m.b, "metal": "Q"})

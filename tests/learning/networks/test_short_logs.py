@@ -7,6 +7,7 @@ from scipy.signal import lfilter
 
 import bhmopt as bo
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
+from bhmopt.learning.networks.neighbourhoods import design_effect, neighbourhoods
 from bhmopt.predictors.networks.holdout import Blocks
 from models.plasma_jet_plant import generate_log, mismatch_data
 
@@ -73,15 +74,41 @@ def test_the_affine_fit_covers_after_a_few_operating_points(coverage):
     assert np.quantile(covered, 0.1) >= 0.7
 
 
-def test_a_log_with_no_time_is_named_and_widened_between_its_operating_points(coverage):
+def test_a_log_with_no_time_is_named_and_still_covers(coverage):
     covered = []
     for seed in range(10):
         X, Y = (table.reset_index(drop=True) for table in held_log(3000, seed))
         line = bo.fit_affine(X[:400], Y[:400])
         assert any("pass time=" in finding for finding in line.findings)
-        assert line.predict(X[:400]).std.y.median() < 0.4
         covered.append(coverage(line, X[400:], Y[400:]).y)
-    assert np.mean(covered) >= 0.75
+    assert 0.88 <= np.mean(covered) <= 0.98
+    assert np.quantile(covered, 0.1) >= 0.7
+
+
+def test_shuffled_rows_of_a_log_do_not_pass_their_disturbances_off_as_curvature(coverage):
+    X, Y = (table.reset_index(drop=True) for table in held_log(4000, seed=3))
+    rows = np.random.default_rng(0).permutation(1200)
+    assert coverage(bo.fit_bnn(X.iloc[rows], Y.iloc[rows], epochs=15), X[1200:], Y[1200:]).y >= 0.85
+
+
+@pytest.mark.parametrize("rows", [30, 3000])
+@pytest.mark.parametrize("kind", ["uniform", "correlated", "fractions", "grid", "category"])
+def test_independent_rows_form_no_neighbourhoods(kind, rows):
+    rng = np.random.default_rng(0)
+    z = {
+        "uniform": rng.random((rows, 5)),
+        "correlated": rng.normal(size=(rows, 3)) @ rng.normal(size=(3, 3)),
+        "fractions": rng.dirichlet(np.ones(4), rows),
+        "grid": np.indices((5, 6)).reshape(2, -1).T.repeat(rows // 30, axis=0) * 1.0,
+        "category": np.c_[rng.random((rows, 2)), np.eye(3)[rng.integers(3, size=rows)]],
+    }[kind]
+    assert neighbourhoods(z) is None
+
+
+def test_the_design_effect_of_shared_errors_matches_its_closed_form():
+    rng, labels = np.random.default_rng(0), np.arange(40_000) // 10
+    errors = rng.normal(size=(4000, 1))[labels] + rng.normal(size=(40_000, 1))
+    assert design_effect(errors, labels) == pytest.approx([1 + 9 * 0.5], rel=0.05)
 
 
 def test_fifty_rows_of_the_jet_give_honest_intervals(coverage):
