@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The tests run in parallel processes, so each keeps to one thread.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
-.PHONY: demo test panel studies lint benchmarks notebooks
+.PHONY: demo test panel studies lint docs benchmarks notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python models/ballistics.py
@@ -23,7 +23,11 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmarks: $(VENV)/installed-dev
+# Builds the manual as a site in build/site. Any warning is an error.
+docs: $(VENV)/installed-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
+
+benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks
 
 # Runs each notebook, and stores it with its output.

@@ -7,7 +7,7 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 
-from docs import write_api
+import bhmopt as bo
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,5 +46,6 @@ def test_links_lead_somewhere(page):
     assert not [target for target in targets if not (page.parent / target).exists()]
 
 
-def test_the_api_reference_is_current():
-    assert write_api.PAGE.read_text(encoding="utf-8") == write_api.page(), "Run python docs/write_api.py"
+def test_every_public_name_has_an_api_entry():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
+    assert set(re.findall(r"^\.\. auto\w+:: bhmopt\.(\w+)$", pages, re.MULTILINE)) == set(bo.__all__)

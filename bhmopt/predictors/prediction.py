@@ -101,7 +101,10 @@ class Prediction(Report):
         return self._score(Y, probability_below)
 
     def crps(self, Y: Any) -> pd.DataFrame:
-        """The continuous ranked probability score of each of `Y`, E|ŷ − y| − ½E|ŷ − ŷ′|. Lower is better."""
+        """The continuous ranked probability score of each of `Y`. Lower is better.
+
+        It is `E|ŷ − y| − ½E|ŷ − ŷ′|`, for independent predictions ŷ and ŷ′.
+        """
         weights = self.predictor.weights
 
         def score(mean: np.ndarray, std: np.ndarray, y: np.ndarray, log: bool) -> np.ndarray:
