@@ -11,16 +11,8 @@ from bhmopt.control.estimation.belief import Belief, Unchanged
 from bhmopt.control.estimation.jumps import JumpTest
 from bhmopt.control.estimation.monitor import GATE, Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
-from bhmopt.control.estimation.starting import (
-    GIVEN_SHARE,
-    at_rest,
-    observable_biases,
-    reach,
-    unstated_noise,
-)
+from bhmopt.control.estimation.starting import first_states, observable_biases, unstated_noise
 
-# A variance this many times a sensor's leaves the first reading as it is, to six digits.
-_DIFFUSE = 1e6
 # Of an innovation's variance, and of a reading's square: exact sensors that repeat each other stay solvable.
 _JITTER, _ROUNDING = 1e-12, 1e-28
 # A sensor that returns within this many steps to where the plant was heading, and makes that prediction
@@ -204,7 +196,7 @@ class Estimator(AugmentedPlant):
             )
             if self.follow_jumps:
                 jumps = jumps.corrected(slopes, innovation / scale, gain)
-                jump = jumps.detect()
+                jump = jumps.detect(belief.states)
         if jump is not None:
             # A change that one sensor shows has seldom spared the others.
             others = belief.caution * (np.arange(self.size) >= belief.states)
@@ -224,29 +216,12 @@ class Estimator(AugmentedPlant):
     def _prior(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief that the first readings correct."""
         system, size, states, biases = self.system, self.size, belief.states, self.biases
-        mean, covariance, noise = belief.mean.copy(), np.zeros((size, size)), np.zeros((size, size))
-        own, given = np.r_[:states, biases.stop : size], ~np.isnan(belief.given)
-        learned = np.zeros(states, dtype=bool)
+        mean, covariance, noise = belief.mean, np.zeros((size, size)), np.zeros((size, size))
         if self.noise is not None:
+            own = np.r_[:states, biases.stop : size]
             covariance[np.ix_(own, own)] = self.noise.covariance
             noise[own[states:], own[states:]] = self.noise.drift
-            # The starts that a model has seen say nothing of a plant that is clearly somewhere else.
-            predicted, slopes = self.readout(mean, values)
-            variance = np.diagonal(slopes @ covariance @ slopes.T) + self.sensor_variance
-            learned = ~given & (not ((readings - predicted) ** 2 > (GATE / 2) ** 2 * variance).any())
-        read = (self.sensed >= 0) & ~np.isnan(readings)
-        known = np.array([system.initial[n] if n in system.known_starts else np.nan for n in system.states])
-        known[self.sensed[read]] = readings[read]
-        known = np.where(learned | given, mean[:states], known)
-        values = at_rest(system, np.append(known, self.values_at(mean, values)[states:]), readings)
-        mean[:states], sizes = values[:states], reach(system, values)
-
-        variances = np.where(given, GIVEN_SHARE * sizes, sizes) ** 2
-        diffuse = read & ~(learned | given)[self.sensed]
-        variances[self.sensed[diffuse]] += _DIFFUSE * self.sensor_variance[diffuse]
-        replaced = np.flatnonzero(~learned)
-        covariance[replaced], covariance[:, replaced] = 0.0, 0.0
-        covariance[replaced, replaced] = variances[replaced]
+        mean, covariance, values, sizes = first_states(self, mean, covariance, belief.given, readings, values)
 
         readout = np.nan_to_num(self.readout(mean, values)[1][:, :states])
         default = unstated_noise(self, readout, sizes) ** 2

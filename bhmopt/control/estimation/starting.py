@@ -3,18 +3,77 @@
 import numpy as np
 from scipy.linalg import qr
 
+from bhmopt.control.estimation.monitor import GATE
 from bhmopt.control.estimation.plant import AugmentedPlant
 from bhmopt.dynamics.system import System
 
 # A hidden state may be as far from rest as the inputs can take it in this many steps: a short horizon.
 _LOOKAHEAD = 10
-#: A state that the user gives is trusted to this share of that distance.
-GIVEN_SHARE = 0.03
+# A state that the user gives is trusted to this share of that distance.
+_GIVEN_SHARE = 0.03
+# A first reading this share of that distance from the model's own start shows a plant that is running.
+_RUNNING = 0.5
+# A variance this many times a sensor's leaves the first reading as it is, to six digits.
+_DIFFUSE = 1e6
 # Unstated process noise as a share of a sensor's, which averages about three readings. With exact sensors
 # only its proportions matter, and it is a share of the inputs' reach.
 _SHARE_OF_SENSOR, _SHARE_OF_REACH = 0.3, 1e-3
 # Against the residuals of being at rest: the readings must hold, and the typical values only break ties.
 _READING_WEIGHT, _TYPICAL_WEIGHT = 100.0, 1e-5
+
+
+def first_states(
+    plant: AugmentedPlant,
+    mean: np.ndarray,
+    covariance: np.ndarray,
+    given: np.ndarray,
+    readings: np.ndarray,
+    values: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The mean and covariance that the first `readings` correct, the `values` there, and the inputs' reach.
+
+    They are the model's own as far as the readings agree with its start, and else those of a plant at rest.
+    `given` has the states that the user knows, and NaN for the others.
+    """
+    system, size, sensed = plant.system, len(given), plant.sensed
+    mean, covariance, values = mean.copy(), covariance.copy(), plant.values_at(mean, values)
+    told, read = ~np.isnan(given), (sensed >= 0) & ~np.isnan(readings)
+    hidden = ~told & ~np.isin(np.arange(size), sensed[read])
+    stated = np.isin(list(system.states), system.known_starts) | (plant.noise is not None)
+
+    # Only a reading that the model's start predicts can speak against it.
+    predicted, slopes = plant.readout(mean, values)
+    telling = ~np.isnan(readings - predicted) & ~slopes[:, :size][:, ~(stated | told)].any(axis=1)
+    squares, slopes, noise = (
+        ((readings - predicted) ** 2)[telling],
+        slopes[telling],
+        plant.sensor_variance[telling],
+    )
+    allowed = (GATE / 2) ** 2 * (np.diagonal(slopes @ covariance @ slopes.T) + noise)
+    learned = ~told & (plant.noise is not None and not (squares > allowed).any())
+    # A learned start may allow any first reading, though its hidden states are those of a plant switched off.
+    distances = _first_positive(_RUNNING * np.abs(slopes[:, :size]) @ reach(system, values))
+    running = min(((squares - (GATE / 2) ** 2 * noise) / distances**2).max(initial=0.0), 1.0)
+    if plant.noise is not None and not learned.any():
+        running = 1.0
+
+    def rested(kept: np.ndarray) -> np.ndarray:
+        known = np.where(kept, mean[:size], np.nan)
+        known[sensed[read]] = readings[read]
+        return at_rest(system, np.append(np.where(told, given, known), values[size:]), readings)
+
+    values = rested(stated)
+    shift = (rested(told) - values)[:size] * hidden if running and (hidden & stated).any() else np.zeros(size)
+    values[:size] = np.where(learned, mean[:size], values[:size]) + running * shift
+    mean[:size], sizes = values[:size], reach(system, values)
+
+    variances = np.where(told, _GIVEN_SHARE * sizes, sizes) ** 2 * np.where(learned, running * hidden, 1.0)
+    diffuse = read & ~(learned | told)[sensed]
+    variances[sensed[diffuse]] += _DIFFUSE * plant.sensor_variance[diffuse]
+    replaced = np.flatnonzero(~learned)
+    covariance[replaced], covariance[:, replaced] = 0.0, 0.0
+    covariance[:size, :size] += np.diag(variances + running * (1 - running) * shift**2)
+    return mean, covariance, values, sizes
 
 
 def at_rest(system: System, values: np.ndarray, readings: np.ndarray) -> np.ndarray:

@@ -85,6 +85,30 @@ def test_a_hidden_state_starts_at_rest_with_the_first_reading():
     assert first.state_std[0] > 1
 
 
+@pytest.mark.parametrize("spread", [0.1, 50.0])
+def test_a_learned_start_gives_way_to_a_plant_that_is_running(spread):
+    """The logs began switched off, whether or not the model takes its first reading for granted."""
+    start = np.zeros(2), np.diag([0.05, spread]) ** 2
+    noise = NoiseModel(np.array([SENSOR]), np.diag(PROCESS**2), (), np.ones(0), np.ones(0), *start)
+    estimator = build_estimator(heater(), noise=noise)
+    cold = beliefs(estimator, [0.0], np.array([[0.1]]))[0]
+    assert (cold.state[0], cold.state_std[0]) == pytest.approx((0, 0.05))
+    for power in (0.7, 2.0):
+        x = np.zeros(2)
+        for _ in range(60):
+            x = A @ x + B * power
+            first = beliefs(estimator, [0.0], x[None, 1:])[0]
+            assert x[1] < 5 * SENSOR or abs(first.state[0] - x[0]) < 2 * first.state_std[0]
+        assert first.state == pytest.approx(x, rel=0.05)
+
+
+def test_a_pyomo_models_initial_conditions_give_way_too():
+    system = heater()._changed(initial={"TH": 0.0, "TS": 0.0}, known_starts=("TH", "TS"))
+    estimator = build_estimator(system, **NOISE)
+    found = [beliefs(estimator, [0.0], np.array([[reading]]))[0].state[0] for reading in (0.3, 7.0)]
+    assert found == pytest.approx([0, 7], abs=1e-3)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("wild", [[0.0], [9999.0], [1e300], [-999.0, 850.0]])
 def test_wild_readings_count_as_none(kind, wild):
