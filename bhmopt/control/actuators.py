@@ -28,24 +28,24 @@ def checked_fallback(system: System, fallback: Mapping[str, float]) -> np.ndarra
     return inputs
 
 
-def reachable(system: System, previous: np.ndarray | None, parameters: np.ndarray) -> np.ndarray:
+def reachable(goals: Goals, previous: np.ndarray | None, parameters: np.ndarray) -> np.ndarray:
     """The box (2, inputs) within a step of `previous`. From far outside, it is the nearest limit."""
-    box = system.bounds(system.inputs, parameters)
-    if previous is None or not system.rate_limits:
+    box = goals.input_limits(parameters)
+    if previous is None or not goals.system.rate_limits:
         return box
-    return (previous + np.outer([-1, 1], rate_limits(system))).clip(*box)
+    return (previous + np.outer([-1, 1], rate_limits(goals.system))).clip(*box)
 
 
 def admissible(
     goals: Goals, wanted: np.ndarray, previous: np.ndarray | None, parameters: np.ndarray
 ) -> np.ndarray:
     """The inputs nearest to `wanted` that the actuators can give; failing that, the nearest to possible."""
-    system = goals.system
-    lower, upper = reachable(system, previous, parameters)
+    system, box = goals.system, reachable(goals, previous, parameters)
+    lower, upper = box[0], box[1]
     inputs = np.minimum(np.maximum(wanted, lower), upper)
     if not goals.hard:
         return inputs
-    ranges = np.ptp(system.bounds(system.inputs, parameters), axis=0)
+    ranges = np.ptp(goals.input_limits(parameters), axis=0)
     units = np.where(np.isfinite(ranges) & (ranges > 0), ranges, np.abs(inputs) + 1)
 
     states = system.typical[: len(system.states)]

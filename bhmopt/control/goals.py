@@ -92,6 +92,16 @@ class Goals:
         """The positions in `sides` of those that are never softened."""
         return [k for k, side in enumerate(self.sides) if side.limit.hard]
 
+    def input_limits(self, parameters: np.ndarray) -> np.ndarray:
+        """The inputs' lower and upper limits (2, inputs) at one stage's `parameters`."""
+        constant = self._constant_input_limits
+        return self.system.bounds(self.system.inputs, parameters) if constant is None else constant
+
+    @cached_property
+    def _constant_input_limits(self) -> np.ndarray | None:
+        limits = self.system.bounds(self.system.inputs, np.full(len(self.system.parameters), np.nan))
+        return None if np.isnan(limits).any() else limits
+
     def costs(self, values: np.ndarray) -> np.ndarray:
         """The stage cost and the terminal cost (..., 2)."""
         return self._costs(self._rows(values)).reshape(*values.shape[:-1], 2)

@@ -41,6 +41,7 @@ class ControlLoop:
         self.plans_unread = plans_unread or set(self.system.measured_states.values()) != set(
             self.system.states
         )
+        self._sensors, self._inputs = dict.fromkeys(self.system.measurements), self.system.input_columns
         self._reserve = _LEAST_RESERVE
         self.reset(None, None)
 
@@ -75,19 +76,23 @@ class ControlLoop:
         memory, system, tracker = self.memory, self.system, self.tracker
         schedule = memory.schedule(system, parameters, self.planner.treatment.uncertain)
         sent = None if applied is None else vector(applied, list(system.inputs), "applied")
-        readings, fault = self._read(by_name(measured, "The state"))
+        readings, count, fault = self._read(measured)
         gaps = [] if parameters is None else not_finite(schedule, list(system.parameters))
         if gaps:
             schedule = np.where(np.isfinite(schedule), schedule, memory.parameters)
         if sent is not None:
             gaps += not_finite(sent, list(system.inputs))
             memory = memory.corrected(sent, system.input_columns)
-        if not np.isfinite(readings).any() and not self.plans_unread:
+        if not count and not self.plans_unread:
             gaps += system.measurements
         self.planner.optimizer.begin(began + self.time_limit * (1 - self._reserve))
         tracker.estimator.predictor = memory.predictor or tracker.trained
         try:
-            memory = self._observe(memory, readings, schedule, None if gaps else sent)
+            if tracker.estimator.only_reads and count == len(readings) and memory.belief.started:
+                tracker.belief = tracker.estimator.as_read(memory.belief, readings)
+                memory = memory.believing(tracker.belief)
+            else:
+                memory = self._observe(memory, readings, schedule, None if gaps else sent)
             schedule = tracker.with_estimates(schedule)
             if not gaps:
                 return self._optimize(memory, schedule, fault)
@@ -99,10 +104,14 @@ class ControlLoop:
             memory, schedule, "bad measurement", fault or f"{listing(gaps)} has no finite value."
         )
 
-    def _read(self, measured: dict[str, Any]) -> tuple[np.ndarray, str]:
-        """The readings, with NaN and the reason for any that is absent, infinite or no number."""
-        readings, faults, aliases = [], list[str](), self.system.measured_states
-        for name in self.system.measurements:
+    def _read(self, measured: Any) -> tuple[np.ndarray, int, str]:
+        """The readings, how many are finite, and the reason for any that is absent, infinite or no number."""
+        if type(measured) is not dict or measured.keys() != self._sensors.keys():
+            measured = by_name(measured, "The state")
+        readings: list[float] = []
+        faults: list[str] = []
+        aliases = self.system.measured_states
+        for name in self._sensors:
             key = name if name in measured or aliases.get(name) not in measured else aliases[name]
             value = measured.get(key)
             try:
@@ -114,7 +123,7 @@ class ControlLoop:
             if math.isinf(value):
                 value, faults = math.nan, [*faults, f"{name!r} has no finite value."]
             readings.append(value)
-        return np.array(readings), " ".join(faults)
+        return np.array(readings), sum(map(math.isfinite, readings)), " ".join(faults)
 
     def _observe(
         self, memory: Memory, readings: np.ndarray, schedule: np.ndarray, sent: np.ndarray | None
@@ -180,7 +189,7 @@ class ControlLoop:
                 "limit violated",
                 f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}",
             )
-        inputs = plan.values[0, self.system.input_columns]
+        inputs = plan.values[0, self._inputs]
         return self._finish(
             memory, plan, inputs, schedule, status, fault.strip(), violations=violations, cost=plan.cost
         )
@@ -213,11 +222,7 @@ class ControlLoop:
         return self._finish(memory, None, inputs, schedule, status, message)
 
     def _previous(self, memory: Memory) -> np.ndarray | None:
-        return (
-            memory.record[-1, self.system.input_columns]
-            if memory.commanded and memory.record is not None
-            else None
-        )
+        return memory.record[-1, self._inputs] if memory.commanded and memory.record is not None else None
 
     def _finish(
         self,
@@ -231,16 +236,16 @@ class ControlLoop:
     ) -> Step:
         """Remember this step, and report it with inputs that the actuators can give."""
         system, tracker, belief = self.system, self.tracker, memory.belief
-        inputs = admissible(self.planner.goals, inputs, self._previous(memory), schedule[0])
-        row = np.concatenate([belief.state, inputs, schedule[0]])
-        record = (
-            np.tile(row, (self.planner.depth + 1, 1))
-            if memory.record is None
-            else np.concatenate([memory.record[1:], row[None]])
-        )
-        samples = memory.samples.copy()
-        samples[-1:, system.input_columns] = inputs
-        ahead = np.concatenate([schedule[1:], schedule[-1:]])
+        state, now, samples = belief.state, schedule[0], memory.samples
+        inputs = admissible(self.planner.goals, inputs, self._previous(memory), now)
+        record = np.empty((self.planner.depth + 1, len(system.names)))
+        record[:] = np.concatenate([state, inputs, now])
+        if memory.record is not None and self.planner.depth:
+            record[:-1] = memory.record[1:]
+        if len(samples):
+            samples = samples.copy()
+            samples[-1, self._inputs] = inputs
+        ahead = np.concatenate([schedule[1:], schedule[-1:]]) if len(now) else schedule
         age, self._restarted = 1 if plan else memory.age + 1, False
         self.memory = Memory(belief, ahead, samples, record, True, plan or memory.plan, age, memory.predictor)
         if not tracker.estimator.exact:
@@ -249,13 +254,13 @@ class ControlLoop:
                 "widening": belief.widening,
                 "distance": tracker.distance(record),
             }
-        parameters = dict(zip(system.parameters, schedule[0].tolist(), strict=True))
+        parameters = dict(zip(system.parameters, now.tolist(), strict=True))
         return Step(
             inputs=dict(zip(system.inputs, inputs.tolist(), strict=True)),
             status=status,
             parameters={name: value for name, value in parameters.items() if name not in self._internal},
-            state=dict(zip(system.states, belief.state.tolist(), strict=True)),
-            state_std=dict(zip(system.states, self._state_std(belief).tolist(), strict=True)),
+            state=dict(zip(system.states, state.tolist(), strict=True)),
+            state_std=dict(zip(system.states, self._state_std(belief), strict=True)),
             rejected=belief.rejected,
             message=message,
             attempts=self.planner.optimizer.attempts,
@@ -267,12 +272,12 @@ class ControlLoop:
         """The parameters that a learned system uses for its own terms."""
         return (*self.tracker.estimated, *self.system.held.results)
 
-    def _state_std(self, belief: Belief) -> np.ndarray:
+    def _state_std(self, belief: Belief) -> list[float]:
         if not self.tracker.estimator.exact:
-            return belief.state_std
+            return belief.state_std.tolist()
         # With no noise stated, variances are only proportions. A state that was read has next to none.
-        variances = belief.error_covariance.diagonal()[: belief.states]
-        return np.where(variances <= 1e-3 * belief.noise.diagonal()[: belief.states], 0.0, np.nan)
+        variances, noise = belief.error_covariance.diagonal().tolist(), belief.noise.diagonal().tolist()
+        return [0.0 if variances[k] <= 1e-3 * noise[k] else math.nan for k in range(belief.states)]
 
     def _layout(self) -> dict[str, str]:
         system, planner, estimator = self.system, self.planner, self.tracker.estimator

@@ -136,8 +136,7 @@ class ScenarioTreeMPC(Report):
     @property
     def model(self) -> Any:
         """The Pyomo model, with `state[node, name]` and `input[node, name]`. It holds the last solution."""
-        self._planner.shared = True
-        return self._planner.block.model
+        return self._planner.share()
 
     @property
     def plan(self) -> pd.DataFrame:

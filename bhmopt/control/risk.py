@@ -44,7 +44,7 @@ def calibrate_risk(
 
     `X` and `Y` are rows that the predictor has not seen; `fit_bnn` reserves its own. Each of m
     outputs gets the risk δ = risk / (steps · m), and its multiplier is the ⌈(n + 1)(1 − δ)⌉-th smallest of
-    its n scores |y − mean| / std. Fewer than 1/δ − 1 rows cannot support that, and are refused.
+    its n scores `|y − mean| / std`. Fewer than 1/δ − 1 rows cannot support that, and are refused.
     """
     if not 0 < real_number(risk, "risk") < 1:
         raise ModelError(f"risk must lie between 0 and 1, not {risk!r}.")

@@ -76,11 +76,16 @@ class Estimator(AugmentedPlant):
         return noise
 
     def update(self, belief: Belief, record: np.ndarray, readings: np.ndarray, values: np.ndarray) -> Belief:
-        """`predict` and then `correct`, at no cost if the readings are simply the state."""
-        if belief.started and self._only_reads and np.isfinite(readings).all():
-            mean = np.append(readings, belief.mean[belief.states :])
-            return replace(belief, mean=mean, error_covariance=0 * belief.noise, window=())
+        """`predict` and then `correct`."""
+        if belief.started and self.only_reads and np.isfinite(readings).all():
+            return self.as_read(belief, readings)
         return self.correct(self.predict(belief, record), readings, values)
+
+    def as_read(self, belief: Belief, readings: np.ndarray) -> Belief:
+        """`update` at no cost, where the estimator `only_reads` and every reading is there."""
+        mean, certain = belief.mean.copy(), np.zeros(belief.noise.shape)
+        mean[: belief.states] = readings
+        return belief.changed(mean=mean, error_covariance=certain, window=())
 
     def predict(self, belief: Belief, record: np.ndarray) -> Belief:
         """The belief one step later. `record` (steps, names) has the inputs as they were commanded."""
@@ -100,8 +105,8 @@ class Estimator(AugmentedPlant):
         if unchanged is not None:
             ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
             unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
-        belief = replace(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
-        return replace(belief, mean=mean, error_covariance=covariance)
+        belief = belief.changed(jumps=jumps, record=record, rejected=(), unchanged=unchanged)
+        return belief.changed(mean=mean, error_covariance=covariance)
 
     def correct(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief after `readings`, NaN where not sampled, under the inputs and parameters in `values`."""
@@ -153,8 +158,8 @@ class Estimator(AugmentedPlant):
         if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
             return belief
         monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
-        belief = replace(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
-        return replace(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
+        belief = belief.changed(jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
+        return belief.changed(mean=unchanged.mean, error_covariance=unchanged.covariance)
 
     def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
         prior = belief = self._with_exact_states(belief, readings)
@@ -176,7 +181,7 @@ class Estimator(AugmentedPlant):
                 jumps = jumps.screened(slopes / std[:, None], surprise, held, confirmed)
                 surprise[held] = np.nan
                 if confirmed.any() and belief.unchanged is None:
-                    belief = replace(belief, unchanged=Unchanged(mean, covariance, 0))
+                    belief = belief.changed(unchanged=Unchanged(mean, covariance, 0))
             if self.widen:
                 monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
 
@@ -208,8 +213,8 @@ class Estimator(AugmentedPlant):
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
         mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
         rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
-        after = replace(
-            belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
+        after = belief.changed(
+            mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
         )
         return self.refine(prior, after, np.where(used, readings, np.nan), values, jump is not None)
 
@@ -239,8 +244,8 @@ class Estimator(AugmentedPlant):
             moving = np.diagonal(white) + self.matrix**2 @ variance
         covariance[biases, biases], noise[biases, biases], noise[:states, :states] = first, walk, white
         caution = GATE**2 * np.concatenate([moving, variance * self.has_bias, np.zeros(len(self.estimated))])
-        return replace(
-            belief, mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
+        return belief.changed(
+            mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
         )
 
     def _lost(self, belief: Belief) -> Belief:
@@ -258,7 +263,7 @@ class Estimator(AugmentedPlant):
         return kept, prior
 
     @cached_property
-    def _only_reads(self) -> bool:
+    def only_reads(self) -> bool:
         """Whether a full set of readings is the state, and nothing else is to be learned from it."""
         return self.exact and not self.has_bias and np.array_equal(self.sensed, np.arange(len(self.matrix)))
 
@@ -276,8 +281,8 @@ class Estimator(AugmentedPlant):
         mean, covariance = _pinned(belief.mean, belief.error_covariance, self.sensed[read], readings[read])
         errors = belief.jumps.errors.copy()
         errors[..., self.sensed[read]] = 0.0
-        return replace(
-            belief, mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
+        return belief.changed(
+            mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
         )
 
     @property

@@ -16,7 +16,7 @@ from bhmopt.control.planning.tree import Tree
 from bhmopt.dynamics.collocation import radau_matrix
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import BlockAlgebra, Formula, objects
-from bhmopt.solver.pyomo_internals import read_values, write_values
+from bhmopt.solver.repeated.values import Values
 
 #: Slack is in percent of a limit's scale, and each percent costs as much as ten times the cost's own range.
 #: Every stage pays the same, or a plan would buy relief now with a larger violation later.
@@ -25,24 +25,23 @@ _SLACK_WEIGHT = 100.0
 
 
 class Cells:
-    """An indexed Var or mutable Param, read and written as an array."""
+    """An indexed Var or mutable Param, read and written as an array among the block's `values`."""
 
-    def __init__(self, component: Any, shape: Sequence[int]) -> None:
-        self.items = list(component.values())
-        self.symbols = objects(self.items).reshape(shape)
+    def __init__(self, values: Values, component: Any, shape: Sequence[int]) -> None:
+        items = list(component.values())
+        self.symbols, self._values = objects(items).reshape(shape), values
+        self.places = values.add(items).reshape(shape)
 
     def read(self) -> np.ndarray:
-        return read_values(self.items).reshape(self.symbols.shape)
+        return np.asarray(self._values.array[self.places])
 
     def write(self, values: Any) -> None:
-        if self.items:
-            table = np.empty(self.symbols.shape)
-            table[...] = values
-            write_values(self.items, table)
+        if self.places.size:
+            self._values.array[self.places] = values
 
 
 class TreeBlock:
-    """Builds the model, and keeps array views of it.
+    """Builds the model, and keeps its numbers in `values`, from which Pyomo gets them only on request.
 
         min  cost_weight · Σₙ probability[n] · (cost + move penalty) + weight · Σ slack
         s.t. state[n] = f(state[parent], input[parent], parameter, scenario[n]) + mismatch[n]
@@ -59,7 +58,8 @@ class TreeBlock:
     ) -> None:
         self.system, self.tree, self.goals = system, tree, goals
         self.model = m = pyo.ConcreteModel(name="scenario tree")
-        self.algebra, self.roots = BlockAlgebra(m), RoundedRoots(m, system)
+        self.values, self.algebra = Values(), BlockAlgebra(m)
+        self.roots = RoundedRoots(self.parameter, system)
         self.nodes, self.decisions = range(len(tree)), range(tree.decisions)
         self.states = self.variable("state", self.nodes, system.states)
         self.inputs = self.variable("input", self.decisions, system.inputs)
@@ -82,9 +82,10 @@ class TreeBlock:
             )
         # A leaf repeats its parent's input.
         self._input_nodes = np.append(self.decisions, tree.parent[tree.decisions :])
-        self.symbols = self._join(
-            self.states.symbols, self.inputs.symbols, self.parameters.symbols, self.scenarios.symbols
-        )
+        parts = self.states, self.inputs, self.parameters, self.scenarios
+        self.symbols = self._join(*(part.symbols for part in parts))
+        self._places = self._join(*(part.places for part in parts))
+        self._root = self.states.places[0]
         self._inner: tuple[Cells, np.ndarray] | None = None
 
     def variable(self, name: str, *axes: Any) -> Cells:
@@ -116,9 +117,7 @@ class TreeBlock:
 
     def read(self) -> np.ndarray:
         """The model's present values (nodes, names)."""
-        return self._join(
-            self.states.read(), self.inputs.read(), self.parameters.read(), self.scenarios.read()
-        )
+        return self.values.array[self._places]
 
     def limit_gradients(self, values: np.ndarray) -> np.ndarray:
         """The slopes (rows, names) of each row of `model.limit` in the plan `values`."""
@@ -130,7 +129,7 @@ class TreeBlock:
         return self.tree.ancestors(np.arange(self.tree.horizon + 1))[self.row_nodes].T.clip(0)
 
     def set_root(self, state: np.ndarray) -> None:
-        write_values(self.states.items, state)
+        self.values.array[self._root] = state
 
     def set_margins(self, shifts: np.ndarray) -> None:
         """Hold each row of `model.limit` at its states plus `shifts` (rows, states)."""
@@ -145,7 +144,8 @@ class TreeBlock:
         """Set the root, and every variable that the user has not fixed, from a plan (nodes, names)."""
         size = len(self.system.states)
         fixed = [variable for variable in self.model.component_data_objects(pyo.Var) if variable.fixed]
-        kept = read_values(fixed)
+        held = self.values.positions(fixed)
+        kept = self.values.array[held]
         self.states.write(values[:, :size])
         self.inputs.write(values[self.decisions, self.system.input_columns])
         self.slacks.write(0.0)
@@ -154,9 +154,12 @@ class TreeBlock:
             acting = self.features(Features.acting(self.system), values, self.past.read())[sources]
             inner = self.system.inner_states(acting).reshape(len(sources), -1, size)
             cells.write(np.where(np.isnan(inner), acting[:, None, :size], inner)[:, : cells.symbols.shape[1]])
-        write_values(fixed, kept)
+        self.values.array[held] = kept
         self.set_root(values[0, :size])
-        self.algebra.initialize()
+        if self.algebra.initializers:
+            self.values.to_model()
+            self.algebra.initialize()
+            self.values.from_model()
 
     def scale_variables(self, states: np.ndarray, inputs: np.ndarray) -> None:
         self.state_scales.write(states)
@@ -169,7 +172,7 @@ class TreeBlock:
 
     def _declare(self, name: str, component: Any, axes: Sequence[Any]) -> Cells:
         self.model.add_component(name, component)
-        return Cells(component, [len(axis) for axis in axes])
+        return Cells(self.values, component, [len(axis) for axis in axes])
 
     def _join(self, states: Any, inputs: Any, parameters: Any, scenarios: Any) -> np.ndarray:
         values = np.concatenate([states, inputs[self._input_nodes], parameters[self.tree.stage]], axis=1)

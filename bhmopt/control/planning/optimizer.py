@@ -16,6 +16,7 @@ from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
 from bhmopt.solver.pyomo_internals import read_values, write_values
 from bhmopt.solver.repeated.parametric import OUT_OF_TIME, ParametricSolver
+from bhmopt.solver.repeated.values import Values
 
 #: The solver sees the cost's range as this much.
 COST_RANGE = 10.0
@@ -66,7 +67,11 @@ class Optimizer:
 
     def __init__(self, block: TreeBlock, solver: Any) -> None:
         self.block, self._weight = block, 1.0
-        self.solver = ParametricSolver(block.model) if solver is None else _PyomoSolver(block.model, solver)
+        self.solver = (
+            ParametricSolver(block.model, block.values)
+            if solver is None
+            else _PyomoSolver(block.model, block.values, solver)
+        )
         self.begin(math.inf)
 
     def begin(self, deadline: float) -> None:
@@ -93,15 +98,14 @@ class Optimizer:
 
     def violations(self, branches: Sequence[Hashable]) -> tuple[Violation, ...]:
         """The limits that the solution breaks, earliest stage first. `branches` names the tree's."""
-        block, tree, worst = self.block, self.block.tree, dict[tuple[int, str], Violation]()
-        if not (slacks := self._slacks).any():
+        if not self._penalty:
             return ()
+        block, tree, slacks = self.block, self.block.tree, self._slacks
+        worst: dict[tuple[int, str], Violation] = {}
+        scales = dict(zip(block.model.limit_scale, block.limit_scales.read(), strict=True))
         for position in np.argsort(slacks, kind="stable")[-np.count_nonzero(slacks) :]:
             node, name = block.places[position]
-            stage, amount = (
-                int(tree.stage[node]),
-                slacks[position] / PERCENT * block.model.limit_scale[name].value,
-            )
+            stage, amount = int(tree.stage[node]), slacks[position] / PERCENT * scales[name]
             branched = node and tree.robust_horizon and len(branches) > 1
             worst[stage, name] = Violation(
                 name, stage, float(amount), branches[tree.branch[node]] if branched else None, node
@@ -111,7 +115,7 @@ class Optimizer:
     def _ladder(self) -> Iterator[SolveAttempt]:
         full = self._weight
         yield SolveAttempt("plan", lambda _: self._solve(full))
-        if self.attempts[-1].optimal and not self._slacks.any():
+        if self.attempts[-1].optimal and not self._penalty:
             return
         # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
         yield SolveAttempt(
@@ -134,11 +138,13 @@ class Optimizer:
     def _solve(self, weight: float) -> _Solved:
         self.block.cost_weight.write(weight)
         status, slacks = self.solver.solve(self.deadline), self.block.slacks.read()
-        self._slacks = slacks * (slacks > _SLACK_TOLERANCE)
+        self._penalty = 0.0
+        if np.count_nonzero(used := slacks > _SLACK_TOLERANCE):
+            self._slacks, self._penalty = slacks * used, float(slacks @ used)
         if status == SUCCESS and self.deadline < math.inf:
             self.finished = self.block.read()
-        iterations = sum(attempt.iterations for attempt in self.solver.attempts)
-        return _Solved(status == SUCCESS, status, iterations, weight, float(self._slacks.sum()))
+        iterations = sum([attempt.iterations for attempt in self.solver.attempts])
+        return _Solved(status == SUCCESS, status, iterations, weight, self._penalty)
 
     def _concede(self, kept: _Solved) -> _Solved:
         new = self._solve(kept.weight * _CONCESSION)
@@ -148,8 +154,8 @@ class Optimizer:
 class _PyomoSolver:
     """Any solver of Pyomo's, by name or as an object, behind the calls of `ParametricSolver`."""
 
-    def __init__(self, model: Any, solver: Any) -> None:
-        self.model, self.given, self.attempts = model, solver, AttemptLog()
+    def __init__(self, model: Any, values: Values, solver: Any) -> None:
+        self.model, self.values, self.given, self.attempts = model, values, solver, AttemptLog()
         self.solver = (
             solver
             if hasattr(solver, "solve") and not hasattr(solver, "available")
@@ -158,7 +164,7 @@ class _PyomoSolver:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Some of Pyomo's solvers cannot be pickled, but their names can.
-        return type(self), (self.model, self.given)
+        return type(self), (self.model, self.values, self.given)
 
     def restart(self) -> None:
         """Such a solver keeps nothing between solves."""
@@ -170,6 +176,7 @@ class _PyomoSolver:
         """It reads the whole model at each solve."""
 
     def solve(self, deadline: float) -> str:
+        self.values.to_model()
         variables = list(self.model.component_data_objects(pyo.Var))
         before = read_values(variables)
         try:
@@ -178,6 +185,7 @@ class _PyomoSolver:
         except Exception as error:
             outcome = SolverStatus(False, f"{type(error).__name__}: {error}")
         if outcome.optimal:
+            self.values.from_model()
             return SUCCESS
         write_values(variables, np.nan_to_num(before))
         return outcome.status

@@ -1,6 +1,9 @@
 """One plan from one state: the solver's first guess, the scales that it works in, and the solves."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import lt
 from typing import Any
 
 import numpy as np
@@ -53,8 +56,32 @@ class Planner:
         `record` holds the steps before this one, and `last` is the plan of the step before, if it made one.
         """
         situation = Situation(self.goals, self.block.system, self.treatment, state, schedule, record[1:])
+        if not self.shared:
+            return self._plan(situation, record, last, free_move)
+        with self._users_model():
+            return self._plan(situation, record, last, free_move)
+
+    def share(self) -> Any:
+        """The Pyomo model, which from now on is kept up to date and searched for changes."""
+        if not self.shared:
+            self.block.values.to_model()
+        self.shared = True
+        return self.block.model
+
+    @contextmanager
+    def _users_model(self) -> Iterator[None]:
+        """Take up what the user has changed in the model, and leave the results in it."""
         if self.shared:
+            self.block.values.from_model()
             self.optimizer.solver.refresh()
+        try:
+            yield
+        finally:
+            self.block.values.to_model()
+
+    def _plan(
+        self, situation: Situation, record: np.ndarray, last: Plan | None, free_move: bool
+    ) -> tuple[Plan, bool]:
         if last is not None:
             try:
                 plan, settled = self._solve(self._continued(last, situation), situation, record, free_move)
@@ -64,8 +91,7 @@ class Planner:
                 pass
             else:
                 # An input with loose limits, or none, can outgrow the scale that it was given.
-                moves = np.abs(plan.values[0] - last.values[0])[self.block.system.input_columns]
-                if (moves < _SURVEY_JUMP * self.scales.inputs).all():
+                if not self._leapt(plan.values[0] - last.values[0], self.block.system.input_columns):
                     return plan, settled
         return self._solve(self._started(situation), situation, record, free_move)
 
@@ -78,9 +104,11 @@ class Planner:
 
     def resume(self, plan: Plan, scales: Survey) -> None:
         """Carry on from another planner's `plan` and `scales`."""
-        self._adopt(scales, plan.values, abs(plan.cost))
-        self._set_stages(plan.values[self.tree.paths()[0], self.block.system.input_columns.stop :], plan.past)
-        self._start_from(plan.values)
+        schedule = plan.values[self.tree.paths()[0], self.block.system.input_columns.stop :]
+        with self._users_model():
+            self._adopt(scales, plan.values, abs(plan.cost))
+            self._set_stages(schedule, plan.past)
+            self._start_from(plan.values)
 
     def _build(self, system: System) -> None:
         self.block = TreeBlock(system, self.tree, self.goals, self.treatment.uncertain, self.depth)
@@ -98,9 +126,9 @@ class Planner:
         previous = record[-1, system.input_columns]
         self._set_stages(situation.parameters, past)
         block.previous_inputs.write(previous)
-        block.move_weights.write([self._move_weights * (not free_move), self._move_weights])
+        block.move_weights.write(self._move_weights * [[0], [1]] if free_move else self._move_weights)
         if system.rate_limits:
-            rates, (lower, upper) = rate_limits(system), system.bounds(system.inputs, situation.parameters[0])
+            rates, (lower, upper) = rate_limits(system), self.goals.input_limits(situation.parameters[0])
             # An input that is far outside its limits goes straight to them.
             first = np.max([rates, (1 + 1e-6) * (lower - previous), (1 + 1e-6) * (previous - upper)], axis=0)
             first = np.maximum(first, free_move * _NO_RATE_LIMIT * self.scales.inputs)
@@ -159,15 +187,16 @@ class Planner:
         size, first, scales = len(state), block.system.input_columns.stop, self.scales
         guess = last.values.copy()
         guess[0] = guess[1]
-        jump = np.abs(state - guess[0, :size]) / scales.states
-        guess[0, :size], guess[:, first:] = state, schedule[self.tree.stage]
+        leapt = self._leapt(guess[0, :size] - state, slice(size))
+        guess[0, :size] = state
         block.set_root(state)
         cost = abs(last.cost)
         if schedule.size:
+            guess[:, first:] = schedule[self.tree.stage]
             cost = abs(self.goals.expected_cost(guess, last.probabilities, self.tree.decisions))
         ratio = (cost + scales.cost) / self._surveyed_cost
         self._survey_age += 1
-        steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and jump.max() < _SURVEY_JUMP
+        steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and not leapt
         if not steady or self._survey_age >= _SURVEY_STEPS:
             path = self.tree.paths()[last.probabilities[self.tree.decisions :].argmax()]
             self._adopt(*survey(situation, guess[path, block.system.input_columns]), cost)
@@ -175,8 +204,13 @@ class Planner:
                 self._survey_age = 0
         return guess
 
+    def _leapt(self, change: np.ndarray, columns: slice) -> bool:
+        """Whether a state or input in `columns` has changed by so much that its scale is in doubt."""
+        return not all(map(lt, map(abs, change[columns].tolist()), self._leaps[columns]))
+
     def _adopt(self, scales: Survey, trials: np.ndarray, cost: float) -> None:
         self.scales, self._surveyed_cost = scales, cost + scales.cost
+        self._leaps = (_SURVEY_JUMP * np.append(scales.states, scales.inputs)).tolist()
         # A steep cost is measured again near each better plan, until its scale stops falling.
         self._survey_age = _SURVEY_STEPS * scales.steep
         default = _MOVE_SHARE * scales.cost_by_input / scales.inputs**2

@@ -1,12 +1,12 @@
 """Round off roots at zero, where their slopes are infinite: an empty tank, or a distance at its target."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyomo.environ as pyo
 
 from bhmopt.dynamics.system import System
-from bhmopt.expressions import Formula, objects
+from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import SOURCES
 
 # The rounded part, as a share of the usual size of the root's argument or of a distance. Elsewhere the
@@ -20,8 +20,9 @@ class RoundedRoots:
     In a cost, a sum of squares gets (x + ε)ᵖ instead, which keeps a distance convex.
     """
 
-    def __init__(self, model: Any, system: System) -> None:
-        self.model, self.system = model, system
+    def __init__(self, parameter: Callable[..., Any], system: System) -> None:
+        """`parameter` is the block's method that declares one."""
+        self._parameter, self.system = parameter, system
         #: Each root's argument, whether it is a distance, and the Param that is added under the root.
         self._roots: list[tuple[Formula, bool, Any]] = []
 
@@ -53,13 +54,12 @@ class RoundedRoots:
             sizes = np.abs(self.system.evaluate(argument, self.system.hold(values))[""])
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             size = float(np.median(sizes)) if len(sizes) else 1.0
-            added.value = _ROUNDED**2 * (size if distance else size**2)
+            added.write(_ROUNDED**2 * (size if distance else size**2))
 
     def _declare(self, argument: Formula, distance: bool) -> np.ndarray:
-        added = pyo.Param(initialize=_ROUNDED**2, mutable=True)
-        self.model.add_component(f"root_rounding_{len(self._roots)}", added)
+        added = self._parameter(f"root_rounding_{len(self._roots)}", value=_ROUNDED**2)
         self._roots.append((argument, distance, added))
-        return objects([added]).reshape(())
+        return added.symbols
 
 
 def _fractional_power(formula: Formula, operation: str, operands: list[Any]) -> float | None:

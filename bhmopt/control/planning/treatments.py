@@ -84,7 +84,7 @@ class Fixed:
     def _set_branches(self, plan: np.ndarray, offsets: Any = 0.0, parameters: Any = 0.0) -> None:
         """Write the table and the estimates, plus `offsets` and `parameters` for each node after the root."""
         block, tree = self.block, self.block.tree
-        if self.offsets.items:
+        if self.offsets.symbols.size:
             self.offsets.write((self._on_branches(self.points) + self.tracker.bias + offsets)[:, self.moved])
         if self.uncertain:
             listed, first = self.table.shape[1], block.system.input_columns.stop

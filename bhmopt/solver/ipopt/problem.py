@@ -96,6 +96,7 @@ class CompiledProblem:
         self.constraints = [structure.constraints[i] for i in self.rows]
         self._varying_places = np.array(list(varying), dtype=int)
         self._varying = compile_tape(bounds_tape, self.parameters) if varying else None
+        self.has_constant_bounds = not varying
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
         self._solvers: dict[Any, Any] = {}
         self._search: tuple[Any, Any] = None, None

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from functools import partial
 from operator import is_
 from typing import Any
@@ -13,8 +14,9 @@ from bhmopt.solver.ipopt.bundled import BundledIpopt, Run
 from bhmopt.solver.ipopt.options import QUIET, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import Scaling
-from bhmopt.solver.pyomo_internals import fingerprint, read_values, write_values
+from bhmopt.solver.pyomo_internals import fingerprint
 from bhmopt.solver.repeated.sensitivity import PathFollower
+from bhmopt.solver.repeated.values import Values
 
 OUT_OF_TIME = "Maximum_WallTime_Exceeded"
 # Inputs must stay within their bounds, and a point that is only acceptable may break a limit.
@@ -35,17 +37,20 @@ class ParametricSolver:
 
     Newton's method on the optimality conditions follows the last solution to the new one. If it fails, Ipopt
     solves from a warm start, and then from a cold one. `attempts` is the log of the last solve.
+
+    Given `values`, it reads and writes those, and leaves the Pyomo components alone.
     """
 
     _follower: PathFollower | None
     _follows: bool
 
-    def __init__(self, block: Any) -> None:
-        self.block, self.attempts = block, AttemptLog()
+    def __init__(self, block: Any, values: Values | None = None) -> None:
+        self.block, self.attempts, self._given = block, AttemptLog(), values
+        self._values = values or Values()
         self._compile()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.block,)
+        return type(self), (self.block, self._given)
 
     def restart(self) -> None:
         """Forget the last solution's multipliers."""
@@ -56,6 +61,7 @@ class ParametricSolver:
         problem, factors = self._problem, self.block.scaling_factor
         of_variables = np.array([factors.get(variable, 1.0) for variable in problem.variables])
         self._scaling = Scaling(1.0, of_variables, np.ones(len(problem.constraints)))
+        self._bounds: np.ndarray | None = None
 
     def refresh(self) -> None:
         """Compile again if the block's constraints, bounds or fixed variables have changed."""
@@ -69,50 +75,68 @@ class ParametricSolver:
         At the `deadline`, by `time.perf_counter`, the status is `OUT_OF_TIME`. The block then holds Ipopt's
         last iterate, and the next solve carries on from there.
         """
-        p, factors = read_values(self._problem.parameters), self._scaling.x
-        bounds: np.ndarray = np.concatenate(self._problem.bounds(p), axis=1)
-        bounds[:, : len(factors)] *= factors
-        p, x = self._scaling.parameters(p), read_values(self._problem.variables) * factors
+        values = self._values
+        if self._given is None:
+            values.from_model()
+        x, p = values.array[self._x_places], values.array[self._p_places]
         x[np.isnan(x)] = 0.0
+        if self._bounds is None or not self._problem.has_constant_bounds:
+            self._set_bounds(np.concatenate(self._problem.bounds(p), axis=1))
         self.attempts = AttemptLog()
-        run = self.attempts.run(
-            SolveAttempt(name, partial(self._run, name, x, p, bounds, deadline))
-            for name in ("Newton steps", *_OPTIONS)
-        )
-        if run is not None and (run.optimal or run.status == OUT_OF_TIME) and np.isfinite(run.x).all():
-            self._last = run
-            if self.attempts[-1].name in _OPTIONS and self._follows:
-                if not (self._follower and self._follower.fits(bounds)):
-                    self._follower = PathFollower(self._problem.scaled_functions, bounds)
-                self._follower.adopt(run, p, bounds)
-            write_values(self._problem.variables, run.x / factors)
+        run = self.attempts.run(self._ways(x, p, deadline))
         late = run is None or (not run.optimal and time.perf_counter() >= deadline)
+        if run is not None and (run.optimal or run.status == OUT_OF_TIME):
+            if self.attempts[-1].name in _OPTIONS:
+                if not np.isfinite(run.x).all():
+                    return OUT_OF_TIME if late else str(run.status)
+                self._follow_from(run, p)
+            self._last, values.array[self._x_places] = run, run.x
+            if self._given is None:
+                values.to_model()
         return OUT_OF_TIME if late else str(run.status)
 
-    def _run(
-        self, name: str, x: np.ndarray, p: np.ndarray, bounds: np.ndarray, deadline: float, _: Any
-    ) -> Run | None:
-        last, size, left = self._last, len(x), deadline - time.perf_counter()
-        if left <= 0 or (last is None and not name.startswith("cold")):
-            return None
-        if name not in _OPTIONS:
-            follower = self._follower
+    def _set_bounds(self, bounds: np.ndarray) -> None:
+        self._bounds = bounds
+        if self._follower and self._follower.fits(bounds):
+            self._follower.set_bounds(bounds, np.concatenate([self._scaling.x, self._scaling.g]))
+        else:
+            self._follower = None
+
+    def _follow_from(self, run: Run, p: np.ndarray) -> None:
+        if self._follows and self._bounds is not None:
+            self._follower = follower = self._follower or PathFollower(self._problem.functions, self._bounds)
+            self._set_bounds(self._bounds)
+            follower.adopt(run, p)
+
+    def _ways(self, x: np.ndarray, p: np.ndarray, deadline: float) -> Iterator[SolveAttempt]:
+        follower, now = self._follower, time.perf_counter()
+        if follower and self._last and now < deadline:
             # Half of the time is kept for Ipopt, whose iterates are of use even if it does not finish.
-            until = time.perf_counter() + left / 2
-            return follower.solve(x, p, bounds, until) if follower and follower.fits(bounds) else None
+            yield SolveAttempt("Newton steps", lambda _: follower.solve(x, p, (now + deadline) / 2))
+            if self.attempts[-1].optimal:
+                return
+        for name in _OPTIONS:
+            yield SolveAttempt(name, partial(self._ipopt, name, x, p, deadline))
+
+    def _ipopt(self, name: str, x: np.ndarray, p: np.ndarray, deadline: float, _: Any) -> Run | None:
+        last, size, left = self._last, len(x), deadline - time.perf_counter()
+        if left <= 0 or (last is None and name == "warm start"):
+            return None
         # Ipopt takes its time limit only when it is set up.
         if name not in self._solvers or left < math.inf:
             limit = {"max_wall_time": left} if left < math.inf else {}
             self._solvers[name] = BundledIpopt(self._problem.scaled_functions, _OPTIONS[name] | limit)
         solver = self._solvers.pop(name) if left < math.inf else self._solvers[name]
         multipliers = (last.x_multipliers, last.g_multipliers) if last and name == "warm start" else (0, 0)
-        return solver(x, p, *bounds[:, :size], *bounds[:, size:], *multipliers)
+        of_x, of_g = np.hsplit(np.asarray(self._bounds), [size])
+        return self._scaling.undo(solver(*self._scaling.apply(x, p, *of_x, *of_g, *multipliers)))
 
     def _compile(self) -> None:
-        self._problem = CompiledProblem(self.block)
+        self._problem = problem = CompiledProblem(self.block)
+        self._x_places, self._p_places = map(self._values.positions, (problem.variables, problem.parameters))
         self._solvers: dict[str, BundledIpopt] = {}
         self._follower = None
-        self._follows = PathFollower.suits(self._problem.scaled_functions)
+        self._follows = PathFollower.suits(problem.functions)
         self._fingerprint = fingerprint(self.block)
         self.restart()
         self.rescale()
