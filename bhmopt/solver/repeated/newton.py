@@ -24,7 +24,7 @@ _DUAL_SHIFT = 1e-7  # lets the multiplier of an equality be eliminated too
 _ROUNDING = 1e-15  # of the diagonal, so that rounding cannot make the matrix indefinite
 
 
-class Iterate(NamedTuple):
+class PrimalDual(NamedTuple):
     """The parts of the vector that one step hands to the next, as symbols, sizes or slices."""
 
     x: Any
@@ -41,7 +41,7 @@ class Iterate(NamedTuple):
 class NewtonSteps:
     """For the rows on the entries `at` of [x, g], of which the first `count` are inequalities.
 
-    Every function takes the parameters p and the `data` that `row_data` gives, and returns an `Iterate` as
+    Every function takes the parameters p and the `data` that `row_data` gives, and returns a `PrimalDual` as
     one vector. A step also returns its largest error, its length, the mean of s z and the sum of its errors.
     """
 
@@ -49,12 +49,12 @@ class NewtonSteps:
         self._functions, self._at, self._count = functions, at, count
         self._pattern = functions.jacobian.sparsity_out(1)
         size, rows, entries = self._pattern.size2(), len(at), sum(self._pattern.shape)
-        sizes = Iterate(size, count, rows, entries, rows, size, self._pattern.nnz())
-        self.parts = Iterate(
+        sizes = PrimalDual(size, count, rows, entries, rows, size, self._pattern.nnz())
+        self.parts = PrimalDual(
             *(slice(end - own, end) for own, end in zip(sizes, np.cumsum(sizes), strict=True))
         )
         self._vector, parts = _stacked("iterate", *sizes)
-        self._iterate, self._p = Iterate(*parts), ca.MX.sym("p", functions.g.nnz_in(1))
+        self._iterate, self._p = PrimalDual(*parts), ca.MX.sym("p", functions.g.nnz_in(1))
         self._data, (self._edges, self._factors, self._units) = _stacked("data", rows, rows, size)
         self._settings, (self._mu, self._least, self._shift) = _stacked("settings", 1, 1, 1)
         self._matrix = _NewtonMatrix(functions.hessian.sparsity_out(0), self._pattern)
@@ -95,7 +95,7 @@ class NewtonSteps:
     def _on_rows(self, x: ca.MX, g: ca.MX) -> ca.MX:
         return self._factors * take(ca.densify(ca.vertcat(x, g)), self._at)
 
-    def _evaluated(self, x: ca.MX, slacks: ca.MX, duals: ca.MX, jacobian: ca.MX | None = None) -> Iterate:
+    def _evaluated(self, x: ca.MX, slacks: ca.MX, duals: ca.MX, jacobian: ca.MX | None = None) -> PrimalDual:
         """Given the nonzeros of a `jacobian`, it computes none."""
         functions, at = self._functions, [x, self._p]
         if jacobian is None:
@@ -105,9 +105,9 @@ class NewtonSteps:
         of_x, of_g = self._by_entry(self._factors * duals)
         residual = functions.gradient(*at)[1] + of_x + (of_g.T @ J).T
         room = self._edges - self._on_rows(x, g)
-        return Iterate(x, slacks, duals, ca.vertcat(of_x, of_g), room, residual, _nonzeros(J))
+        return PrimalDual(x, slacks, duals, ca.vertcat(of_x, of_g), room, residual, _nonzeros(J))
 
-    def _newton(self, now: Iterate, crossing: bool, length_so_far: Any) -> list[ca.MX]:
+    def _newton(self, now: PrimalDual, crossing: bool, length_so_far: Any) -> list[ca.MX]:
         size, count, rows = self._pattern.size2(), self._count, len(self._at)
         weights = ca.vertcat(
             1 / (now.slacks / now.duals[:count, 0] + _DUAL_SHIFT), ca.DM.ones(rows - count, 1) / _DUAL_SHIFT
@@ -126,8 +126,8 @@ class NewtonSteps:
         return [ca.vcat(new), ca.vertcat(*figures, ca.norm_1(errors)), system]
 
     def _stepped(
-        self, now: Iterate, weights: ca.MX, solve: Callable[[ca.MX], ca.MX], least: ca.MX | None
-    ) -> tuple[Iterate, ca.MX]:
+        self, now: PrimalDual, weights: ca.MX, solve: Callable[[ca.MX], ca.MX], least: ca.MX | None
+    ) -> tuple[PrimalDual, ca.MX]:
         """The next iterate, and the longest step that keeps slacks and multipliers positive.
 
         A step is at least `least` long. A slack or multiplier that then crosses zero changes sides.
