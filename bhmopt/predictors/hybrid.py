@@ -348,5 +348,5 @@ class HybridModel(Updatable):
     def has_discrepancy(self) -> bool:
         model = self.residual_model
         if model is not None:
-            return model.kernel is not None and bool((model.hyperparameters.run_share < 1).any())
+            return model.kernel is not None and bool(model.hyperparameters.amplitudes.any())
         return bool(self.learned_discrepancy) or any(isinstance(error, Process) for error in self.errors)

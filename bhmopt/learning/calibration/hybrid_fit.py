@@ -10,7 +10,7 @@ import pandas as pd
 from bhmopt.checks import whole_number
 from bhmopt.deadline import time_limited
 from bhmopt.errors import DataError, LimitError, ModelError
-from bhmopt.learning.calibration.findings import LEAST_RUNS, findings
+from bhmopt.learning.calibration.findings import findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
 from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
@@ -114,7 +114,8 @@ def calibrate(
         else _parameter_names("discrepancy", discrepancy, priors)
     )
     by_run = _parameter_names("varies", varies, priors)
-    if by_run and runs is None:
+    named = bool(by_run)
+    if named and runs is None:
         raise ModelError("varies= gives parameters a value in each run, so it needs runs=.")
     if not joint and (runs is not None or by_inputs):
         raise ModelError(
@@ -137,9 +138,9 @@ def calibrate(
     )
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
-    # With fewer runs, only the priors would hold a new run's parameters, and drag its mean towards theirs.
-    if not by_run and LEAST_RUNS <= len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
+    if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
         by_run = box.parameters
+    terms = replace(terms, run_effects=terms.run_effects + len(by_run))
     rows = [len(own.y) for own in readings.merged()[2]]
     if terms.correlated or isinstance(box, Emulator):
         check_rows(max(rows))
@@ -148,7 +149,17 @@ def calibrate(
     parameter_priors = within_ranges(box, given) if isinstance(box, Emulator) else given
     parameter_priors = [as_normal(prior) for prior in parameter_priors]
     task = _Task(
-        readings, box, parameter_priors, terms, by_run, by_inputs, hyperparameters, sampler, draws, seed
+        readings,
+        box,
+        parameter_priors,
+        terms,
+        by_run,
+        by_inputs,
+        named,
+        hyperparameters,
+        sampler,
+        draws,
+        seed,
     )
     late = f"calibrate did not finish within time_limit={time_limit}. Allow longer, or ask for fewer draws."
     with time_limited(time_limit, late):
@@ -195,6 +206,8 @@ class _Task:
     terms: ResidualTerms
     by_run: tuple[str, ...]
     by_inputs: tuple[str, ...]
+    #: Whether the user chose the parameters `by_run`.
+    named: bool
     hyperparameters: str | None
     sampler: str
     draws: int
@@ -241,7 +254,7 @@ class _Task:
         posterior, count = fit.posterior, len(self.priors)
         if self.by_run or self.by_inputs:
             posterior = VaryingGlassBox.posterior(
-                posterior, readings, fit.rows, self.by_run, self.by_inputs, self.terms.kernel
+                fit, readings, self.by_run, self.by_inputs, self.terms, self.named
             )
         joint = Joint(readings, fit, self.terms, posterior)
         sets = joint.sets(self.hyperparameters, rng)

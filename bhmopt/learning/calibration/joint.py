@@ -215,10 +215,17 @@ class Joint:
         residuals, jacobians = zip(*self.posterior.linearized(z[None]), strict=True)
         _, slope, precision = (part[0] for part in self.posterior.prior_derivatives(z[None]))
         box = self.posterior.glass_box
-        own = box.membership if isinstance(box, VaryingGlassBox) else np.zeros((0, 0))
+        own, medians = np.zeros((0, 0)), np.zeros(0)
+        if isinstance(box, VaryingGlassBox):
+            own, medians = box.membership, box.medians
         membership = np.pad(own, ((len(z) - len(own), 0), (0, 0)))
         return LinearGlassBox(
-            np.hstack(residuals)[0], np.hstack(jacobians)[0], slope / precision, precision, membership
+            np.hstack(residuals)[0],
+            np.hstack(jacobians)[0],
+            slope / precision,
+            precision,
+            membership,
+            medians,
         )
 
     def _model(self, h: Hyperparameters, rows: Sequence[OutputRows] = ()) -> ResidualModel:

@@ -10,8 +10,10 @@ from scipy.linalg import block_diag
 
 from bhmopt.errors import LimitError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
+from bhmopt.learning.posterior.hyperpriors import ResidualTerms, run_scale
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox
@@ -25,6 +27,9 @@ _LENGTHS = np.array([1.0, 0.3])
 _KNOTS = 32
 # Shapes with less than this share of a kernel's variance are dropped.
 _NEGLIGIBLE = 2e-4
+# The median size of a named parameter's variation, over that which would explain all of the misfit. The fit
+# absorbs part of it, and a few runs' spread is more often far above its estimate than far below.
+_NAMED, _OVER_INPUTS = 2.0, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,23 +49,29 @@ class VaryingGlassBox:
     to_basis: np.ndarray
     #: (coefficients, sizes): which learned size is each coefficient's sd. The sizes between runs come first.
     membership: np.ndarray
+    #: The prior median of each size.
+    medians: np.ndarray
 
     @classmethod
     def posterior(
         cls,
-        fit: Posterior,
+        fit: GlassBoxFit,
         readings: Readings,
-        rows: np.ndarray,
         by_run: Sequence[str],
         by_inputs: Sequence[str],
-        kernel: str,
+        terms: ResidualTerms,
+        named: bool,
     ) -> Posterior:
-        """`fit`, whose rows are `rows` of `readings`, with coefficients that have standard normal priors."""
+        """The posterior of `fit`, with coefficients that have standard normal priors.
+
+        `named` says whether the user chose the parameters `by_run`.
+        """
+        plain, rows = fit.posterior, fit.rows
         names = list(dict.fromkeys([*by_run, *by_inputs]))
-        positions = np.array([fit.glass_box.parameters.index(name) for name in names])
-        low, high, scales = np.array([(p.low, p.high, p.scale) for p in np.array(fit.priors)[positions]]).T
+        positions = np.array([plain.glass_box.parameters.index(name) for name in names])
+        low, high, scales = np.array([(p.low, p.high, p.scale) for p in np.array(plain.priors)[positions]]).T
         runs = max(len(readings.run_labels), 1)
-        basis, shapes = _basis(readings, kernel) if by_inputs else (None, [])
+        basis, shapes = _basis(readings, terms.kernel) if by_inputs else (None, [])
         functions = sum(len(own) for own in shapes)
         # Each block maps the coefficients of one size to one parameter's shifts by run, and its weights.
         blocks = [(names.index(name), np.eye(runs + functions, runs)) for name in by_run]
@@ -79,15 +90,22 @@ class VaryingGlassBox:
             features = np.hstack([features, basis.values(readings.x[rows])])
         distinct, design_of_row = np.unique(features, axis=0, return_inverse=True)
         box = cls(
-            fit.glass_box,
+            plain.glass_box,
             ParameterVariation(positions, low, high, np.empty(0), basis, np.empty(0)),
             np.einsum("rf,vfc->rvc", distinct, mapping),
             design_of_row.ravel(),
             mapping[:, :runs],
             mapping[:, runs:],
             block_diag(*(np.ones((own.shape[1], 1)) for _, own in blocks)),
+            np.empty(0),
         )
-        return replace(fit, glass_box=box, priors=fit.priors + (Prior.normal(0, 1),) * mapping.shape[2])
+        whole = replace(plain, glass_box=box, priors=plain.priors + (Prior.normal(0, 1),) * mapping.shape[2])
+        slopes = [
+            own[0] for _, own in whole.linearized(np.pad(fit.points[:1], ((0, 0), (0, mapping.shape[2]))))
+        ]
+        between_runs = _run_medians(fit, slopes, box.membership[:, : len(by_run)], named, terms.run_effects)
+        over_inputs = _input_medians(fit, slopes, box.membership[:, len(by_run) :])
+        return replace(whole, glass_box=replace(box, medians=np.r_[between_runs, over_inputs]))
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -152,6 +170,30 @@ class VaryingGlassBox:
         return replace(
             self.variation, run_shifts=np.concatenate([seen, new[:, None]], axis=1), weights=weights
         )
+
+
+def _run_medians(
+    fit: GlassBoxFit, slopes: Sequence[np.ndarray], membership: np.ndarray, named: bool, effects: int
+) -> np.ndarray:
+    """For each parameter, the spread between runs at which it moves some output as much as is expected."""
+    reaches = []
+    for own, scale, data in zip(slopes, fit.scales, fit.data, strict=True):
+        usual = run_scale(scale, data.spread)
+        expected = _NAMED * max(usual, scale) if named else usual / effects
+        reaches.append(np.mean(own[:, -len(membership) :] ** 2, axis=0) @ membership / expected**2)
+    # Variation that the data cannot show is as large as the parameter's prior allows.
+    return (1 + np.max(reaches, axis=0)) ** -0.5
+
+
+def _input_medians(fit: GlassBoxFit, slopes: Sequence[np.ndarray], membership: np.ndarray) -> np.ndarray:
+    """For each kind of variation over the inputs, the size at which it explains the misfit s₀."""
+    scaled = np.vstack([own / scale for own, scale in zip(slopes, fit.scales, strict=True)])
+    plain, varying = np.split(scaled, [-len(membership)], axis=1)
+    precision = fit.posterior.prior_derivatives(fit.points[:1])[2][0]
+    basis = np.linalg.qr(np.vstack([plain, np.diag(precision**0.5)]))[0][: len(scaled)]
+    left = np.sum(varying**2, axis=0) - np.sum((basis.T @ varying) ** 2, axis=0)
+    visible = left @ membership / max(len(scaled) - np.sum(basis**2), 1)
+    return _OVER_INPUTS / np.sqrt(1 + np.maximum(visible, 0))
 
 
 def _basis(readings: Readings, kernel: str) -> tuple[InputBasis, list[np.ndarray]]:

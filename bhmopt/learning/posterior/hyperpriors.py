@@ -34,9 +34,8 @@ _GROWTH, _DRIFT = (-3.0, 3.5), (-8.0, 4.0)
 _WIDE_RANGE = 7.0
 # Drift goes with time. It looks like a function of the inputs only along a sweep, and is likelier there.
 _SWEEP = 7.0
-#: The median size of a parameter's variation, over that which would explain all of s₀. With a few runs, their
-#: spread is more often far above its estimate than far below.
-VARIATION = 1.5
+# Runs of one plant typically differ by this share of an output's standard deviation.
+_RUN_DIFFERENCE = 0.05
 _OFF = -np.inf
 
 
@@ -49,6 +48,8 @@ class ResidualTerms:
     runs: bool
     #: Whether the discrepancy is the whole model, as in `fit_gp`.
     alone: bool = False
+    #: How many kinds of effect share the difference between runs: an offset, a gain and varying parameters.
+    run_effects: int = 2
 
     @property
     def correlated(self) -> bool:
@@ -98,15 +99,16 @@ class HyperPrior:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.
                 table[:inputs] = math.log(reach), np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
-                table[inputs : 3 * inputs] = 0, 2 / reach
-                table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
                 table[DRIFT, 0] += _SWEEP * sweep
                 # What replicates agree on does repeat, so two readings a row all but rule out drift.
                 table[DRIFT, 0] -= 2 * _DRIFT[1] * min(data[j].total / len(data[j].y) - 1, 1)
+            if terms.discrepancy:
+                table[inputs : 3 * inputs] = 0, 2 / reach
+                table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
             if terms.runs:
-                table[RUN_SHARE] = (0, 2) if terms.discrepancy else (-_OFF, 0)
-                table[RUN_SDS] = math.log(SIZE[0] * scale / 2), SIZE[1]
+                table[RUN_SHARE] = 0, 2
+                table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / terms.run_effects), SIZE[1]
             if data[j].logarithmic:
                 ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
             centre[j], width[j] = table.T
@@ -142,6 +144,16 @@ class HyperPrior:
 
 #: See `HyperPrior.values`.
 MOST_DRIFT = 0.99
+
+
+def run_scale(scale: float, spread: float) -> float:
+    """How much runs are expected to differ, in an output with that `spread` whose best fit leaves `scale`.
+
+    A few runs can agree by chance, and a poor model need not mean a fickle plant. So this is the geometric
+    mean of the misfit and of what is usual. A sum of effects with priors as wide as `SIZE`'s is about their
+    number times their median, so each effect's median is this over their number.
+    """
+    return math.sqrt(scale * _RUN_DIFFERENCE * spread)
 
 
 def log_ceiling(scale: float) -> float:

@@ -39,13 +39,14 @@ class LinearGlassBox(NamedTuple):
     prior_precision: np.ndarray
     #: (parameters, sizes): which of the sizes that are learned is each parameter's sd, if any is.
     membership: np.ndarray
+    #: The prior median of each of those sizes.
+    medians: np.ndarray
 
 
 class _Discrepancy(NamedTuple):
-    """Its covariance's pieces: the correlation with and without the runs' effect, and each term's factor."""
+    """Its covariance's pieces: the correlation, and each term's factor."""
 
     decay: np.ndarray
-    plain: np.ndarray
     correlation: np.ndarray
     slopes: np.ndarray
     factors: np.ndarray
@@ -90,7 +91,7 @@ class Marginal:
         # The glass box's own parameters are the ones with no learned size.
         own = linear.membership.sum(axis=1) == 0
         scaled = linear.jacobian / np.repeat(scales, [len(each.u) for each in rows])[:, None]
-        self.medians = _size_medians(scaled, linear, own)
+        self.medians = linear.medians
         self.linearize(linear)
         if terms.correlated:
             self._prepare_kernels(rows, scaled[:, own], linear.prior_precision[own])
@@ -185,7 +186,7 @@ class Marginal:
         self.shapes = np.stack([self.real, self._gathered([own.shape for own in rows])], axis=2)
         gaps = (self.u.mT[..., None] - self.u.mT[..., None, :]) ** 2
         self.gaps = gaps.reshape(outputs, blocks, -1, size**2)
-        self.apart = runs[..., None] != runs[..., None, :]
+        same = runs[..., None] == runs[..., None, :]
         # Drift, and the runs' offsets and gains, are fixed matrices times a variance.
         starts = [own.start for own in output_slices(rows)]
         drifts = [
@@ -194,7 +195,7 @@ class Marginal:
         ]
         fixed = np.array(drifts) * (self.real[..., None] & self.real[..., None, :])[:, :, None]
         if self.terms.runs:
-            levels = self.shapes[..., None] * self.shapes[..., None, :] * ~self.apart[:, :, None]
+            levels = self.shapes[..., None] * self.shapes[..., None, :] * same[:, :, None]
             fixed = np.concatenate([fixed, levels], axis=2)
         self.fixed = fixed.reshape(outputs, blocks, -1, size**2)
         # M, over its trace, keeps the part of a residual that no change of the parameters can remove.
@@ -210,18 +211,14 @@ class Marginal:
         )
 
     def _discrepancy(self, h: Hyperparameters) -> _Discrepancy:
-        r2 = (h.lengths[:, :, None, None] ** -2.0 @ self.gaps).reshape(len(h), *self.apart.shape)
-        plain, decay = correlation_and_decay(self.terms.kernel, r2)
-        among_runs = plain
-        diagonal(plain)[...] += JITTER
-        if self.terms.runs:
-            shared = 1 - h.run_share[..., None, None, None] * self.apart
-            among_runs, decay = plain * shared, decay * shared
+        r2 = (h.lengths[:, :, None, None] ** -2.0 @ self.gaps).reshape(len(h), *self.index.shape, -1)
+        correlation, decay = correlation_and_decay(self.terms.kernel, r2)
+        diagonal(correlation)[...] += JITTER
         slopes = h.tilts[:, :, None] @ self.u.mT
         factors = tilt(slopes) * self.shapes
-        product = factors[:, :, 0] @ (self.unabsorbed * among_runs[:, :, 0])
+        product = factors[:, :, 0] @ (self.unabsorbed * correlation[:, :, 0])
         visible = np.sum(product * factors[:, :, 0], axis=-1) + 1e-100
-        return _Discrepancy(decay, plain, among_runs, slopes, factors, visible, 2 * product)
+        return _Discrepancy(decay, correlation, slopes, factors, visible, 2 * product)
 
     def _integrated(self, whitened: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Integrate out the parameters, given the whitened residuals and Jacobian side by side.
@@ -265,7 +262,9 @@ class Marginal:
         sizes = weighted.mT @ delta.factors
         fixed = h.noise_sd[..., None] ** 2 * h.drift_shares
         if self.terms.runs:
-            fixed = np.concatenate([fixed, h.run_sds**2], axis=2)
+            varying = h.run_sds**2 * h.run_share[..., None]
+            fixed = np.concatenate([fixed, h.run_sds**2 - varying], axis=2)
+            sizes += (varying[:, :, None, None] @ self.fixed[:, :, 2:]).reshape(sizes.shape)
         covariance = (fixed[:, :, None, None] @ self.fixed).reshape(sizes.shape)
         covariance += sizes * delta.correlation
         diagonal(covariance)[...] += nugget
@@ -277,7 +276,8 @@ class Marginal:
         slow = h.drift_shares[..., 1] / h.drift_shares.sum(axis=2)
         slope[..., at.SLOW_DRIFT] = (by_fixed[..., 1] - slow * by_drift) / 2
 
-        by_log_factor = weighted * (delta.factors @ (by_entry * delta.correlation))
+        by_size = by_entry * delta.correlation
+        by_log_factor = weighted * (delta.factors @ by_size)
         slope[..., at.SIZES] = by_log_factor.sum(axis=(2, 4))
         # The amplitudes fall as more of a term becomes visible.
         by_visible = -slope[..., at.SIZES] / (2 * delta.visible)
@@ -288,9 +288,10 @@ class Marginal:
         by_entry *= sizes
         by_entry[:, :, 0] += self.unabsorbed * (2 * first.mT @ delta.factors[:, :, 0])
         if self.terms.runs:
-            slope[..., at.RUN_SDS] = by_fixed[..., 2:]
-            across = np.sum(by_entry * delta.plain * self.apart, axis=(2, 3, 4))
-            slope[..., at.RUN_SHARE] = -across * h.run_share * (1 - h.run_share) / 2
+            by_varying = self.fixed[:, :, 2:] @ by_size.reshape(*sizes.shape[:3], -1, 1)
+            by_varying = varying * by_varying.sum(axis=(2, 4))
+            slope[..., at.RUN_SDS] = by_run = by_fixed[..., 2:] + by_varying
+            slope[..., at.RUN_SHARE] = (by_varying.sum(axis=2) - h.run_share * by_run.sum(axis=2)) / 2
         by_entry *= delta.decay
         by_gaps = (self.gaps @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         slope[..., :inputs] = by_gaps / (2 * h.lengths**2)
@@ -303,17 +304,6 @@ def _score(whitener: np.ndarray, fitted: np.ndarray) -> np.ndarray:
     score = solved @ solved.mT.copy()
     score -= whitener.mT @ whitener
     return score
-
-
-def _size_medians(scaled: np.ndarray, linear: LinearGlassBox, own: np.ndarray) -> np.ndarray:
-    """For each kind of variation in the parameters, the size at which it explains a share of s₀."""
-    basis = np.linalg.qr(np.vstack([scaled[:, own], np.diag(linear.prior_precision[own] ** 0.5)]))[0][
-        : len(scaled)
-    ]
-    left = np.sum(scaled**2, axis=0) - np.sum((basis.T @ scaled) ** 2, axis=0)
-    visible = left @ linear.membership / max(len(scaled) - np.sum(basis**2), 1)
-    # Variation that the data cannot show is as large as the parameter's prior allows.
-    return at.VARIATION / np.sqrt(1 + np.maximum(visible, 0))
 
 
 def _padded_rows(rows: Sequence[OutputRows]) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 With u the scaled inputs, e the scaled glass box, and `same` 1 for two rows of one run:
 
-    cov = (f₁f₁′ + f₂f₂′) · correlation(u, u′) · (1 − run_share + run_share · same)       discrepancy
-          + mean_sd² + (offset² + gain² · e e′) · same                                    levels
+    cov = (f₁f₁′ + f₂f₂′) · correlation(u, u′) + mean_sd²                                 discrepancy
+          + (offset² + gain² · e e′) · (1 − run_share + run_share · correlation) · same   each run's own
           + noise_sd² · Σ drift_share · exp(−distance / drift length) · same              drift
           + noise_sd² · (1 − Σ drift_share) · growth_factor², for a row with itself       white noise
 
@@ -42,8 +42,8 @@ class Hyperparameters:
     amplitudes: np.ndarray
     #: Of a constant mean, where no glass box supplies one.
     mean_sd: np.ndarray
+    #: The share of a run's offset and gain that varies over the inputs, and their sizes, (..., 2).
     run_share: np.ndarray
-    #: The offset's and the gain's, (..., 2).
     run_sds: np.ndarray
     noise_sd: np.ndarray
     growth: np.ndarray
@@ -61,6 +61,10 @@ class Hyperparameters:
         factors = self.amplitudes[..., None] * tilt(xp.matmul(self.tilts, u.T[None]), xp)
         factors[:, 1] *= shape
         return factors
+
+    def run_factors(self, shape: np.ndarray) -> np.ndarray:
+        """The offset, and the gain times e, of one output, as (sets, 2, points)."""
+        return self.run_sds[..., None] * np.array([np.ones(len(shape)), shape])
 
 
 @stored("OutputRows", "u runs shape level counts shape_scale origin spread known")
@@ -111,21 +115,25 @@ class OutputRows:
         typical = h.noise_sd**2 * (1 - h.drift_shares.sum(axis=1))
         return typical[:, None] * self.growth_factor(h.growth, self.level) ** 2 / self.counts
 
-    def discrepancy(self, kernel: str, h: Hyperparameters, rows: Any = slice(None)) -> np.ndarray:
-        """The covariance's first line, as if all of `rows` were of one run: (sets, rows, rows)."""
-        covariance = correlation_and_decay(kernel, squared_distances(self.u[rows], h.lengths))[0]
-        diagonal(covariance)[...] += JITTER
+    @property
+    def run_count(self) -> int:
+        return len(np.unique(self.runs))
+
+    def response(self, kernel: str, h: Hyperparameters, same: Any, rows: Any = slice(None)) -> np.ndarray:
+        """The covariance's first two lines without the mean, as (sets, rows, rows)."""
+        correlations = correlation_and_decay(kernel, squared_distances(self.u[rows], h.lengths))[0]
+        diagonal(correlations)[...] += JITTER
         factors = h.factors(self.u[rows], self.shape[rows])
-        covariance *= factors.mT @ factors
+        covariance = factors.mT @ factors
+        covariance *= correlations
+        if h.run_sds.any():
+            own, share = h.run_factors(self.shape[rows]), h.run_share[:, None, None]
+            covariance += own.mT @ own * (1 - share + share * correlations) * same
         return covariance
 
     def covariance(self, kernel: str, h: Hyperparameters, drift: np.ndarray) -> np.ndarray:
         """The whole of it, as (sets, rows, rows), given the `drift_correlations`."""
-        covariance = self.discrepancy(kernel, h)
-        if h.run_share.any():
-            same, share = self.runs[:, None] == self.runs, h.run_share[:, None, None]
-            levels = h.run_sds[..., None] * np.array([np.ones(len(self.u)), self.shape])
-            covariance = np.where(same, covariance + levels.mT @ levels, (1 - share) * covariance)
+        covariance = self.response(kernel, h, self.runs[:, None] == self.runs)
         covariance += np.tensordot(h.noise_sd[:, None] ** 2 * h.drift_shares, drift, 1)
         diagonal(covariance)[...] += self.white_variance(h)
         covariance += h.mean_sd[:, None, None] ** 2

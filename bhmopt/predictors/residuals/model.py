@@ -47,6 +47,10 @@ class ResidualModel:
         mean(x) = k(x)ᵀ K⁻¹ residuals,      covariance(x, x′) = prior(x, x′) − k(x)ᵀ K⁻¹ k(x′).
 
     Members that share a set of hyperparameters share k and the covariance, and differ in their residuals.
+
+    A new run scatters about the average of the R runs in the data. So k holds 1/R of each run's own effect,
+    and the prior holds that effect's variance 1/R times for their average, and 1 + 1/R times for the scatter.
+    Without that average, a new run would lose whatever the runs' effects had traded with the glass box.
     """
 
     #: None if the residuals are white noise alone.
@@ -87,11 +91,10 @@ class ResidualModel:
                 lengths = zip(inputs, (h.lengths * self.spans).T, strict=True)
                 columns |= {f"length_scale[{output},{name}]": own for name, own in lengths}
                 variance = np.sum(h.factors(rows.u, rows.shape) ** 2, axis=1).mean(axis=1)
-                if (h.run_share < 1).any():
-                    columns[f"discrepancy_sd[{output}]"] = np.sqrt(variance * (1 - h.run_share))
+                if h.amplitudes.any():
+                    columns[f"discrepancy_sd[{output}]"] = np.sqrt(variance)
                 if runs:
-                    levels = h.run_sds**2 @ [1, np.mean(rows.shape**2)]
-                    columns[f"run_sd[{output}]"] = np.sqrt(variance * h.run_share + levels)
+                    columns[f"run_sd[{output}]"] = np.sqrt(h.run_sds**2 @ [1, np.mean(rows.shape**2)])
             columns[f"noise_sd[{output}]"] = h.noise_sd
         return columns
 
@@ -110,7 +113,7 @@ class ResidualModel:
         return twin
 
     def continuing(self, run: int) -> "ResidualModel":
-        if not self.hyperparameters.run_share.any():
+        if not self.hyperparameters.run_sds.any():
             return self
         # A run's own rows all matter to it, and the supports were chosen without them in mind.
         return self.with_changes(run=run, supports=(None,) * len(self.rows))
@@ -176,12 +179,13 @@ class ResidualModel:
             if support is not None:
                 k = np.take_along_axis(k, support[used, None, :], axis=2)
             prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
-            prior = prior * (
-                correlations_between(self.kernel, u, u, h.lengths, xp) + 2 * JITTER * np.eye(points)
-            )
-            prior = prior + h.mean_sd[:, None, None, None] ** 2
-            if h.run_share.any():
-                prior = prior + products(h.run_sds[:, None] * np.column_stack([np.ones(len(flat)), shape]))
+            correlations = correlations_between(self.kernel, u, u, h.lengths, xp)
+            correlations = correlations + 2 * JITTER * np.eye(points)
+            prior = prior * correlations + h.mean_sd[:, None, None, None] ** 2
+            if h.run_sds.any():
+                share = h.run_share[:, None, None, None]
+                levels = products(h.run_factors(shape).mT) * self._run_weights(j)[1]
+                prior = prior + levels * (1 - share + share * correlations)
             own = prior - products(xp.named("whitened", xp.matmul(k, factor[used])))
             parts.append(
                 own if self.sets is not None else xp.sum(own + products(gaps), axis=0)[None] / len(used)
@@ -263,17 +267,31 @@ class ResidualModel:
         rows = self.rows[j]
         gaps = xp.named("squared_gap", (u.T[:, :, None] - rows.u.T[:, None, :]).reshape(u.shape[1], -1) ** 2)
         r2 = xp.matmul(h.lengths**-2.0, gaps).reshape(len(h), len(u), -1)
-        same, factors = rows.runs == self.run, xp.named("tilt", h.factors(u, shape, xp))
-        theirs = h.factors(rows.u, rows.shape) * np.where(same, 1, 1 - h.run_share[:, None])[:, None]
-        k = xp.matmul(factors.swapaxes(1, 2), theirs) * correlation(str(self.kernel), r2, xp)
-        prior = (1 + 2 * JITTER) * (factors[:, 0] ** 2 + factors[:, 1] ** 2)
+        factors, correlations = (
+            xp.named("tilt", h.factors(u, shape, xp)),
+            correlation(str(self.kernel), r2, xp),
+        )
+        sizes = xp.matmul(factors.swapaxes(1, 2), h.factors(rows.u, rows.shape))
+        prior = factors[:, 0] ** 2 + factors[:, 1] ** 2
+        if h.run_sds.any():
+            (of_rows, times), own = self._run_weights(j), h.run_factors(shape)
+            levels = xp.matmul(own.swapaxes(1, 2), h.run_factors(rows.shape) * of_rows)
+            levels, share = xp.named("run_level", levels), h.run_share[:, None, None]
+            k = (sizes + share * levels) * correlations + (1 - share) * levels
+            prior = prior + times * (own[:, 0] ** 2 + own[:, 1] ** 2)
+        else:
+            k = sizes * correlations
+        prior = (1 + 2 * JITTER) * prior
         if h.mean_sd.any():
             k, prior = k + h.mean_sd[:, None, None] ** 2, prior + h.mean_sd[:, None] ** 2
-        if h.run_share.any():
-            offset, gain = h.run_sds.T[..., None] ** 2
-            k[..., same] += offset[..., None] + (gain * shape)[..., None] * rows.shape[same]
-            prior = prior + offset + gain * shape**2
         return xp.named("gp_kernel", k), prior
+
+    def _run_weights(self, j: int) -> tuple[np.ndarray, float]:
+        """How much of the runs' own covariance the predicted run shares with each row, and has itself."""
+        rows = self.rows[j]
+        if self.run is None:
+            return np.full(len(rows.u), 1 / rows.run_count), 1 + 2 / rows.run_count
+        return 1.0 * (rows.runs == self.run), 1.0
 
     def _noise(self, mean: np.ndarray, sets: np.ndarray, xp: Algebra) -> np.ndarray:
         """White noise and drift together, since neither repeats."""
@@ -323,7 +341,6 @@ class ResidualModel:
     def _features(self, j: int, support: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """L, with LLᵀ the kernel on the `support`, and L⁻¹ times the kernel between it and all rows."""
         rows, h = self.rows[j], self.hyperparameters[:, j]
-        h = replace(h, run_share=0 * h.run_share)
         across = np.concatenate(
             [self._covariances(j, h[[s]], rows.u[own], rows.shape[own])[0] for s, own in enumerate(support)]
         )
@@ -337,7 +354,8 @@ class ResidualModel:
             return None
         among = np.unique(np.linspace(0, len(rows.u) - 1, _CANDIDATE_ROWS).astype(int))
         # Cholesky with pivoting takes, at each step, the row that the support so far explains least.
-        order = [dpstrf(matrix, tol=0)[1] - 1 for matrix in rows.discrepancy(str(self.kernel), h, among)]
+        kernels = rows.response(str(self.kernel), h, 1 / rows.run_count, among)
+        order = [dpstrf(matrix, tol=0)[1] - 1 for matrix in kernels]
         support = among[np.array(order)[:, :most]]
         k, prior, exact = self._at_probes(j, probes)
         root, features = self._features(j, support)

@@ -35,8 +35,8 @@ def test_a_new_run_is_less_certain_than_one_that_was_seen(by_batch):
     X, Y = BATCHES
     own = X["batch"] == 2
     assert (by_batch.predict(X[own], run=2.0).mean - Y[own]).abs().max().item() < 0.012
-    # The rate's 10% is 0.037 in c here.
-    assert 0.02 < by_batch.predict(AT, noise=False).std.iloc[0, 0] < 0.1
+    # These five batches' rates happen to differ by 4.3%, which is 0.016 in c here.
+    assert 0.016 < by_batch.predict(AT, noise=False).std.iloc[0, 0] < 0.1
     assert by_batch.predict(AT, noise=False, run="2").std.iloc[0, 0] < 0.008
     with pytest.raises(bo.DataError, match="run must be one of '0', '1'"):
         by_batch.predict(AT, run="B")
