@@ -1,7 +1,4 @@
-"""One small predictor of every kind. `python -m tests.storage.saved_models FOLDER` saves them as fixtures."""
-
-import sys
-from pathlib import Path
+"""One small predictor of every kind."""
 
 import numpy as np
 import pandas as pd
@@ -56,12 +53,3 @@ def decision(predictor):
     m.plant = bo.UncertainBlock(predictor, inputs={"x": m.x})
     m.miss = pyo.Objective(expr=m.plant.expectation(lambda y: (y - 2.2) ** 2))
     return [bo.solve(m, starts=1).objective, m.x.value]
-
-
-if __name__ == "__main__":
-    folder, made = Path(sys.argv[1]), predictors()
-    for name, predictor in made.items():
-        predictor.save(folder / f"{name}.bhm")
-    pd.DataFrame({name: summary(each) for name, each in made.items()}).to_csv(
-        folder / "expected.csv", index=False
-    )
