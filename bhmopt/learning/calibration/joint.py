@@ -25,7 +25,8 @@ from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.neighbours import spread_out, sweep_share
 from bhmopt.learning.sampling.draws import sample
-from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, ascend, mixing
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
+from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.glass_boxes.emulator import Emulator
@@ -40,10 +41,16 @@ MAX_ENTRIES = 250_000_000
 _QUICK_ENTRIES = 50_000_000
 # Fewer rows than this get no noise level of their own, or the onset of a rise would pass for noise.
 _PEAK_ROWS = 3
-# Transitions of each chain between checks, and how many checks the default and "sampled" may take.
-_LENGTH, _CHECKS, _THOROUGH_CHECKS = 20, 3, 100
-# Sets are chosen among this many draws, as judged on this many rows.
-_CANDIDATES, _JUDGED_ROWS = 400, 40
+# The rows of all chains' matrices together. Up to this, they cost little more than the calls to NumPy.
+_ROWS_IN_CHAINS, _CHAINS = 400, (3, 32)
+# Draws of each chain between checks, and how many checks the default may take.
+_LENGTH, _CHECKS = 8, 3
+# The chains go on while chance may change predicted spreads by more than this share.
+_SPREAD_ERROR = 0.15
+# With "sampled": transitions between checks, the most checks, and the fewest chains that R̂ can compare.
+_THOROUGH_LENGTH, _THOROUGH_CHECKS, _THOROUGH_CHAINS = 20, 100, 8
+# Draws are compared by what they would predict from this many rows.
+_JUDGED_ROWS = 30
 # Up to this many, an adaptive proposal learns any shape sooner than chains would explore it.
 _FEW_PARAMETERS = 4
 # With "sampled", more sets than this would only repeat what the chains know.
@@ -59,6 +66,8 @@ class HyperparameterSets:
     modes: np.ndarray
     #: Of the draws that the sets were chosen from; None if nothing was left to sample.
     effective_draws: float | None
+    #: The standard error, as a share, that the chance in those draws leaves in a predicted spread.
+    spread_error: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,37 +84,32 @@ class Joint:
         marginal = Marginal(
             self.terms, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
         )
-        size, count = marginal.index.shape[2], self._count(wanted)
-        z, effective = np.zeros((1, len(marginal.owners))), None
+        count, effective, error = self._count(wanted), None, None
+        z = np.zeros((1, marginal.dimension))
         if z.size:
-            # Up to this many, chains cost less than the calls that move them.
-            chains = int(
-                np.clip(
-                    600 / (size + 12) if self.terms.correlated else 6000 / size, 4, min(32, max(12, count))
-                )
-            )
-            z, heights = ascend(marginal, 0.5 * rng.standard_normal((chains, z.size)), 14)
-            if np.isinf(heights[0]):
+            rows = marginal.index.shape[2] + 12 if self.terms.correlated else 0
+            chains = int(np.clip(_ROWS_IN_CHAINS / (rows or marginal.index.size / 10), *_CHAINS))
+            z, found = near_modes(marginal, 0.5 * rng.standard_normal((min(chains, 2 * count + 4), z.size)))
+            if np.isinf(found.value[0]):
                 raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
         if not self.terms.alone:
             # The parameters that suit the residuals' covariance can lie far from those of least squares.
-            pilot = self._model(marginal.hyperparameters(z[:1])[0])
-            conditional = Conditional.of(
-                self.posterior, pilot.whitening, marginal.hyperparameters(z[:1])[1], modes[0]
-            )
+            h, precisions = marginal.hyperparameters(z[:1])
+            conditional = Conditional.of(self.posterior, self._model(h).whitening, precisions, modes[0])
             modes = find_modes(conditional, modes, tolerance=0.01).points
             marginal.linearize(self._linear(modes[0]))
         if z.size:
-            z = z if self.terms.alone else ascend(marginal, z, 6)[0]
-            z, effective = _draws(
-                Chains.warmed_up(marginal, z, marginal.owners, rng), count, wanted == "sampled"
-            )
-            z = self._chosen(marginal, z, count)
+            z, found = (z, found) if self.terms.alone else near_modes(marginal, z)
+            short = Langevin.warmed_up(marginal, z, found, rng)
+            if wanted == "sampled":
+                z, effective = _thorough_draws(short, count)
+            else:
+                z, effective, error = self._chosen(marginal, short, count)
         h, precisions = marginal.hyperparameters(z)
         model = self._model(h)
         if len(self._rows) > 1:
             model = self._with_shared_noise(model, precisions, modes[0])
-        return HyperparameterSets(model, precisions, modes, effective)
+        return HyperparameterSets(model, precisions, modes, effective, error)
 
     def parameters(
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
@@ -249,20 +253,44 @@ class Joint:
             supports=(None,) * len(self._rows),
         )
 
-    def _chosen(self, marginal: Marginal, z: np.ndarray, count: int) -> np.ndarray:
-        """`count` of the draws `z` that agree with all of them on each hyperparameter and on the spreads."""
-        z = z[np.linspace(0, len(z) - 1, min(len(z), max(_CANDIDATES, count))).astype(int)]
-        if len(z) <= count:
-            return z
-        h, scores = marginal.hyperparameters(z)[0], (z - z.mean(axis=0)) / (z.std(axis=0) + 1e-300)
-        spreads = [h.noise_sd]
-        if self.terms.correlated:
-            rows = [own.taken(spread_out(own.u, own.runs, _JUDGED_ROWS)) for own in self._rows]
-            spreads.append(np.sqrt(self._model(h, rows).variances(self._probes)))
+    def _chosen(self, marginal: Marginal, chains: Langevin, count: int) -> tuple[np.ndarray, float, float]:
+        """`count` draws that agree with many on each hyperparameter and on the spreads that they predict.
+
+        With them come how many independent draws the many are worth, and the spreads' standard error.
+        """
+        draws, spreads = [], []
+        for _ in range(_CHECKS):
+            draws.append(chains.draws(_LENGTH))
+            spreads.append(self._spreads(marginal, draws[-1]))
+            logs = np.log(np.concatenate(spreads, axis=1))
+            # Chains that have stayed apart show in this as well as those that move slowly.
+            variances = logs.mean(axis=1).var(axis=0, ddof=1) / len(logs)
+            error = float(np.sqrt(max(part.mean() for part in np.split(variances, len(self._rows)))))
+            if error <= _SPREAD_ERROR and logs[..., 0].size >= 2 * count:
+                break
+        z, own = (np.vstack(np.concatenate(parts, axis=1)) for parts in (draws, spreads))
+        effective = min(float(np.vstack(logs).var(axis=0).sum() / (variances.sum() + 1e-300)), len(z))
+        # Waves in its rank fix a hyperparameter's distribution, as in Cramér and von Mises's test.
+        waves, ranks = np.arange(1, 9), (z.argsort(axis=0).argsort(axis=0)[..., None] + 0.5) / len(z)
+        noise = own[:, :: own.shape[1] // len(self._rows)]
         # A spread's mean and its logarithm's fix the middle and the tails of the mixture.
-        groups = [0.3 * scores, 0.1 * scores**2]
-        groups += [part for own in spreads for part in (own / own.mean(axis=0), np.log(own))]
-        return z[representative(np.hstack([part / np.sqrt(part.shape[1]) for part in groups]), count)]
+        groups = [(np.cos(np.pi * waves * ranks) / waves).reshape(len(z), -1)]
+        groups += [part for each in (noise, own) for part in (each / each.mean(axis=0), np.log(each))]
+        features = np.hstack([part / np.sqrt(part.shape[1]) for part in groups])
+        return z[representative(features, min(count, len(z)))], max(effective, 1.0), error
+
+    def _spreads(self, marginal: Marginal, draws: np.ndarray) -> np.ndarray:
+        """For (chains, length) draws and one output after another, the noise and the sd at the probes."""
+        h = marginal.hyperparameters(np.vstack(draws))[0]
+        spreads = h.noise_sd[..., None]
+        if self.terms.correlated:
+            variances = self._model(h, self._judged_rows).variances(self._probes)
+            spreads = np.dstack([spreads, np.sqrt(variances).reshape(*h.noise_sd.shape, -1)])
+        return spreads.reshape(*draws.shape[:2], -1)
+
+    @cached_property
+    def _judged_rows(self) -> list[OutputRows]:
+        return [own.taken(spread_out(own.u, own.runs, _JUDGED_ROWS)) for own in self._rows]
 
     def _with_shared_noise(
         self, model: ResidualModel, precisions: np.ndarray, at: np.ndarray
@@ -288,18 +316,18 @@ class Joint:
         return replace(model, noise_correlation=found, conditions_jointly=True)
 
 
-def _draws(chains: Chains, count: int, thorough: bool) -> tuple[np.ndarray, float]:
-    """Draws enough to choose `count` sets from or, if `thorough`, that pass PyMC's checks."""
-    draws = chains.draws(_LENGTH)
-    for check in range(_THOROUGH_CHECKS if thorough else _CHECKS):
+def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:
+    """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
+    pilot = short.draws(_LENGTH)
+    starts = np.vstack(pilot[:, ::-2].swapaxes(0, 1))[: max(len(pilot), _THOROUGH_CHAINS)]
+    chains = Chains.warmed_up(short.target, starts, np.mean(short.roots @ short.roots.mT, axis=0), short.rng)
+    draws = np.empty((len(starts), 0, starts.shape[1]))
+    for _ in range(_THOROUGH_CHECKS):
+        draws = np.concatenate([draws, chains.draws(_THOROUGH_LENGTH)], axis=1)
         effective, r_hat = mixing(draws)
-        if (
-            (r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE)
-            if thorough
-            else (effective >= max(count / 2, 8) or check == _CHECKS - 1)
-        ):
-            return draws.reshape(-1, draws.shape[2]), effective
-        draws = np.concatenate([draws, chains.draws(_LENGTH)], axis=1)
+        if r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE:
+            z = np.vstack(draws)
+            return z[np.linspace(0, len(z) - 1, min(count, len(z))).astype(int)], effective
     raise FitError(
         f"The hyperparameters could not be sampled thoroughly: the chains ended with R̂ {r_hat:.3f} and "
         f"{effective:.0f} effective draws. Give noise_sd if it is known, or leave out hyperparameters=."

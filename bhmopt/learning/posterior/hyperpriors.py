@@ -26,6 +26,8 @@ SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
     -3,
     slice(-2, None),
 )
+#: The three of them that set the white noise.
+WHITE = slice(NOISE, SLOW_DRIFT)
 #: The median and the log sd of the misfit, over s₀, that each term leaves. Two terms share s₀².
 SIZE = 0.7, 1.5
 # Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.

@@ -5,7 +5,6 @@ times that of each neighbourhood of other rows given those 45 (Vecchia, 1988). A
 are padded to one size, so that arrays have the axes (chains, outputs, blocks, rows, rows).
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,17 +14,13 @@ import numpy as np
 from bhmopt.deadline import check_time
 from bhmopt.learning.posterior import hyperpriors as at
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms
-from bhmopt.learning.posterior.likelihood import Observations, cholesky
-from bhmopt.learning.posterior.neighbours import neighbourhoods, spread_out
+from bhmopt.learning.posterior.likelihood import Derivatives, Observations, cholesky
+from bhmopt.learning.posterior.neighbours import in_blocks, in_one_block
 from bhmopt.predictors.kernels import correlation_and_decay, diagonal
 from bhmopt.predictors.process import batches, invert_lower
 from bhmopt.predictors.residuals.covariance import JITTER, TILT_LIMIT, Hyperparameters, OutputRows, tilt
 from bhmopt.predictors.residuals.whitening import output_slices
 
-# Matrices of twice this size are the largest whose cost is still mostly in their entries, not their factors.
-_BLOCK = 45
-# Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
-_MOST_BLOCKS = 8
 # The discrepancy is at most 1,000 times what the fit leaves of it. More would drown the noise in jitter.
 _LEAST_VISIBLE = 1e-6
 
@@ -55,6 +50,21 @@ class _Discrepancy(NamedTuple):
     visible_slope: np.ndarray
 
 
+class _Fit(NamedTuple):
+    """The residuals' likelihood for a covariance K, with the parameters integrated out."""
+
+    value: np.ndarray
+    #: A square root of the posterior mean of rrᵀ, for the whitened residuals r. Their mean comes first.
+    fitted: np.ndarray
+    #: The squares of the same for the parameters' step from their prior mean.
+    step_squares: np.ndarray
+    #: V, with VᵀV = K⁻¹, or its diagonal if it has nothing else.
+    whitener: np.ndarray
+    #: α = K⁻¹ times the mean residuals, and the slope of `value` in K's diagonal.
+    solved: np.ndarray
+    by_nugget: np.ndarray
+
+
 class Marginal:
     """Calling it gives the log density and its gradient at each row of z.
 
@@ -72,7 +82,7 @@ class Marginal:
     ) -> None:
         self.terms, self.prior, self.scales = terms, prior, scales
         emulated = rows[0].known is not None
-        index, self.shared = _blocks(rows) if terms.correlated or emulated else (_padded_rows(rows), 0)
+        index, self.shared = in_blocks(rows) if terms.correlated or emulated else (in_one_block(rows), 0)
         self.real = index >= 0
         self.index = index + np.array([own.start for own in output_slices(rows)])[:, None, None] * self.real
         self.known = None
@@ -97,9 +107,8 @@ class Marginal:
             self._prepare_kernels(rows, scaled[:, own], linear.prior_precision[own])
 
     @property
-    def owners(self) -> np.ndarray:
-        """The output that each coordinate of z belongs to. The parameters' sizes count as one more."""
-        return np.r_[np.nonzero(self.prior.free)[0], np.full(len(self.medians), len(self.scales))]
+    def dimension(self) -> int:
+        return int(self.prior.free.sum()) + len(self.medians)
 
     def linearize(self, linear: LinearGlassBox) -> None:
         """Take the parameters in coordinates in which the sums of squares are well conditioned."""
@@ -120,10 +129,14 @@ class Marginal:
             h = replace(h, amplitudes=h.amplitudes / np.sqrt(visible))
         return h, precisions
 
-    def __call__(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, z: np.ndarray, *, informed: bool = False) -> tuple[np.ndarray, ...]:
         check_time()
-        values, gradients = zip(*(self._evaluated(z[part]) for part in self._batches(len(z))), strict=True)
-        return np.concatenate(values), np.concatenate(gradients)
+        parts = [self._evaluated(z[part], informed) for part in self._batches(len(z))]
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+    def derivatives(self, z: np.ndarray) -> Derivatives:
+        """The curvature is the prior's plus the average information (Gilmour and others, 1995)."""
+        return Derivatives.checked(*self(z, informed=True))
 
     def _batches(self, count: int) -> Iterator[slice]:
         return batches(
@@ -131,44 +144,69 @@ class Marginal:
         )
 
     @np.errstate(all="ignore")
-    def _evaluated(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _evaluated(self, z: np.ndarray, informed: bool) -> tuple[np.ndarray, ...]:
         table, precisions = self._read(z)
         h, slope = self.prior.values(table), np.zeros(table.shape)
-        drift, growth = h.drift_shares.sum(axis=2), h.growth[..., None, None]
-        mean_square = 1 + h.growth * (2 * self.moments[0] + h.growth * self.moments[1])
-        white = (h.noise_sd**2 * (1 - drift) / mean_square)[..., None, None] * (1 + growth * self.height) ** 2
+        white, white_slopes = self._white(h)
         nugget = white * self.inverse_counts + ~self.real
+        changes = np.zeros((*nugget.shape[:3], table.shape[2], nugget.shape[3])) if informed else None
         if self.terms.correlated:
-            value, by_nugget, by_precision = self._correlated(h, nugget, precisions, slope)
+            fit = self._correlated(h, nugget, precisions, slope, changes)
         elif self.known is not None:
-            value, by_entry, by_precision = self._dense(
-                nugget[..., None] * np.eye(nugget.shape[-1]), precisions
-            )
-            by_nugget = diagonal(by_entry) / 2
+            fit = self._dense(nugget[..., None] * np.eye(nugget.shape[-1]), precisions)[0]
         else:
-            value, fitted, by_precision = self._integrated(
-                self.columns / np.sqrt(nugget)[..., None], precisions
-            )
-            value -= np.log(nugget).sum(axis=(1, 2, 3)) / 2
-            by_nugget = (np.sum(fitted**2, axis=-1) - 1) / (2 * nugget)
+            fit = self._independent(nugget, precisions)
         # Replicates scatter about their means.
-        value -= np.sum(self.scatter / white + self.repeats * np.log(white), axis=(1, 2, 3)) / 2
-        by_log_white = by_nugget * white * self.inverse_counts + (self.scatter / white - self.repeats) / 2
-        total = by_log_white.sum(axis=(2, 3))
-        slope[..., at.NOISE] += 2 * total
-        slope[..., at.NOISE] *= 1 - (self.prior.floors / h.noise_sd) ** 2
-        slope[..., at.DRIFT] -= total * drift / (1 - drift)
-        slope[..., at.DRIFT] *= 1 - drift / at.MOST_DRIFT
-        own = np.sum(by_log_white * self.height / (1 + growth * self.height), axis=(2, 3))
-        typical = (self.moments[0] + h.growth * self.moments[1]) / mean_square
-        slope[..., at.GROWTH] = 2 * h.growth * (own - total * typical)
+        value = fit.value - np.sum(self.scatter / white + self.repeats * np.log(white), axis=(1, 2, 3)) / 2
+        by_log_white = fit.by_nugget * white * self.inverse_counts + (self.scatter / white - self.repeats) / 2
+        slope[..., at.WHITE] += (white_slopes @ by_log_white[..., None]).sum(axis=(2, 4))
+        # The slopes so far are in the logarithms of the noise with its floor, and of the drift's share.
+        scale = self.prior.width * np.ones(table.shape)
+        scale[..., at.NOISE] *= 1 - (self.prior.floors / h.noise_sd) ** 2
+        scale[..., at.DRIFT] *= 1 - h.drift_shares.sum(axis=2) / at.MOST_DRIFT
         excess = np.where(np.isfinite(self.prior.ceilings), np.exp(table) / self.prior.ceilings, 0) ** 4
-        by_sizes = -2 * at.SIZE[1] * (by_precision * precisions) @ self.linear.membership
-        gradient = np.hstack([((slope - 4 * excess) * self.prior.width)[:, self.prior.free], by_sizes]) - z
+        surplus = fit.step_squares.sum(axis=2) - 1 / (precisions + self.linear.prior_precision)
+        by_sizes = at.SIZE[1] * (precisions * surplus) @ self.linear.membership
+        gradient = (
+            np.hstack([(slope * scale - 4 * excess * self.prior.width)[:, self.prior.free], by_sizes]) - z
+        )
         value -= excess.sum(axis=(1, 2)) + np.sum(z**2, axis=1) / 2
         failed = ~np.isfinite(value + gradient.sum(axis=1))
         value[failed], gradient[failed] = -np.inf, 0
-        return value, gradient
+        if changes is None:
+            return value, gradient
+        changes[..., at.WHITE, :] += white_slopes * (white * self.inverse_counts * fit.solved)[..., None, :]
+        information = self._information(changes, fit)
+        repeated = (white_slopes * self.repeats[:, :, None]) @ white_slopes.mT
+        information[..., at.WHITE, at.WHITE] += repeated.sum(axis=2) / 2
+        information *= scale[..., None] * scale[..., None, :]
+        diagonal(information)[...] += 16 * excess * self.prior.width**2
+        of_sizes = 2 * at.SIZE[1] ** 2 * (precisions * fit.step_squares[..., 0]) @ self.linear.membership
+        outputs, entries = np.nonzero(self.prior.free)
+        count, curvature = len(outputs), np.zeros((*z.shape, z.shape[1]))
+        curvature[:, :count, :count] = information[:, outputs[:, None], entries[:, None], entries]
+        curvature[:, :count, :count] *= outputs[:, None] == outputs
+        diagonal(curvature)[:, count:] = of_sizes
+        return value, gradient, curvature + np.eye(z.shape[1])
+
+    def _white(self, h: Hyperparameters) -> tuple[np.ndarray, np.ndarray]:
+        """Each reading's white variance, and its logarithm's slopes in those of noise, growth and drift."""
+        drift, growth = h.drift_shares.sum(axis=2)[..., None, None], h.growth[..., None, None]
+        first, second = self.moments[..., None, None]
+        mean_square, factor = 1 + growth * (2 * first + growth * second), 1 + growth * self.height
+        slopes = np.full((*factor.shape[:3], 3, factor.shape[3]), 2.0)
+        slopes[..., 1, :] = 2 * growth * (self.height / factor - (first + growth * second) / mean_square)
+        slopes[..., 2, :] = drift / (drift - 1)
+        return h.noise_sd[..., None, None] ** 2 * (1 - drift) / mean_square * factor**2, slopes
+
+    def _information(self, changes: np.ndarray, fit: _Fit) -> np.ndarray:
+        """For each output, half the products of the whitened `changes`, less what θ would take up."""
+        whitened = (
+            changes @ fit.whitener.mT if fit.whitener.ndim == 5 else changes * fit.whitener[..., None, :]
+        )
+        weighted = whitened * self.weights[:, :, None]
+        absorbed = (weighted @ fit.fitted[..., 1:]).sum(axis=2)
+        return ((weighted @ whitened.mT).sum(axis=2) - absorbed @ absorbed.mT) / 2
 
     def _read(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count = z.shape[1] - len(self.medians)
@@ -186,7 +224,7 @@ class Marginal:
         self.shapes = np.stack([self.real, self._gathered([own.shape for own in rows])], axis=2)
         gaps = (self.u.mT[..., None] - self.u.mT[..., None, :]) ** 2
         self.gaps = gaps.reshape(outputs, blocks, -1, size**2)
-        same = runs[..., None] == runs[..., None, :]
+        self.same = runs[..., None] == runs[..., None, :]
         # Drift, and the runs' offsets and gains, are fixed matrices times a variance.
         starts = [own.start for own in output_slices(rows)]
         drifts = [
@@ -195,7 +233,7 @@ class Marginal:
         ]
         fixed = np.array(drifts) * (self.real[..., None] & self.real[..., None, :])[:, :, None]
         if self.terms.runs:
-            levels = self.shapes[..., None] * self.shapes[..., None, :] * same[:, :, None]
+            levels = self.shapes[..., None] * self.shapes[..., None, :] * self.same[:, :, None]
             fixed = np.concatenate([fixed, levels], axis=2)
         self.fixed = fixed.reshape(outputs, blocks, -1, size**2)
         # M, over its trace, keeps the part of a residual that no change of the parameters can remove.
@@ -223,8 +261,7 @@ class Marginal:
     def _integrated(self, whitened: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Integrate out the parameters, given the whitened residuals and Jacobian side by side.
 
-        Returns the log of the integral, a square root of the posterior mean of rrᵀ for the whitened residuals
-        r, and the integral's slope in each parameter's prior precision.
+        Returns the log of the integral, and the next two fields of `_Fit`.
         """
         precisions = precisions + self.linear.prior_precision
         flat = (whitened * np.sqrt(self.weights)[..., None]).reshape(len(whitened), -1, whitened.shape[-1])
@@ -237,25 +274,38 @@ class Marginal:
         misfit = np.sum(self.weights * fitted[..., 0] ** 2, axis=(1, 2, 3))
         misfit += np.sum(precisions * from_prior[..., 0] ** 2 - np.log(precisions), axis=1)
         value = np.log(diagonal(root)).sum(axis=1) - misfit / 2
-        return value, fitted, (1 / precisions - np.sum(from_prior**2, axis=2)) / 2
+        return value, fitted, from_prior**2
 
-    def _dense(self, covariance: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The log likelihood, which changes by Σ by_entry ∘ dK / 2; by_entry; its slopes in precisions."""
+    def _independent(self, nugget: np.ndarray, precisions: np.ndarray) -> _Fit:
+        whitener = nugget**-0.5
+        value, fitted, squares = self._integrated(self.columns * whitener[..., None], precisions)
+        value += np.log(whitener).sum(axis=(1, 2, 3))
+        by_nugget = (np.sum(fitted**2, axis=-1) - 1) / (2 * nugget)
+        return _Fit(value, fitted, squares, whitener, fitted[..., 0] * whitener, by_nugget)
+
+    def _dense(self, covariance: np.ndarray, precisions: np.ndarray) -> tuple[_Fit, np.ndarray]:
+        """The fit, whose log likelihood changes by Σ by_entry ∘ dK / 2, and by_entry."""
         covariance, shape = covariance if self.known is None else covariance + self.known, covariance.shape
         whitener = invert_lower(cholesky(covariance.reshape(-1, *shape[-2:]))).reshape(shape)
-        value, fitted, by_precision = self._integrated(whitener @ self.columns, precisions)
+        value, fitted, squares = self._integrated(whitener @ self.columns, precisions)
         value += np.sum(self.weights * np.log(diagonal(whitener)), axis=(1, 2, 3))
         by_entry = _score(whitener, fitted)
         if self.shared:
             own = slice(self.shared)
             counted_again = _score(whitener[:, :, 0, own, own], fitted[:, :, 0, own])
             by_entry[:, :, 0, own, own] -= (self.index.shape[1] - 1) * counted_again
-        return value, by_entry, by_precision
+        solved = (fitted[..., None, :, 0] @ whitener)[..., 0, :]
+        return _Fit(value, fitted, squares, whitener, solved, diagonal(by_entry) / 2), by_entry
 
     def _correlated(
-        self, h: Hyperparameters, nugget: np.ndarray, precisions: np.ndarray, slope: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The log likelihood, and its slopes in `nugget` and `precisions`. The others go into `slope`."""
+        self,
+        h: Hyperparameters,
+        nugget: np.ndarray,
+        precisions: np.ndarray,
+        slope: np.ndarray,
+        changes: np.ndarray | None,
+    ) -> _Fit:
+        """The fit. The correlated terms' part of the gradient goes into `slope`, and dK α into `changes`."""
         delta, inputs = self._discrepancy(h), h.lengths.shape[2]
         variances = h.amplitudes**2 / delta.visible
         weighted = delta.factors * variances[:, :, None, :, None]
@@ -268,8 +318,9 @@ class Marginal:
         covariance = (fixed[:, :, None, None] @ self.fixed).reshape(sizes.shape)
         covariance += sizes * delta.correlation
         diagonal(covariance)[...] += nugget
-        value, by_entry, by_precision = self._dense(covariance, precisions)
-        by_nugget = diagonal(by_entry) / 2
+        fit, by_entry = self._dense(covariance, precisions)
+        if changes is not None:
+            self._changes(h, delta, weighted, sizes, fixed, fit.solved[..., None, :], changes)
         by_fixed = fixed * (self.fixed @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         by_drift = by_fixed[..., :2].sum(axis=2)
         slope[..., at.NOISE], slope[..., at.DRIFT] = by_drift, by_drift / 2
@@ -295,7 +346,53 @@ class Marginal:
         by_entry *= delta.decay
         by_gaps = (self.gaps @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
         slope[..., :inputs] = by_gaps / (2 * h.lengths**2)
-        return value, by_nugget, by_precision
+        return fit
+
+    def _changes(
+        self,
+        h: Hyperparameters,
+        delta: _Discrepancy,
+        weighted: np.ndarray,
+        sizes: np.ndarray,
+        fixed: np.ndarray,
+        solved: np.ndarray,
+        changes: np.ndarray,
+    ) -> None:
+        """How K α changes with each hyperparameter at a fixed α, which is `solved`, as rows of `changes`."""
+        u, inputs, size = self.u.mT, h.lengths.shape[2], solved.shape[-1]
+        loaded = delta.factors * solved
+        terms = weighted * (loaded @ delta.correlation)
+        along = (1 - np.tanh(delta.slopes / TILT_LIMIT) ** 2)[..., None, :] * u[:, :, None]
+        tilts = along * terms[..., None, :]
+        tilts += weighted[..., None, :] * ((along * loaded[..., None, :]) @ delta.correlation[:, :, :, None])
+        lengths = _times_gaps(sizes * delta.decay, u, solved)
+        # The amplitudes fall as more of a term becomes visible.
+        first = delta.factors[:, :, 0, :, None]
+        shares = first / delta.visible[..., None, None]
+        by_tilts = np.sum(along[:, :, 0] * shares * delta.visible_slope[..., None, :], axis=-1)
+        tilts -= by_tilts[:, :, None, ..., None] * terms[..., None, :]
+        spread = _times_gaps((self.unabsorbed * delta.decay[:, :, 0])[:, :, None], u[:, :1], first)
+        lengths -= np.sum(spread * shares, axis=-1).mT[:, :, None] @ terms
+        changes[..., :inputs, :] = lengths / h.lengths[:, :, None, :, None] ** 2
+        changes[..., inputs : 3 * inputs, :] = tilts.reshape(*terms.shape[:3], -1, size)
+        changes[..., at.SIZES, :] = 2 * terms
+        each = (solved[..., None, :, :] @ self.fixed.reshape(*self.fixed.shape[:3], size, size))[..., 0, :]
+        each *= fixed[:, :, None, :, None]
+        drift, slow = each[..., :2, :].sum(axis=3), h.drift_shares[..., 1] / h.drift_shares.sum(axis=2)
+        changes[..., at.NOISE, :], changes[..., at.DRIFT, :] = 2 * drift, drift
+        changes[..., at.SLOW_DRIFT, :] = each[..., 1, :] - slow[..., None, None] * drift
+        if self.terms.runs:
+            own = self.shapes * solved
+            varying = self.shapes * (own @ (delta.correlation * self.same))
+            varying *= (h.run_sds**2 * h.run_share[..., None])[:, :, None, :, None]
+            whole, share = each[..., 2:, :] + varying, h.run_share[..., None, None]
+            changes[..., at.RUN_SDS, :] = 2 * whole
+            changes[..., at.RUN_SHARE, :] = varying.sum(axis=3) - share * whole.sum(axis=3)
+
+
+def _times_gaps(matrix: np.ndarray, u: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """For each input, `vector` times the symmetric `matrix` with each entry multiplied by (u − u′)²."""
+    return u**2 * (vector @ matrix) - 2 * u * ((u * vector) @ matrix) + (u**2 * vector) @ matrix
 
 
 def _score(whitener: np.ndarray, fitted: np.ndarray) -> np.ndarray:
@@ -304,27 +401,3 @@ def _score(whitener: np.ndarray, fitted: np.ndarray) -> np.ndarray:
     score = solved @ solved.mT.copy()
     score -= whitener.mT @ whitener
     return score
-
-
-def _padded_rows(rows: Sequence[OutputRows]) -> np.ndarray:
-    return _padded([np.arange(len(own.u)) for own in rows])[:, None]
-
-
-def _padded(lists: Sequence[np.ndarray]) -> np.ndarray:
-    size = max(map(len, lists))
-    return np.array([np.pad(own, (0, size - len(own)), constant_values=-1) for own in lists])
-
-
-def _blocks(rows: Sequence[OutputRows]) -> tuple[np.ndarray, int]:
-    """Each output's rows in each block, with −1 for none, and how many lead every block alike."""
-    count = math.ceil(max(len(own.u) for own in rows) / _BLOCK) - 1
-    if count <= 1:
-        return _padded_rows(rows), 0
-    count, leading, local = min(count, _MOST_BLOCKS), [], []
-    for own in rows:
-        leading.append(spread_out(own.u, own.runs, _BLOCK))
-        rest = np.setdiff1d(np.arange(len(own.u)), leading[-1])
-        groups = neighbourhoods(own.u[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
-        local += [rest[groups[i]] for i in np.linspace(0, len(groups) - 1, count).round().astype(int)]
-    parts = np.repeat(_padded(leading), count, axis=0), _padded(local)
-    return np.hstack(parts).reshape(len(rows), count, -1), _BLOCK

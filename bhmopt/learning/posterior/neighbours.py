@@ -1,8 +1,17 @@
 """Ways to split many rows, so that the work on them grows only in proportion, and how they lie."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.spatial import KDTree
 
+from bhmopt.predictors.residuals.covariance import OutputRows
+
+# Matrices of twice this size are the largest whose cost is still mostly in their entries, not their factors.
+_BLOCK = 45
+# Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
+_MOST_BLOCKS = 8
 _IN_LINE = 0.98  # the cosine of 11°, which one in eight of scattered points passes
 
 
@@ -40,3 +49,28 @@ def sweep_share(points: np.ndarray, runs: np.ndarray) -> float:
     distances, nearest = KDTree(points).query(points, [2, 3])
     first, second = (points[nearest] - points[:, None]).swapaxes(0, 1)
     return float(np.mean(np.abs(np.sum(first * second, axis=1)) > _IN_LINE * distances.prod(axis=1)))
+
+
+def in_one_block(rows: Sequence[OutputRows]) -> np.ndarray:
+    """The positions of each output's rows, padded with −1: (outputs, 1, rows)."""
+    return _padded([np.arange(len(own.u)) for own in rows])[:, None]
+
+
+def _padded(lists: Sequence[np.ndarray]) -> np.ndarray:
+    size = max(map(len, lists))
+    return np.array([np.pad(own, (0, size - len(own)), constant_values=-1) for own in lists])
+
+
+def in_blocks(rows: Sequence[OutputRows]) -> tuple[np.ndarray, int]:
+    """Each output's rows in each block, with −1 for none, and how many lead every block alike."""
+    count = math.ceil(max(len(own.u) for own in rows) / _BLOCK) - 1
+    if count <= 1:
+        return in_one_block(rows), 0
+    count, leading, local = min(count, _MOST_BLOCKS), [], []
+    for own in rows:
+        leading.append(spread_out(own.u, own.runs, _BLOCK))
+        rest = np.setdiff1d(np.arange(len(own.u)), leading[-1])
+        groups = neighbourhoods(own.u[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
+        local += [rest[groups[i]] for i in np.linspace(0, len(groups) - 1, count).round().astype(int)]
+    parts = np.repeat(_padded(leading), count, axis=0), _padded(local)
+    return np.hstack(parts).reshape(len(rows), count, -1), _BLOCK

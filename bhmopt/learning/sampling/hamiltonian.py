@@ -8,7 +8,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 #: The log density and its gradient at each row.
-Target = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Target = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 
 #: PyMC's limits for four chains.
 R_HAT_LIMIT, LEAST_EFFECTIVE = 1.01, 400
@@ -19,24 +19,6 @@ _PATH = 1.7
 _MOST_LEAPS = 16  # bounds the cost of a transition where steps must be short
 # Warm-up iterations between updates of the metric.
 _WINDOWS = (4, 6)
-
-
-def ascend(target: Target, z: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The highest point that each row reaches by Rprop, which needs no scale, and the log density there."""
-    size, sign = np.full(z.shape, 0.35), np.zeros(z.shape)
-    best, highest = z.copy(), np.full(len(z), -np.inf)
-    for _ in range(steps):
-        value, gradient = target(z)
-        better = value > highest
-        best[better], highest[better] = z[better], value[better]
-        turned = np.sign(gradient) * sign < 0
-        size = np.where(turned, size / 2, np.minimum(1.2 * size, 0.7))
-        sign = np.where(turned, 0, np.sign(gradient))
-        z = np.where(np.isfinite(value)[:, None], z + sign * size, (z + best) / 2)
-    # A chain that is stuck where there is no probability starts again beside one that is not.
-    order = np.argsort(-highest)
-    good = order[highest[order] >= highest.max() - 4 - math.sqrt(z.shape[1])]
-    return np.resize(best[good], z.shape), np.resize(highest[good], len(z))
 
 
 @dataclass
@@ -55,18 +37,13 @@ class Chains:
 
     @classmethod
     def warmed_up(
-        cls,
-        target: Target,
-        z: np.ndarray,
-        owners: np.ndarray,
-        rng: np.random.Generator,
-        covariance: np.ndarray | None = None,
+        cls, target: Target, z: np.ndarray, covariance: np.ndarray, rng: np.random.Generator
     ) -> "Chains":
-        """From points near the modes, the best first. Coordinates of different `owners` hardly interact."""
-        together = owners[:, None] == owners
-        if covariance is None:
-            covariance = _power(_curvature(target, z[0], owners) * together, -1, least=1)
-        chains = cls(target, z.copy(), *target(z), _power(covariance, 0.5), 0.8 / z.shape[1] ** 0.25, rng)
+        """From points near the modes, and a guess at the posterior's covariance."""
+        value, gradient = target(z)
+        chains = cls(
+            target, z.copy(), value, gradient, _power(covariance, 0.5), 0.8 / z.shape[1] ** 0.25, rng
+        )
         points, gradients = [], []
         for window in _WINDOWS:
             for _ in range(window):
@@ -75,7 +52,7 @@ class Chains:
                 gradients.append(chains.gradient.copy())
             # The covariance of the draws and the inverse of the gradients' are both estimates of it.
             seen, slopes = np.concatenate(points[2:]), np.concatenate(gradients[2:])
-            trust = len(seen) / (len(seen) + 3 * np.bincount(owners).max()) * together
+            trust = len(seen) / (len(seen) + 3 * z.shape[1])
             spread = trust * np.cov(seen.T) + (1 - trust) * covariance
             precision = trust * (slopes.T @ slopes) / len(seen) + (1 - trust) * _power(covariance, -1)
             half = _power(precision, -0.5)
@@ -129,15 +106,6 @@ def mixing(draws: np.ndarray) -> tuple[float, float]:
     return float(len(halves) * length / max(time.max(), 1)), float(np.sqrt(total / within).max())
 
 
-def _curvature(target: Target, z: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Minus the Hessian, by differences that move one coordinate of every owner at a time."""
-    place = np.arange(len(z)) - np.searchsorted(owners, owners)
-    shifts = 0.05 * (np.arange(-1, place.max() + 1)[:, None] == place)
-    gradients = target(z + shifts)[1]
-    curvature = (gradients[0] - gradients[1:])[place] / 0.05
-    return (curvature + curvature.T) / 2
-
-
-def _power(matrix: np.ndarray, power: float, least: float = 1e-12) -> np.ndarray:
+def _power(matrix: np.ndarray, power: float) -> np.ndarray:
     levels, directions = np.linalg.eigh(matrix)
-    return directions * np.maximum(np.abs(levels), least) ** power @ directions.T
+    return directions * np.maximum(np.abs(levels), 1e-12) ** power @ directions.T

@@ -133,9 +133,7 @@ class ModeProposal:
             return value, (gradient[:, None] @ factors)[:, 0]
 
         size = points.shape[1]
-        chains = Chains.warmed_up(
-            target, np.zeros(points.shape), np.zeros(size, dtype=int), rng, np.eye(size)
-        )
+        chains = Chains.warmed_up(target, np.zeros(points.shape), np.eye(size), rng)
         u = np.empty((len(points), 0, size))
         for _ in range(_ROUNDS):
             u = np.concatenate([u, chains.draws(_LENGTH)], axis=1)

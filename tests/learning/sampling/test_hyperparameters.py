@@ -10,8 +10,10 @@ from scipy.linalg import block_diag
 import bhmopt as bo
 from bhmopt.learning.calibration import joint
 from bhmopt.learning.posterior import marginal
+from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.sampling import laplace
-from bhmopt.learning.sampling.hamiltonian import Chains, ascend, mixing
+from bhmopt.learning.sampling.hamiltonian import Chains, mixing
+from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.weights import representative
 
 
@@ -50,14 +52,14 @@ def density(monkeypatch, rows, repeats=0, **options):
 )
 def test_gradients_match_differences(monkeypatch, rows, options):
     target, _ = density(monkeypatch, rows, **options)
-    z, direction = np.random.default_rng(1).normal(0, 0.7, (2, 6, len(target.owners)))
+    z, direction = np.random.default_rng(1).normal(0, 0.7, (2, 6, target.dimension))
     differences = (target(z + 1e-5 * direction)[0] - target(z - 1e-5 * direction)[0]) / 2e-5
     np.testing.assert_allclose(np.sum(target(z)[1] * direction, axis=1), differences, rtol=1e-4, atol=1e-4)
 
 
 def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypatch):
     target, rows = density(monkeypatch, 12, runs=list("abc") * 4)
-    z, linear = np.random.default_rng(1).normal(size=(5, len(target.owners))), target.linear
+    z, linear = np.random.default_rng(1).normal(size=(5, target.dimension)), target.linear
     h, added = target.hyperparameters(z)
     own = block_diag(
         *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
@@ -68,17 +70,49 @@ def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypa
     assert np.ptp(target(z)[0] - expected) < 1e-5
 
 
-def test_chains_sample_a_skewed_and_badly_scaled_target():
-    scales, rng = np.array([0.02, 1, 0.3]), np.random.default_rng(0)
+@pytest.mark.parametrize("options", [{}, {"discrepancy": False}, {"runs": list("abc") * 4}])
+def test_the_curvature_is_the_average_information_of_the_covariance_that_predicts(monkeypatch, options):
+    target, rows = density(monkeypatch, 12, **options)
+    z, linear = np.random.default_rng(1).normal(0, 0.7, (1, target.dimension)), target.linear
+    outputs = np.nonzero(target.prior.free)[0]
+    h, added = target.hyperparameters(z + 1e-6 * np.eye(len(outputs) + 1, z.size, k=-1))
+    first, *moved = block_diag(
+        *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
+    )
+    precision = np.linalg.inv(first + linear.jacobian / (linear.prior_precision + added[0]) @ linear.jacobian.T)
+    changes = (moved - first) / 1e-6 @ precision @ (linear.residuals - linear.jacobian @ linear.prior_mean)
+    expected = changes @ precision @ changes.T / 2 * (outputs[:, None] == outputs) + np.eye(len(outputs))
+    found = target.derivatives(z).curvature[0, : len(outputs), : len(outputs)]
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
-    def target(z):
-        return np.sum(3 * z / scales - np.exp(z / scales), axis=1), (3 - np.exp(z / scales)) / scales
 
-    starts = ascend(target, 0.1 * rng.normal(size=(32, 3)), 20)[0]
-    draws = Chains.warmed_up(target, starts, np.zeros(3, dtype=int), rng).draws(100)
+class LogGamma:
+    """Skewed and badly scaled: exp(z / scales) has a gamma distribution of shape 3."""
+
+    scales = np.array([0.02, 1, 0.3])
+
+    def __call__(self, z):
+        u = z / self.scales
+        return np.sum(3 * u - np.exp(u), axis=1), (3 - np.exp(u)) / self.scales
+
+    def derivatives(self, z):
+        return Derivatives(*self(z), (np.exp(z / self.scales) / self.scales**2)[:, None] * np.eye(3))
+
+    def largest_error(self, draws):
+        return st.kstest(np.exp(np.vstack(draws) / self.scales), st.gamma(3).cdf).statistic.max()
+
+
+def test_hamiltonian_chains_sample_a_skewed_and_badly_scaled_target():
+    target, rng = LogGamma(), np.random.default_rng(0)
+    draws = Chains.warmed_up(target, np.zeros((32, 3)), np.diag(target.scales**2), rng).draws(100)
     assert mixing(draws)[0] > 800
-    for column in (draws / scales).reshape(-1, 3).T:
-        assert st.kstest(np.exp(column), st.gamma(3).cdf).statistic < 0.04
+    assert target.largest_error(draws) < 0.04
+
+
+def test_short_langevin_chains_sample_it_too():
+    target, rng = LogGamma(), np.random.default_rng(0)
+    starts = near_modes(target, rng.normal(size=(1000, 3)) * target.scales)
+    assert target.largest_error(Langevin.warmed_up(target, *starts, rng).draws(8)) < 0.03
 
 
 def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_disagree():
