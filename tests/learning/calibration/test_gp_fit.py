@@ -34,7 +34,7 @@ def test_many_rows_predict_as_well_as_scikit_learn():
 def test_few_rows_are_not_over_confident():
     new, _, truth = wavy(100, 99)
     levels = [
-        bo.fit_gp(*wavy(6, seed)[:2], seed=0).predict(new, noise=False).cdf(truth) for seed in range(12)
+        bo.fit_gp(*wavy(6, seed)[:2], seed=0).predict(new, noise=False).cdf(truth) for seed in range(36)
     ]
     covered = np.mean(np.abs(np.array(levels) - 0.5) < 0.45, axis=(1, 2))
     assert 0.85 <= covered.mean() <= 0.99

@@ -79,7 +79,9 @@ def test_the_curvature_is_the_average_information_of_the_covariance_that_predict
     first, *moved = block_diag(
         *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
     )
-    precision = np.linalg.inv(first + linear.jacobian / (linear.prior_precision + added[0]) @ linear.jacobian.T)
+    precision = np.linalg.inv(
+        first + linear.jacobian / (linear.prior_precision + added[0]) @ linear.jacobian.T
+    )
     changes = (moved - first) / 1e-6 @ precision @ (linear.residuals - linear.jacobian @ linear.prior_mean)
     expected = changes @ precision @ changes.T / 2 * (outputs[:, None] == outputs) + np.eye(len(outputs))
     found = target.derivatives(z).curvature[0, : len(outputs), : len(outputs)]
