@@ -214,7 +214,7 @@ def test_an_untidy_table_gives_the_same_emulator():
 
 def test_a_prior_is_cut_where_the_emulator_ends_and_the_report_says_so():
     box = bo.emulate(decay, inputs=RANGES["inputs"], parameters={"k": (0.1, 0.9)})
-    hybrid = bo.calibrate(box, X, Y, **QUICK | {"priors": {"k": stats.lognorm(1)}})
+    hybrid = bo.calibrate(box, X, Y, **QUICK | {"priors": {"k": stats.lognorm(1)}, "draws": 2000})
     assert 0.85 < hybrid.draws["k"].min() < hybrid.draws["k"].max() <= 0.9
     assert "posterior of 'k' is cut off" in str(hybrid)
     with pytest.raises(bo.ModelError, match="prior of 'k' lies outside"):

@@ -109,7 +109,8 @@ def test_the_idaes_reactor_agrees_with_parmest():
     X, Y = cstr.experiments(8)
     with bo.use_as_ipopt():
         estimate = pd.Series(cstr.estimator(X, Y).theta_est()[1])
-    hybrid = bo.calibrate(cstr.reactor(), X, Y, priors=cstr.PRIORS, discrepancy=False, seed=0)
+    options = {"priors": cstr.PRIORS, "discrepancy": False, "hyperparameters": "sampled"}
+    hybrid = bo.calibrate(cstr.reactor(), X, Y, **options)
     draws = cstr.on_parmest_scale(hybrid.draws)
     assert hybrid.diagnostics.effective_draws >= 2000
     best = cstr.on_parmest_scale(hybrid.report().best_fit.to_frame().T).iloc[0]
