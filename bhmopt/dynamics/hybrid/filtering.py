@@ -72,6 +72,12 @@ class FilterPass:
     def columns(self) -> int:
         return len(self.constants.parameters) + len(self.constants.weights) + self.equations.filter.size
 
+    @property
+    def offsets(self) -> np.ndarray:
+        """Each run's offsets (runs, errors), as estimated at its end."""
+        kalman = self.equations.filter
+        return self.carries[self.timeline.bounds[1:] - 1, kalman.size - kalman.disturbed : kalman.size]
+
     def slopes_at(self, points: np.ndarray | slice) -> FilterSlopes:
         return self.equations.filter.slopes(self.carries[points], self.timeline.at(points), self.constants)
 

@@ -44,6 +44,8 @@ class ErrorPrior:
     #: Each weight is its amplitude, times its group's scale, times a standard normal.
     amplitudes: np.ndarray = field(default_factory=lambda: np.zeros(0))
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    #: The positions of the weights whose feature is a constant.
+    constants: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     @classmethod
     def none(cls) -> Self:
@@ -97,9 +99,9 @@ class ErrorPrior:
             np.array([features[key] for key in keys], int),
         )
         amplitudes = np.concatenate([np.zeros(0), *(own for *_, own in groups)])
-        return type(self)(
-            errors, sizes, amplitudes, np.repeat(range(len(groups)), [len(g[1]) for g in groups])
-        )
+        membership = np.repeat(range(len(groups)), [len(own) for _, own, _ in groups])
+        constants = np.flatnonzero([key[0] == "constant" for key in keys])
+        return type(self)(errors, sizes, amplitudes, membership, constants)
 
 
 def _prior_size(prior: Prior) -> tuple[float, bool]:

@@ -294,6 +294,16 @@ class LogPosterior:
         values[own], gradient[own] = -density, -slope
         return float(np.nan_to_num(values.sum(), nan=np.inf)), gradient, precision
 
+    def least_scales(self, trial: Iterate) -> np.ndarray:
+        """For each group of weights. An error's constant must be free to take what all runs' offsets share.
+
+        Evidence alone has a local peak at which the offsets keep it, and a new run then loses it.
+        """
+        prior, at = self.error_prior, self.error_prior.constants
+        least, shared = np.zeros(prior.groups.max() + 1), trial.filtered.offsets.mean(axis=0)
+        least[prior.groups[at]] = np.abs(shared[prior.errors.weight_errors[at]]) / prior.amplitudes[at]
+        return least
+
     def restriction(self, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
         """The slope that restricted maximum likelihood adds for the noise's sizes.
 

@@ -106,7 +106,8 @@ def _rescaled(
     prior = np.linalg.inv(_OWN_SPREAD**2 * np.eye(len(scales)) + _SHARED_SPREAD**2)
     slope = size - determined - prior @ np.log(scales / _SCALE_MEDIAN)
     change = np.linalg.solve(np.diag(size + determined) + prior, slope)
-    new = np.minimum(scales * np.exp(np.clip(change, -0.5, 0.5)), _LARGEST_SCALE)
+    new = np.maximum(scales * np.exp(np.clip(change, -0.5, 0.5)), posterior.least_scales(trial))
+    new = np.minimum(new, _LARGEST_SCALE)
     return covariance, float(np.abs(np.log(new / scales)).max()), new
 
 

@@ -43,11 +43,17 @@ class Stages:
     progress: Callable[[], object]
 
     def first_posterior(self) -> LogPosterior:
-        """With a disturbance in every rate, and scales from the readings alone."""
+        """With a disturbance in every rate, and scales from the readings alone.
+
+        A state whose start is learned has no offset in its rate yet. One would move the state's level, which
+        nothing else fixes, to wherever a wrong term fits best. So the search starts where the balances close.
+        """
         timeline = self.timeline.with_rows(used=self.timeline.rows.used * ~spikes(self.timeline))
         initial, width, scales = self._first_guess(timeline)
         errors = ErrorPrior.unrepeatable(self.system, scales, list(self.system.states), self.priors)
-        return self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
+        posterior = self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
+        offset_sd = np.where(np.equal(initial.kinds, "learned"), 0.0, posterior.medians.offset_sd)
+        return replace(posterior, medians=replace(posterior.medians, offset_sd=offset_sd))
 
     def first(self, seed: int) -> Mode:
         """The fit with disturbances, which has far fewer local optima than a free run has."""

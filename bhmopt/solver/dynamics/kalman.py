@@ -17,7 +17,7 @@ import numpy as np
 
 from bhmopt.solver.dynamics.model import symbolic
 from bhmopt.solver.dynamics.rosenbrock import rosenbrock
-from bhmopt.solver.dynamics.scan import Scan, map_rows
+from bhmopt.solver.dynamics.scan import RowMap, Scan
 from bhmopt.solver.equations.roots import Equations
 
 #: A sensor that is out of the gate more often than this in a row shows a real change, and is believed.
@@ -153,11 +153,11 @@ class SymbolicFilter:
 
     def slopes(self, carries: np.ndarray, rows: FilterRows, constants: FilterConstants) -> FilterSlopes:
         """Matrices have the shape (points, height, width), and vectors (points, height, 1)."""
-        return FilterSlopes(*map_rows(self._slopes, carries, np.column_stack(rows), np.hstack(constants)))
+        return FilterSlopes(*self._slopes(carries, np.column_stack(rows), np.hstack(constants)))
 
     def advance(self, states: np.ndarray, direct: np.ndarray, rows: FilterRows) -> np.ndarray:
         """The next states (points, states), given the parameters and errors in `direct`."""
-        return map_rows(self._transition, states, direct, rows.known, rows.length[:, None])[0][..., 0]
+        return RowMap(self._transition)(states, direct, rows.known, rows.length[:, None])[0][..., 0]
 
     @property
     def _diagonal(self) -> np.ndarray:
@@ -304,9 +304,9 @@ class SymbolicFilter:
         return Scan(_dense_function([adjoint, ca.vertcat(carry, row), constants], parts))
 
     @cached_property
-    def _slopes(self) -> ca.Function:
+    def _slopes(self) -> RowMap:
         arguments, _, slopes = self._step
-        return _dense_function(arguments, slopes)
+        return RowMap(_dense_function(arguments, slopes))
 
 
 def _variances(slopes: ca.SX, covariance: ca.SX) -> ca.SX:

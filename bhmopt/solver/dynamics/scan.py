@@ -1,5 +1,7 @@
 """Run a CasADi function over the rows of NumPy arrays, with no Python between rows."""
 
+from functools import lru_cache
+
 import casadi as ca
 import numpy as np
 
@@ -47,13 +49,20 @@ class Scan:
         return self._blocks[size]
 
 
-def map_rows(function: ca.Function, *arguments: np.ndarray) -> list[np.ndarray]:
-    """Each dense output (rows, height, width) of `function`. A one-dimensional argument serves every row."""
-    count = len(arguments[0])
-    shared = [i for i, argument in enumerate(arguments) if argument.ndim == 1]
-    mapped = BufferedFunction(function.map("rows", "serial", count, shared, []))
-    outputs = mapped(*(argument.ravel() for argument in arguments))
-    return [
-        output.reshape(count, function.size2_out(i), function.size1_out(i)).swapaxes(1, 2)
-        for i, output in enumerate(outputs)
-    ]
+class RowMap:
+    """Applies `function` to each row of its arguments. A one-dimensional argument serves every row."""
+
+    def __init__(self, function: ca.Function) -> None:
+        self.function = function
+        # Building a map takes as long as calling it, and a search asks for the same few sizes again and again.
+        self._mapped = lru_cache(4)(lambda count, *shared: function.map("rows", "serial", count, shared, []))
+
+    def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        """Each dense output, as (rows, height, width)."""
+        function, count = self.function, len(arguments[0])
+        shared = [i for i, argument in enumerate(arguments) if argument.ndim == 1]
+        outputs = BufferedFunction(self._mapped(count, *shared))(*(each.ravel() for each in arguments))
+        return [
+            output.reshape(count, function.size2_out(i), function.size1_out(i)).swapaxes(1, 2)
+            for i, output in enumerate(outputs)
+        ]
