@@ -18,6 +18,9 @@ _LEAST_SCALE = 0.1
 #: An error that no sensor could reveal leaves no evidence at all. It gets the scale of a badly wrong term:
 #: of one that is added to a rate, and of a parameter that varies.
 _UNSEEN_RATE_SCALE, _UNSEEN_PARAMETER_SCALE = 0.5, 1.0
+#: The priors of the noise and of learned starts were sized from a fit of the same log. At full weight
+#: they would seem to fix the scale of a hidden state, and so the parameters that trade against it.
+_SIZING_WEIGHT = 0.1
 #: Effects are probed up to this many steps ahead, a usual horizon, from this many points of the log.
 _HORIZON, _PROBES = 20, 100
 #: A controller keeps the leading directions that hold this share of the effect, up to a number it can afford.
@@ -73,11 +76,12 @@ class Laplace:
 
     @cached_property
     def _fisher(self) -> np.ndarray:
-        return self.mode.posterior.curvature(self.mode.trial).fisher
+        return replace(self.mode.posterior, coupled=True).curvature(self.mode.trial).fisher
 
     def _covariance_with(self, least: np.ndarray | float) -> np.ndarray:
         posterior, at = self.mode.posterior, self.mode.posterior.at
         precision = posterior.prior(self.mode.trial, np.maximum(self.mode.scales, least))[2]
+        precision[np.append(at.start_means, posterior.noise)] *= _SIZING_WEIGHT
         kept = np.concatenate([at.parameters, at.weights, at.start_means])
         return inverse(self._fisher + np.diag(precision))[np.ix_(kept, kept)]
 

@@ -21,6 +21,8 @@ _MOST_RUN_STARTS = 200
 _NOISE_SPREAD, _RUN_SPREAD = 1.5, 2.0
 #: That of a disturbance's time. Runs that differ would otherwise pass for one that never ends.
 _TIME_SPREAD = 1.0
+#: A prior precision that no log of a few thousand rows outweighs.
+_HELD = 1e4
 _STEP = 1e-5
 
 
@@ -92,6 +94,11 @@ class LogPosterior:
     sensor_floor: np.ndarray
     #: Near 0, the mode is the least-squares fit.
     prior_weight: float = 1.0
+    #: Whether the Fisher information relates the spread between runs to the rest, at a pass for each size.
+    #: A search can do without. The parameters that scale that spread would seem to be known from it.
+    coupled: bool = False
+    #: The disturbances whose time is held at the prior's median.
+    brief: Sequence[int] = ()
 
     @cached_property
     def _states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -212,7 +219,8 @@ class LogPosterior:
     @cached_property
     def differenced(self) -> np.ndarray:
         at = self.at
-        return np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time])
+        runs = (at.start_means, at.offset_sd, at.start_sd) if self.coupled else ()
+        return np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time, *runs])
 
     def _differences(self, trial: Iterate, frozen: np.ndarray) -> Differences:
         errors, log_variances = np.zeros((2, self.used.sum(), len(self.differenced)))
@@ -243,9 +251,9 @@ class LogPosterior:
         found, sizes = trial.filtered.coefficients, np.append(at.offset_sd, at.start_sd)
         offsets = initial[:, states + len(at.offset_sd) :] * found.offset_sd
         effects = np.hstack([offsets, initial[:, varied] * found.initial.sd[varied]])
-        fisher[np.ix_(sizes, sizes)] += (
-            2 * _RUN_SPREAD**2 * sum((effects[r].T @ effects[r]) ** 2 for r in runs)
-        )
+        if not self.coupled:
+            overlaps = sum((effects[rows].T @ effects[rows]) ** 2 for rows in runs)
+            fisher[np.ix_(sizes, sizes)] += 2 * _RUN_SPREAD**2 * overlaps
         run_effects = np.stack([effects[rows].T @ jacobian[rows] for rows in runs], axis=1)
         run_effects[..., self.noise] = 0
         return Curvature(self._gradient(trial), fisher, jacobian, run_effects, differences)
@@ -288,6 +296,7 @@ class LogPosterior:
         """Minus the log prior, its gradient and its curvature, given the scale of each group of weights."""
         precision = np.ones(self.size)
         precision[self.at.weights] = scales[self.error_prior.groups] ** -2.0
+        precision[self.at.disturbance_time[list(self.brief)]] = _HELD
         gradient, own = precision * trial.vector, self.at.parameters
         values = gradient * trial.vector / 2
         density, slope, precision[own] = self.prior_weight * trial.log_priors

@@ -45,15 +45,16 @@ class Stages:
     def first_posterior(self) -> LogPosterior:
         """With a disturbance in every rate, and scales from the readings alone.
 
-        A state whose start is learned has no offset in its rate yet. One would move the state's level, which
-        nothing else fixes, to wherever a wrong term fits best. So the search starts where the balances close.
+        A hidden state's rate has no lasting error yet. One would move the state's level, which no sensor
+        confirms, to wherever a wrong term fits best. So the search starts where the balances close.
         """
         timeline = self.timeline.with_rows(used=self.timeline.rows.used * ~spikes(self.timeline))
         initial, width, scales = self._first_guess(timeline)
         errors = ErrorPrior.unrepeatable(self.system, scales, list(self.system.states), self.priors)
         posterior = self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
-        offset_sd = np.where(np.equal(initial.kinds, "learned"), 0.0, posterior.medians.offset_sd)
-        return replace(posterior, medians=replace(posterior.medians, offset_sd=offset_sd))
+        hidden = ~np.isin(range(len(width)), list(self._read_states(timeline)))
+        medians = replace(posterior.medians, offset_sd=np.where(hidden, 0, posterior.medians.offset_sd))
+        return replace(posterior, medians=medians, brief=np.flatnonzero(hidden).tolist())
 
     def first(self, seed: int) -> Mode:
         """The fit with disturbances, which has far fewer local optima than a free run has."""
@@ -191,6 +192,15 @@ class Stages:
         values[:, [self.system.names.index(name) for name in self.priors]] = parameters
         return values
 
+    def _read_states(self, timeline: Timeline) -> dict[int, int]:
+        """The position of each state that a sensor reads directly, and that of the sensor."""
+        system, read = self.system, timeline.rows.used.any(axis=0)
+        return {
+            system.names.index(state): system.measurements.index(name)
+            for name, state in system.measured_states.items()
+            if read[system.measurements.index(name)]
+        }
+
     def _first_guess(self, timeline: Timeline) -> tuple[InitialStates, np.ndarray, Scales]:
         """The priors of the starts, the width of each learned one, and scales from the readings alone."""
         system, initial = self.system, self.initial
@@ -198,11 +208,7 @@ class Stages:
         signal, sensors = sensor_sizes(timeline)[0], range(len(system.measurements))
         earliest = np.ma.masked_invalid([first_readings(timeline, j, any_row=True) for j in sensors])
         readings = earliest.mean(axis=1).filled(np.nan)
-        read = {
-            system.names.index(state): system.measurements.index(name)
-            for name, state in system.measured_states.items()
-            if signal[system.measurements.index(name)]
-        }
+        read = self._read_states(timeline)
         for i, j in read.items():
             if (
                 kinds[i] == "learned"

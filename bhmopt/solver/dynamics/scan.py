@@ -54,7 +54,7 @@ class RowMap:
 
     def __init__(self, function: ca.Function) -> None:
         self.function = function
-        # Building a map takes as long as calling it, and a search asks for the same few sizes again and again.
+        # Building a map takes as long as calling it, and a search repeats the same few sizes.
         self._mapped = lru_cache(4)(lambda count, *shared: function.map("rows", "serial", count, shared, []))
 
     def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:

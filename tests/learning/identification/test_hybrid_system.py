@@ -29,6 +29,13 @@ def test_free_runs_beat_the_physics_and_bands_hold_hidden_states(reactor):
     assert free.variance.T.groupby(level=1).sum().T.to_numpy() == pytest.approx(free.std.to_numpy() ** 2)
 
 
+def test_a_hidden_state_keeps_its_level_when_its_start_is_learned():
+    learned = CSTR.identify(CSTR.runs(3, seed=5)[0], initial=None)
+    assert (learned.predict(NEW).mean["T"] - STATES["T"]).std() < CSTR.noise["T"]
+    assert learned.predict(NEW, states=True, steps=0).cdf(STATES)["c"].between(0.05, 0.95).mean() > 0.8
+    assert learned.draws["beta"].quantile(0.05) < CSTR.true["beta"] < learned.draws["beta"].quantile(0.95)
+
+
 @pytest.mark.parametrize(("options", "first_moved"), [({"warm_up": 31}, 30), ({"steps": 3}, 33), ({}, None)])
 def test_a_reading_affects_only_the_rows_that_may_use_it(reactor, options, first_moved):
     moved = NEW.assign(T=NEW["T"] + 0.3 * (NEW.index == 30))

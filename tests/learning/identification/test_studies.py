@@ -37,9 +37,10 @@ def study(plant, **options):
     return table
 
 
+@pytest.mark.parametrize("options", [{}, {"initial": None}], ids=["given start", "learned start"])
 @pytest.mark.parametrize("plant", [CSTR, CHEMOSTAT, SERIES], ids=["CSTR", "chemostat", "series"])
-def test_free_runs_parameters_and_hidden_states_are_covered(plant):
-    table = study(plant)
+def test_free_runs_parameters_and_hidden_states_are_covered(plant, options):
+    table = study(plant, **options)
     hidden = table[[f"{kind} {name}" for kind in ("filtered", "free") for name in plant.hidden]]
     assert table[["free runs", "parameters"]].mean().min() >= 0.85
     assert hidden.mean().min() >= 0.8
@@ -48,14 +49,11 @@ def test_free_runs_parameters_and_hidden_states_are_covered(plant):
     assert plant is not CSTR or table["rmse"].mean() <= 1.2
 
 
-def test_a_hidden_start_that_is_learned_is_covered_too():
-    assert study(CSTR, initial=None)[["free runs", "parameters", "filtered c"]].mean().min() >= 0.8
-
-
 def test_naming_the_doubtful_term_narrows_the_hidden_state():
     table = study(CSTR, discrepancy=[CSTR.doubtful])
     assert table["hidden band"].mean() < 0.3
     assert table[["free runs", "parameters", "filtered c"]].mean().min() >= 0.8
+    assert table["rmse"].max() <= 2
 
 
 def test_right_physics_loses_nothing_to_the_plain_fit():
