@@ -6,10 +6,11 @@ import pyomo.environ as pyo
 from pyomo.core.base.expression import ScalarExpression
 from pyomo.core.base.units_container import UnitsError
 
+from bhmopt.expressions.shared import EvaluatedOnce
 from bhmopt.expressions.units import difference_unit, magnitude, pint_unit, unit_text, units_of
 
 
-class MeasureExpression(ScalarExpression):
+class MeasureExpression(EvaluatedOnce, ScalarExpression):
     """It knows its measure and its units, and converts a limit that it is compared with."""
 
     risk: Any

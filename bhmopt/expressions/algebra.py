@@ -15,6 +15,8 @@ import pyomo.environ as pyo
 from pyomo.core.expr import MonomialTermExpression, ProductExpression, SumExpression
 from scipy.special import ndtr
 
+from bhmopt.expressions.shared import SharedPart, SharedParts
+
 Algebra = Any
 _SCALARS = (float, int, np.number, np.bool_)
 
@@ -267,14 +269,16 @@ class BlockAlgebra:
         compound = [
             position
             for position, value in enumerate(flat)
-            if not is_number(value) and value.is_expression_type() and not value.is_named_expression_type()
+            if not isinstance(value, (*_SCALARS, SharedPart))
+            and value.is_expression_type()
+            and not value.is_named_expression_type()
         ]
         if compound:
             flat[compound] = objects(declare(flat[compound].tolist()).values())
         return flat.reshape(array.shape)[()]
 
     def _expressions(self, label: str, bodies: list[Any]) -> Any:
-        return self.add(label, pyo.Expression(range(len(bodies)), initialize=dict(enumerate(bodies))))
+        return self.add(label, SharedParts.of(bodies))
 
     def _variables(self, label: str, bodies: list[Any]) -> Any:
         variables = self.add(label, pyo.Var(range(len(bodies)), initialize=0.0))

@@ -94,6 +94,16 @@ class OwnEvaluation(AMPLExternalFunction):
         return self.compute(self._function, args)
 
 
+#: The methods by which `pyo.value` and the unit check enter a named Expression anew at every mention.
+REPEATING_WALKERS = {"_EvaluationVisitor.visiting_potential_leaf", "PintUnitExtractionVisitor.beforeChild"}
+
+
+def set_members(component: Any, entries: Iterable[Any]) -> None:
+    """Make these the entries 0, 1, ... of `component`, unchecked."""
+    for position, entry in enumerate(entries):
+        component._data[position], entry._index = entry, position
+
+
 def operate(node: Any, numbers: Sequence[float]) -> Any:
     """The operation of `node` on `numbers`."""
     return node._apply_operation(numbers)

@@ -1,6 +1,5 @@
 """After a solve: checks the point against the predictors themselves, and not the blocks' equations."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values
 from bhmopt.errors import SolveError
 from bhmopt.expressions.algebra import is_number, leaves_of
-from bhmopt.solver.pyomo_internals import operate
 
 #: A measure may be off by this share of its function's standard deviation: under 1% of a 0.1% risk.
 _OF_SPREAD = 2e-3
@@ -18,25 +16,7 @@ _OF_SPREAD = 2e-3
 
 def solver_value(risk: Risk) -> float:
     """The pure number that the measure's expression has at the variables' values, or NaN."""
-    # `pyo.value` computes a shared part anew at each mention, and compiling takes a fifth of a small solve.
-    known: dict[int, Any] = {}
-    stack = [root := risk.expression / risk.factor]
-    while stack:
-        node = stack[-1]
-        if not node.is_expression_type():
-            known[id(stack.pop())] = math.nan if (value := node(exception=False)) is None else value
-        elif waiting := [
-            part for part in node.args if id(part) not in known and hasattr(part, "is_expression_type")
-        ]:
-            stack += waiting
-        else:
-            try:
-                known[id(node)] = float(operate(node, [known.get(id(part), part) for part in node.args]))
-            except (ArithmeticError, TypeError, ValueError):
-                # It may lie in the branch of an `Expr_if` that is not taken.
-                known[id(node)] = math.nan
-            stack.pop()
-    return known[id(root)]
+    return float(current_values([risk.expression / risk.factor])[0])
 
 
 def require_followed(assessments: Mapping[Risk, Assessment]) -> None:
