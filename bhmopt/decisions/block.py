@@ -329,7 +329,7 @@ class UncertainBlock(pyo.Block):
     Args:
         predictor: Any learned model.
         inputs: A Var, expression or number for each input, by name. With `index`, a function of the index.
-            An expression may hold other blocks' `output`s. For a recycle, give a function of this block's
+            An expression may hold another block's `output`. For a recycle, give a function of this block's
             own outputs, by name.
         index: A Pyomo Set, for one block at each of its members.
         noise: Whether the outputs are the next observation, or the underlying response.
@@ -376,7 +376,7 @@ class UncertainBlock(pyo.Block):
 
     @classmethod
     def of(cls, **quantities: Any) -> Any:
-        """A block whose outputs are these expressions of other blocks' `output`s and the model's Vars.
+        """A block whose outputs are these expressions of other blocks' outputs and the model's Vars.
 
         ```
         m.day = bo.UncertainBlock.of(total=sum(m.hour[h].output("y") for h in m.hours))

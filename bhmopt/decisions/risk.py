@@ -151,6 +151,8 @@ class _CompactFormulation(Formulation):
     selection: Selection
     normals: Normals
     unknowns: Variables
+    #: The scenarios' weights, as mutable Params. None if the scenarios are all the members.
+    weights: Any
     #: Expressions that are only built if a solve asks for them.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -162,7 +164,7 @@ class CompactRisk(Risk):
 
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         #: What the next rebuild starts from. It is replaced and never changed, like the formulation's own.
-        self._next = Selection(owner.source, measure)
+        self._next = Selection.of(owner.source, measure)
         super().__init__(owner, name, factor, measure)
         self.is_local = self._next.is_local
         self._build(self._next)
@@ -199,7 +201,17 @@ class CompactRisk(Risk):
         selection = copy(self._next)
         selection.choose()
         self._next = selection
-        self._build(selection)
+        if selection.differs_only_in_weights(self.selection):
+            self.formulation = replace(self.formulation, selection=selection)
+            self.install()
+            self.initialize()
+        else:
+            self._build(selection)
+
+    def install(self) -> None:
+        super().install()
+        if self.formulation.weights is not None:
+            self.formulation.weights.store_values(dict(enumerate(self.selection.weights.tolist())))
 
     def own_blocks(self) -> list[Any]:
         few = len(self.owner.source.weights) <= FEW_MEMBERS
@@ -226,15 +238,17 @@ class CompactRisk(Risk):
         unknowns = Variables(xp := BlockAlgebra(self.new_block()))
         with paused_gc():
             if len(selection.source.weights) <= FEW_MEMBERS:
-                normals = replace(self.owner.every_member(), xp=xp)
+                weights, normals = None, replace(self.owner.every_member(), xp=xp)
             else:
-                normals = selection.source.expressions(selection.rows, selection.weights, xp)
+                given = dict(enumerate(selection.weights.tolist()))
+                weights = xp.add("weight", pyo.Param(range(len(given)), initialize=given, mutable=True))
+                normals = selection.source.expressions(selection.rows, objects(weights.values()), xp)
             if len(guards := np.setdiff1d(selection.guards, selection.rows)):
                 selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), xp)
             normals = selection.prepared(normals)
             estimate = selection.estimate(normals, self._leaves(), unknowns)
         body = self.formula(estimate.value[0])
-        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns)
+        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights)
         self.install()
         self.initialize()
 

@@ -18,10 +18,7 @@ def compress(
     Members are added greedily, with non-negative least squares for the weights, until the `exact`
     features hold and `enough(members, worst loose error)`, or there are `limit` members.
     """
-    count = len(loose)
-    features = np.column_stack([loose, _EXACT_WEIGHT * exact, np.full(count, _EXACT_WEIGHT)])
-    target = np.zeros(features.shape[1])
-    target[-1] = _EXACT_WEIGHT
+    count, (features, target) = len(loose), _least_squares(loose, exact)
     # A member's reach is judged on the loose features: the few exact ones are met by any mixture.
     sizes = np.linalg.norm(loose, axis=1) + np.linalg.norm(exact, axis=1)
     sizes += np.median(sizes) * 0.1 + 1e-300
@@ -35,13 +32,30 @@ def compress(
         chosen, weights = chosen[weights > 0], weights[weights > 0]
         stalled = distance > np.linalg.norm(residual) * (1 - 1e-9)
         residual = target - weights @ features[chosen]
-        # An exact feature that is off by a millionth leaves this residual.
-        holds = np.abs(residual[loose.shape[1] :]).max() < _EXACT_WEIGHT * 1e-5
-        error = np.abs(residual[: loose.shape[1]]).max(initial=0)
+        holds, error = _fit(residual, loose.shape[1])
         if stalled or len(chosen) >= limit or (holds and enough(len(chosen), error)):
             break
     order = np.argsort(chosen)
     return chosen[order], weights[order] / weights.sum()
+
+
+def rebalance(loose: np.ndarray, exact: np.ndarray, tolerance: float) -> np.ndarray | None:
+    """Weights as `compress` gives, for all of these members, if the `loose` features keep to `tolerance`."""
+    features, target = _least_squares(loose, exact)
+    weights = nnls(features.T, target, maxiter=50 * len(features))[0]
+    holds, error = _fit(target - weights @ features, loose.shape[1])
+    return weights / weights.sum() if holds and error <= tolerance else None
+
+
+def _least_squares(loose: np.ndarray, exact: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each member's features, and the target for their weighted sum. The last makes the weights sum to 1."""
+    features = np.column_stack([loose, _EXACT_WEIGHT * exact, np.full(len(loose), _EXACT_WEIGHT)])
+    return features, np.append(np.zeros(features.shape[1] - 1), _EXACT_WEIGHT)
+
+
+def _fit(residual: np.ndarray, loose: int) -> tuple[bool, float]:
+    """Whether the exact features hold, and the worst error of the first `loose` ones."""
+    return np.abs(residual[loose:]).max() < _EXACT_WEIGHT * 1e-5, np.abs(residual[:loose]).max(initial=0)
 
 
 def thin(responses: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from bhmopt.decisions.integration.integrals import FINEST_RESOLUTION, Integrals, Rule, steepest_rotation
-from bhmopt.decisions.integration.measures import Estimate, Measure, location_and_spread
+from bhmopt.decisions.integration.measures import Estimate, Measure, Quantile, location_and_spread
+from bhmopt.decisions.integration.newton import MOST_STEPS, TO_CONVERGENCE, as_linear
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.sampling import SampledValue, sampled
 from bhmopt.decisions.integration.smoothing import Draws, Smoothing, needs_smoothing
@@ -31,6 +32,8 @@ class Approximation:
         self.source, self.measure = source, measure
         self.candidates, self.candidate_weights = rows, weights
         self.rule, self.smoothing = Rule(), Smoothing()
+        #: The block's own, where `rule` goes on to convergence. With none, the block holds an equation.
+        self.newton_steps = 0
         #: For members that need smoothing: their true measure, and the last point where it was matched.
         self.draws: Draws | None = None
         self.target: tuple[np.ndarray, float, float] | None = None
@@ -55,7 +58,9 @@ class Approximation:
         return normals.marginal(self.measure.formula.arguments)
 
     def estimate(self, normals: Normals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        return self.smoothing.estimate(self.measure, normals, self.rule, leaves, unknowns)[0]
+        """The measure as the block has it."""
+        rule = replace(self.rule, newton_steps=self.newton_steps)
+        return self.smoothing.estimate(self.measure, normals, rule, leaves, unknowns)[0]
 
     def sampled(self, value: float, scale: float) -> SampledValue:
         """Judge a `value` at the current point, and the `scale` of its error, by a sample."""
@@ -67,8 +72,7 @@ class Approximation:
         return sampled(self.measure, normals, self._leaves(point), value, slack, count)
 
     def _measure_ranges(self) -> None:
-        leaves = [finite_range(leaf) for leaf in self.measure.formula.leaves]
-        self.low, self.high = np.column_stack([self.source.ranges(), *leaves])
+        self.low, self.high = coordinate_ranges(self.source, self.measure)
 
     def _survey(self, start: int, stop: int) -> np.ndarray:
         return self.low + stretched_points(stop, len(self.low))[start:] * (self.high - self.low)
@@ -92,6 +96,9 @@ class Approximation:
         )
         if self.draws:
             self.draws.measure = self.measure
+        elif isinstance(self.measure, Quantile) and not self.is_discrete:
+            if as_linear(self.measure.function(leaves), Integrals(normals, self.rule)):
+                self.rule, self.newton_steps = Rule(newton_steps=TO_CONVERGENCE), 1
         estimate, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
         if not (np.isfinite(estimate.value).any() or (self.draws and not self.draws.on_values)):
             raise self.source.no_value(probes[0], self.measure.name)
@@ -206,6 +213,17 @@ class Approximation:
                 return
             self.rule = replace(self.rule, resolution=self.rule.resolution + 1)
 
+    def _fit_newton_steps(self, points: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
+        """Add steps until they leave a fifth of the tolerance at most, or give up on them."""
+        normals, leaves = self._normals(points, rows, weights), self._leaves(points)
+        exact = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())[0]
+        scale = np.minimum(self._scale(exact.value, exact.influence(), weights, False), exact.largest_scale())
+        while self.newton_steps:
+            errors = np.abs(self.estimate(normals, leaves, Numbers()).value - exact.value) / scale
+            if not (errors > self.measure.tolerance / 5).any():
+                return
+            self.newton_steps = (self.newton_steps + 1) % (MOST_STEPS + 1)
+
     def _normals(self, points: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
         x = points[:, : len(self.source.inputs)]
         return self.prepared(self.source.normals(x, rows, weights))
@@ -234,6 +252,11 @@ class Approximation:
         scale = self.measure.error_scale(value, np.maximum(np.sqrt(weights @ influence**2), least))
         finite = scale[np.isfinite(scale)]
         return np.maximum(scale, self.measure.least_scale(finite)) if survey and len(finite) else scale
+
+
+def coordinate_ranges(source: Source, measure: Measure) -> np.ndarray:
+    """Low and high of each coordinate of a point."""
+    return np.column_stack([source.ranges(), *map(finite_range, measure.formula.leaves)])
 
 
 def _finer(rule: Rule) -> Rule:

@@ -37,6 +37,8 @@ class Rule:
     rotation: np.ndarray | None = None
     #: The r of a joint probability (see joint.py).
     joint_factor: float = 1.0
+    #: For the quantile of a linear function (see newton.py). With none, the solver finds it.
+    newton_steps: int = 0
 
 
 class Integrals:

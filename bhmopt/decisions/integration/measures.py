@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from scipy.special import logit, ndtri
 from bhmopt.decisions.integration.closed_form import is_log_output
 from bhmopt.decisions.integration.integrals import Function, Integrals, Rule
 from bhmopt.decisions.integration.joint import Limits, as_extreme
+from bhmopt.decisions.integration.newton import as_linear, newton_quantile
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
 from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm
 from bhmopt.decisions.integration.unknowns import Unknowns
@@ -258,6 +258,11 @@ class Quantile(Measure):
             location, spread = location_and_spread(function, normals)
             value = location + float(ndtri(self.level)) * spread
             return self._from_quantile(Estimate(value, lambda: np.zeros((1, len(value)))), integrals, leaves)
+        if integrals.rule.newton_steps and (line := as_linear(function, integrals)):
+            found = newton_quantile(line, normals, self.level, integrals.rule.newton_steps)
+            if found is not None:
+                estimate = Estimate(found.value, found.influence, largest_scale=found.largest_scale)
+                return self._from_quantile(estimate, integrals, leaves)
         # Every member meets the threshold, and the threshold every member: variables keep that short.
         integrals.normals = normals.lifted(unknowns, self.output_scales)
         return self._from_quantile(self._pinned(integrals, leaves, unknowns), integrals, leaves)
@@ -343,12 +348,7 @@ class CVaR(Quantile):
 
 
 def _is_gaussian(function: Function, integrals: Integrals) -> bool:
-    if as_extreme(function, integrals.normals):
-        return False
-    with suppress(NoClosedForm):
-        (_, first), *others = integrals.pieces(function).merged()
-        return not (others or first.products or integrals.normals.logarithmic.any())
-    return False
+    return not integrals.normals.logarithmic.any() and as_linear(function, integrals) is not None
 
 
 def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -> list[Any]:

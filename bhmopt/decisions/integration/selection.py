@@ -1,15 +1,18 @@
 """Chooses the scenarios of one risk measure, and judges them. All in numbers."""
 
+from collections.abc import Hashable
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from bhmopt.decisions.integration.approximation import FEW_MEMBERS, Approximation
+from bhmopt.decisions.integration.approximation import FEW_MEMBERS, Approximation, coordinate_ranges
 from bhmopt.decisions.integration.measures import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.unknowns import Numbers
 from bhmopt.decisions.source import Source, current_values
-from bhmopt.scenarios.compression import compress, reweight, thin
+from bhmopt.scenarios.compression import compress, rebalance, reweight, thin
 
 #: On fresh survey points, which leaves room for the 1% that is promised between them.
 _SURVEY_TOLERANCE = 7e-3
@@ -17,6 +20,8 @@ _SURVEY_TOLERANCE = 7e-3
 _STEP = 2e-3
 #: Three optima, over the last three rounds or so. Each costs scenarios.
 _MATCHED_POINTS = 8
+#: Scenarios beyond one for each decision, with which new weights can nearly always match an optimum.
+_SPARE_SCENARIOS = 8
 # A model may have no value in part of the box. What is not finite is dropped or reported, not warned of.
 _quietly = np.errstate(all="ignore")
 
@@ -71,6 +76,8 @@ class Selection(Approximation):
         self.guards = np.zeros(0, dtype=int)
         #: The true value less the block's, at the last point that was matched.
         self.last_gap = 0.0
+        #: The scenarios' survey features, and what they were made with. New weights must keep them.
+        self.surveyed: tuple[np.ndarray, Hashable] = np.zeros((0, 0)), None
         probes = np.vstack([self.point(), self._survey(0, 7)])
         normals = self._normals(probes, self.candidates, self.candidate_weights)
         self._adapt_to(probes, normals)
@@ -80,12 +87,39 @@ class Selection(Approximation):
         if len(self.candidates) > self.effort.candidates:
             responses = normals.mean.reshape(len(normals.mean), -1, order="F")
             self.candidates, self.candidate_weights = thin(responses, source.weights, self.effort.candidates)
-        is_set = not np.isnan(current_values(self._coordinates)).any()
+        self.first_point = current_values(self._coordinates)
+        is_set = not np.isnan(self.first_point).any()
         if self.is_joint or (self.draws and (is_set or measure.name == "probability")):
             self._fit_to(self._telling_point(is_set))
         if is_set:
             self._match_features()
         self.choose()
+
+    @classmethod
+    def of(cls, source: Source, measure: Measure) -> "Selection":
+        """A new one or, if another entry of an indexed block has the same ranges, a copy of that one's."""
+        ranges = coordinate_ranges(source, measure)
+        first = source.surveys.remembered((measure.identity, ranges.tobytes()), partial(cls, source, measure))
+        if first.source is source and first.measure.formula is measure.formula:
+            return first
+        if first.is_local or first.source.predictor.needs_solve:
+            return cls(source, measure)
+        twin = copy(first)
+        twin.source, twin.measure = source, replace(first.measure, formula=measure.formula)
+        here = current_values(twin._coordinates)
+        if not (np.isnan(here).any() or np.array_equal(here, first.first_point)):
+            twin.matched = []
+            twin._match_features()
+            twin.choose()
+        return twin
+
+    def differs_only_in_weights(self, other: "Selection") -> bool:
+        return (
+            (self.rule, self.smoothing, self.newton_steps)
+            == (other.rule, other.smoothing, other.newton_steps)
+            and np.array_equal(self.rows, other.rows)
+            and np.array_equal(self.guards, other.guards)
+        )
 
     @_quietly
     def on_scenarios(self) -> tuple[float, list[np.ndarray]]:
@@ -134,8 +168,11 @@ class Selection(Approximation):
                 self.target = point, before.in_model + self.last_gap / 2, self.target[2]
         if self.by_rule:
             self._fit_rule(point, self.rows, self.weights, self.measure.tolerance / 2, 10_000)
+        if self.newton_steps:
+            self._fit_newton_steps(point, self.rows, self.weights)
         self._match_features()
 
+    @_quietly
     def _match_features(self) -> None:
         estimate, influence, scale = self._near_point()
         weights, value_scale = self.source.weights, min(scale, np.ravel(estimate.largest_scale())[0])
@@ -156,25 +193,48 @@ class Selection(Approximation):
 
     @_quietly
     def choose(self) -> None:
-        if len(self.candidates) > FEW_MEMBERS:
+        rows = self.rows
+        if len(self.candidates) > FEW_MEMBERS and not self._reweighted():
             self._compress()
+        if self.newton_steps and (self.rows is not rows or len(rows) <= FEW_MEMBERS):
+            self._fit_newton_steps(np.vstack([self.point(), self._survey(0, 32)]), self.rows, self.weights)
         if self.target is not None:
             point, exact, least = self.target
             self.smoothing = replace(self.smoothing, correction=0.0)
             smoothed = self._estimate(point, self.rows, self.weights, self.rule).value[0]
             self.smoothing = self.smoothing.matching(self.measure, smoothed, exact, least)
 
+    @property
+    def _exact_features(self) -> np.ndarray:
+        return np.column_stack([np.zeros((len(self.source.weights), 0)), *self.matched])
+
+    @property
+    def _survey_basis(self) -> Hashable:
+        return self.low.tobytes(), self.high.tobytes(), self.rule, replace(self.smoothing, correction=0.0)
+
+    def _reweighted(self) -> bool:
+        """Whether new weights will do for the present scenarios. The block's expressions then stay."""
+        self._measure_ranges()
+        features, basis = self.surveyed
+        if basis != self._survey_basis:
+            return False
+        allowed = max(_SURVEY_TOLERANCE, 1.2 * np.abs(self.weights @ features).max(initial=0))
+        weights = rebalance(features, self._exact_features[self.rows], allowed)
+        self.weights = self.weights if weights is None else weights
+        return weights is not None
+
     def _compress(self) -> None:
         """On survey points, doubling them until the scenarios also hold on as many fresh ones."""
-        self._measure_ranges()
-        exact = np.column_stack([np.zeros((len(self.source.weights), 0)), *self.matched])[self.candidates]
+        exact = self._exact_features[self.candidates]
         # Candidates thinned from a larger posterior must first agree with it at the matched points.
         weights = reweight(self.candidate_weights, exact) if self.matched else self.candidate_weights
         count = 16 if (self.low < self.high).any() else 1
         fitted = self._survey_features(0, count, weights)
+        # The weights need some freedom to match a value and its slopes later.
+        enough = partial(_enough, _SPARE_SCENARIOS + int((self.low < self.high).sum()))
         while True:
-            rows, self.weights = compress(fitted, exact, enough=_enough, limit=self.effort.scenarios)
-            self.rows = self.candidates[rows]
+            rows, self.weights = compress(fitted, exact, enough=enough, limit=self.effort.scenarios)
+            self.rows, self.surveyed = self.candidates[rows], (fitted[rows], self._survey_basis)
             if count == 1 or count >= self.effort.points or len(rows) >= self.effort.scenarios:
                 return
             fresh = self._survey_features(count, 2 * count, weights)
@@ -261,6 +321,5 @@ def _slopes(influence: np.ndarray) -> np.ndarray:
     return (influence[:, 1:] - influence[:, :1]) / _STEP
 
 
-def _enough(scenarios: int, error: float) -> bool:
-    # The first few scenarios are cheap, and can save a round of refinement.
-    return error < (2e-5 if scenarios < 16 else _SURVEY_TOLERANCE / 3)
+def _enough(fewest: int, scenarios: int, error: float) -> bool:
+    return error < (2e-5 if scenarios < fewest else _SURVEY_TOLERANCE / 3)

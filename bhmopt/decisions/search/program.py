@@ -17,7 +17,7 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
-from bhmopt.expressions.algebra import ancestors, assign
+from bhmopt.expressions.algebra import ancestors, assign, leaves_of
 from bhmopt.solver.ipopt.solution import fixed_values_miss
 
 _BOX = "bhmopt_step_limits"
@@ -52,6 +52,9 @@ class StochasticProgram:
             names = ", ".join(objective.name for objective in objectives)
             raise ModelError(f"The model has several active objectives ({names}). Deactivate all but one.")
         self.objective = objectives[0] if objectives else None
+        leaves = leaves_of(objectives[0].expr) if objectives else ()
+        held = {id(leaf) for leaf in leaves}
+        self.in_objective = [risk for risk in self.risks if id(risk.expression) in held]
         self.sense = int(objectives[0].sense) if objectives else 1
         feeding = free_variables([entry for block in self.blocks for entry in block.source.inputs])
         self.decisions = list(ComponentSet([*feeding, *self._integers()]))
@@ -128,7 +131,7 @@ class StochasticProgram:
         """The objective if the measures had these values. NaN where a variable has none."""
         if self.objective is None:
             return 0.0
-        with self.substituted(values):
+        with self.substituted({risk: values[risk] for risk in self.in_objective}):
             return float(current_values([self.objective.expr])[0])
 
     def monte_carlo_error(self, assessments: Mapping[Risk, Assessment]) -> float:
@@ -136,7 +139,8 @@ class StochasticProgram:
         values = {risk: found.whole_posterior for risk, found in assessments.items()}
         centre = self.objective_value(values)
         by_sample: dict[tuple[int, int], Any] = {}
-        for risk, found in assessments.items():
+        for risk in self.in_objective:
+            found = assessments[risk]
             step = float(np.linalg.norm(found.noise)) or 1e-6 * (abs(values[risk]) or 1)
             if change := self.objective_value(values | {risk: values[risk] + step}) - centre:
                 key = (id(risk.owner.source.predictor), len(found.noise))

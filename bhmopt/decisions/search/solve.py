@@ -22,6 +22,7 @@ from bhmopt.decisions.search.solution import Solution
 from bhmopt.decisions.search.verification import require_followed, require_limits_hold, solver_value
 from bhmopt.decisions.source import current_point
 from bhmopt.errors import ModelError, SolveError
+from bhmopt.expressions.algebra import assign
 from bhmopt.scenarios.quadrature import spread_points, stretched_points
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.plugin.any_solver import available_solver
@@ -62,7 +63,7 @@ def solve(
     probability to 1% of its risk.
 
     Args:
-        model: A Pyomo model, with any number of `bo.UncertainBlock`s.
+        model: A Pyomo model, with any number of uncertain blocks.
         solver: Any Pyomo solver, or its name. The default is `bhmopt_ipopt`.
         starts: The number of starting points. The first is the model's own; the others vary only the
             variables that feed uncertain blocks. The default is 4, plus 4 for each of those, up to 20;
@@ -139,8 +140,8 @@ def _default_solver(
     """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
     state, sizes = program.state(), []
     for point in points[:5]:
-        program.state_at(point).restore()
-        sizes.append(abs(program.objective_value({risk: risk.value() for risk in program.risks})))
+        assign(program.decisions, point)
+        sizes.append(abs(program.objective_value({risk: risk.value() for risk in program.in_objective})))
     state.restore()
     typical = np.median([size for size in sizes if 0 < size < np.inf] or [np.inf])
     factor = min(float(scale_factors(typical / 10)), 1e8)
