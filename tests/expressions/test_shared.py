@@ -35,7 +35,7 @@ def test_other_walkers_see_inside_and_a_missing_value_is_named():
     assert [v.name for v in identify_variables(m.link_3[0] + 1)] == ["x"]
     m.x.value = None
     assert pyo.value(m.limit.body, exception=False) is None
-    with pytest.raises(ValueError, match="uninitialized.* x"):
+    with pytest.raises(ValueError, match=r"uninitialized.* x"):
         pyo.value(m.limit.body)
 
 

@@ -96,9 +96,9 @@ class Approximation:
         )
         if self.draws:
             self.draws.measure = self.measure
-        elif isinstance(self.measure, Quantile) and not self.is_discrete:
-            if as_linear(self.measure.function(leaves), Integrals(normals, self.rule)):
-                self.rule, self.newton_steps = Rule(newton_steps=TO_CONVERGENCE), 1
+        is_smooth_quantile = isinstance(self.measure, Quantile) and not (self.draws or self.is_discrete)
+        if is_smooth_quantile and as_linear(self.measure.function(leaves), Integrals(normals, self.rule)):
+            self.rule, self.newton_steps = Rule(newton_steps=TO_CONVERGENCE), 1
         estimate, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
         if not (np.isfinite(estimate.value).any() or (self.draws and not self.draws.on_values)):
             raise self.source.no_value(probes[0], self.measure.name)
