@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pandas as pd
@@ -42,6 +42,13 @@ def stored(name: str, keys: str, **renamed: str) -> Callable[[_Class], _Class]:
         return kind
 
     return register
+
+
+class Immutable:
+    """What never changes, so that clones of a Pyomo model can share it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
 
 class Saveable:

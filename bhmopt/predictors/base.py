@@ -16,12 +16,12 @@ from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixture_moments
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
-from bhmopt.storage import Saveable, stored
+from bhmopt.storage import Immutable, Saveable, stored
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 
 
-class Predictor(Report, Saveable, ABC):
+class Predictor(Report, Saveable, Immutable, ABC):
     """A learned model. Everything in bhmopt that decides or controls takes any predictor.
 
     A subclass holds plain data and supplies `signature`, `weights` and `gaussians`.
@@ -95,10 +95,6 @@ class Predictor(Report, Saveable, ABC):
         twin = copy.copy(self)
         object.__setattr__(twin, "signature", self.signature.with_units(units))
         return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Predictors never change, so clones of a Pyomo model can share them.
-        return self
 
     def some_members(self, count: int) -> np.ndarray:
         """The positions of at most `count` members, evenly spaced."""

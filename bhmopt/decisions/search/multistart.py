@@ -1,8 +1,6 @@
 """Local solves of one program from several points, here or on an executor."""
 
-import math
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -13,6 +11,7 @@ import cloudpickle
 import numpy as np
 from tqdm.auto import tqdm
 
+from bhmopt.deadline import seconds_left
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
@@ -41,9 +40,8 @@ class LocalSolution:
 class LocalSolver:
     program: StochasticProgram
     solver: Any
-    #: On the monotonic clock: when the last start may begin, and when the whole search must end.
-    last_start: float = math.inf
-    deadline: float = math.inf
+    #: Seconds of the time limit that are kept for refinement, once some start has succeeded.
+    reserve: float = 0.0
     log: AttemptLog = field(default_factory=AttemptLog)
 
     def from_starts(self, starts: Mapping[str, State], executor: Executor | None) -> list[LocalSolution]:
@@ -60,8 +58,7 @@ class LocalSolver:
         named = tqdm(starts.items(), desc="Starts", disable=None, leave=False, delay=2)
         found: list[LocalSolution] = []
         for name, start in named:
-            is_late = time.monotonic() > (self.last_start if any(s.optimal for s in found) else self.deadline)
-            if found and is_late:
+            if found and seconds_left() < (self.reserve if any(s.optimal for s in found) else 0):
                 break
             found.append(self._from_start(name, start, slopes))
         return found
@@ -75,7 +72,7 @@ class LocalSolver:
         program, width, failures = self.program, _FIRST_BOX, 0
         try:
             for step in range(1, _MOST_STEPS):
-                if step > 1 and time.monotonic() > self.deadline:
+                if step > 1 and seconds_left() < 0:
                     break
                 start.restore()
                 centre = program.decision()

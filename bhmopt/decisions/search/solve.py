@@ -1,6 +1,5 @@
 """Solve a model with uncertain blocks: from several starts, and true to the whole posterior."""
 
-import time
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.checks import real_number, whole_number
+from bhmopt.checks import whole_number
+from bhmopt.deadline import seconds_left, time_limited
 from bhmopt.decisions.block import assessment_table
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.quantities import QuantityRisk
@@ -24,6 +24,7 @@ from bhmopt.decisions.source import current_point
 from bhmopt.errors import ModelError, SolveError
 from bhmopt.expressions.algebra import assign
 from bhmopt.scenarios.quadrature import spread_points, stretched_points
+from bhmopt.solver.attempts import AttemptLog
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.plugin.any_solver import available_solver
 from bhmopt.solver.plugin.interface import Ipopt
@@ -77,39 +78,18 @@ def solve(
     """
     if starts is not None:
         whole_number(starts, "starts", least=1)
-    began, allowed = (
-        time.monotonic(),
-        np.inf if time_limit is None else real_number(time_limit, "time_limit", least=0),
-    )
-    program = StochasticProgram(model)
-    limits = require_intact(program)
-    before = program.state()
-    try:
-        ranges = program.ranges()
-        points = _starting_points(program, ranges, starts, seed)
-        solver = (
-            _default_solver(program, points, ranges, allowed) if solver is None else available_solver(solver)
-        )
-        local = LocalSolver(program, solver, began + allowed / 2, began + allowed)
-        spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
-        if suits_nesting(program, solver):
-            local = NestedSolver(**vars(local))
-            points = points if starts else promising_points(program, points, ranges)
-        states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
-        attempts = local.from_starts(dict(states[:first]), executor)
-        if (
-            states[first:]
-            and time.monotonic() < local.last_start
-            and [attempt.starts for attempt in _distinct(attempts, spans)] != [first]
-        ):
-            attempts += local.from_starts(dict(states[first:]), executor)
-        optima = _refined(local, attempts, before, ranges)
-        optima[0].attempt.state.restore()
-        _require_accuracy(program, optima[0])
-        require_limits_hold(program, limits, optima[0].assessments)
-    except BaseException:
-        program.recover(before)
-        raise
+    with time_limited(time_limit, "bo.solve ran out of time_limit."):
+        program = StochasticProgram(model)
+        limits = require_intact(program)
+        before = program.state()
+        try:
+            optima, attempts, log = _search(program, solver, starts, seed, executor)
+            optima[0].attempt.state.restore()
+            _require_accuracy(program, optima[0])
+            require_limits_hold(program, limits, optima[0].assessments)
+        except BaseException:
+            program.recover(before)
+            raise
     best, names = optima[0], [variable.name for variable in program.decisions]
     rows = [(*optimum.attempt.decision, optimum.objective, optimum.attempt.starts) for optimum in optima]
     return Solution(
@@ -121,8 +101,28 @@ def solve(
         outside_data=program.outside_data(),
         starts=len(attempts),
         failed_starts=sum(not attempt.optimal for attempt in attempts),
-        attempts=local.log,
+        attempts=log,
     )
+
+
+def _search(
+    program: StochasticProgram, solver: Any, starts: int | None, seed: int, executor: Executor | None
+) -> tuple[list[_Optimum], list[LocalSolution], AttemptLog]:
+    """The refined optima, best first; where each start ended; and the log of every local solve."""
+    before, ranges, reserve = program.state(), program.ranges(), seconds_left() / 2
+    points = _starting_points(program, ranges, starts, seed)
+    solver = _default_solver(program, points, ranges) if solver is None else available_solver(solver)
+    local = LocalSolver(program, solver, reserve)
+    spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
+    if suits_nesting(program, solver):
+        local = NestedSolver(**vars(local))
+        points = points if starts else promising_points(program, points, ranges)
+    states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
+    attempts = local.from_starts(dict(states[:first]), executor)
+    agree = [attempt.starts for attempt in _distinct(attempts, spans)] == [first]
+    if states[first:] and seconds_left() >= reserve and not agree:
+        attempts += local.from_starts(dict(states[first:]), executor)
+    return _refined(local, attempts, before, ranges), attempts, local.log
 
 
 def _starting_points(
@@ -134,9 +134,7 @@ def _starting_points(
     return [current_point(program.decisions, low, high), *(low + cube * (high - low))]
 
 
-def _default_solver(
-    program: StochasticProgram, points: list[np.ndarray], ranges: np.ndarray, seconds: float
-) -> Any:
+def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges: np.ndarray) -> Any:
     """Ipopt scales a large objective down, but its barrier and tolerance would swamp a small one."""
     state, sizes = program.state(), []
     for point in points[:5]:
@@ -150,7 +148,7 @@ def _default_solver(
     scenarios = max((risk.scenarios for risk in program.risks), default=1)
     tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
     solver = Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
-    if seconds < np.inf:
+    if (seconds := seconds_left()) < np.inf:
         solver.config.time_limit = max(seconds, 1e-3)
     solver.typical_sizes.update(zip(program.decisions, np.abs(ranges).max(axis=0).tolist(), strict=True))
     return solver
@@ -164,7 +162,7 @@ def _refined(
     others: list[_Optimum] = []
     known: list[State] = []
     for remaining in reversed(range(_ROUNDS)):
-        is_late = time.monotonic() > local.deadline
+        is_late = seconds_left() < 0
         if is_late and not any(attempt.optimal for attempt in attempts):
             raise SolveError(
                 "No start gave a solution within time_limit. Raise it, or start nearer the optimum."

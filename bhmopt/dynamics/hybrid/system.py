@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ from bhmopt.errors import DataError, FitError, LimitError, ModelError
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
-from bhmopt.storage import Saveable, stored
+from bhmopt.storage import Immutable, Saveable, stored
 from bhmopt.tables import label_text, listing
 
 #: A batch's block holds a few dozen paths, and its covariance grows as the square of their length.
@@ -34,7 +34,7 @@ _MOST_STEPS = 500
 
 @stored("HybridSystem", "equations coefficients uncertainty samples findings input_ranges period time runs")
 @dataclass(frozen=True, repr=False, eq=False)
-class HybridSystem(Report, Saveable):
+class HybridSystem(Report, Saveable, Immutable):
     """A system with its parameters, the error in its rates and its noise, as `bo.identify` learns them."""
 
     equations: HybridEquations
@@ -49,9 +49,6 @@ class HybridSystem(Report, Saveable):
     period: float
     time: str | None
     runs: str | None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     @property
     def physics(self) -> System:

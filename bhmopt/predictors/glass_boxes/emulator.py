@@ -14,7 +14,7 @@ from bhmopt.errors import DataError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.glass_boxes.emulator_process import EmulatedOutput, EmulatorError
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
-from bhmopt.storage import Saveable, stored
+from bhmopt.storage import Immutable, Saveable, stored
 from bhmopt.tables import numeric_table
 
 _BATCH_ENTRIES = 500_000  # of the draws' correlations with the runs: 4 MB
@@ -23,7 +23,7 @@ _FOCUS_DRAWS = 32  # average a variance to about a fifth, which is as well as it
 
 @stored("Emulator", "input_ranges parameter_ranges outputs returned points results processes focus failure")
 @dataclass(frozen=True, repr=False, eq=False)
-class Emulator(Report, Saveable):
+class Emulator(Report, Saveable, Immutable):
     """A Gaussian process through a simulator's runs. `bo.emulate` makes one, and `bo.calibrate` takes it."""
 
     input_ranges: InputRanges
@@ -45,9 +45,6 @@ class Emulator(Report, Saveable):
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     @property
     def inputs(self) -> tuple[str, ...]:

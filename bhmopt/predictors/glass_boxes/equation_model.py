@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import cycle
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ from bhmopt.predictors.glass_boxes.profile import ProfileModel
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.storage import stored
+from bhmopt.storage import Immutable, stored
 from bhmopt.tables import listing, numeric_table
 
 # Solvers end slightly outside a bound, and finite differences step across it.
@@ -37,7 +37,7 @@ _FEWEST_TO_SORT = 10_000
 
 @stored("EquationModel", "inputs parameters outputs units equations")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class EquationModel(Report):
+class EquationModel(Report, Immutable):
     """A glass box whose outputs come from solving r(z, x, θ) = 0 within the variables' bounds.
 
     Give it to `bo.calibrate` or `bo.HybridModel` in place of a function. The equations are read once and
@@ -122,9 +122,6 @@ class EquationModel(Report):
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     @property
     def _given(self) -> int:
