@@ -125,8 +125,8 @@ class TreeBlock:
 
     @cached_property
     def row_ancestors(self) -> np.ndarray:
-        """For each row of `model.limit`, the node (steps, rows) so many steps earlier, or the root."""
-        return self.tree.ancestors(np.arange(self.tree.horizon + 1))[self.row_nodes].T.clip(0)
+        """For each row of `model.limit`, the node (rows, steps) so many steps earlier, or the root."""
+        return self.tree.ancestors(np.arange(self.tree.horizon + 1))[self.row_nodes].clip(0)
 
     def set_root(self, state: np.ndarray) -> None:
         self.values.array[self._root] = state

@@ -7,9 +7,12 @@ Each kind of uncertainty grows in its own way. With the slopes A, after j steps:
     the predictor's own error, which is the same at every step              G M Gᵀ, with G = Σᵢ Aⁱ
 
 Sensor noise moves nothing, and counts only through P.
+
+Arrays with a row for each node or limit have the ages last: NumPy is slow along a short last axis.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -57,47 +60,44 @@ class Growth:
         base[1:] += (rows[:-1] @ noise @ rows[:-1].mT).cumsum(axis=0)
         return cls(np.array(powers), base, rows[:-1, :, :size] @ matrix, rows[:-1, :, :size] @ input_slopes)
 
-    def covariances(self, errors: PredictorErrors, *, lasting_only: bool = False) -> np.ndarray:
-        """Of the states (decisions, ages from 1, states, states)."""
-        sums = self.by_outputs.cumsum(axis=0)
-        total = sums @ errors.lasting[:, None] @ sums.mT
+    def covariances(self, errors: PredictorErrors, *, lasting_only: bool) -> np.ndarray:
+        """Of the states (ages from 1, states, states), for the steps from the root."""
+        total = self._sums @ errors.lasting[0] @ self._sums.mT
         if lasting_only:
             return total
-        return (
-            total
-            + self.base[1:]
-            + (self.by_outputs @ errors.fresh[:, None] @ self.by_outputs.mT).cumsum(axis=1)
-        )
+        return total + self.base[1:] + (self.by_outputs @ errors.fresh[0] @ self.by_outputs.mT).cumsum(axis=0)
 
-    def variances(self, errors: PredictorErrors) -> np.ndarray:
-        """The diagonals of the `covariances`."""
-        fresh, lasting = (
-            ((parts @ covariance[:, None]) * parts).sum(axis=3)
-            for parts, covariance in zip(
-                (self.by_outputs, self.by_outputs.cumsum(axis=0)), errors, strict=True
-            )
-        )
-        return (np.diagonal(self.base[1:], axis1=1, axis2=2) + fresh.cumsum(axis=1) + lasting).clip(0)
+    def variances(self, errors: PredictorErrors, *, lasting_only: bool = False) -> np.ndarray:
+        """Of the states (decisions, states, ages from 1)."""
+        return self._with_states(np.eye(self.base.shape[1])[None], errors, lasting_only)[:, 0].clip(0)
+
+    def deviations(self, weights: np.ndarray, errors: PredictorErrors, *, lasting_only: bool) -> np.ndarray:
+        """Where the states (decisions, sums, states, ages from 1) are when each weighted sum is high.
+
+        They move as their covariance says, so whatever the errors conserve stays conserved, and go on until
+        one of them is a standard deviation out.
+        """
+        std = np.sqrt(self.variances(errors, lasting_only=lasting_only))
+        moves = self._with_states(weights[:, None], errors, lasting_only)
+        # A sum that cannot vary leaves only rounding, which must not be blown up.
+        least = 1e-6 * np.abs(weights) @ std + _TINY
+        return moves / np.maximum((np.abs(moves) / (std[:, None] + _TINY)).max(axis=2), least)[:, :, None]
 
     def reach(self, gradients: np.ndarray, errors: PredictorErrors) -> np.ndarray:
-        """The standard deviation (ages from 0, rows) of limits with these `gradients`, and `errors` by row.
+        """The standard deviation (rows, ages from 0) of limits with these `gradients`, and `errors` by row.
 
         Independent outputs of the predictor add up, as at the worst corner of their box. Correlated ones
         cancel as far as they really do.
         """
-        effects = gradients @ self.by_outputs
-        sums = effects.cumsum(axis=0)
-        by_output = np.zeros(effects.shape)
-        together = np.zeros(effects.shape[:2])
-        for parts, covariance, adds in ((effects, errors.fresh, True), (sums, errors.lasting, False)):
-            own = parts**2 * np.diagonal(covariance, axis1=1, axis2=2)
-            joint = ((parts.swapaxes(0, 1) @ covariance).swapaxes(0, 1) * parts).sum(axis=2)
-            by_output += own.cumsum(axis=0) if adds else own
-            together += joint.cumsum(axis=0) if adds else joint
-        variance = ((gradients @ self.base) * gradients).sum(axis=2)
-        variance[1:] += together
-        corner = np.sqrt(by_output).sum(axis=2) ** 2 / (np.maximum(by_output.sum(axis=2), together) + _TINY)
-        variance[1:] *= np.maximum(corner, 1.0)
+        variance = np.einsum("rsj,rs->rj", responses(gradients, self.base), gradients)
+        if errors.fresh.any() or errors.lasting.any():
+            own, joint = _shares(responses(gradients, self.by_outputs), errors.fresh)
+            by_output, together = _shares(responses(gradients, self._sums), errors.lasting)
+            by_output += own.cumsum(axis=2)
+            together += joint.cumsum(axis=1)
+            apart = np.maximum(by_output.sum(axis=1), together) + _TINY
+            corner = np.sqrt(by_output).sum(axis=1) ** 2 / apart
+            variance[:, 1:] = (variance[:, 1:] + together) * np.maximum(corner, 1.0)
         return np.sqrt(variance.clip(0))
 
     def leading_error(self, covariance: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -109,6 +109,39 @@ class Growth:
         axis = np.linalg.eigh(effects.T @ effects)[1][:, -1]
         return factor @ axis * np.copysign(1.0, (effects @ axis).sum())
 
+    @cached_property
+    def _sums(self) -> np.ndarray:
+        return self.by_outputs.cumsum(axis=0)
+
+    def _with_states(self, weights: np.ndarray, errors: PredictorErrors, lasting_only: bool) -> np.ndarray:
+        """The covariance (decisions, sums, states, ages from 1) of each state with some weighted sums.
+
+        `weights` is (sums, states or 1, states). The result is linear in the `errors`, so one product of
+        matrices serves all nodes.
+        """
+
+        def table(effects: np.ndarray) -> np.ndarray:
+            return np.einsum("jkso,jsp->opksj", weights @ effects[:, None], effects)
+
+        total = np.tensordot(errors.lasting, table(self._sums))
+        if not lasting_only:
+            total += np.tensordot(errors.fresh, table(self.by_outputs).cumsum(axis=4))
+            total += np.einsum("kst,jts->ksj", weights, self.base[1:])
+        return total
+
+
+def responses(gradients: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    """From `effects` (ages, states, causes) to those (rows, causes, ages) on limits with these `gradients`."""
+    ages, states, causes = effects.shape
+    flat = effects.transpose(1, 2, 0).reshape(states, causes * ages)
+    return (gradients @ flat).reshape(len(gradients), causes, ages)
+
+
+def _shares(effects: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variance that each output causes alone (rows, outputs, ages), and that of all together."""
+    own = effects**2 * np.diagonal(covariance, axis1=1, axis2=2)[..., None]
+    return own, np.einsum("roj,roj->rj", covariance @ effects, effects)
+
 
 def leading_weights(covariance: np.ndarray) -> np.ndarray:
     """The weighted sum of the states that varies most, when each is measured by its own spread."""
@@ -118,16 +151,3 @@ def leading_weights(covariance: np.ndarray) -> np.ndarray:
         1
     ][:, -1]
     return axis * inverse * np.copysign(1.0, axis @ 0.5 ** np.arange(len(axis)))
-
-
-def deviations(covariances: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Where the states (decisions, ages, directions, states) are when each of the weighted sums is high.
-
-    They move as their covariance says, so whatever the errors conserve stays conserved, and go on until one
-    of them is a standard deviation out.
-    """
-    std = np.sqrt(np.diagonal(covariances, axis1=2, axis2=3).clip(0))[:, :, None]
-    moves = weights @ covariances
-    # A sum that cannot vary leaves only rounding, which must not be blown up.
-    least = 1e-6 * (np.abs(weights) * std).sum(axis=3, keepdims=True) + _TINY
-    return moves / np.maximum((np.abs(moves) / (std + _TINY)).max(axis=3, keepdims=True), least)

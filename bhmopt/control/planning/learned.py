@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.control.planning.growth import Growth, PredictorErrors, deviations, leading_weights
+from bhmopt.control.planning.growth import Growth, PredictorErrors, leading_weights
+from bhmopt.control.planning.margins import BranchPaths
 from bhmopt.control.planning.optimizer import Optimizer
 from bhmopt.control.planning.survey import Survey
 from bhmopt.control.planning.treatments import Line, Tightened
@@ -115,14 +116,15 @@ class Linearized(Learned):
         if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
             raise SolveError("The predictor has no finite value along the plan.")
         errors, multipliers = self._capped(tracker.errors(model), model), tracker.multipliers(model)
-        branches = np.zeros((len(x), self.block.tree.horizon, 1, len(scales.states)))
+        branches = BranchPaths(np.zeros((1, 1, len(scales.states), self.block.tree.horizon)), np.ones((1, 1)))
         if len(fractions) > 1:
             # A calibrated model's branches are its posterior's. Its noise is left to the margins.
-            covariances = growth.covariances(errors, lasting_only=tracker.predictor.members_are_draws)
+            posterior = tracker.predictor.members_are_draws
             if self._direction is None:
-                self._direction = self._weights(covariances[0])
-            branches = deviations(covariances, self._direction) * multipliers[:, None, None]
-            branches = branches if len(self._direction) > 1 else branches * fractions[:, :1]
+                self._direction = self._weights(growth.covariances(errors, lasting_only=posterior))
+            paths = growth.deviations(self._direction, errors, lasting_only=posterior)
+            shares = np.eye(len(fractions)) if len(self._direction) > 1 else fractions[:, :1]
+            branches = BranchPaths(paths * multipliers[:, None, :, None], shares)
         line = self._placed(plan, scales, growth, errors, multipliers, branches, most_undone)
         return line._replace(x=x, model=model)
 

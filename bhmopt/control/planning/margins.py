@@ -9,9 +9,21 @@ import numpy as np
 
 from bhmopt.control.actuators import rate_limits
 from bhmopt.control.planning.block import TreeBlock
-from bhmopt.control.planning.growth import Growth, PredictorErrors
+from bhmopt.control.planning.growth import Growth, PredictorErrors, responses
 
 _TOLERANCE = 0.03  # of a margin: 0.1σ in 3σ, as for the predictor's mean
+
+
+class BranchPaths(NamedTuple):
+    """How far each branch has strayed: its `shares` (branches, directions) of some `paths`."""
+
+    #: (decisions, directions, states, ages from 1). One row stands for all decisions.
+    paths: np.ndarray
+    shares: np.ndarray
+
+    def at(self, decisions: np.ndarray, ages: np.ndarray | int) -> np.ndarray:
+        """(entries, branches, states), for an age of each of `decisions`, counted from 0 for one step."""
+        return self.shares @ self.paths[decisions % len(self.paths), :, :, ages]
 
 
 class Spread(NamedTuple):
@@ -21,8 +33,7 @@ class Spread(NamedTuple):
     errors: PredictorErrors
     #: (decisions, states): how many standard deviations each state is given.
     multipliers: np.ndarray
-    #: (decisions, ages from 1, branches, states): how far each branch has strayed.
-    branches: np.ndarray
+    branches: BranchPaths
     #: Of each state. Margins are shared out in proportion to it.
     variances: np.ndarray
 
@@ -34,7 +45,7 @@ class Margins(NamedTuple):
     #: The limit's slopes along the states, and the whole margin that it needs, in its own units.
     gradients: np.ndarray
     needed: np.ndarray
-    #: (ages, rows): how much of a deviation of each age the plan's inputs have room to undo.
+    #: (rows, ages): how much of a deviation of each age the plan's inputs have room to undo.
     undone: np.ndarray
 
     def met_by(self, used: "Margins") -> bool:
@@ -61,12 +72,13 @@ def missing_margins(
     needed = growth.reach(
         gradients * by_row(spread.multipliers), PredictorErrors(*map(by_row, spread.errors))
     )
-    undone = np.minimum(_undone(block, plan, gradients @ growth.by_inputs, guessed), most_undone)
-    missing = needed - undone
-    missing[1:] -= np.einsum("rjbs,rs->jrb", by_row(spread.branches), gradients).max(axis=2)
-    ages, stages = np.arange(len(needed))[:, None], block.tree.stage[nodes]
-    missing[(ages > stages) | ((ages == 0) & (stages > 0))] = -np.inf
-    worst = missing.argmax(axis=0), np.arange(len(nodes))
+    undone = np.minimum(_undone(block, plan, responses(gradients, growth.by_inputs), guessed), most_undone)
+    missing, (paths, shares) = needed - undone, spread.branches
+    strayed = np.einsum("rksj,rs->krj", by_row(paths), gradients)
+    missing[:, 1:] -= np.tensordot(shares, strayed, 1).max(axis=0)
+    stages = block.tree.stage[nodes]
+    missing[np.arange(needed.shape[1]) > stages[:, None]] = missing[stages > 0, 0] = -np.inf
+    worst = np.arange(len(nodes)), missing.argmax(axis=1)
     # Shifting the states, rather than the limit, also counts the limit's curvature.
     directions = gradients * spread.variances
     lengths = missing[worst].clip(0) / (directions * gradients).sum(axis=1).clip(1e-300)
@@ -74,21 +86,25 @@ def missing_margins(
 
 
 def _undone(block: TreeBlock, plan: np.ndarray, effects: np.ndarray, guessed: bool) -> np.ndarray:
-    """`effects` (steps, rows, inputs) are those of the inputs that act one, two, … steps before each row."""
-    system, horizon = block.system, len(effects)
-    box = system.bounds(system.inputs, plan[0, system.input_columns.stop :])
-    earlier = plan[block.row_ancestors, system.input_columns]
-    undone = np.zeros((horizon + 1, effects.shape[1]))
+    """`effects` (rows, inputs, steps) are those of the inputs that act one, two, … steps before each row."""
+    system, horizon = block.system, effects.shape[2]
+    box = block.goals.input_limits(plan[0, system.input_columns.stop :])
+    undone = np.zeros((len(effects), horizon + 1))
     for k, (name, rate) in enumerate(zip(system.inputs, rate_limits(system), strict=True)):
         # Feedback starts a step after the deviation, and acts after the dead time.
         first = system.delays.get(name, 0) + 1
-        effect, chosen = effects[: max(horizon - first, 0), :, k], earlier[first:horizon, :, k]
+        earlier = plan[:, system.input_columns.start + k][block.row_ancestors]
+        effect, chosen = effects[:, k, : max(horizon - first, 0)], earlier[:, first:horizon]
         room = np.where(effect > 0, chosen - box[0, k], box[1, k] - chosen)
         room = np.where(effect == 0, 0.0, np.ptp(box[:, k]) / 2 if guessed else room.clip(0))
         if rate == np.inf:
-            undone[first + 1 :] += (np.abs(effect) * room).cumsum(axis=0)
+            undone[:, first + 1 :] += (np.abs(effect) * room).cumsum(axis=1)
             continue
-        moves = (np.arange(horizon + 1)[:, None] - np.arange(first, horizon))[..., None]
-        spare = moves * rate + np.sign(effect) * (chosen - earlier[:, None, :, k])
-        undone += (np.abs(effect) * np.minimum(room, spare.clip(0)) * (moves > 0)).sum(axis=1)
+        sizes, signs = np.abs(effect), np.sign(effect)
+        for age in range(first + 1, horizon + 1):
+            count = age - first
+            spare = signs[:, :count] * (chosen[:, :count] - earlier[:, age, None]) + rate * np.arange(
+                count, 0, -1
+            )
+            undone[:, age] += np.vecdot(sizes[:, :count], np.minimum(room[:, :count], np.maximum(spare, 0)))
     return undone

@@ -7,7 +7,7 @@ import numpy as np
 
 from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.growth import Growth, PredictorErrors
-from bhmopt.control.planning.margins import Margins, Spread, missing_margins
+from bhmopt.control.planning.margins import BranchPaths, Margins, Spread, missing_margins
 from bhmopt.control.planning.optimizer import COST_RANGE, Optimizer, OutOfTime
 from bhmopt.control.planning.survey import Survey
 from bhmopt.control.scenarios import FixedScenarios
@@ -166,20 +166,20 @@ class Tightened(Fixed):
         self, plan: np.ndarray, past: np.ndarray, scales: Survey, growth: Growth, most_undone: Any
     ) -> Line:
         none = np.zeros((1, *growth.by_outputs.shape[2:] * 2))
-        size, fractions = len(scales.states), self._fractions()[:, 0]
+        size, fractions = len(scales.states), self._fractions()[:, :1]
         if self._direction is None:
             limited = {name for side in self.block.goals.sides for name in side.formula.arguments}
             weights = np.array([1.0 if name in limited else _UNLIMITED for name in self.block.system.states])
             self._direction = growth.leading_error(self.tracker.covariance, weights / scales.states)
         multipliers = self.tracker.multipliers(None)
-        path = fractions[:, None] * (growth.powers @ self._direction)[:, None] * multipliers.max()
-        first = path.shape[2] - len(self.tracker.estimated)
-        branches, parameters = path[None, 1:, :, :size], path[:-1, :, first:]
+        path = growth.powers @ self._direction * multipliers.max()
+        first = path.shape[1] - len(self.tracker.estimated)
+        branches = BranchPaths(path[1:, :size].T[None, None], fractions)
         line = self._placed(
             plan, scales, growth, PredictorErrors(none, none), multipliers, branches, most_undone
         )
         # What the branch's parameters do to the states needs no offset.
-        parameters = parameters[self._ages, self.block.tree.branch[1:] % len(fractions)]
+        parameters = path[self._ages, first:] * fractions[self.block.tree.branch[1:] % len(fractions)]
         offsets = line.offsets - parameters @ growth.powers[1, :size, first:].T
         return line._replace(offsets=offsets, parameters=parameters)
 
@@ -199,20 +199,24 @@ class Tightened(Fixed):
         growth: Growth,
         errors: PredictorErrors,
         multipliers: np.ndarray,
-        branches: np.ndarray,
+        branches: BranchPaths,
         most_undone: Any,
     ) -> Line:
         """The offsets that take each branch along its path in `branches`, and the margins that remain."""
         tree, size, ages = self.block.tree, len(scales.states), self._ages
-        parents, branch = tree.parent[1:] % len(branches), tree.branch[1:] % branches.shape[2]
-        carried = branches[parents, ages - 1, branch] @ growth.powers[1, :size, :size].T
-        offsets = branches[parents, ages, branch] - carried * (ages > 0)[:, None]
+        parents = tree.parent[1:]
+        own = np.arange(len(parents)), tree.branch[1:] % len(branches.shares)
+        carried = branches.at(parents, ages - 1)[own] @ growth.powers[1, :size, :size].T
+        offsets = branches.at(parents, ages)[own] - carried * (ages > 0)[:, None]
         # Below a ten-thousandth of its scale, a state's error is of no consequence.
-        variances = growth.variances(errors) + (1e-4 * scales.states) ** 2
-        spread = Spread(growth, errors, multipliers, branches, variances[0, 0])
+        variances = growth.variances(errors) + (1e-4 * scales.states[:, None]) ** 2
+        spread = Spread(growth, errors, multipliers, branches, variances[0, :, 0])
         margins = missing_margins(self.block, plan, spread, most_undone=most_undone, guessed=self._guessed)
-        std = np.sqrt(np.maximum(variances[parents, 0], variances[parents, ages] / (ages[:, None] + 1) ** 2))
-        widest = np.abs(branches[parents, 0]).max(axis=1) / multipliers[parents % len(multipliers)].clip(1e-9)
+        first, last = (variances[parents % len(variances), :, age] for age in (0, ages))
+        std = np.sqrt(np.maximum(first, last / (ages[:, None] + 1) ** 2))
+        widest = np.abs(branches.at(parents, 0)).max(axis=1) / multipliers[parents % len(multipliers)].clip(
+            1e-9
+        )
         return Line(plan, offsets, 0.0, std, np.where(widest > 0, widest.clip(std / 30, std), std), margins)
 
     def _set_line(self, line: Line) -> None:
