@@ -154,8 +154,7 @@ def _learned(
     else:
         estimator = _estimator(system, _few_members(system, predictor), given, split=noise and risk is None)
     by_state, direct = np.zeros(len(system.states)), estimator.sensed >= 0
-    if "sensor_noise" not in given:
-        by_state[estimator.sensed[direct]] = _UNSEEN_CHANGE**2 * estimator.sensor_variance[direct]
+    by_state[estimator.sensed[direct]] = _UNSEEN_CHANGE**2 * estimator.sensor_variance[direct]
     gaussian = None if risk is None else -ndtri(risk.risk_per_step / (2 * len(outputs)))
     tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, by_state, given.get("update_every")))
     estimator.multipliers = np.where(

@@ -8,15 +8,11 @@ import pandas as pd
 
 from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
-from bhmopt.control.estimation.monitor import GATE
 from bhmopt.control.features import Features
 from bhmopt.control.planning.growth import Growth, PredictorErrors
 from bhmopt.errors import BhmoptError
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Linearization
-
-# In standard deviations: one reading in 370 by chance, and backing off costs only that step.
-_SUSPICIOUS = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,16 +51,6 @@ class Tracker:
         """What is added to the states at every step."""
         return self.matrix @ self.belief.bias
 
-    @property
-    def covariance(self) -> np.ndarray:
-        """The belief's. A reading that is suspicious, but not wild, brings a part of a wild one's caution."""
-        belief, monitor = self.belief, self.belief.monitor
-        surprise = np.fmax.reduce(np.abs(monitor.scores[-1]) / monitor.widening, initial=0.0)
-        if belief.rejected or surprise <= _SUSPICIOUS:
-            return belief.covariance
-        share = min((surprise**2 - _SUSPICIOUS**2) / (GATE**2 - _SUSPICIOUS**2), 1.0)
-        return belief.covariance + share * np.diag(belief.caution)
-
     def with_estimates(self, schedule: np.ndarray) -> np.ndarray:
         """The parameters (stages, parameters), with what is expected of the estimated ones."""
         if not self.estimated:
@@ -87,7 +73,7 @@ class Tracker:
         slopes, by_input = (
             np.where(np.isfinite(part), part, 0.0) for part in (step.slopes, step.input_slopes)
         )
-        covariance, noise = self.covariance, step.noise
+        covariance, noise = self.belief.covariance, step.noise
         if self.tuning.gaussian_multiplier is not None or not self.tuning.noise:
             # The bias is a part of the predictor's noise, which here counts as a whole or not at all.
             of_states = np.arange(len(noise)) < size

@@ -72,8 +72,8 @@ class Belief:
 
     @property
     def covariance(self) -> np.ndarray:
-        """The covariance to plan with."""
-        return self.error_covariance + np.diag(self.caution) if self.rejected else self.error_covariance
+        """The covariance to plan with. One sensor often shows a change before the others can."""
+        return self.error_covariance + self.monitor.suspicion * np.diag(self.caution)
 
     @property
     def state(self) -> np.ndarray:

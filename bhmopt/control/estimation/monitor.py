@@ -10,6 +10,8 @@ from bhmopt.storage import stored
 
 #: In standard deviations. Normal noise never gets this far, and a learned model's errors seldom do.
 GATE = 6.0
+# One reading in 370 gets this far by chance, and backing off for it costs only that step.
+_SUSPICIOUS = 3.0
 # Wild readings that do not confirm each other are still believed after this many: the filter may be lost.
 _MOST_HELD = 3
 # Long enough to tell a noise half as large again, and short enough to notice it within one horizon or two.
@@ -18,11 +20,13 @@ _FALSE_ALARM = 1e-4  # about once in a day's running at ten seconds a step
 _THRESHOLDS = np.append(np.inf, chdtri(np.arange(1, _WINDOW + 1), _FALSE_ALARM))
 
 
-@stored("Monitor", "suspect scores baseline widening excess hits scale")
+@stored("Monitor", "suspect latest scores baseline widening excess hits scale suspicion")
 @dataclass(frozen=True, eq=False)
 class Monitor:
     #: How many readings in a row were wild, with the sign of the last.
     suspect: np.ndarray
+    #: Each sensor's last error, in standard deviations.
+    latest: np.ndarray
     #: (window, sensors), NaN at first: errors over the `baseline` standard deviation, which has no widening.
     scores: np.ndarray
     baseline: np.ndarray
@@ -33,11 +37,15 @@ class Monitor:
     hits: np.ndarray
     #: Where no noise was stated: how many times the assumed noise the errors have lately been.
     scale: float = 1.0
+    #: How much this sample hints at a change in the plant: from 0 for usual readings to 1 for a wild one.
+    suspicion: float = 0.0
 
     @classmethod
     def empty(cls, sensors: int, states: int) -> Self:
         ones, scores = np.ones(sensors), np.full((_WINDOW, sensors), np.nan)
-        return cls(0 * ones, scores, ones, ones, np.zeros((states, states)), np.zeros(0, dtype=bool))
+        return cls(
+            0 * ones, 0 * ones, scores, ones, ones, np.zeros((states, states)), np.zeros(0, dtype=bool)
+        )
 
     @property
     def coverage(self) -> float:
@@ -46,11 +54,17 @@ class Monitor:
     def screen(self, surprise: np.ndarray) -> tuple[Self, np.ndarray, np.ndarray]:
         """From errors in standard deviations (NaN for none): which to hold back, and which confirm one."""
         wild, sign, count = np.abs(surprise) > GATE, np.sign(surprise), np.abs(self.suspect)
-        confirmed = wild & ((sign * self.suspect > 0) | (count >= _MOST_HELD))
+        # A change of about six standard deviations may give one wild reading and one that is nearly so.
+        smaller, larger = np.sort([sign * surprise, sign * self.latest], axis=0)
+        alike = (smaller > np.maximum(_SUSPICIOUS, larger / 2)) & (larger > GATE)
+        confirmed = alike | (wild & ((sign * self.suspect > 0) | (count >= _MOST_HELD)))
         # Once a change is believed, so is every reading until the filter has caught up.
         after = np.where(wild, sign * np.where(confirmed, _MOST_HELD, count + 1), 0.0)
-        suspect = np.where(np.isnan(surprise), self.suspect, after)
-        return replace(self, suspect=suspect), wild & ~confirmed, confirmed
+        suspect, latest = np.where(np.isnan(surprise), [self.suspect, self.latest], [after, surprise])
+        worst = np.abs(surprise).max(initial=_SUSPICIOUS, where=~np.isnan(surprise))
+        suspicion = float(min(worst, GATE) ** 2 - _SUSPICIOUS**2) / (GATE**2 - _SUSPICIOUS**2)
+        screened = replace(self, suspect=suspect, latest=latest, suspicion=suspicion)
+        return screened, wild & ~confirmed, confirmed
 
     def counted(self, surprise: np.ndarray, multipliers: np.ndarray | float) -> Self:
         if np.isnan(surprise).all():

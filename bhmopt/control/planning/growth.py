@@ -131,7 +131,7 @@ class Growth:
 
 
 def responses(gradients: np.ndarray, effects: np.ndarray) -> np.ndarray:
-    """From `effects` (ages, states, causes) to those (rows, causes, ages) on limits with these `gradients`."""
+    """What `effects` (ages, states, causes) do (rows, causes, ages) to limits with these `gradients`."""
     ages, states, causes = effects.shape
     flat = effects.transpose(1, 2, 0).reshape(states, causes * ages)
     return (gradients @ flat).reshape(len(gradients), causes, ages)

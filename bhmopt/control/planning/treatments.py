@@ -170,7 +170,7 @@ class Tightened(Fixed):
         if self._direction is None:
             limited = {name for side in self.block.goals.sides for name in side.formula.arguments}
             weights = np.array([1.0 if name in limited else _UNLIMITED for name in self.block.system.states])
-            self._direction = growth.leading_error(self.tracker.covariance, weights / scales.states)
+            self._direction = growth.leading_error(self.tracker.belief.covariance, weights / scales.states)
         multipliers = self.tracker.multipliers(None)
         path = growth.powers @ self._direction * multipliers.max()
         first = path.shape[1] - len(self.tracker.estimated)

@@ -123,6 +123,36 @@ def test_wild_readings_count_as_none(kind, wild):
     assert not found[14].rejected
 
 
+def after_surprises(surprises, **options):
+    """The beliefs after readings so many standard deviations from the prediction of a settled filter."""
+    estimator, row = build_estimator(heater(), **NOISE, **options), np.zeros(4)
+    found = beliefs(estimator, [0.0] * 30, 0.2 * (-1.0) ** np.arange(30)[:, None])[-1:]
+    for surprise in surprises:
+        ahead = estimator.predict(found[-1], row[None])
+        reading = ahead.state[1:] + surprise * np.hypot(ahead.state_std[1], SENSOR)
+        found.append(estimator.correct(ahead, reading, row))
+    return found[1:]
+
+
+@pytest.mark.parametrize("widen", [True, False])
+def test_caution_grows_with_the_surprise_and_lasts_one_step(widen):
+    found = [after_surprises([surprise, 0], widen=widen) for surprise in (2.9, 4, 5, 5.9, 7)]
+    added = np.array([[(b.covariance - b.error_covariance)[0, 0] for b in both] for both in found])
+    assert added[0, 0] == 0
+    assert (np.diff(added[:, 0]) > 0).all()
+    assert not added[:, 1].any()
+
+
+@pytest.mark.parametrize(
+    ("surprises", "believed"),
+    [([7, 5], True), ([5, 7], True), ([7, 2], False), ([7, -5], False), ([500, 4], False), ([4, 500], False)],
+)
+def test_a_wild_reading_is_confirmed_by_one_that_is_nearly_as_far(surprises, believed):
+    last = after_surprises(surprises)[-1]
+    assert (last.unchanged is not None) == believed
+    assert bool(last.rejected) == (surprises[1] == 500)
+
+
 @pytest.mark.parametrize(("stuck", "count"), [(9999, 2), (0, 3), (850, 12)])
 def test_a_sensor_that_sticks_leaves_no_trace_once_it_is_back(stuck, count):
     _, u, y = heater_run(3, 50)

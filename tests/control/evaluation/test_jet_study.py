@@ -19,7 +19,12 @@ def network():
 
 @pytest.mark.parametrize(
     ("options", "start", "seconds"),
-    [({}, jet.START, 190), ({}, jet.random_start, 190), ({"sensor_noise": jet.NOISE}, jet.START, 165)],
+    [
+        ({}, jet.START, 190),
+        ({}, jet.random_start, 190),
+        ({"sensor_noise": jet.NOISE}, jet.START, 190),
+        ({"multiplier": 1.8}, jet.START, 160),
+    ],
 )
 def test_the_dose_is_delivered_in_time_with_no_violation(network, options, start, seconds):
     controllers = {"tree": controller(network, **options)}
@@ -32,9 +37,10 @@ def test_the_dose_is_delivered_in_time_with_no_violation(network, options, start
     assert runs["dose_final"].to_numpy() == pytest.approx(TARGET, rel=0.03)
 
 
-def test_a_step_in_the_gap_breaks_no_limit(network):
+@pytest.mark.parametrize("options", [{}, {"sensor_noise": jet.NOISE}])
+def test_a_step_in_the_gap_breaks_no_limit(network, options):
     plant = partial(stepping_plant, gap=0.005)
     study = bo.compare_controllers(
-        {"tree": controller(network)}, plant, jet.START, runs=10, steps=60, noise=jet.NOISE
+        {"tree": controller(network, **options)}, plant, jet.START, runs=10, steps=60, noise=jet.NOISE
     )
     assert not study.runs["violated"].any()

@@ -91,14 +91,27 @@ def test_one_wild_reading_does_not_poison_later_steps(reading, options):
     assert states[-1] > 0.83
 
 
-def test_the_filter_gives_back_the_margin_that_sensor_noise_takes():
-    predictor = known(["x"], {"x": np.sqrt(0.02**2 + 0.1**2 * 1.25)})
+def test_the_filter_gives_back_the_sensors_margin_but_for_a_reserve():
+    total = np.sqrt(0.02**2 + 0.1**2 * 1.25)
     plain, filtered = (
-        bo.simulate(climbing(predictor, **options), disturbed(0.02), {"x": 0}, steps=200, noise={"x": 0.1})
-        for options in ({}, {"sensor_noise": {"x": 0.1}})
+        bo.simulate(mpc, disturbed(0.02), {"x": 0}, steps=200, noise={"x": 0.1})
+        for mpc in (climbing(known(["x"], {"x": total}), **o) for o in ({}, {"sensor_noise": {"x": 0.1}}))
     )
     assert not filtered["violated"].any()
-    assert 1 - filtered["x"][10:].mean() < 0.5 * (1 - plain["x"][10:].mean())
+    assert 1 - plain["x"][10:].mean() == pytest.approx(3 * total, rel=0.05)
+    # The filter errs by 0.04 in a step, and the reserve is 0.7 of the sensor's noise.
+    assert 1 - filtered["x"][10:].mean() == pytest.approx(3 * np.hypot(0.04, 0.07), rel=0.1)
+
+
+def test_stating_the_sensors_noise_leaves_room_for_a_change_that_it_hides():
+    mpc = climbing(known(["x"], {"x": np.sqrt(0.01**2 + 0.1**2 * 1.25)}), sensor_noise={"x": 0.1})
+
+    def knocked(state, inputs):
+        return {"x": 0.5 * state["x"] + inputs["u"] + 0.16 * (state["k"] == 10), "k": state["k"] + 1}
+
+    for seed in range(3):
+        run = bo.simulate(mpc, knocked, {"x": 0, "k": 0}, steps=14, noise={"x": 0.1}, seed=seed)
+        assert 0.85 < run["x"].max() < 1
 
 
 def test_updating_the_network_learns_a_change_of_gain():
