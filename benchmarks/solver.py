@@ -1,5 +1,8 @@
-"""The in-process solver against the `ipopt` executable: `python -m benchmarks.solver`."""
+"""The in-process solver against the `ipopt` executable and POUNCE: `python -m benchmarks.solver`."""
 
+import gc
+import importlib.util
+import resource
 import shutil
 import statistics
 import time
@@ -10,6 +13,7 @@ import pyomo.environ as pyo
 
 import bhmopt as bo
 from benchmarks import solver_models as models
+from benchmarks import solver_other_models as others
 from benchmarks.timing import print_table, seconds
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
@@ -34,47 +38,96 @@ def problems():
     }
 
 
-def compare(m, executable):
-    """Median seconds for the executable, a first solve and a re-solve, taken in turn from one start."""
+def other_problems():
+    from benchmarks import solver_flowsheets as flowsheets
+
+    return {
+        "Hock-Schittkowski 71": others.hock_schittkowski_71,
+        "Chemical equilibrium": others.chemical_equilibrium,
+        "Power flow": others.power_flow,
+        "All terms differ": others.varied_terms,
+        "Charges on a sphere": others.charges_on_a_sphere,
+        "Transport LP": others.transport,
+        "Portfolio QP": others.portfolio,
+        "Errors in variables": others.errors_in_variables,
+        "IDAES tray column": flowsheets.tray_column,
+        "IDAES HDA design": flowsheets.hda_design,
+    }
+
+
+def clocks():
+    """Wall time, and the CPU time of this process and of the programs that it ran."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return np.array([time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime])
+
+
+def compare(m, peers, rounds=5):
+    """Solve with each peer, then with a new solver of ours, then with that again, all from one start.
+
+    Returns the number of variables, each one's median (wall, CPU) seconds, and the largest relative
+    difference between our point and the first peer's.
+    """
     variables = list(m.component_data_objects(pyo.Var))
     start = [v.value for v in variables]
 
     def timed(solver):
         for variable, value in zip(variables, start, strict=True):
             variable.set_value(value, skip_validation=True)
-        began = time.perf_counter()
+        began = clocks()
         results = solver.solve(m)
-        elapsed = time.perf_counter() - began
-        pyo.assert_optimal_termination(results)
-        return (
-            elapsed,
-            np.array([v.value for v in variables], dtype=float),
-            results.problem.number_of_variables,
-        )
+        elapsed = clocks() - began
+        solved = pyo.check_optimal_termination(results)
+        point = np.array([v.value for v in variables], dtype=float)
+        return elapsed if solved else elapsed * np.nan, point, results.problem.number_of_variables
 
-    rounds = []
-    for _ in range(7 if len(variables) < 3000 else 3):
-        solver = pyo.SolverFactory("bhmopt_ipopt")
-        rounds.append([timed(s) for s in (pyo.SolverFactory("ipopt", executable=executable), solver, solver)])
-    theirs, first, again = (statistics.median(run[0] for run in runs) for runs in zip(*rounds, strict=True))
-    (_, expected, _), (_, found, size), _ = rounds[-1]
-    difference = np.nanmax(np.abs(found - expected) / np.maximum(np.abs(expected), 1))
-    return size, theirs, first / theirs, again / theirs, f"{difference:.0e}"
+    gc.collect()  # or whoever comes first pays for the garbage of building the model
+    times = []
+    for _ in range(rounds if len(variables) < 3000 else min(rounds, 3)):
+        ours = pyo.SolverFactory("bhmopt_ipopt")
+        runs = [timed(solver) for solver in (*peers, ours, ours)]
+        times.append([elapsed for elapsed, _, _ in runs])
+    (_, expected, _), (_, found, size) = runs[0], runs[-1]
+    return size, np.median(times, axis=0), np.nanmax(np.abs(found - expected) / np.fmax(np.abs(expected), 1))
+
+
+def print_comparison(builders, peers):
+    """How many times faster ours is, in CPU time unless it says wall. A solve that fails gives NaN."""
+    rows = []
+    for name, build in builders.items():
+        with bo.use_as_ipopt():
+            m = build()
+        size, (executable, pounce, first, again), difference = compare(m, peers)
+        ratios = [
+            pounce[1] / first[1],
+            pounce[0] / first[0],
+            executable[1] / first[1],
+            executable[1] / again[1],
+        ]
+        rows.append((name, size, 1000 * first[1], *ratios, f"{difference:.0e}"))
+    means = [
+        statistics.geometric_mean(column[np.isfinite(column)])
+        for column in np.array([r[3:7] for r in rows]).T
+    ]
+    header = ["Model", "Variables", "First solve (ms)", "POUNCE / it", "The same, wall", "Executable / it"]
+    header += ["Executable / re-solve", "Difference"]
+    print_table(header, [*rows, ("Geometric mean", "", "", *means, "")])
+
+
+def find_peers():
+    """The executable and POUNCE, or nothing. Call it before IDAES is imported, which changes PATH."""
+    executable = shutil.which("ipopt")
+    if executable is None or importlib.util.find_spec("pyomo_pounce") is None:
+        return []
+    importlib.import_module("pyomo_pounce")
+    return [pyo.SolverFactory("ipopt", executable=executable), pyo.SolverFactory("pounce")]
 
 
 def main():
-    executable = shutil.which("ipopt")  # before IDAES changes PATH
-    if executable is None:
-        print("Skipping the comparison: it needs an ipopt executable on PATH.\n")
+    if peers := find_peers():
+        print_comparison(problems(), peers)
+        print_comparison(other_problems(), peers)
     else:
-        rows = []
-        for name, build in problems().items():
-            with bo.use_as_ipopt():
-                m = build()
-            rows.append((name, *compare(m, executable)))
-        means = [statistics.geometric_mean(row[column] for row in rows) for column in (3, 4)]
-        header = ["Model", "Variables", "Executable (s)", "First solve / it", "Re-solve / it", "Difference"]
-        print_table(header, [*rows, ("Geometric mean", "", "", *means, "")])
+        print("Skipping the comparison: it needs an ipopt executable on PATH, and pyomo-pounce.\n")
 
     rows = []
     for scenarios in (2_000, 5_000, 20_000):

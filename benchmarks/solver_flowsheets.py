@@ -120,3 +120,41 @@ def recycle():
     fs.mixer.mixture_pressure.deactivate()
     fs.mixer.outlet.pressure.fix(101325)
     return m
+
+
+def tray_column(trays=10):
+    """A column that splits benzene and toluene, after a change of its reflux."""
+    from idaes.models_extra.column_models import TrayColumn
+    from idaes.models_extra.column_models.condenser import CondenserType, TemperatureSpec
+
+    m = _flowsheet()
+    m.fs.properties = BTXParameterBlock(valid_phase=("Liq", "Vap"), activity_coeff_model="Ideal")
+    m.fs.column = column = TrayColumn(
+        number_of_trays=trays,
+        feed_tray_location=trays // 2,
+        condenser_type=CondenserType.totalCondenser,
+        condenser_temperature_spec=TemperatureSpec.atBubblePoint,
+        property_package=m.fs.properties,
+    )
+    _fix_btx(column.feed, 40, 368)
+    column.condenser.reflux_ratio.fix(1.4)
+    column.condenser.condenser_pressure.fix(101325)
+    column.reboiler.boilup_ratio.fix(1.3)
+    column.initialize(**QUIET)
+    column.condenser.reflux_ratio.fix(1.8)
+    return m
+
+
+def hda_design():
+    """The temperatures at which the HDA flowsheet makes enough pure benzene with the least heat."""
+    from benchmarks import hda_flowsheet
+
+    m = hda_flowsheet.build()
+    for name, path in hda_flowsheet.INPUTS.items():
+        setting = m.find_component(path)
+        setting.unfix()
+        setting.bounds = hda_flowsheet.BOUNDS[name]
+    m.pure = pyo.Constraint(expr=m.fs.purity >= 0.82)
+    m.enough = pyo.Constraint(expr=m.fs.production >= 0.15)
+    m.heat = pyo.Objective(expr=(m.fs.H101.heat_duty[0] + m.fs.F102.heat_duty[0]) / 1000)
+    return m

@@ -7,6 +7,7 @@ import casadi as ca
 import numpy as np
 
 from bhmopt.solver.derivatives.chain import Chain
+from bhmopt.solver.derivatives.joint import JointChain
 from bhmopt.solver.translation.graph import Graph, accumulate
 from bhmopt.solver.translation.operators import MX, mul
 from bhmopt.solver.translation.scalars import ScalarGraph
@@ -48,28 +49,37 @@ class NlpFunctions:
         )
 
     @classmethod
-    def from_problem(cls, problem: dict[str, Any]) -> "NlpFunctions":
+    def from_problem(cls, problem: dict[str, Any], *, curvature: bool = True) -> "NlpFunctions":
         """Differentiate a problem in the form of CasADi's `nlpsol`."""
         x, kind = problem["x"], type(problem["x"])
         f, p, g = kind(problem.get("f", 0)), problem.get("p", kind(0, 1)), problem.get("g", kind(0, 1))
         sigma, lam = kind.sym("sigma"), kind.sym("lam", g.size1())
-        hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
+        hessian = kind(x.size1(), x.size1())
+        if curvature:
+            hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
         first = (f, ca.gradient(f, x)), (g, ca.jacobian(g, x))
         return cls.from_symbols([x, p, sigma, lam], f, g, *first, hessian)
 
 
-def nlp_functions(graph: Graph | ScalarGraph, rows: np.ndarray, sense: int) -> NlpFunctions:
-    """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`."""
+def nlp_functions(
+    graph: Graph | ScalarGraph, rows: np.ndarray, sense: int, *, curvature: bool = True
+) -> NlpFunctions:
+    """Differentiate a graph whose outputs are (objective, constraints), keeping the constraints `rows`.
+
+    Without `curvature`, a matrix of zeros stands in for the Hessian.
+    """
     x, p = graph.arguments
     kind, (f, g) = type(x), graph.outputs
     f = f if sense > 0 else -f
     g = g if len(rows) == g.size1() else g[rows.tolist()] if len(rows) else kind(0, 1)
     if isinstance(graph, ScalarGraph):
-        return NlpFunctions.from_problem({"x": x, "p": p, "f": f, "g": g})
+        return NlpFunctions.from_problem({"x": x, "p": p, "f": f, "g": g}, curvature=curvature)
     sigma, lam = MX.sym("sigma"), MX.sym("lam", len(rows))
-    chain, (objective, constraints) = Chain(graph), graph.program.levels[-2:]
-    gradient = mul(MX(sense), chain.derivative(objective, np.arange(1), transposed=True))
-    jacobian = chain.derivative(constraints, rows)
-    parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
-    hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(constraints.size))])
+    levels = graph.program.levels
+    chain = (JointChain if JointChain.suits(graph) else Chain)(graph, curvature=curvature)
+    gradient, jacobian = mul(MX(sense), chain.gradient()), chain.jacobian(rows)
+    hessian = MX(x.size1(), x.size1())
+    if curvature:
+        parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []
+        hessian = chain.hessian([mul(MX(sense), sigma), accumulate(parts, np.zeros(levels[-1].size))])
     return NlpFunctions.from_symbols([x, p, sigma, lam], f, g, (f, gradient), (g, jacobian), hessian)

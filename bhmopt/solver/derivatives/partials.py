@@ -58,8 +58,13 @@ _RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
 _PIECEWISE_CONSTANT = {"ceil", "floor", "not_equal", *CONDITIONS}
 
 
-def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gradient, Hessian]:
-    """Differentiate by the columns of `group.positions` that hold a position marked in `varies`."""
+def partials(
+    group: Group, values: Sequence[MX], varies: np.ndarray, *, curvature: bool
+) -> tuple[Gradient, Hessian]:
+    """Differentiate by the columns of `group.positions` that hold a position marked in `varies`.
+
+    Without `curvature`, the Hessian is left empty.
+    """
     varying_columns = varies[group.positions].any(axis=0).tolist()
     results: list[tuple[Gradient, Hessian]] = []
     for (operator, arguments), value in zip(group.steps, values, strict=True):
@@ -70,13 +75,13 @@ def partials(group: Group, values: Sequence[MX], varies: np.ndarray) -> tuple[Gr
         elif operator != "number" and operator not in _PIECEWISE_CONSTANT:
             inner = [results[i] for i in arguments]
             if any(gradient for gradient, _ in inner):
-                result = _step(operator, [values[i] for i in arguments], value, inner)
+                result = _step(operator, [values[i] for i in arguments], value, inner, curvature)
         results.append(result)
     return results[-1]
 
 
 def _step(
-    operator: Any, arguments: list[MX], value: MX, inner: list[tuple[Gradient, Hessian]]
+    operator: Any, arguments: list[MX], value: MX, inner: list[tuple[Gradient, Hessian]], curved: bool
 ) -> tuple[Gradient, Hessian]:
     gradient: Gradient = {}
     hessian: Hessian = {}
@@ -97,7 +102,7 @@ def _step(
     slopes, curvatures = _local(operator, arguments, value, [bool(part) for part, _ in inner])
     for k, slope in slopes.items():
         carry(inner[k], _product, slope)
-    for (k, m), curvature in curvatures.items():
+    for (k, m), curvature in curvatures.items() if curved else ():
         for i, left in inner[k][0].items():
             scaled = _product(curvature, left)
             for j, right in inner[m][0].items():

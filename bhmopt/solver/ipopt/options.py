@@ -22,6 +22,8 @@ from bhmopt.solver.translation.tape import Tape
 
 # Without the last, Ipopt would read any ipopt.opt in the working directory.
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
+# The QAMD ordering. MUMPS's own choice takes quadratic time on a dense row, such as a sum over scenarios.
+_MUMPS = {"mumps_pivot_order": 6}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
 #: Options that begin so are Bonmin's.
 BONMIN = "bonmin."
@@ -85,7 +87,8 @@ def ipopt_options(options: Mapping[str, Any], backend: str) -> dict[str, Any]:
         name: _checked(backend, name, value) for name, value in options.items()
     }
     libraries = tuple((name, checked[name]) for name in LIBRARIES if name in checked)
-    return checked | {"linear_solver": _linear_solver(backend, wanted, libraries)}
+    chosen = _linear_solver(backend, wanted, libraries)
+    return (_MUMPS if chosen == "mumps" else {}) | checked | {"linear_solver": chosen}
 
 
 def _checked(backend: str, name: str, value: float | str) -> Any:

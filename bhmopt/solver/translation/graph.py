@@ -9,18 +9,27 @@ import numpy as np
 from bhmopt.solver.translation.operators import MX, OPERATORS, add, mul
 from bhmopt.solver.translation.program import Group, Level, Program
 
+# Up to this many positions × levels, copying all earlier levels is quicker than calls that pick from each.
+_MOST_COPIED = 100_000
+_LONG_SUM = 500  # from this length on, entries of a matrix cost more than another call
+
 
 def constant(values: np.ndarray) -> MX:
     """A column of numbers, or one number if they are all the same."""
     if len(values) and (values == values[0]).all():
         return MX(float(values[0]))
-    return MX(ca.DM(values.tolist()))
+    return MX(values.tolist())
 
 
 def pattern(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> tuple[ca.Sparsity, np.ndarray]:
     """The sparsity that holds these entries, and each entry's place among its nonzeros."""
     height = max(shape[0], 1)
-    keys, places = np.unique(columns * height + rows, return_inverse=True)
+    keys = columns * height + rows
+    if height * shape[1] <= 4 * len(keys):  # a mask of the whole matrix is then quicker than a sort
+        present = np.bincount(keys) > 0
+        keys, places = present.nonzero()[0], (present.cumsum() - 1)[keys]
+    else:
+        keys, places = np.unique(keys, return_inverse=True)
     column_starts = np.searchsorted(keys, np.arange(shape[1] + 1) * height)
     return ca.Sparsity(*shape, column_starts.tolist(), (keys % height).tolist()), places
 
@@ -29,6 +38,8 @@ def spread(column: MX, count: int) -> MX:
     """`column` with `count` stored entries, where CasADi may have left a scalar or a structural zero."""
     if column.nnz() == count:
         return column
+    if column.nnz() == 1 == column.size1():
+        return column.get_nz(False, [0] * count).T
     column = ca.densify(column)
     return column if column.size1() == count else ca.repmat(column, count, 1)
 
@@ -53,7 +64,8 @@ def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndar
     """
     size = len(base)
     if not parts:
-        return MX(ca.DM(base.tolist())) if size else MX(0, 1)
+        return MX(base.tolist()) if size else MX(0, 1)
+    parts = [_one_per_row(*part) for part in parts]
     rows = np.concatenate([part[1] for part in parts])
     weights = np.concatenate([part[2] for part in parts])
     columns = [spread(values, len(part_rows)) for values, part_rows, _ in parts]
@@ -63,8 +75,15 @@ def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndar
     else:
         kept = rows >= 0
         sparsity = ca.Sparsity(size, len(rows), [0, *np.cumsum(kept).tolist()], rows[kept].tolist())
-        total = ca.mac(MX(ca.DM(sparsity, ca.DM(weights[kept].tolist()))), total, MX.zeros(size, 1))
+        total = ca.mac(MX(ca.DM(sparsity, weights[kept].tolist())), total, MX.zeros(size, 1))
     return spread(add(total, constant(base)) if base.any() else total, size)
+
+
+def _one_per_row(values: MX, rows: np.ndarray, weights: np.ndarray) -> tuple[MX, np.ndarray, np.ndarray]:
+    """Sum a long part that goes into one row at once, which needs no matrix of its length."""
+    if len(rows) < _LONG_SUM or rows[0] < 0 or (rows != rows[0]).any():
+        return values, rows, weights
+    return ca.sum1(spread(mul(constant(weights), values), len(rows))), rows[:1], np.ones(1)
 
 
 class Graph:
@@ -78,6 +97,9 @@ class Graph:
         self.segments = list(self.arguments)
         self.step_values: dict[int, list[MX]] = {}  # by id of the group
         self._gathered: dict[bytes, MX] = {}
+        #: Whether each level may work on a copy of all that comes before it.
+        self.small = program.size * len(program.levels) < _MOST_COPIED
+        self._joined: dict[int, MX] = {}  # by the number of segments
         for level in program.levels:
             self.segments.append(self._evaluate_level(level))
         self.outputs = self.segments[-program.n_output_levels :]
@@ -96,6 +118,11 @@ class Graph:
                 values = self.gather(positions[:1])
             elif segment == bisect(self.starts, high) - 1:
                 values = take(self.segments[segment], positions - self.starts[segment])
+            elif self.small:
+                count = bisect(self.starts, high)
+                if count not in self._joined:
+                    self._joined[count] = ca.vcat(self.segments[:count])
+                values = take(self._joined[count], positions)
             else:
                 segments = self.segment_of(positions)
                 order = np.argsort(segments, kind="stable")
@@ -108,16 +135,20 @@ class Graph:
         return self._gathered[key]
 
     def _evaluate_level(self, level: Level) -> MX:
-        parts = [(self._evaluate_group(group), group.rows, group.coefficients) for group in level.groups]
+        self.step_values |= {id(group): self.evaluate(group) for group in level.groups}
+        parts = [(self.step_values[id(group)][-1], group.rows, group.coefficients) for group in level.groups]
         linear = level.linear
-        if not len(linear.rows):
+        if len(linear.rows) < _LONG_SUM:
+            if len(linear.rows):
+                parts.append((self.gather(linear.positions[:, 0]), linear.rows, linear.coefficients))
             return accumulate(parts, level.constants)
         read, columns = np.unique(linear.positions[:, 0], return_inverse=True)
         sparsity, places = pattern(linear.rows, columns, (level.size, len(read)))
-        matrix = ca.DM(sparsity, ca.DM(np.bincount(places, linear.coefficients).tolist()))
+        matrix = ca.DM(sparsity, np.bincount(places, linear.coefficients).tolist())
         return spread(ca.mac(MX(matrix), self.gather(read), accumulate(parts, level.constants)), level.size)
 
-    def _evaluate_group(self, group: Group) -> MX:
+    def evaluate(self, group: Group) -> list[MX]:
+        """The values of each step of the group's terms."""
         values: list[MX] = []
         for operator, arguments in group.steps:
             if operator == "slot":
@@ -129,5 +160,4 @@ class Graph:
             else:
                 callback = operator.callback((False,) * operator.arity)
                 values.append(at_each_row(callback, [values[i] for i in arguments])[0])
-        self.step_values[id(group)] = values
-        return values[-1]
+        return values

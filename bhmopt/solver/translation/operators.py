@@ -52,6 +52,11 @@ add, sub, mul, div = (OPERATORS[name] for name in ("add", "subtract", "multiply"
 neg, mask = OPERATORS["negative"], OPERATORS["mask"]
 
 
+def arity(operator: Any) -> int:
+    """The number of an operator's arguments."""
+    return _ARITY.get(operator, 1) if isinstance(operator, str) else operator.arity
+
+
 def steps(shape: Sequence[Any]) -> list[Step]:
     """Turn a shape into (operator, arguments), each argument the place of an earlier step.
 
@@ -69,7 +74,7 @@ def steps(shape: Sequence[Any]) -> list[Step]:
                 arguments: tuple[int, ...] = (columns[token],)
                 columns[token] += 1
             else:
-                count = _ARITY.get(token, 1) if isinstance(token, str) else token.arity
+                count = arity(token)
                 arguments = tuple(stack[-count:])
                 del stack[-count:]
             stack.append(len(result))

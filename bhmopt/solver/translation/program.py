@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.translation.cutting import cut_rare_shapes
 from bhmopt.solver.translation.operators import Step, steps
 from bhmopt.solver.translation.tape import Tape, Terms, kind_of
 
@@ -49,6 +51,16 @@ class Program:
     levels: list[Level]
     n_output_levels: int
 
+    @property
+    def size(self) -> int:
+        """The number of positions."""
+        return self.levels[-1].start + self.levels[-1].size
+
+    def has_branches(self) -> bool:
+        """Whether any operator is an if-else."""
+        groups = (group for level in self.levels for group in level.groups)
+        return any(operator == "where" for group in groups for operator, _ in group.steps)
+
     def calls(self) -> list[Any]:
         """The external functions among its operators."""
         groups = (group for level in self.levels for group in level.groups)
@@ -56,7 +68,7 @@ class Program:
 
     def depends_on_first_argument(self) -> np.ndarray:
         """Whether the value at each position depends on the first argument, by structure."""
-        depends = np.zeros(self.levels[-1].start + self.levels[-1].size, dtype=bool)
+        depends = np.zeros(self.size, dtype=bool)
         depends[: self.argument_sizes[0]] = True
         for level in self.levels:
             for group in (level.linear, *level.groups):
@@ -65,7 +77,7 @@ class Program:
 
     def is_linear(self) -> np.ndarray:
         """Whether the value at each position is at most linear in the first argument, by structure."""
-        degrees = np.zeros(self.levels[-1].start + self.levels[-1].size, dtype=int)
+        degrees = np.zeros(self.size, dtype=int)
         degrees[: self.argument_sizes[0]] = 1
         for level in self.levels:
             for group in (level.linear, *level.groups):
@@ -93,7 +105,7 @@ def schedule(
     tape: Tape, leaf_positions: Sequence[int], argument_sizes: Sequence[int], output_sizes: Sequence[int]
 ) -> Program:
     """Lay out `tape`, with leaf i at `leaf_positions[i]` of the joined arguments."""
-    depths = _depths(tape)
+    tape, depths = cut_rare_shapes(tape, _depths(tape))
     n_inner = max(depths.values(), default=-1) + 1
     n_levels = n_inner + len(output_sizes)
     level_of = np.full(len(tape.nodes), -1)
@@ -119,9 +131,11 @@ def schedule(
         positions = position[np.array(terms.slots, dtype=np.int64)].reshape(count, -1)
         numbers = np.array(terms.numbers, dtype=float).reshape(count, -1)
         levels, term_rows = level_of[term_rows], position[term_rows]
-        order = np.argsort(term_rows, kind="stable")
-        for part in np.split(order, np.flatnonzero(np.diff(levels[order])) + 1):
-            level = levels[part[0]]
+        order = term_rows.argsort(kind="stable")
+        levels = levels[order]
+        ends = [] if levels[0] == levels[-1] else ((levels[1:] != levels[:-1]).nonzero()[0] + 1).tolist()
+        for first, end in pairwise([0, *ends, count]):
+            level, part = levels[first], order[first:end]
             local_rows = term_rows[part] - starts[level]
             columns = positions[part], numbers[part]
             yield (
@@ -162,9 +176,9 @@ def _without_repeats(shape_steps: list[Step], positions: np.ndarray, numbers: np
 
 def _depths(tape: Tape) -> dict[int, int]:
     """The level of each inner row: one more than the deepest row that it reads."""
-    depths: dict[int, int] = {}
+    depths = dict.fromkeys(tape.reads, 0)
     try:
-        for row in TopologicalSorter(tape.reads).static_order():
+        for row in TopologicalSorter({row: read for row, read in tape.reads.items() if read}).static_order():
             depths[row] = 1 + max(map(depths.__getitem__, tape.reads[row]), default=-1)
     except CycleError as error:
         name = next(tape.nodes[row].name for row in error.args[1] if kind_of(tape.nodes[row]) == "named")

@@ -19,8 +19,7 @@ def prefers_scalars(program: Program) -> bool:
     groups = [group for level in program.levels for group in (level.linear, *level.groups)]
     steps = sum(len(group.rows) * len(group.steps) for group in groups)
     # Only the vector derivatives are proof against a NaN in a branch that is not taken.
-    branches = any(operator == "where" for group in groups for operator, _ in group.steps)
-    return steps < _STEPS_PER_GROUP * len(groups) and not branches and not program.calls()
+    return steps < _STEPS_PER_GROUP * len(groups) and not program.has_branches() and not program.calls()
 
 
 class ScalarGraph:

@@ -51,7 +51,8 @@ _KIND_OF_BASE = (
     (nodes.NotExpression, "logical_not"),
     (PyomoUnit, "constant"),
 )
-_RENAMED = {name.replace("arc", "a"): name for name in UNARY_FUNCTIONS}
+_OF_MANY = frozenset(("add", "max", "min", "logical_and", "logical_or"))
+_FUNCTIONS = {given: name for name in UNARY_FUNCTIONS for given in (name, name.replace("arc", "a"))}
 KINDS: dict[type, str] = {float: "number", int: "number", bool: "number"}
 
 
@@ -116,7 +117,6 @@ class Tape:
         slots: list[int] = []
         numbers: list[float] = []
         seen: dict[int, int] = {}
-        emit = shape.append
         linear_rows, linear_slots = self.linear.rows, self.linear.slots
         linear_coefficients = self.linear.coefficients
 
@@ -131,64 +131,62 @@ class Tape:
             reads.append(slot)
             return slot
 
-        def visit(node: Any, depth: int) -> None:
-            kind = kinds.get(node.__class__) or kind_of(node)
-            if kind == "leaf":
-                slots.append(slot_of.get(id(node)) or new_slot(node, self.leaf_slots))
-                return emit("slot")
-            if kind == "number" or kind == "constant":
-                numbers.append(node if kind == "number" else node())
-                return emit("number")
-            key = id(node)
-            if key in seen:
-                return emit(seen[key])
-            # A deep recurrence is cut at its sums where it has any, so that the cuts do not multiply.
-            if (
-                kind == "named"
-                or depth > 2 * _DEEPEST_TERM
-                or (kind == "add" and (depth > _DEEPEST_TERM or _is_long(node) or key in slot_of))
-            ):
-                slots.append(row_slot(node))
-                return emit("slot")
-            args = node.args
-            depth += 1
-            if kind == "multiply" or kind == "divide":
-                visit(args[0], depth)
-                visit(args[1], depth)
-                emit(kind)
-            elif kind in ("add", "max", "min", "logical_and", "logical_or"):
-                visit(args[0] if args else 0, depth)
-                for arg in args[1:]:
-                    visit(arg, depth)
-                    emit(kind)
-            elif kind == "power" and kinds.get(args[1].__class__) == "number" and args[1] in POWERS:
-                visit(args[0], depth)
-                emit(POWERS[args[1]])
-            elif kind == "range":
-                for side in (0, 1):
-                    visit(args[side], depth)
-                    visit(args[side + 1], depth)
-                    emit("less" if node.strict[side] else "less_equal")
-                emit("logical_and")
-            else:
-                operator, args = read_call(node) if kind == "external" else (operator_of(node), args)
-                for arg in args:
-                    visit(arg, depth)
-                emit(operator)
-            seen[key] = len(shape) - 1
-            return None
+        def visit(operands: Sequence[Any], depth: int) -> None:
+            for node in operands:
+                kind = kinds.get(type(node)) or kind_of(node)
+                if kind == "leaf":
+                    slots.append(slot_of.get(id(node)) or new_slot(node, self.leaf_slots))
+                    shape.append("slot")
+                elif kind == "number" or kind == "constant":
+                    numbers.append(node if kind == "number" else node())
+                    shape.append("number")
+                elif (key := id(node)) in seen:
+                    shape.append(seen[key])
+                # A deep recurrence is cut at its sums where it has any, so that the cuts do not multiply.
+                elif (
+                    kind == "named"
+                    or depth > 2 * _DEEPEST_TERM
+                    or (kind == "add" and (depth > _DEEPEST_TERM or key in slot_of or _is_long(node)))
+                ):
+                    slots.append(row_slot(node))
+                    shape.append("slot")
+                else:
+                    args = node.args
+                    if kind == "multiply" or kind == "divide" or kind == "negative":
+                        visit(args, depth + 1)
+                        shape.append(kind)
+                    elif kind == "power" and kinds.get(type(args[1])) == "number" and args[1] in POWERS:
+                        visit(args[:1], depth + 1)
+                        shape.append(POWERS[args[1]])
+                    elif kind in _OF_MANY:
+                        visit(args[:2] or (0,), depth + 1)
+                        for arg in args[2:]:
+                            shape.append(kind)
+                            visit((arg,), depth + 1)
+                        if len(args) > 1:
+                            shape.append(kind)
+                    elif kind == "range":
+                        for side in (0, 1):
+                            visit(args[side : side + 2], depth + 1)
+                            shape.append("less" if node.strict[side] else "less_equal")
+                        shape.append("logical_and")
+                    else:
+                        operator, args = read_call(node) if kind == "external" else (operator_of(node), args)
+                        visit(args, depth + 1)
+                        shape.append(operator)
+                    seen[key] = len(shape) - 1
 
         def add_terms(row: int, args: Sequence[Any], factor: float, depth: int) -> None:
             for node in args:
                 coefficient = factor
-                kind = kinds.get(node.__class__) or kind_of(node)
+                kind = kinds.get(type(node)) or kind_of(node)
                 while kind == "multiply" or kind == "negative" or kind == "divide":
                     parts = node.args
                     if kind == "negative":
                         coefficient, node = -coefficient, parts[0]
-                    elif kind == "multiply" and parts[0].__class__ in native_numeric_types:
+                    elif kind == "multiply" and type(parts[0]) in native_numeric_types:
                         coefficient, node = coefficient * float(parts[0]), parts[1]
-                    elif parts[1].__class__ in native_numeric_types and (kind == "multiply" or parts[1]):
+                    elif type(parts[1]) in native_numeric_types and (kind == "multiply" or parts[1]):
                         scale = float(parts[1])
                         coefficient, node = (
                             coefficient * (scale if kind == "multiply" else 1 / scale),
@@ -196,7 +194,7 @@ class Tape:
                         )
                     else:
                         break
-                    kind = kinds.get(node.__class__) or kind_of(node)
+                    kind = kinds.get(type(node)) or kind_of(node)
                 if not coefficient:
                     continue
                 if kind == "leaf":
@@ -210,13 +208,15 @@ class Tape:
                     self.constants[row] = self.constants.get(row, 0.0) + coefficient * float(node)
                     continue
                 else:
-                    visit(node, 0)
+                    visit((node,), 0)
                     group = terms[tuple(shape)]
                     group.rows.append(row)
                     group.coefficients.append(coefficient)
                     group.slots += slots
                     group.numbers += numbers
-                    del shape[:], slots[:], numbers[:]
+                    shape.clear()
+                    slots.clear()
+                    numbers.clear()
                     seen.clear()
                     continue
                 linear_rows.append(row)
@@ -251,7 +251,7 @@ def operator_of(node: Any) -> str:
     if kind == "inequality":
         return "less" if node.strict else "less_equal"
     if kind == "function":
-        if (function := _RENAMED.get(node.getname(), node.getname())) not in UNARY_FUNCTIONS:
-            raise UnsupportedModelError(f"it calls the unknown function '{function}'")
+        if not (function := _FUNCTIONS.get(node.getname())):
+            raise UnsupportedModelError(f"it calls the unknown function '{node.getname()}'")
         return function
     return kind

@@ -122,7 +122,7 @@ def test_twelve_dense_layers_of_named_expressions():
 
 
 def test_an_average_over_scenarios_needs_no_more_operations_for_more_of_them():
-    small, large = (CompiledProblem(scenario_average(n)).functions for n in (200, 2000))
+    small, large = (CompiledProblem(scenario_average(n)).functions for n in (600, 2400))
     assert large.jacobian.n_nodes() == small.jacobian.n_nodes()
     assert large.hessian.n_nodes() == small.hessian.n_nodes()
 

@@ -91,16 +91,25 @@ def random_model(seed, operators):
     return m
 
 
-def compiled_as(m, scalars):
-    with mock.patch("bhmopt.solver.ipopt.problem.prefers_scalars", return_value=scalars):
-        return CompiledProblem(m)
+def compiled_as(m, scalars, large=False, cut=False):
+    """Compile by a route that the model's size would otherwise choose."""
+    with (
+        mock.patch("bhmopt.solver.ipopt.problem.prefers_scalars", return_value=scalars),
+        mock.patch("bhmopt.solver.translation.graph._MOST_COPIED", 0 if large else np.inf),
+        mock.patch("bhmopt.solver.translation.graph._LONG_SUM", 2 if large else np.inf),
+        mock.patch("bhmopt.solver.derivatives.joint._FEWEST_SAVED", 0),
+        mock.patch("bhmopt.solver.translation.cutting._STEPS_PER_LEVEL", 1e-9 if cut else np.inf),
+    ):
+        problem = CompiledProblem(m)
+        assert problem.functions
+    return problem
 
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
-@given(st.integers(0, 10**6), st.booleans())
-def test_values_and_derivatives_match_pyomo(seed, scalars):
+@given(st.integers(0, 10**6), st.booleans(), st.booleans(), st.booleans())
+def test_values_and_derivatives_match_pyomo(seed, scalars, large, cut):
     m = random_model(seed, SMOOTH)
-    problem = compiled_as(m, scalars)
+    problem = compiled_as(m, scalars, large, cut)
     x, p = problem.start(), problem.parameter_values()
     bodies = [c.body for c in problem.constraints]
     expected = [differentiate(body, wrt_list=problem.variables) for body in [m.o.expr, *bodies]]
@@ -116,10 +125,10 @@ def test_values_and_derivatives_match_pyomo(seed, scalars):
 
 
 @settings(derandomize=True, max_examples=70, deadline=None, database=None)
-@given(st.integers(0, 10**6))
-def test_every_operator_matches_pyomos_value_and_casadis_derivatives(seed):
+@given(st.integers(0, 10**6), st.booleans(), st.booleans())
+def test_every_operator_matches_pyomos_value_and_casadis_derivatives(seed, large, cut):
     m = random_model(seed, SMOOTH + 2 * OTHERS)
-    problem = compiled_as(m, scalars=False)
+    problem = compiled_as(m, False, large, cut)
     at, functions = (problem.start(), problem.parameter_values()), problem.functions
     weights = np.random.default_rng(seed).normal(size=len(problem.constraints))
     scalar = compiled_as(m, scalars=True).functions.nlp
@@ -134,3 +143,13 @@ def test_every_operator_matches_pyomos_value_and_casadis_derivatives(seed):
     ours = functions.gradient(*at)[1], functions.jacobian(*at)[1], functions.hessian(*at, 0.7, weights)
     for our, their in zip(ours, expected, strict=True):
         np.testing.assert_allclose(our.full(), their.full(), atol=1e-9)
+
+
+def test_shapes_that_differ_only_in_a_repeated_argument_are_kept_apart():
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(initialize=0.3)
+    wave = pyo.sin(m.x)
+    m.e = pyo.Expression(expr=wave * wave)
+    m.c = pyo.Constraint(expr=m.e + pyo.sin(m.x) * pyo.sin(m.x) <= 1)
+    jacobian = compiled_as(m, scalars=False).functions.jacobian(0.3, [])[1]
+    assert float(jacobian) == pytest.approx(2 * np.sin(0.6))
