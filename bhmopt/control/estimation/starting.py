@@ -13,6 +13,8 @@ _LOOKAHEAD = 10
 _GIVEN_SHARE = 0.03
 # A first reading this share of that distance from the model's own start shows a plant that is running.
 _RUNNING = 0.5
+# The trial runs that show where a running plant may be: how many, and for how many steps.
+_TRIALS, _TRIAL_STEPS = 24, 100
 # A variance this many times a sensor's leaves the first reading as it is, to six digits.
 _DIFFUSE = 1e6
 # Unstated process noise as a share of a sensor's, which averages about three readings. With exact sensors
@@ -32,7 +34,7 @@ def first_states(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The mean and covariance that the first `readings` correct, the `values` there, and the inputs' reach.
 
-    They are the model's own as far as the readings agree with its start, and else those of a plant at rest.
+    They are the model's own as far as the readings agree with its start, and else those of a running plant.
     `given` has the states that the user knows, and NaN for the others.
     """
     system, size, sensed = plant.system, len(given), plant.sensed
@@ -63,17 +65,70 @@ def first_states(
         return at_rest(system, np.append(np.where(told, given, known), values[size:]), readings)
 
     values = rested(stated)
-    shift = (rested(told) - values)[:size] * hidden if running and (hidden & stated).any() else np.zeros(size)
-    values[:size] = np.where(learned, mean[:size], values[:size]) + running * shift
+    values[:size] = np.where(learned, mean[:size], values[:size])
+    shift, spread = np.zeros(size), None
+    if running and (hidden & stated).any():
+        states, spread = _while_running(plant, values, rested(told), readings)
+        shift = (states - values[:size]) * hidden
+    values[:size] += running * shift
     mean[:size], sizes = values[:size], reach(system, values)
 
-    variances = np.where(told, _GIVEN_SHARE * sizes, sizes) ** 2 * np.where(learned, running * hidden, 1.0)
+    variances = np.where(told, _GIVEN_SHARE * sizes, sizes) ** 2
+    if spread is not None:
+        variances = np.where(hidden, spread, variances)
+    variances *= np.where(learned, running * hidden, 1.0)
     diffuse = read & ~(learned | told)[sensed]
     variances[sensed[diffuse]] += _DIFFUSE * plant.sensor_variance[diffuse]
     replaced = np.flatnonzero(~learned)
     covariance[replaced], covariance[:, replaced] = 0.0, 0.0
     covariance[:size, :size] += np.diag(variances + running * (1 - running) * shift**2)
     return mean, covariance, values, sizes
+
+
+def _while_running(
+    plant: AugmentedPlant, start: np.ndarray, rest: np.ndarray, readings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The states' mean and variance, if the plant is as likely to be on the move as to be near `rest`.
+
+    On the move, the states follow from the `readings` as they do in trial runs from the model's `start`.
+    """
+    size, read = len(plant.system.states), np.isfinite(readings)
+    settled = rest[:size], reach(plant.system, rest) ** 2
+    visited = _trial_runs(plant.system, start)
+    if len(visited) < _TRIAL_STEPS:
+        return settled
+    joint = np.hstack([visited[:, :size], plant.system.measure(visited)[0][:, read]])
+    centre, covariance = joint.mean(axis=0), np.cov(joint.T)
+    of_readings = covariance[size:, size:] + np.diag(plant.sensor_variance[read])
+    if not np.isfinite(of_readings).all():
+        return settled
+    std = _first_positive(np.sqrt(np.diagonal(of_readings)))
+    inverse = np.linalg.pinv(of_readings / std / std[:, None], hermitian=True) / std / std[:, None]
+    error, gain = readings[read] - centre[size:], covariance[:size, size:] @ inverse
+    if error @ inverse @ error > GATE**2:
+        return settled
+    moving = centre[:size] + gain @ error
+    unexplained = np.diagonal(covariance[:size, :size] - gain @ covariance[size:, :size]).clip(0)
+    return (moving + settled[0]) / 2, (unexplained + settled[1]) / 2 + (moving - settled[0]) ** 2 / 4
+
+
+def _trial_runs(system: System, start: np.ndarray) -> np.ndarray:
+    """The values (samples, names) reached from `start` as the inputs step about within their limits."""
+    size, inputs = len(system.states), system.input_columns
+    box, rng = system.bounds(system.inputs, start[inputs.stop :]), np.random.default_rng(0)
+    if not np.isfinite(box).all():
+        return np.zeros((0, len(start)))
+    values, visited = np.tile(start, (_TRIALS, 1)), []
+    chances = np.geomspace(1 / _TRIAL_STEPS, 0.3, _TRIALS)
+    for step in range(_TRIAL_STEPS):
+        moved = rng.random(_TRIALS) < (chances if step else 1)
+        values[moved, inputs] = rng.uniform(*box, (moved.sum(), box.shape[1]))
+        values[:, :size] = system.advance(values)
+        # A run that the model cannot follow starts again.
+        lost = ~np.isfinite(values).all(axis=1)
+        visited.append(values[~lost])
+        values[lost, :size] = start[:size]
+    return np.vstack(visited)
 
 
 def at_rest(system: System, values: np.ndarray, readings: np.ndarray) -> np.ndarray:
