@@ -14,7 +14,7 @@ from pyomo.dae import ContinuousSet
 
 from bhmopt.checks import whole_number
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
-from bhmopt.decisions.flowsheets.wiring import Node, combined, in_series, node_of, used_outputs
+from bhmopt.decisions.flowsheets.wiring import Node, closed_inputs, combined, in_series, node_of, outputs_in
 from bhmopt.decisions.integration import measures
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment
@@ -58,6 +58,32 @@ class UncertainBlockData(BlockData):
             self.add_component(label, pyo.Param(mutable=True, units=unit and pyomo_unit(unit), doc=name))
             self.component(label).stream = self.wiring, signature.outputs.index(name)
         return self.component(label)
+
+    def close_loop(self, inputs: Mapping[str, Any]) -> None:
+        """Make a recycle: replace some inputs by expressions that hold outputs of blocks downstream.
+
+        ```
+        m.reactor.close_loop({"c": m.fresh + 0.5 * m.separator.output("y")})
+        ```
+
+        Call it before declaring any measure on this block or downstream of it.
+
+        Args:
+            inputs: The new expression for each input that the recycle enters, by name.
+        """
+        blocks = [self, *self.model().block_data_objects()]
+        affected = {
+            b: None for b in blocks if isinstance(b, UncertainBlockData) and b.wiring.follows(self.wiring)
+        }
+        for block in affected:
+            if block.risks or block.quantities or block.extensive or hasattr(block, "second_stage"):
+                raise ModelError(
+                    f"'{block.name}' was built on the open loop. Call close_loop before any measure, "
+                    f"recourse or UncertainBlock.of that depends on '{self.name}', and use the compact form."
+                )
+        self.wiring.inputs = closed_inputs(self.wiring, inputs)
+        for block in affected:
+            block._connect(block.wiring, Surveys(), None)
 
     def expectation(self, function: Function | Recourse) -> Any:
         """E f(y), or the expected cost of a `recourse`."""
@@ -330,7 +356,7 @@ class UncertainBlock(pyo.Block):
         predictor: Any learned model.
         inputs: A Var, expression or number for each input, by name. With `index`, a function of the index.
             An expression may hold another block's `output`. For a recycle, give a function of this block's
-            own outputs, by name.
+            own outputs, by name, or call `close_loop`.
         index: A Pyomo Set, for one block at each of its members.
         noise: Whether the outputs are the next observation, or the underlying response.
         formulation: "compact" uses closed forms on a few weighted scenarios. "extensive" is the paper's:
@@ -397,7 +423,7 @@ class UncertainBlock(pyo.Block):
         if self._quantities:
             block = self[None]
             block.quantities = self._quantities
-            block.wiring = replace(block.wiring, uses=used_outputs(self._quantities.values()))
+            block.wiring.joins = tuple(y for each in self._quantities.values() for y in outputs_in(each))
         # The rule is kept only to serve new points of a ContinuousSet.
         if not (self.is_indexed() and any(s.ctype is ContinuousSet for s in self.index_set().subsets())):
             self._rule = None

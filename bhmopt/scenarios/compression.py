@@ -44,7 +44,8 @@ def rebalance(loose: np.ndarray, exact: np.ndarray, tolerance: float) -> np.ndar
     features, target = _least_squares(loose, exact)
     weights = nnls(features.T, target, maxiter=50 * len(features))[0]
     holds, error = _fit(target - weights @ features, loose.shape[1])
-    return weights / weights.sum() if holds and error <= tolerance else None
+    # A solver that fails with a parameter of exactly zero would translate the model again without it.
+    return weights.clip(1e-15) / weights.sum() if holds and error <= tolerance else None
 
 
 def _least_squares(loose: np.ndarray, exact: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Blocks that share a predictor, against brute force: draw one plant, and run the flowsheet on it."""
 
 import pickle
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -10,19 +10,24 @@ import pytest
 from scipy import stats
 
 import bhmopt as bo
+from tests.decisions import textbook
 from tests.decisions.recourse.newsvendor import demand, newsvendor
 
 K = np.random.default_rng(0).lognormal(0, 0.3, 400)
 REACTOR = bo.HybridModel(lambda c, t, k: c * pyo.exp(-k * t), draws={"k": K}, noise_variance=1e-6)
 
 
-@cache
-def learned(kind):
+def runs(kind):
     rng = np.random.default_rng(1)
     X = pd.DataFrame(
         rng.uniform([0.1, 0.1], [1.6, 1.0], (200 if kind == "network" else 14, 2)), columns=["c", "t"]
     )
-    Y = pd.DataFrame({"y": X.c / (1 + X.t * (0.7 + 0.4 * X.c)) + rng.normal(0, 0.01, len(X))})
+    return X, pd.DataFrame({"y": X.c / (1 + X.t * (0.7 + 0.4 * X.c)) + rng.normal(0, 0.01, len(X))})
+
+
+@cache
+def learned(kind):
+    X, Y = runs(kind)
     if kind == "hybrid":
         return bo.calibrate(lambda c, t, k: c * pyo.exp(-k * t), X, Y, priors={"k": (0.1, 3)}, draws=400)
     if kind == "given":
@@ -30,18 +35,27 @@ def learned(kind):
     return (bo.fit_gp if kind == "gp" else bo.fit_bnn)(X, Y, seed=0)
 
 
-def plants(predictor, t, count):
+def by_textbook(kind, x):
+    """Each member's mean at the points `x`, and its covariance between them."""
+    X, Y = runs(kind)
+    data = X.to_numpy(), Y.y.to_numpy(), x
+    if kind == "given":
+        return textbook.given_gp(*data, variance=0.3, length=1.5, noise_variance=1e-4)
+    if kind == "hybrid":
+        return textbook.hybrid(learned(kind), *data, lambda x, k: x[:, 0] * np.exp(-k[0] * x[:, 1]))
+    return textbook.learned_gp(learned(kind), *data) if kind == "gp" else textbook.network(learned(kind), x)
+
+
+def plants(kind, t, count):
     """Yields draws of the response on a grid of c, each with the noise's standard deviation there."""
     rng, c = np.random.default_rng(0), np.linspace(0, 2, 101)
-    x = np.column_stack([c, np.full_like(c, t)])
-    for member in range(len(predictor.weights)):
-        own = predictor.gaussians(x, np.array([member]))
-        covariance = predictor.response_covariance(x[None], np.array([member]))[0, 0, 0]
-        size = count // len(predictor.weights)
+    members = by_textbook(kind, x := np.column_stack([c, np.full_like(c, t)]))
+    noises = np.broadcast_to(learned(kind).gaussians(x).noise_covariance[..., 0, 0], (len(members), len(c)))
+    for (mean, covariance), noise in zip(members, np.sqrt(noises), strict=True):
+        size = count // len(members)
         values, vectors = np.linalg.eigh(covariance)
         root = (vectors * np.sqrt(values.clip(0)))[:, -25:]
-        curves = own.mean[0, :, 0] + rng.standard_normal((size, 25)) @ root.T
-        noise = np.sqrt(np.broadcast_to(own.noise_covariance[0, :, 0, 0], len(c)))
+        curves = mean + rng.standard_normal((size, 25)) @ root.T
 
         def unit(feed, shock, curves=curves, noise=noise, size=size):
             cell, rows = np.clip(feed / 0.02, 0, 99.999), np.arange(size)
@@ -66,11 +80,9 @@ def series(predictor):
     return m
 
 
-def series_risk(predictor, m, count):
-    runs = [
-        unit(unit(unit(1.4 + 0 * e[0], e[0]), e[1]), e[2]) for unit, e in plants(predictor, m.t.value, count)
-    ]
-    return (np.concatenate(runs) > 0.5).mean()
+def series_risk(kind, m, count):
+    ends = [unit(unit(unit(1.4 + 0 * e[0], e[0]), e[1]), e[2]) for unit, e in plants(kind, m.t.value, count)]
+    return (np.concatenate(ends) > 0.5).mean()
 
 
 def recycle(predictor):
@@ -82,14 +94,35 @@ def recycle(predictor):
     return m
 
 
-def recycle_risk(predictor, m, count):
-    runs = []
-    for unit, e in plants(predictor, m.t.value, count):
+def recycle_risk(kind, m, count):
+    ends = []
+    for unit, e in plants(kind, m.t.value, count):
         y = np.full(len(e[0]), 0.8)
         for _ in range(12):
             y = unit(0.8 + 0.5 * y, e[0])
-        runs.append(y)
-    return (np.concatenate(runs) > 0.8).mean()
+        ends.append(y)
+    return (np.concatenate(ends) > 0.8).mean()
+
+
+def two_in_a_loop(predictor, limited, limit):
+    m = pyo.ConcreteModel()
+    m.t = pyo.Var(bounds=(0.1, 1))
+    m.first = bo.UncertainBlock(predictor, inputs={"c": 0.8, "t": m.t})
+    m.second = bo.UncertainBlock(predictor, inputs={"c": m.first.output("y"), "t": m.t})
+    m.first.close_loop({"c": 0.8 + 0.7 * m.second.output("y")})
+    m.spec = pyo.Constraint(expr=m.component(limited).quantile("y", level=0.95) <= limit)
+    m.size = pyo.Objective(expr=m.t)
+    return m
+
+
+def two_in_a_loop_risk(kind, m, count, limited, limit):
+    ends = []
+    for unit, e in plants(kind, m.t.value, count):
+        second = np.full(len(e[0]), 0.5)
+        for _ in range(12):
+            second = unit(first := unit(0.8 + 0.7 * second, e[0]), e[1])
+        ends.append(first if limited == "first" else second)
+    return (np.concatenate(ends) > limit).mean()
 
 
 def day(predictor):
@@ -102,21 +135,27 @@ def day(predictor):
     return m
 
 
-def day_risk(predictor, m, count):
+def day_risk(kind, m, count):
     rng, totals = np.random.default_rng(1), []
-    for unit, e in plants(predictor, m.t.value, count):
+    for unit, e in plants(kind, m.t.value, count):
         totals.append(sum(unit(0.3 + h / 25 + 0 * e[0], rng.standard_normal(len(e[0]))) for h in m.hours))
     return (np.concatenate(totals) > 13).mean()
 
 
 CASES = {"series": (series, series_risk), "recycle": (recycle, recycle_risk), "day": (day, day_risk)}
+LOOPS = {
+    f"{limited} of two in a loop": [
+        partial(each, limited=limited, limit=limit) for each in (two_in_a_loop, two_in_a_loop_risk)
+    ]
+    for limited, limit in (("first", 0.8), ("second", 0.55))
+}
 
 
 def require_stated_risk(case, kind, count):
-    build, risk = CASES[case]
+    build, risk = (CASES | LOOPS)[case]
     m = build(learned(kind))
     assert bo.solve(m, starts=1).risks["ok"].all()
-    found = risk(learned(kind), m, count)
+    found = risk(kind, m, count)
     assert found == pytest.approx(0.05, abs=5e-4 + 3 * np.sqrt(0.05 / count))
     return found
 
@@ -128,22 +167,18 @@ def test_a_specification_holds_as_often_as_stated(case):
 
 @pytest.mark.study
 @pytest.mark.parametrize("kind", ["hybrid", "gp", "network"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | LOOPS)
 def test_a_specification_holds_with_every_kind_of_predictor(case, kind):
     print(case, kind, require_stated_risk(case, kind, 1_000_000))
 
 
-def test_the_covariance_between_points_is_that_of_the_textbook():
-    gp, x = learned("given"), np.random.default_rng(0).uniform(0, 1.5, (4, 2))
-    data = gp.processes[0].x
-
-    def kernel(a, b):
-        s = np.sqrt(5) * np.linalg.norm(a[:, None] - b, axis=2) / 1.5
-        return 0.3 * (1 + s + s**2 / 3) * np.exp(-s)
-
-    gram = kernel(data, data) + 1e-4 * np.eye(len(data))
-    expected = kernel(x, x) - kernel(x, data) @ np.linalg.solve(gram, kernel(data, x))
-    np.testing.assert_allclose(gp.response_covariance(x[None])[0, 0, 0], expected, atol=1e-8)
+@pytest.mark.parametrize("kind", ["given", "hybrid", "gp", pytest.param("network", marks=pytest.mark.study)])
+def test_the_covariance_between_points_is_that_of_the_textbook(kind):
+    x = np.random.default_rng(0).uniform(0, 2, (6, 2))
+    means, covariances = zip(*by_textbook(kind, x), strict=True)
+    np.testing.assert_allclose(learned(kind).gaussians(x).mean[..., 0], means, atol=1e-6)
+    found = learned(kind).response_covariance(x[None])[:, 0, 0]
+    np.testing.assert_allclose(found, covariances, rtol=1e-4, atol=1e-8)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gp", pytest.param("network", marks=pytest.mark.study)])
@@ -168,6 +203,46 @@ def test_blocks_share_the_draw_and_have_their_own_noise():
     assert found == pytest.approx([np.sqrt(2e-6), 1e-3, 6 * y.std()], rel=1e-3)
     assert pyo.value(m.apart.std("gap")) == pytest.approx(np.sqrt(2) * y.std(), rel=1e-2)
     assert pyo.value(m.apart.std("ratio")) == pytest.approx(1e-3 * np.sqrt(np.mean(y**-2)), rel=2e-2)
+
+
+def linear_unit(gain, sd):
+    return bo.HybridModel(lambda c, k: k * c, draws={"k": [gain]}, noise_variance=sd**2)
+
+
+def test_nested_recycles_through_three_units_match_linear_algebra():
+    gains, sds, m = np.array([0.9, 0.6, 1.1]), np.array([0.05, 0.1, 0.02]), pyo.ConcreteModel()
+    m.fresh = pyo.Var(bounds=(0, 2))
+    m.a = bo.UncertainBlock(linear_unit(gains[0], sds[0]), inputs={"c": m.fresh})
+    m.b = bo.UncertainBlock(linear_unit(gains[1], sds[1]), inputs={"c": m.a.output("y")})
+    m.c = bo.UncertainBlock(linear_unit(gains[2], sds[2]), inputs={"c": m.b.output("y")})
+    m.a.close_loop({"c": m.fresh + 0.5 * m.c.output("y")})
+    m.b.close_loop({"c": m.a.output("y") + 0.3 * m.c.output("y") + 0.1 * m.b.output("y")})
+    m = pickle.loads(pickle.dumps(m.clone()))
+    m.spec = pyo.Constraint(expr=m.b.mean("y") + 2 * m.b.std("y") <= 1.5)
+    m.feed = pyo.Objective(expr=m.fresh, sense=pyo.maximize)
+    bo.solve(m, starts=1)
+    through = np.linalg.inv(np.eye(3) - gains[:, None] * [[0, 0, 0.5], [1, 0.1, 0.3], [0, 1, 0]])[1]
+    expected = (1.5 - 2 * np.linalg.norm(through * sds)) / (through[0] * gains[0])
+    assert m.fresh.value == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_loop_is_closed_downstream_and_before_its_measures():
+    m = pyo.ConcreteModel()
+    m.first, m.apart = (bo.UncertainBlock(REACTOR, inputs={"c": 1, "t": 1}) for _ in range(2))
+    m.second = bo.UncertainBlock(REACTOR, inputs={"c": m.first.output("y"), "t": 1})
+    with pytest.raises(bo.ModelError, match="among the inputs"):
+        m.first.close_loop({"feed": m.second.output("y")})
+    with pytest.raises(bo.ModelError, match="'c' closes no loop"):
+        m.first.close_loop({"c": m.apart.output("y")})
+    m.total = bo.UncertainBlock.of(total=2 * m.second.output("y"))
+    with pytest.raises(bo.ModelError, match="'total' was built on the open loop"):
+        m.first.close_loop({"c": 1 + m.second.output("y")})
+    m.del_component("total")
+    m.first.close_loop({"c": 1 + 0.5 * m.second.output("y")})
+    expected = np.mean(1 / (np.exp(K) - 0.5 * np.exp(-K)))
+    assert pyo.value(m.first.mean("y")) == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(bo.ModelError, match="'first' was built on the open loop"):
+        m.second.close_loop({"t": 1 + m.second.output("y")})
 
 
 def test_an_output_is_converted_to_the_next_blocks_units():

@@ -66,7 +66,10 @@ class Unit:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Flowsheet(Predictor):
-    """`units` come after those that feed them, and the drawn ones first. `results` are the outputs."""
+    """`results` are the outputs. `units` are in the order of flow, with the drawn ones first.
+
+    In a recycle, a unit's inputs hold streams of itself or of later units.
+    """
 
     signature: Signature
     units: tuple[Unit, ...]
@@ -116,11 +119,11 @@ class Flowsheet(Predictor):
         return errors if family is None else np.bincount(self._design[1][:, family], errors)
 
     def last_inputs(self, x: np.ndarray) -> dict[str, float]:
-        """The median of each input of the last unit, at the one point `x`."""
-        rows = self.some_members(64)
+        """The median of each input of the unit that gives the first result, at the one point `x`."""
+        rows, ((last, _),) = self.some_members(64), self.results[0].streams
         with np.errstate(all="ignore"):
-            inputs = self._pass(x[None], rows, Numbers(), NUMBERS).inputs[len(self.units) - 1]
-        return dict(zip(self.units[-1].predictor.inputs, np.median(inputs[:, 0], axis=0), strict=True))
+            inputs = self._pass(x[None], rows, Numbers(), NUMBERS).inputs[last]
+        return dict(zip(self.units[last].predictor.inputs, np.median(inputs[:, 0], axis=0), strict=True))
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
         rows = np.arange(len(self.weights)) if members is None else members
@@ -133,11 +136,21 @@ class Flowsheet(Predictor):
 
     def _pass(self, x: np.ndarray, rows: np.ndarray, unknowns: Any, xp: Algebra) -> "_Pass":
         state = _Pass(self.units, x, self._design[1][rows], self._design[2][rows], xp)
-        for position, unit in enumerate(self.units):
-            if unit.is_drawn:
-                state.draw(position, unknowns)
+        for stage in _stages(self.units):
+            state.draw(stage, unknowns)
         state.add([position for position, unit in enumerate(self.units) if not unit.is_drawn])
         return state
+
+
+def _stages(units: Sequence[Unit]) -> list[range]:
+    """The positions of the drawn units: one at a time, but together where recycles tie them."""
+    stages: list[range] = []
+    for position, unit in enumerate(units):
+        if unit.is_drawn:
+            own = stages.pop() if stages and position in stages[-1] else range(position, position + 1)
+            ends = [source + 1 for link in unit.inputs for source, _ in link.streams]
+            stages.append(range(own.start, max([own.stop, *ends])))
+    return stages
 
 
 def _initialize(flowsheet: Flowsheet, x: list[list[Any]], rows: np.ndarray, variables: Variables) -> None:
@@ -179,22 +192,18 @@ class _Pass:
             for other in self.drawn:
                 self._extend(stream, other)
 
-    def draw(self, position: int, unknowns: Any) -> None:
-        streams, links = self._streams(position), self.units[position].inputs
-        loop = [stream for stream in streams if any(stream in link.streams for link in links)]
+    def draw(self, stage: range, unknowns: Any) -> None:
+        """Give these units' streams their values, with any loop among them closed."""
+        streams = [stream for position in stage for stream in self._streams(position)]
+        loop = sorted({s for i in stage for link in self.units[i].inputs for s in link.streams if s[0] >= i})
         shape = (len(self.members), len(self.x), len(loop))
 
         def returned(guess: np.ndarray) -> np.ndarray:
             self.values |= dict(zip(loop, np.moveaxis(guess, 2, 0), strict=True))
             self.drawn = [stream for stream in self.drawn if stream not in streams]
-            self.add([position])
-            for i, stream in enumerate(streams):
-                self.factor[stream].append(self._own_std(stream))
-                self.drawn.append(stream)
-                for later in streams[i + 1 :]:
-                    self._extend(later, stream)
-                value = self._mean(stream)
-                self.values[stream] = self.xp.exp(value) if self._is_log(stream) else value
+            self.responses = {i: own for i, own in self.responses.items() if i not in stage}
+            for position in stage:
+                self._draw_unit(position)
             return (
                 np.stack([np.broadcast_to(self.values[s], shape[:2]) for s in loop], axis=-1)
                 if loop
@@ -239,6 +248,16 @@ class _Pass:
         return Gaussians(
             mean, covariance.reshape(*covariance.shape[:2], count, count), np.zeros((1, 1, count, count))
         )
+
+    def _draw_unit(self, position: int) -> None:
+        self.add([position])
+        for i, stream in enumerate(streams := self._streams(position)):
+            self.factor[stream].append(self._own_std(stream))
+            self.drawn.append(stream)
+            for later in streams[i + 1 :]:
+                self._extend(later, stream)
+            value = self._mean(stream)
+            self.values[stream] = self.xp.exp(value) if self._is_log(stream) else value
 
     def _streams(self, position: int) -> list[Stream]:
         return [(position, i) for i in range(len(self.units[position].predictor.outputs))]

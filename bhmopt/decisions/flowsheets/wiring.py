@@ -17,6 +17,7 @@ from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import conversion, pint_unit, unit_text
 from bhmopt.predictors.base import PartlyGiven, Predictor
 from bhmopt.predictors.signature import Signature
+from bhmopt.tables import listing
 
 _ARGUMENT = Formula((("argument", "0"),), {"": 0})
 
@@ -27,21 +28,41 @@ class Wire:
 
     formula: Formula
     streams: tuple[tuple["Node | None", int], ...] = ()
+    #: The components that stand for those outputs.
+    outputs: tuple[Any, ...] = ()
+    #: The nodes among those that lie downstream, where the wire closes a loop.
+    returns: tuple["Node", ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Node:
     """A predictor, and what feeds each of its inputs."""
 
     predictor: Predictor
     noise: bool
     inputs: tuple[Wire, ...]
-    #: The other blocks' outputs that it uses, directly or not.
-    uses: tuple[Any, ...] = ()
+    #: For a block over several, the outputs that its predictor is made of.
+    joins: tuple[Any, ...] = ()
 
     @property
     def is_plain(self) -> bool:
         return all(wire.formula.steps == (("leaf", 0),) for wire in self.inputs)
+
+    @property
+    def uses(self) -> list[Any]:
+        """The blocks' outputs that it uses, directly or not."""
+        found: dict[int, Any] = {}
+        waiting = [self]
+        for node in waiting:
+            for output in (*node.joins, *(output for wire in node.inputs for output in wire.outputs)):
+                if id(output) not in found:
+                    found[id(output)] = output
+                    waiting.append(output.stream[0])
+        return list(found.values())
+
+    def follows(self, other: "Node") -> bool:
+        """Whether it is `other`, or downstream of it."""
+        return self is other or any(output.stream[0] is other for output in self.uses)
 
 
 def outputs_in(expression: Any) -> list[Any]:
@@ -51,32 +72,44 @@ def outputs_in(expression: Any) -> list[Any]:
     return [leaf for leaf in leaves_of(expression) if hasattr(leaf, "stream")]
 
 
-def used_outputs(expressions: Any) -> tuple[Any, ...]:
-    outputs = [output for expression in expressions for output in outputs_in(expression)]
-    return tuple({id(each): each for output in outputs for each in (output, *output.stream[0].uses)}.values())
-
-
 def node_of(predictor: Predictor, inputs: Any, noise: bool) -> Node:
-    wires, expressions = [], []
-    for name, value in named_inputs(predictor, inputs).items():
-        role, own = f"the input {name!r}", {}
-        if callable(value) and not hasattr(value, "is_expression_type") and not hasattr(value, "is_indexed"):
-            own = output_symbols(predictor.signature)
-            value = call_by_name(value, own, role=role)
-        expressions.append(value)
-        if hasattr(value, "is_expression_type") and not value.is_indexed():
-            _refuse_measures(value, role)
-        if not (outputs_in(value) or _uses_any(value, own)):
-            wires.append(Wire(Formula((("leaf", 0),), {"": 0}, (input_expression(predictor, name, value),))))
-            continue
-        wire, units = _wire(value, list(own.values()), role)
-        if not is_number(units) and (wanted := predictor.signature.units.get(name)):
-            slope, offset = conversion(pint_unit(units), wanted, role)
-            steps = wire.formula.scaled(slope).steps
-            steps += (("constant", offset), ("add", len(steps) - 1, len(steps)))
-            wire = replace(wire, formula=Formula(steps, {"": len(steps) - 1}, wire.formula.leaves))
-        wires.append(wire)
-    return Node(predictor, noise, tuple(wires), used_outputs(expressions))
+    wires = (_input_wire(predictor, name, value) for name, value in named_inputs(predictor, inputs).items())
+    return Node(predictor, noise, tuple(wires))
+
+
+def closed_inputs(node: Node, inputs: Any) -> tuple[Wire, ...]:
+    """The node's inputs, with these expressions of outputs downstream in place of some."""
+    wires = dict(zip(node.predictor.inputs, node.inputs, strict=True))
+    if not isinstance(inputs, Mapping) or not inputs or not set(inputs) <= set(wires):
+        raise ModelError(f"close_loop needs a dict whose keys are among the inputs {listing(wires)}.")
+    for name, value in inputs.items():
+        wire = _input_wire(node.predictor, name, value)
+        returns = tuple(source for source, _ in wire.streams if source and source.follows(node))
+        if not returns:
+            raise ModelError(
+                f"The input {name!r} closes no loop: it must hold an output(...) of this block, or of one "
+                "that this block feeds."
+            )
+        wires[name] = replace(wire, returns=returns)
+    return tuple(wires.values())
+
+
+def _input_wire(predictor: Predictor, name: str, value: Any) -> Wire:
+    role, own = f"the input {name!r}", {}
+    if callable(value) and not hasattr(value, "is_expression_type") and not hasattr(value, "is_indexed"):
+        own = output_symbols(predictor.signature)
+        value = call_by_name(value, own, role=role)
+    if hasattr(value, "is_expression_type") and not value.is_indexed():
+        _refuse_measures(value, role)
+    if not (outputs_in(value) or _uses_any(value, own)):
+        return Wire(Formula((("leaf", 0),), {"": 0}, (input_expression(predictor, name, value),)))
+    wire, units = _wire(value, list(own.values()), role)
+    if is_number(units) or not (wanted := predictor.signature.units.get(name)):
+        return wire
+    slope, offset = conversion(pint_unit(units), wanted, role)
+    steps = wire.formula.scaled(slope).steps
+    steps += (("constant", offset), ("add", len(steps) - 1, len(steps)))
+    return replace(wire, formula=Formula(steps, {"": len(steps) - 1}, wire.formula.leaves))
 
 
 def _uses_any(expression: Any, symbols: Mapping[str, Any]) -> bool:
@@ -107,7 +140,8 @@ def _wire(expression: Any, own: list[Any], role: str) -> tuple[Wire, Any]:
     streams = [*(output.stream for output in outputs), *((None, i) for i in range(len(own)))]
     moved = {name: str(i) for i, name in enumerate(formula.arguments)}
     steps = tuple((step[0], moved[step[1]]) if step[0] == "argument" else step for step in formula.steps)
-    return Wire(replace(formula, steps=steps), tuple(streams[int(name)] for name in moved)), units
+    used = tuple(streams[int(name)] for name in moved)
+    return Wire(replace(formula, steps=steps), used, tuple(outputs)), units
 
 
 def in_series(node: Node) -> tuple[Predictor, list[Any]]:
@@ -195,21 +229,24 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
 
 
 def _ordered(results: Mapping[str, Wire]) -> tuple[list[Node], set[Node]]:
-    """Every node after those that feed it, with the ones that must be drawn first; and those."""
+    """The nodes in the order of flow, with the ones that must be drawn first; and those."""
     nodes: dict[Node, None] = {}
     drawn = set()
+    waiting = [node for wire in results.values() for node, _ in wire.streams]
 
     def visit(node: Any) -> None:
         if node not in nodes:
-            for source, _ in (stream for wire in node.inputs for stream in wire.streams):
-                drawn.add(source or node)
-                if source:
-                    visit(source)
+            for wire in node.inputs:
+                waiting.extend(wire.returns)
+                for source, _ in wire.streams:
+                    drawn.add(source or node)
+                    if source and source not in wire.returns:
+                        visit(source)
             nodes[node] = None
 
+    for node in waiting:
+        visit(node)
     for wire in results.values():
-        for node, _ in wire.streams:
-            visit(node)
         if not _is_stream(wire):
             # A stream stays Gaussian only if the result is linear in it.
             drawn.update(_logs(wire))
