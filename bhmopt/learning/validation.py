@@ -186,10 +186,6 @@ class _TableTrials:
         }
         if model == "affine":
             options.pop("noise_sd", None)
-        varies = getattr(self.models[model], "keywords", {}).get("varies")
-        # One run shows nothing of how runs differ, and the comparison would be between guesses at it.
-        if len(set(options.get("runs", ()))) == 1 and not varies:
-            del options["runs"]
         predictor = self.models[model](self.X[train], self.Y[train], **options)
         if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(self.outputs):
             raise ModelError(f"fit(X, Y) must return a predictor of {listing(self.outputs)}.")

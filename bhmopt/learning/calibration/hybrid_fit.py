@@ -140,7 +140,6 @@ def calibrate(
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
         by_run = box.parameters
-    terms = replace(terms, run_effects=terms.run_effects + len(by_run))
     rows = [len(own.y) for own in readings.merged()[2]]
     if terms.correlated or isinstance(box, Emulator):
         check_rows(max(rows))
@@ -254,7 +253,7 @@ class _Task:
         posterior, count = fit.posterior, len(self.priors)
         if self.by_run or self.by_inputs:
             posterior = VaryingGlassBox.posterior(
-                fit, readings, self.by_run, self.by_inputs, self.terms, self.named
+                fit, readings, self.by_run, self.by_inputs, self.terms.kernel, self.named
             )
         joint = Joint(readings, fit, self.terms, posterior)
         sets = joint.sets(self.hyperparameters, rng)

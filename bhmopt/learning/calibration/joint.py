@@ -23,7 +23,7 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
-from bhmopt.learning.posterior.neighbours import spread_out, sweep_share
+from bhmopt.learning.posterior.neighbours import independent_pieces, spread_out, sweep_share
 from bhmopt.learning.sampling.draws import sample
 from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
@@ -171,7 +171,13 @@ class Joint:
     @cached_property
     def _prior(self) -> HyperPrior:
         sweep = sweep_share(self.readings.x[self.fit.rows], self.readings.runs[self.fit.rows])
-        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep)
+        pieces = []
+        if self.terms.runs and not self.terms.alone:
+            residuals = self.fit.posterior.residuals(self.fit.optima[:1])
+            pieces = [
+                independent_pieces(rows, own[0]) for rows, own in zip(self._rows, residuals, strict=True)
+            ]
+        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep, pieces)
 
     @cached_property
     def _rows(self) -> tuple[OutputRows, ...]:

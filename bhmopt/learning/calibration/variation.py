@@ -13,7 +13,7 @@ from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.hyperpriors import ResidualTerms, run_scale
+from bhmopt.learning.posterior.hyperpriors import run_scale
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import GlassBox
@@ -27,9 +27,9 @@ _LENGTHS = np.array([1.0, 0.3])
 _KNOTS = 32
 # Shapes with less than this share of a kernel's variance are dropped.
 _NEGLIGIBLE = 2e-4
-# The median size of a named parameter's variation, over that which would explain all of the misfit. The fit
+# The median size of a parameter's variation, over that which would explain all of the misfit. The fit
 # absorbs part of it, and a few runs' spread is more often far above its estimate than far below.
-_NAMED, _OVER_INPUTS = 2.0, 1.5
+_NAMED, _UNNAMED, _OVER_INPUTS = 4.0, 2.0, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class VaryingGlassBox:
         readings: Readings,
         by_run: Sequence[str],
         by_inputs: Sequence[str],
-        terms: ResidualTerms,
+        kernel: str,
         named: bool,
     ) -> Posterior:
         """The posterior of `fit`, with coefficients that have standard normal priors.
@@ -71,7 +71,7 @@ class VaryingGlassBox:
         positions = np.array([plain.glass_box.parameters.index(name) for name in names])
         low, high, scales = np.array([(p.low, p.high, p.scale) for p in np.array(plain.priors)[positions]]).T
         runs = max(len(readings.run_labels), 1)
-        basis, shapes = _basis(readings, terms.kernel) if by_inputs else (None, [])
+        basis, shapes = _basis(readings, kernel) if by_inputs else (None, [])
         functions = sum(len(own) for own in shapes)
         # Each block maps the coefficients of one size to one parameter's shifts by run, and its weights.
         blocks = [(names.index(name), np.eye(runs + functions, runs)) for name in by_run]
@@ -103,7 +103,7 @@ class VaryingGlassBox:
         slopes = [
             own[0] for _, own in whole.linearized(np.pad(fit.points[:1], ((0, 0), (0, mapping.shape[2]))))
         ]
-        between_runs = _run_medians(fit, slopes, box.membership[:, : len(by_run)], named, terms.run_effects)
+        between_runs = _run_medians(fit, slopes, box.membership[:, : len(by_run)], named)
         over_inputs = _input_medians(fit, slopes, box.membership[:, len(by_run) :])
         return replace(whole, glass_box=replace(box, medians=np.r_[between_runs, over_inputs]))
 
@@ -173,13 +173,13 @@ class VaryingGlassBox:
 
 
 def _run_medians(
-    fit: GlassBoxFit, slopes: Sequence[np.ndarray], membership: np.ndarray, named: bool, effects: int
+    fit: GlassBoxFit, slopes: Sequence[np.ndarray], membership: np.ndarray, named: bool
 ) -> np.ndarray:
     """For each parameter, the spread between runs at which it moves some output as much as is expected."""
     reaches = []
     for own, scale, data in zip(slopes, fit.scales, fit.data, strict=True):
         usual = run_scale(scale, data.spread)
-        expected = _NAMED * max(usual, scale) if named else usual / effects
+        expected = _NAMED * max(usual, scale) if named else _UNNAMED * usual / math.sqrt(membership.shape[1])
         reaches.append(np.mean(own[:, -len(membership) :] ** 2, axis=0) @ membership / expected**2)
     # Variation that the data cannot show is as large as the parameter's prior allows.
     return (1 + np.max(reaches, axis=0)) ** -0.5

@@ -38,6 +38,12 @@ _WIDE_RANGE = 7.0
 _SWEEP = 7.0
 # Runs of one plant typically differ by this share of an output's standard deviation.
 _RUN_DIFFERENCE = 0.05
+# A run's offset and its gain each start at this fraction of that, since a sum of such wide priors is large.
+_RUN_EFFECTS = 3
+# A misfit with fewer independent pieces than this says little about how large a term can be.
+_FEW_PIECES = 6
+# However many rows they have, a few runs' differences are worth no more pieces than this.
+_FEW_RUNS = 4
 _OFF = -np.inf
 
 
@@ -50,8 +56,6 @@ class ResidualTerms:
     runs: bool
     #: Whether the discrepancy is the whole model, as in `fit_gp`.
     alone: bool = False
-    #: How many kinds of effect share the difference between runs: an offset, a gain and varying parameters.
-    run_effects: int = 2
 
     @property
     def correlated(self) -> bool:
@@ -64,7 +68,7 @@ class HyperPrior:
 
     centre: np.ndarray
     width: np.ndarray
-    #: The factor exp(−(sd / ceiling)⁴) keeps a positive output's mean finite. Infinite for other entries.
+    #: The factor exp(−(sd / ceiling)⁴) bounds a size softly. It keeps a positive output's mean finite.
     ceilings: np.ndarray
     #: The least noise of each output, and the standard deviation of its constant mean.
     floors: np.ndarray
@@ -78,8 +82,12 @@ class HyperPrior:
         scales: np.ndarray,
         known: Sequence[float | None],
         sweep: float,
+        pieces: Sequence[float] = (),
     ) -> "HyperPrior":
-        """`sweep` is the share of the rows that lie along one."""
+        """`sweep` is the share of the rows that lie along one.
+
+        `pieces`, how many independent values each output's misfit is worth, bounds the terms' sizes.
+        """
         inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
         centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
         ceilings, floors = np.full(centre.shape, np.inf), RESOLUTION * spreads
@@ -110,9 +118,14 @@ class HyperPrior:
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
             if terms.runs:
                 table[RUN_SHARE] = 0, 2
-                table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / terms.run_effects), SIZE[1]
+                table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / _RUN_EFFECTS), SIZE[1]
             if data[j].logarithmic:
                 ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
+            if pieces:
+                # Terms far larger than the misfit can cancel on the data, but do not in a new run.
+                ceilings[j, SIZES] = np.minimum(ceilings[j, SIZES], scale * _most_over_misfit(pieces[j]))
+                most = max(scale, _RUN_DIFFERENCE * spreads[j]) * _most_over_misfit(min(pieces[j], _FEW_RUNS))
+                ceilings[j, RUN_SDS] = np.minimum(ceilings[j, RUN_SDS], most)
             centre[j], width[j] = table.T
         return cls(centre, width, ceilings, floors, terms.alone * spreads)
 
@@ -152,8 +165,7 @@ def run_scale(scale: float, spread: float) -> float:
     """How much runs are expected to differ, in an output with that `spread` whose best fit leaves `scale`.
 
     A few runs can agree by chance, and a poor model need not mean a fickle plant. So this is the geometric
-    mean of the misfit and of what is usual. A sum of effects with priors as wide as `SIZE`'s is about their
-    number times their median, so each effect's median is this over their number.
+    mean of the misfit and of what is usual.
     """
     return math.sqrt(scale * _RUN_DIFFERENCE * spread)
 
@@ -161,3 +173,7 @@ def run_scale(scale: float, spread: float) -> float:
 def log_ceiling(scale: float) -> float:
     """The largest plausible standard deviation of a logarithm, whose best fit leaves the error `scale`."""
     return max(1.0, 2 * scale)
+
+
+def _most_over_misfit(pieces: float) -> float:
+    return SIZE[0] + (_FEW_PIECES / max(pieces, 1e-3)) ** 2

@@ -51,6 +51,18 @@ def sweep_share(points: np.ndarray, runs: np.ndarray) -> float:
     return float(np.mean(np.abs(np.sum(first * second, axis=1)) > _IN_LINE * distances.prod(axis=1)))
 
 
+def independent_pieces(rows: OutputRows, residuals: np.ndarray) -> float:
+    """Roughly how many independent values the `residuals` are worth.
+
+    That is n (1 − ρ) / 2 for n rows spread over the data, whose neighbours have the correlation ρ.
+    """
+    points = rows.u / (np.ptp(rows.u, axis=0) + 1e-300)
+    chosen = spread_out(points, rows.runs, _BLOCK)
+    points, own = np.column_stack([points, 10 * rows.runs])[chosen], residuals[chosen]
+    nearest = KDTree(points).query(points, [min(2, len(own))])[1][:, 0]
+    return float(np.sum((own - own[nearest]) ** 2) / (4 * np.mean(own**2) + 1e-300))
+
+
 def in_one_block(rows: Sequence[OutputRows]) -> np.ndarray:
     """The positions of each output's rows, padded with −1: (outputs, 1, rows)."""
     return _padded([np.arange(len(own.u)) for own in rows])[:, None]
