@@ -179,7 +179,9 @@ def _run_medians(
     reaches = []
     for own, scale, data in zip(slopes, fit.scales, fit.data, strict=True):
         usual = run_scale(scale, data.spread)
-        expected = _NAMED * max(usual, scale) if named else _UNNAMED * usual / math.sqrt(membership.shape[1])
+        expected = (
+            _NAMED * max(usual, scale) if named else _UNNAMED * usual / math.sqrt(membership.shape[1] or 1)
+        )
         reaches.append(np.mean(own[:, -len(membership) :] ** 2, axis=0) @ membership / expected**2)
     # Variation that the data cannot show is as large as the parameter's prior allows.
     return (1 + np.max(reaches, axis=0)) ** -0.5

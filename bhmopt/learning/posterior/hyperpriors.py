@@ -36,8 +36,8 @@ _GROWTH, _DRIFT = (-3.0, 3.5), (-8.0, 4.0)
 _WIDE_RANGE = 7.0
 # Drift goes with time. It looks like a function of the inputs only along a sweep, and is likelier there.
 _SWEEP = 7.0
-# Runs of one plant typically differ by this share of an output's standard deviation.
-_RUN_DIFFERENCE = 0.05
+# Runs of one plant typically differ by this share of an output's standard deviation, and may by that.
+_RUN_DIFFERENCE, _RUNS_MAY_DIFFER = 0.05, 0.5
 # A run's offset and its gain each start at this fraction of that, since a sum of such wide priors is large.
 _RUN_EFFECTS = 3
 # A misfit with fewer independent pieces than this says little about how large a term can be.
@@ -124,7 +124,9 @@ class HyperPrior:
             if pieces:
                 # Terms far larger than the misfit can cancel on the data, but do not in a new run.
                 ceilings[j, SIZES] = np.minimum(ceilings[j, SIZES], scale * _most_over_misfit(pieces[j]))
-                most = max(scale, _RUN_DIFFERENCE * spreads[j]) * _most_over_misfit(min(pieces[j], _FEW_RUNS))
+                most = max(
+                    scale * _most_over_misfit(min(pieces[j], _FEW_RUNS)), _RUNS_MAY_DIFFER * spreads[j]
+                )
                 ceilings[j, RUN_SDS] = np.minimum(ceilings[j, RUN_SDS], most)
             centre[j], width[j] = table.T
         return cls(centre, width, ceilings, floors, terms.alone * spreads)

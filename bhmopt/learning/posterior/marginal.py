@@ -102,6 +102,12 @@ class Marginal:
         own = linear.membership.sum(axis=1) == 0
         scaled = linear.jacobian / np.repeat(scales, [len(each.u) for each in rows])[:, None]
         self.medians = linear.medians
+        # A parameter may move an output between runs no further than an offset may.
+        limits = prior.ceilings[:, at.RUN_SDS].min(axis=1) if terms.runs else np.full(len(rows), np.inf)
+        squares = np.array([np.mean(linear.jacobian[each] ** 2, axis=0) for each in output_slices(rows)])
+        self.over_ceilings = self.medians * np.max(
+            np.sqrt(squares @ linear.membership) / limits[:, None], axis=0
+        )
         self.linearize(linear)
         if terms.correlated:
             self._prepare_kernels(rows, scaled[:, own], linear.prior_precision[own])
@@ -166,11 +172,12 @@ class Marginal:
         scale[..., at.DRIFT] *= 1 - h.drift_shares.sum(axis=2) / at.MOST_DRIFT
         excess = np.where(np.isfinite(self.prior.ceilings), np.exp(table) / self.prior.ceilings, 0) ** 4
         surplus = fit.step_squares.sum(axis=2) - 1 / (precisions + self.linear.prior_precision)
-        by_sizes = at.SIZE[1] * (precisions * surplus) @ self.linear.membership
+        oversize = (self.over_ceilings * np.exp(at.SIZE[1] * z[:, z.shape[1] - len(self.medians) :])) ** 4
+        by_sizes = at.SIZE[1] * ((precisions * surplus) @ self.linear.membership - 4 * oversize)
         gradient = (
             np.hstack([(slope * scale - 4 * excess * self.prior.width)[:, self.prior.free], by_sizes]) - z
         )
-        value -= excess.sum(axis=(1, 2)) + np.sum(z**2, axis=1) / 2
+        value -= excess.sum(axis=(1, 2)) + oversize.sum(axis=1) + np.sum(z**2, axis=1) / 2
         failed = ~np.isfinite(value + gradient.sum(axis=1))
         value[failed], gradient[failed] = -np.inf, 0
         if changes is None:
@@ -186,7 +193,7 @@ class Marginal:
         count, curvature = len(outputs), np.zeros((*z.shape, z.shape[1]))
         curvature[:, :count, :count] = information[:, outputs[:, None], entries[:, None], entries]
         curvature[:, :count, :count] *= outputs[:, None] == outputs
-        diagonal(curvature)[:, count:] = of_sizes
+        diagonal(curvature)[:, count:] = of_sizes + 16 * at.SIZE[1] ** 2 * oversize
         return value, gradient, curvature + np.eye(z.shape[1])
 
     def _white(self, h: Hyperparameters) -> tuple[np.ndarray, np.ndarray]:

@@ -58,6 +58,7 @@ def test_gradients_match_differences(monkeypatch, rows, options):
 
 
 def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypatch):
+    monkeypatch.setattr(joint, "independent_pieces", lambda *_: 0.0)  # no ceilings on the sizes
     target, rows = density(monkeypatch, 12, runs=list("abc") * 4)
     z, linear = np.random.default_rng(1).normal(size=(5, target.dimension)), target.linear
     h, added = target.hyperparameters(z)
@@ -72,6 +73,7 @@ def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypa
 
 @pytest.mark.parametrize("options", [{}, {"discrepancy": False}, {"runs": list("abc") * 4}])
 def test_the_curvature_is_the_average_information_of_the_covariance_that_predicts(monkeypatch, options):
+    monkeypatch.setattr(joint, "independent_pieces", lambda *_: 0.0)  # no ceilings on the sizes
     target, rows = density(monkeypatch, 12, **options)
     z, linear = np.random.default_rng(1).normal(0, 0.7, (1, target.dimension)), target.linear
     outputs = np.nonzero(target.prior.free)[0]
