@@ -137,7 +137,9 @@ class Flowsheet(Predictor):
     def _pass(self, x: np.ndarray, rows: np.ndarray, unknowns: Any, xp: Algebra) -> "_Pass":
         state = _Pass(self.units, x, self._design[1][rows], self._design[2][rows], xp)
         for stage in _stages(self.units):
-            state.draw(stage, unknowns)
+            later = (link for unit in self.units[stage.stop :] for link in unit.inputs)
+            leaving = [source for link in (*self.results, *later) for source, _ in link.streams]
+            state.draw(stage, max((i for i in leaving if i in stage), default=stage[-1]), unknowns)
         state.add([position for position, unit in enumerate(self.units) if not unit.is_drawn])
         return state
 
@@ -192,28 +194,32 @@ class _Pass:
             for other in self.drawn:
                 self._extend(stream, other)
 
-    def draw(self, stage: range, unknowns: Any) -> None:
-        """Give these units' streams their values, with any loop among them closed."""
+    def draw(self, stage: range, last: int, unknowns: Any) -> None:
+        """Give these units' streams their values, with any loop among them torn after the unit `last`.
+
+        Where units share a discrepancy, the torn stream's distribution is exact, and the others' nearly so.
+        """
         streams = [stream for position in stage for stream in self._streams(position)]
-        loop = sorted({s for i in stage for link in self.units[i].inputs for s in link.streams if s[0] >= i})
+        order = [*range(last + 1, stage.stop), *range(stage.start, last + 1)]
+        loop = self._torn(order)
         shape = (len(self.members), len(self.x), len(loop))
 
-        def returned(guess: np.ndarray) -> np.ndarray:
-            self.values |= dict(zip(loop, np.moveaxis(guess, 2, 0), strict=True))
+        def once_round(positions: Sequence[int], guesses: dict[Stream, Any]) -> Any:
+            self.values |= guesses
             self.drawn = [stream for stream in self.drawn if stream not in streams]
             self.responses = {i: own for i, own in self.responses.items() if i not in stage}
-            for position in stage:
+            for position in positions:
                 self._draw_unit(position)
-            return (
-                np.stack([np.broadcast_to(self.values[s], shape[:2]) for s in loop], axis=-1)
-                if loop
-                else guess
-            )
+            return loop and np.stack([np.broadcast_to(self.values[s], shape[:2]) for s in loop], axis=-1)
 
+        def returned(guess: np.ndarray) -> np.ndarray:
+            return once_round(order, dict(zip(loop, np.moveaxis(guess, 2, 0), strict=True)))
+
+        from_empty = partial(once_round, stage, dict.fromkeys(self._torn(stage), np.zeros(shape[:2])))
         if loop:
-            unknowns.fixed_point("recycle", returned, shape)
+            unknowns.fixed_point("recycle", returned, from_empty, shape)
         else:
-            returned(np.zeros(shape))
+            from_empty()
         for stream in streams:
             # As variables, they keep each later unit's expressions short.
             self.values[stream] = unknowns.define("stream", np.broadcast_to(self.values[stream], shape[:2]))
@@ -248,6 +254,11 @@ class _Pass:
         return Gaussians(
             mean, covariance.reshape(*covariance.shape[:2], count, count), np.zeros((1, 1, count, count))
         )
+
+    def _torn(self, order: Sequence[int]) -> list[Stream]:
+        """The streams that units in this order need before they are known."""
+        needs = ((k, s) for k, i in enumerate(order) for link in self.units[i].inputs for s in link.streams)
+        return sorted({stream for k, stream in needs if stream[0] in order[k:]})
 
     def _draw_unit(self, position: int) -> None:
         self.add([position])

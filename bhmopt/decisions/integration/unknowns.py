@@ -39,7 +39,9 @@ class Variables:
         self._require("quantile_equation", np.concatenate([gap(score) + apart, apart]))
         return score
 
-    def fixed_point(self, label: str, function: Callable[[Any], Any], shape: tuple[int, ...]) -> None:
+    def fixed_point(
+        self, label: str, function: Callable[[Any], Any], start: Any, shape: tuple[int, ...]
+    ) -> None:
         values = self._declare(label, int(np.prod(shape))).reshape(shape)
         self._require(f"{label}_equation", (function(values) - values).ravel())
 
@@ -88,12 +90,14 @@ class Numbers:
             previous, previous_gap, score = score, current_gap, np.where(unsettled, step, score)
         return self.define("score", np.where(np.isfinite(current_gap), score, np.nan))
 
-    def fixed_point(self, label: str, function: Callable[[Any], Any], shape: tuple[int, ...]) -> None:
-        """Solve v = function(v) along the last axis by Broyden's method, and leave the last call at v.
+    def fixed_point(
+        self, label: str, function: Callable[[Any], Any], start: Any, shape: tuple[int, ...]
+    ) -> None:
+        """Solve v = function(v) along the last axis by Broyden's method, from `start()`.
 
-        It is NaN where there is no solution that the loop would settle on by itself.
+        The last call is at v. It is NaN where there is no solution that the loop would settle on by itself.
         """
-        values, axes = function(np.zeros(shape)), np.eye(shape[-1])
+        values, axes = start(), np.eye(shape[-1])
         values = np.where(np.isfinite(values), values, 1.0)
         gap = function(values) - values
         sizes = np.abs(values) + np.nanmedian(np.abs(values + gap), axis=0) + 1e-300
