@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from bhmopt.solver.derivatives.calls import BufferedFunction
+from bhmopt.solver.equations.cancellation import Cancellation
 from bhmopt.solver.ipopt.bundled import BundledIpopt
 from bhmopt.solver.ipopt.options import QUIET
 from bhmopt.solver.translation.operators import operators
@@ -22,6 +23,7 @@ _TOLERANCE = 1e-8  # Ipopt's; the Newton step that follows squares it
 _BOUND_SLACK = 1e-7  # ten times Ipopt's relaxation of bounds
 _WORST_CONDITION = 1e12  # leaves four digits of sixteen
 _NEWTON_STEPS = 4  # enough near a root; from further away Ipopt is safer
+_POLISHING_STEPS = 30  # Ipopt's tolerance is absolute, so it can leave a trace flow decades from its root
 
 #: (unknowns, parameters, a namespace with NumPy's names) → residuals
 Equations = Callable[[list[Any], list[Any], Any], Sequence[Any]]
@@ -54,6 +56,7 @@ class SquareSystem:
         self.jacobian = ca.jacobian(self.residuals, self.z)
         outputs = [self.residuals, self.jacobian, ca.densify(ca.jacobian(self.residuals, self.p))]
         self._linearize = BufferedFunction(ca.Function("linearize", [self.z, self.p], outputs))
+        self._cancellation = Cancellation(ca.vertcat(self.z, self.p), self.residuals)
         self._pattern = np.array(self.jacobian.row()), np.array(self.jacobian.colind())
         self._signs = np.random.default_rng(0).uniform(-1, 1, (len(lower), 4))
 
@@ -70,7 +73,8 @@ class SquareSystem:
         """A root within the bounds: the one at `start` if there is one, or else the one that Ipopt finds."""
         root = self.newton(start, p)
         if root is None or len(self.violations(root)):
-            root = self.newton(self._ipopt(start, p, self.lower, self.upper, 0.0, 0.0, 0.0, 0.0).x, p)
+            run = self._ipopt(start, p, self.lower, self.upper, 0.0, 0.0, 0.0, 0.0)
+            root = self.newton(run.x, p, _POLISHING_STEPS if run.optimal else _NEWTON_STEPS)
         return None if root is None or len(self.violations(root)) else root
 
     def newton(self, z: np.ndarray, p: np.ndarray, steps: int = _NEWTON_STEPS) -> Root | None:
@@ -87,6 +91,7 @@ class SquareSystem:
             by_parameter, sizes = by_parameter.reshape(len(p), len(z)).T, abs(jacobian)
             with np.errstate(all="ignore"):
                 terms = sizes @ np.abs(z) + np.nan_to_num(np.abs(by_parameter * p), posinf=0.0).sum(axis=1)
+                terms = np.maximum(terms, self._cancellation(np.concatenate([z, p])))
                 scale, condition = self._scale(z, terms, sizes, factors)
                 solved = (np.abs(residuals) <= _TOLERANCE * (sizes @ (np.abs(z) + FLOOR * scale))).all()
                 z = z - factors.solve(residuals)

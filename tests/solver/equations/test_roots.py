@@ -173,3 +173,23 @@ def test_a_branch_that_turns_a_corner_beside_a_bound_is_followed_without_ipopt(m
     x, k = column(0.1, 0.5, 0.9), np.linspace(0.2, 0.8, 61)[:, None]
     larger = (np.abs(x.T - k) + np.sqrt((x.T - k) ** 2 + 4e-9)) / 2
     assert_allclose(model.values(x, k)[..., 0], np.where(k < x.T, larger, 1e-9 / larger), rtol=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [1e-2, 1e-4, 1e-6, 1e-9])
+def test_a_smooth_maximum_whose_terms_cancel_is_solved_on_both_sides(smoothing):
+    def excess(z, x, k):
+        return z + z**3 - (x - 3.1 + pyo.sqrt((x - 3.1) ** 2 + (k * smoothing) ** 2)) / 2
+
+    x, k = np.linspace(0.5, 5, 40)[:, None], np.linspace(0.5, 2, 30)[:, None]
+    z = one_equation(excess, bounds=(0, None)).values(x, k)[..., 0]
+    assert_allclose(z + z**3, (x.T - 3.1 + np.hypot(x.T - 3.1, k * smoothing)) / 2, rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize("smoothing", [1e-2, 1e-4, 1e-6, 1e-9])
+def test_a_smoothed_complementarity_gives_its_tiny_slack(smoothing):
+    def complementarity(z, x, k):
+        return z + k * x - pyo.sqrt((z - k * x) ** 2 + smoothing**2)
+
+    x, k = np.linspace(0.5, 5, 40)[:, None], np.linspace(0.5, 2, 30)[:, None]
+    z = one_equation(complementarity, start=0.01, bounds=(0, None)).values(x, k)[..., 0]
+    assert_allclose(z, smoothing**2 / (4 * k * x.T), atol=1e-12)

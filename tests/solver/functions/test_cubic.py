@@ -133,11 +133,13 @@ def test_a_peng_robinson_flash_is_calibrated_decided_on_and_saved(tmp_path):
     pytest.importorskip("idaes")
     with bo.use_as_ipopt():
         box = bo.EquationModel(
-            flash,
+            lambda: flash(smoothing=1e-4),
             inputs={"duty": "fs.flash.heat_duty[0]"},
             parameters={"omega": "fs.thermo.benzene.omega"},
             outputs={"purity": "fs.flash.vap_outlet.mole_frac_comp[0,benzene]"},
         )
+    # The feed or the product is a single phase at some of these corners.
+    assert np.isfinite(box.values(np.array([[-6000.0], [9000]]), np.array([[0.19], [0.25]]))).all()
     rng, X = np.random.default_rng(0), pd.DataFrame({"duty": np.linspace(-6000, 9000, 10)})
     Y = box.solve(X, {"omega": 0.22}) + rng.normal(0, 0.002, (10, 1))
     hybrid = bo.calibrate(box, X, Y, priors={"omega": (0.19, 0.25)}, discrepancy=False, draws=400)
