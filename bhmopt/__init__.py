@@ -9,6 +9,7 @@ from bhmopt.control.risk import RiskCalibration, calibrate_risk
 from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.step import Step
 from bhmopt.decisions.block import UncertainBlock
+from bhmopt.decisions.experiments.suggest import suggest
 from bhmopt.decisions.search.hedging import ProgressiveHedging
 from bhmopt.decisions.search.solution import Solution
 from bhmopt.decisions.search.solve import solve
@@ -86,6 +87,7 @@ __all__ = [
     "sigma_branches",
     "simulate",
     "solve",
+    "suggest",
     "trajectory_envelope",
     "use_as_ipopt",
     "value_of_stochastic_solution",

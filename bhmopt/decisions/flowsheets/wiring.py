@@ -211,7 +211,7 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
                 for name, value in predictor.fixed.items()
             }
             predictor = predictor.predictor
-        family = families.setdefault(_posterior(predictor), len(families))
+        family = families.setdefault(posterior_key(predictor), len(families))
         parts.append(
             Unit(
                 predictor, family, node.noise, tuple(links[name] for name in predictor.inputs), node in drawn
@@ -278,7 +278,7 @@ def _nonlinear_arguments(formula: Formula) -> set[str]:
     return found
 
 
-def _posterior(predictor: Predictor) -> Any:
+def posterior_key(predictor: Predictor) -> Any:
     """Equal for one predictor and its copies with other units."""
     if not is_dataclass(predictor):
         return id(predictor)
