@@ -15,7 +15,7 @@ from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from scipy.special import ndtri
 
-from benchmarks.experiments_problems import LEVEL, STAGES
+from models.williams_otto import LEVEL, STAGES
 
 
 def fitted(problem, X, Y):
@@ -35,7 +35,9 @@ def next_run(problem, gp, X, Y):
 
     # In standard deviations of the noise, since BoTorch smooths a limit over a fixed width.
     limits = [
-        lambda y, j=outputs.index(name), sign=sign, bound=bound: sign * (y[..., j] - bound) / problem.case.noise
+        lambda y, j=outputs.index(name), sign=sign, bound=bound: (
+            sign * (y[..., j] - bound) / problem.case.noise
+        )
         for name, (sign, bound) in problem.limits.items()
     ]
     options = {"sampler": SobolQMCNormalSampler(torch.Size([128])), "constraints": limits, "eta": 0.1}

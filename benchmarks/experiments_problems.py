@@ -10,11 +10,8 @@ import pyomo.environ as pyo
 from scipy.optimize import minimize
 
 import bhmopt as bo
-from benchmarks.panel_problems import LIMITS, PANEL, Case, williams_otto_profit
-
-FIRST_RUNS, LEVEL = 4, 0.95
-#: The numbers of further runs after which a campaign's decision is scored.
-STAGES = (2, 4, 8)
+from benchmarks.panel_problems import PANEL, Case
+from models.williams_otto import FIRST_RUNS, LEVEL, LIMITS, williams_otto_profit
 
 
 @dataclass(frozen=True)

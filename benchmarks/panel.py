@@ -11,7 +11,8 @@ import pandas as pd
 import scipy.stats as st
 from tqdm.auto import tqdm
 
-from benchmarks.panel_problems import HELD_OUT, LIMITS, PANEL, williams_otto_profit
+from benchmarks.panel_problems import HELD_OUT, PANEL
+from models.williams_otto import LIMITS, williams_otto_profit
 
 #: How many data sets in a corner each row count gets. Half as many fill the whole range.
 FULL, SHORT = {5: 24, 20: 12, 60: 8, 300: 4}, {5: 12, 20: 4, 60: 4}

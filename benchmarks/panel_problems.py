@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 import scipy.stats as st
-from scipy.optimize import elementwise
 from scipy.special import ellipk
 
 import bhmopt as bo
+from models import williams_otto
 
 #: The share of each input's range that data in a corner span.
 CORNER = 0.4
@@ -73,57 +73,6 @@ def _equations(build, inputs, parameters, outputs):
     return bo.EquationModel(build, inputs=paths[0], parameters=paths[1], outputs=paths[2])
 
 
-#: The Williams–Otto reactor: the feed of A in kg/s, the hold-up in kg, and limits on two mass fractions.
-FEED_A, HOLD_UP, LIMITS = 1.8275, 2105.2, {"A": 0.12, "G": 0.08}
-
-
-def williams_otto_profit(FB, P, E):
-    return (FEED_A + FB) * (1043.38 * P + 20.92 * E) - 79.23 * FEED_A - 118.34 * FB
-
-
-def three_reactions(FB, T):
-    """A + B → C, B + C → P + E, C + P → G. Given B, the other balances have closed forms."""
-
-    def fractions(B, FB, kelvin):
-        flow = FEED_A + FB
-        k1 = HOLD_UP * 1.6599e6 * np.exp(-6666.7 / kelvin)
-        k2 = HOLD_UP * 7.2117e8 * np.exp(-8333.3 / kelvin)
-        k3 = HOLD_UP * 2.6745e12 * np.exp(-11111 / kelvin)
-        A = FEED_A / (flow + k1 * B)
-        first, removal = k1 * A * B, flow + 2 * k2 * B
-        square, linear = k3 * (removal / 2 + k2 * B), removal * flow - first * k3
-        C = (np.sqrt(linear**2 + 8 * square * first * flow) - linear) / (2 * square)
-        second = k2 * B * C
-        P = second / (flow + k3 * C / 2)
-        left = FB - flow * B - first - second
-        return left, {"A": A, "P": P, "E": 2 * second / flow, "G": 1.5 * k3 * C * P / flow}
-
-    given = FB, T + 273.15
-    B = elementwise.find_root(lambda *at: fractions(*at)[0], (0.0, 1.0), args=given).x
-    return fractions(B, *given)[1]
-
-
-def two_reactions():
-    """A + 2B → P + E, A + B + P → G."""
-    m = pyo.ConcreteModel()
-    for name, value in {"FB": 5, "T": 85, "a1": -3, "e1": 17, "a2": -4, "e2": 29}.items():
-        setattr(m, name, pyo.Param(initialize=value, mutable=True))
-    for name, value in {"A": 0.1, "B": 0.4, "P": 0.1, "E": 0.3, "G": 0.1}.items():
-        setattr(m, name, pyo.Var(initialize=value, bounds=(0, 1)))
-    cold = 383.15 / (m.T + 273.15) - 1
-    first = HOLD_UP * pyo.exp(m.a1 - m.e1 * cold) * m.A * m.B**2
-    second = HOLD_UP * pyo.exp(m.a2 - m.e2 * cold) * m.A * m.B * m.P
-    gains = {
-        "A": FEED_A - first - second,
-        "B": m.FB - 2 * first - second,
-        "P": first - second,
-        "E": 2 * first,
-        "G": 3 * second,
-    }
-    m.balance = pyo.Constraint(list(gains), rule=lambda m, i: gains[i] == (FEED_A + m.FB) * m.component(i))
-    return m
-
-
 def range_with_drag(v0, psi):
     terminal, angle = math.sqrt(980), np.radians(psi)
     rising = v0 * np.sin(angle) / terminal
@@ -148,13 +97,13 @@ def inhibition(s, i, v, km, ki):
 
 PANEL = {
     "Williams-Otto": Case(
-        two_reactions,
-        {"a1": st.norm(-3, 1), "e1": st.norm(17, 5), "a2": st.norm(-4, 1), "e2": st.norm(29, 8)},
-        {"FB": (4, 7), "T": (70, 100)},
-        three_reactions,
-        5e-4,
+        williams_otto.two_reactions,
+        williams_otto.PRIORS,
+        williams_otto.BOUNDS,
+        williams_otto.three_reactions,
+        williams_otto.NOISE_SD,
         noise_is_known=True,
-        corner={"FB": (5.5, 7), "T": (74, 86)},
+        corner=williams_otto.CORNER,
         solved_for="APEG",
     ),
     "ballistics": Case(
