@@ -1,7 +1,8 @@
-"""Bayesian optimisation with BoTorch's constrained qLogNEI, which knows the profit's formula and no physics."""
+"""BoTorch's constrained qLogNEI, which knows the profit's formula and no physics."""
 
 import time
 import warnings
+from functools import partial
 
 import pandas as pd
 import torch
@@ -34,12 +35,10 @@ def next_run(problem, gp, X, Y):
         return problem.profit(**dict(named)) + 0 * samples[..., 0]
 
     # In standard deviations of the noise, since BoTorch smooths a limit over a fixed width.
-    limits = [
-        lambda y, j=outputs.index(name), sign=sign, bound=bound: (
-            sign * (y[..., j] - bound) / problem.case.noise
-        )
-        for name, (sign, bound) in problem.limits.items()
-    ]
+    def excess(name, sign, bound, y):
+        return sign * (y[..., outputs.index(name)] - bound) / problem.case.noise
+
+    limits = [partial(excess, name, *limit) for name, limit in problem.limits.items()]
     options = {"sampler": SobolQMCNormalSampler(torch.Size([128])), "constraints": limits, "eta": 0.1}
     if problem.keeps_limits(Y).any():
         baseline, objective = torch.tensor(X.to_numpy()), GenericMCObjective(profit)
