@@ -207,7 +207,7 @@ def tank_cost(h1, h2, h3):
     return (h2 - 2) ** 2 + (h3 - 1.5) ** 2
 
 
-def fatrop(steps=200):
+def fatrop(steps=1000):
     limits = {
         "states": dict.fromkeys(["h1", "h2", "h3"], (0.1, 2.5)),
         "inputs": dict.fromkeys(["q1", "q2"], (0, 1.2)),
@@ -232,8 +232,17 @@ def fatrop(steps=200):
                 system.advance(np.r_[state, inputs][None])[0],
             )
         own, other = np.median(times, axis=0)
-        rows.append([name, own, other, other / own, float(gap)])
-    print_table(["Median step, CPU ms", "bhmopt", "Fatrop", "ratio", "largest input gap"], rows)
+        mean, other_mean = np.mean(times[1:], axis=0)
+        rows.append([name, own, other, other / own, other_mean / mean, times[0][0], float(gap)])
+    header = [
+        "bhmopt",
+        "Fatrop",
+        "ratio",
+        "ratio of the later steps' means",
+        "first step",
+        "largest input gap",
+    ]
+    print_table(["Median step, CPU ms", *header], rows)
 
 
 def hybrid(rows=40, steps=40):

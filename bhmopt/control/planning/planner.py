@@ -22,8 +22,11 @@ from bhmopt.errors import SolveError
 
 #: The default price of a move across an input's whole range, as a share of what it can do to the cost.
 _MOVE_SHARE = 3e-3
-# The scales are measured again after this many steps, or once the cost or the state has moved this much.
-_SURVEY_STEPS, _SURVEY_COST_RATIO, _SURVEY_JUMP = 100, 4.0, 3.0
+# The scales are measured again at once if the cost or the state has moved this much.
+_SURVEY_COST_RATIO, _SURVEY_JUMP = 4.0, 3.0
+# That costs as much as hundreds of steps. So after this many, it is done only if a state has drifted by this
+# share of its scale, or a parameter has changed.
+_SURVEY_STEPS, _SURVEY_DRIFT = 100, 0.25
 # A state that is in no cost or constraint, and far from its limits, may be integrated this much more loosely.
 _LOOSEST = 100.0
 _NO_RATE_LIMIT = 1e6  # times an input's scale, for a first move from an unknown input
@@ -32,8 +35,9 @@ _NO_RATE_LIMIT = 1e6  # times an input's scale, for a first move from an unknown
 class Planner:
     """`move_penalty` has an entry for each input, which is NaN where the default is wanted."""
 
-    #: The scales in use, the size of the cost when they were found, and the steps since.
+    #: The scales in use, the root and the size of the cost when they were found, and the steps since.
     scales: Survey
+    _surveyed_root: np.ndarray
     _surveyed_cost: float
     _survey_age: int
 
@@ -106,7 +110,7 @@ class Planner:
         """Carry on from another planner's `plan` and `scales`."""
         schedule = plan.values[self.tree.paths()[0], self.block.system.input_columns.stop :]
         with self._users_model():
-            self._adopt(scales, plan.values, abs(plan.cost))
+            self._adopt(scales, plan.values, plan.values[0], abs(plan.cost))
             self._set_stages(schedule, plan.past)
             self._start_from(plan.values)
 
@@ -142,7 +146,7 @@ class Planner:
         self._refine(np.vstack([situation.past, scales.best]), scales.states)
         guess = scales.best[self.tree.stage]
         cost = self.goals.expected_cost(guess, self.block.probabilities.read(), self.tree.decisions)
-        self._adopt(scales, trials, abs(cost))
+        self._adopt(scales, trials, guess[0], abs(cost))
         self._set_stages(situation.parameters, situation.past)
         self._start_from(guess)
         return guess
@@ -197,9 +201,13 @@ class Planner:
         ratio = (cost + scales.cost) / self._surveyed_cost
         self._survey_age += 1
         steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and not leapt
+        if steady and self._survey_age >= _SURVEY_STEPS and not scales.steep:
+            drift = np.abs(guess[0] - self._surveyed_root)
+            if (drift[:size] < _SURVEY_DRIFT * scales.states).all() and not drift[first:].any():
+                self._survey_age = 0
         if not steady or self._survey_age >= _SURVEY_STEPS:
             path = self.tree.paths()[last.probabilities[self.tree.decisions :].argmax()]
-            self._adopt(*survey(situation, guess[path, block.system.input_columns]), cost)
+            self._adopt(*survey(situation, guess[path, block.system.input_columns]), guess[0], cost)
             if self.scales.cost > scales.cost / _SURVEY_COST_RATIO:
                 self._survey_age = 0
         return guess
@@ -208,8 +216,8 @@ class Planner:
         """Whether a state or input in `columns` has changed by so much that its scale is in doubt."""
         return not all(map(lt, map(abs, change[columns].tolist()), self._leaps[columns]))
 
-    def _adopt(self, scales: Survey, trials: np.ndarray, cost: float) -> None:
-        self.scales, self._surveyed_cost = scales, cost + scales.cost
+    def _adopt(self, scales: Survey, trials: np.ndarray, root: np.ndarray, cost: float) -> None:
+        self.scales, self._surveyed_root, self._surveyed_cost = scales, root.copy(), cost + scales.cost
         self._leaps = (_SURVEY_JUMP * np.append(scales.states, scales.inputs)).tolist()
         # A steep cost is measured again near each better plan, until its scale stops falling.
         self._survey_age = _SURVEY_STEPS * scales.steep
