@@ -35,11 +35,13 @@ class ScenarioTreeMPC(Report):
     Args:
         system: A `System`, or a `HybridSystem`, which brings its own scenarios and noise.
         mismatch: A predictor, `FixedScenarios`, or None.
-        horizon, robust_horizon: The steps planned, and how many of them branch. Later steps stay on their
-            last branch.
-        stage_cost, terminal_cost: Functions of states, parameters and (for `stage_cost`) inputs, by name.
-            `stage_cost` is summed over stages 0 to horizon − 1.
-        constraints, terminal_constraints: Such functions that return an inequality, or a dict of them.
+        horizon: The number of steps that are planned.
+        robust_horizon: How many of them branch. Later steps stay on their last branch.
+        stage_cost: A function of states, inputs and parameters, by name. It is summed over stages 0 to
+            horizon − 1.
+        terminal_cost: A function of the states and parameters at the end of the horizon.
+        constraints: A function like `stage_cost` that returns an inequality, or a dict of them.
+        terminal_constraints: The same, for the end of the horizon.
         move_penalty: Adds this times Σ(Δu / input range)² to the cost: a number, or a dict by input. By
             default, a small weight that suits the cost.
         parameters: Default values of parameters that only the costs and constraints use.
@@ -56,8 +58,9 @@ class ScenarioTreeMPC(Report):
         noise: False leaves the predictor's noise out of the branches, as the paper does.
         mismatch_bounds: For `"frozen"`, the largest size, or (lower, upper), of each output.
         estimator: `"ekf"`, an extended Kalman filter, or `"mhe"`, a moving horizon that respects the limits.
-        sensor_noise, process_noise: Standard deviations by measurement, and by state for one step. By default
-            they are those that were learned; with nothing learned, readings are exact.
+        sensor_noise: Standard deviations by measurement. By default they are those that were learned; with
+            nothing learned, readings are exact.
+        process_noise: Standard deviations, by state, of what each step adds unforeseen.
         bias_gain: The share of each prediction error that is added to later predictions (0.1).
         offset_free: Whether there is such a bias. By default there is with a predictor, and with stated noise
             once the errors show a lasting disturbance.

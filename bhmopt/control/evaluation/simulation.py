@@ -43,9 +43,9 @@ def simulate(
     """Reset `mpc`, and run it against `plant` from the true state `start`.
 
     `plant(state, inputs)` returns the next true state; keys that the system lacks are its hidden states. It
-    gets the inputs as they are sent, and has any dead time in itself. If
-    it has an argument `rng`, it gets a seeded generator. A key named after a measurement is that sensor's
-    reading, NaN if it was not sampled. `noise` gives the sensors' standard deviations.
+    gets the inputs as they are sent, so any dead time is its own to model. If it has an argument `rng`, it
+    gets a seeded generator. A key named after a measurement is that sensor's reading, NaN if it was not
+    sampled. `noise` gives the sensors' standard deviations.
     `until`, a function of the true state (of its entries by name, or of the whole dict), stops the run early.
     `parameters` is what `mpc.step` takes, or a function that gives that for each step's number.
 

@@ -21,6 +21,7 @@ from bhmopt.solver.translation.graph import pattern, spread, take
 
 _TO_BOUNDARY = 0.995  # the usual fraction of an interior-point method
 _DUAL_SHIFT = 1e-7  # lets the multiplier of an equality be eliminated too
+_MOST_UNROLLED = 100_000  # operations, each of which takes a microsecond to write out
 _ROUNDING = 1e-15  # of the diagonal, so that rounding cannot make the matrix indefinite
 
 
@@ -71,9 +72,11 @@ class NewtonSteps:
         #: (x, iterate, p, data, μ) → the iterate at x, with that one's multipliers moved to s z = μ.
         self.start = self._function([x], [mu], [ca.vcat(self._evaluated(x, s, ca.vertcat(z, y)))])
 
-        kept, (matrix, jacobian, weights) = _stacked("system", self._matrix.upper.nnz(), sizes.jacobian, rows)
+        kept, (factors, jacobian, weights) = _stacked(
+            "system", self._matrix.factor_size, sizes.jacobian, rows
+        )
         here = self._evaluated(x, slacks, duals, jacobian)
-        ahead, length = self._stepped(here, weights, partial(self._matrix.solve, matrix, checked=False), None)
+        ahead, length = self._stepped(here, weights, partial(self._matrix.solve, factors), None)
         #: (x, iterate, p, data, [μ, 0, shift], linear system) → two steps from x, of which the first takes an
         #: earlier system and so needs no new derivatives.
         self.resume = self._function([x], [self._settings, kept], self._newton(ahead, False, length))
@@ -115,14 +118,14 @@ class NewtonSteps:
         of_x, of_g = self._by_entry(weights * self._factors**2)
         hessian = self._functions.hessian(now.x, self._p, 1, now.multipliers[size:, 0])
         diagonal = of_x + self._shift / self._units**2
-        matrix = self._matrix.values(_nonzeros(hessian), diagonal, now.jacobian, of_g)
-        solve = partial(self._matrix.solve, matrix, checked=True)
+        factors = self._matrix.factors(_nonzeros(hessian), diagonal, now.jacobian, of_g)
+        solve = partial(self._matrix.solve, factors)
         new, length = self._stepped(now, weights, solve, self._least if crossing else None)
         (room, gap), z = ca.vertsplit(new.room, [0, count, rows]), new.duals[:count, 0]
         errors = ca.densify(ca.vertcat(new.residual * self._units, gap, room * z, ca.fmin(room, 0)))
         # The largest error ignores a NaN, and the sum does not.
         figures = [ca.norm_inf(errors), ca.fmin(length, length_so_far), ca.dot(new.slacks, z) / max(count, 1)]
-        system = ca.vertcat(matrix, now.jacobian, weights)
+        system = ca.vertcat(factors, now.jacobian, weights)
         return [ca.vcat(new), ca.vertcat(*figures, ca.norm_1(errors)), system]
 
     def _stepped(
@@ -174,18 +177,38 @@ class _NewtonMatrix:
         self._order = np.array((unordered + unordered.T).amd())
         self._inverse = np.argsort(self._order)
         self.upper, self._places = pattern(*np.sort(self._inverse[entries], axis=0), (size, size))
+        self._triangle = (self.upper + self.upper.T).ldl(False)[0] + ca.Sparsity.diag(size)
+        # A small matrix is factorised by code that is written out for its pattern, whose factors can be kept.
+        lengths = np.bincount(self._triangle.row())
+        self._unrolled = _unrolled_ldl(self.upper) if lengths @ lengths <= _MOST_UNROLLED else None
+        self.factor_size = self.upper.nnz() if self._unrolled is None else size + self._triangle.nnz()
 
-    def values(self, hessian: ca.MX, diagonal: ca.MX, jacobian: ca.MX, weights: ca.MX) -> ca.MX:
+    def factors(self, hessian: ca.MX, diagonal: ca.MX, jacobian: ca.MX, weights: ca.MX) -> ca.MX:
+        """What `solve` takes. One of the two raises RuntimeError if the matrix is not positive definite."""
         products = take(jacobian * take(weights, self._rows), self._pairs[0]) * take(jacobian, self._pairs[1])
         total = _summed(ca.vertcat(products, hessian, diagonal), self._places, self.upper.nnz())
-        return total * ca.DM((1 + _ROUNDING * np.equal(*_triplet(self.upper))).tolist())
+        total *= ca.DM((1 + _ROUNDING * np.equal(*_triplet(self.upper))).tolist())
+        if self._unrolled is None:
+            return total
+        pivots, triangle = self._unrolled(total)
+        return ca.vertcat(pivots.attachAssert(ca.mmin(pivots) > 0, "not positive definite"), triangle)
 
-    def solve(self, values: ca.MX, right: ca.MX, *, checked: bool) -> ca.MX:
-        """Cholesky's method checks that the matrix is positive definite. LDLᵀ does not, and is quicker."""
-        matrix, right = ca.sparsity_cast(values, self.upper), take(ca.densify(right), self._order)
-        if checked:
-            return take(ca.solve(matrix, right, "csparsecholesky"), self._inverse)
-        return take(ca.solve(ca.triu2symm(matrix), right, "ldl", {"preordering": False}), self._inverse)
+    def solve(self, factors: ca.MX, right: ca.MX) -> ca.MX:
+        right = take(ca.densify(right), self._order)
+        if self._unrolled is None:
+            return take(
+                ca.solve(ca.sparsity_cast(factors, self.upper), right, "csparsecholesky"), self._inverse
+            )
+        pivots, triangle = ca.vertsplit(factors, [0, len(self._order), self.factor_size])
+        upper = ca.sparsity_cast(triangle, self._triangle)
+        return take(ca.solve(upper, ca.solve(upper.T, right) / pivots), self._inverse)
+
+
+def _unrolled_ldl(upper: ca.Sparsity) -> ca.Function:
+    """From the nonzeros of a symmetric matrix's `upper` triangle to those of D and U in Uᵀ D U."""
+    values = ca.SX.sym("values", upper.nnz())
+    pivots, triangle, _ = ca.ldl(ca.triu2symm(ca.SX(upper, values)), False)
+    return ca.Function("ldl", [values], [pivots, _nonzeros(triangle + ca.SX.eye(upper.size1()))])
 
 
 def _triplet(sparsity: ca.Sparsity) -> np.ndarray:

@@ -192,9 +192,26 @@ def test_parameters_change_along_the_horizon_and_move_with_time():
     assert mpc.step({"x": 0}).inputs["u"] == pytest.approx(1)
 
 
-def test_a_warm_start_does_not_follow_a_minimum_that_became_a_maximum():
+@pytest.fixture(params=["small", "large"])
+def either_factorisation(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr("bhmopt.solver.repeated.newton._MOST_UNROLLED", 0)
+
+
+def test_a_small_change_takes_two_newton_steps_to_a_fresh_controllers_answer(either_factorisation):
+    def new():
+        return tracking(stage_cost=lambda x, u: pyo.exp(x) - 2 * x + u**2, move_penalty=0)
+
+    mpc = new()
+    step = [mpc.step({"x": x}) for x in (0.5, 0.501, 0.502)][-1]
+    assert [attempt.iterations for attempt in step.attempts] == [2]
+    assert step.inputs == pytest.approx(new().step({"x": 0.502}).inputs, abs=1e-7)
+
+
+def test_a_warm_start_does_not_follow_a_minimum_that_became_a_maximum(either_factorisation):
     mpc = tracking(horizon=1, terminal_cost=lambda x, hill: -hill * x**2, parameters={"hill": -1})
-    assert mpc.step({"x": 0}).inputs["u"] == pytest.approx(0, abs=1e-6)
+    for _ in range(2):
+        assert mpc.step({"x": 0}).inputs["u"] == pytest.approx(0, abs=1e-6)
     assert abs(mpc.step({"x": 0.01}, parameters={"hill": 1}).inputs["u"]) == pytest.approx(2)
 
 
