@@ -142,7 +142,10 @@ class GaussianProcess(Updatable):
             else (self.processes[0].kernel, self.processes)
         )
         size = f"{kernel} kernel on {max(len(own.counts) for own in outputs)} distinct rows"
-        return [*super()._report(), size, self.hyperparameters, *suspect_finding(pd.Index(self.suspect_rows))]
+        findings = [*suspect_finding(pd.Index(self.suspect_rows))]
+        if self.residual_model and self.residual_model.edges:
+            findings.append(self.residual_model.edges.finding)
+        return [*super()._report(), size, self.hyperparameters, *findings]
 
 
 def numbers_by_name(

@@ -23,6 +23,8 @@ def findings(hybrid: HybridModel, odd_rows: pd.Index) -> tuple[str, ...]:
             f"The fit keeps row {listing(odd_rows[:10].tolist())}, which is far from the others but "
             "has none beyond it to check it by. If it is a mistake, drop it; if not, measure more there."
         )
+    if model.edges is not None:
+        found.append(model.edges.finding)
     drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE
     for output in np.array(model.outputs)[drifting].tolist():
         found.append(

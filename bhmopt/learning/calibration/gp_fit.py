@@ -60,12 +60,14 @@ def fit_gp(
     )
     check_rows(max(len(own.y) for own in readings.merged()[2]))
     terms = ResidualTerms(kernel, discrepancy=True, runs=runs is not None, alone=True)
-    suspects = screen(readings, readings.y)[0] if robust else np.zeros(readings.y.shape, dtype=bool)
+    suspects = at_edge = np.zeros(readings.y.shape, dtype=bool)
+    if robust:
+        suspects, _, at_edge, _ = screen(readings, readings.y)
     gp, wild = without_wild_values(
         readings,
         suspects,
+        at_edge,
         lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
-        lambda gp, x, run: gp.in_run(run).gaussians(x),
     )
     vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
     vars(gp)["recipe"] = GaussianProcessRecipe.of(readings, arguments)

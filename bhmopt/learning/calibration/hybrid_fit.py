@@ -171,7 +171,10 @@ def calibrate(
                 readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
             )
     x, y, kept = readings.tables.x, readings.tables.y, readings.without(wild)
-    odd = screen(kept, *task.best_fit(wild).linearized(kept))[2] if robust else wild
+    odd = wild
+    if robust:
+        found = screen(kept, *task.best_fit(wild).linearized(kept))
+        odd = found.odd | found.at_edge
     vars(hybrid)["record"] = CalibrationRecord(
         x,
         y,
@@ -234,15 +237,18 @@ class _Task:
 
     def joint_model(self, robust: bool) -> tuple[HybridModel, np.ndarray]:
         """The model, and which readings it found wild."""
-        readings, suspects = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
-        if robust:
-            # Gross values would drag least squares so far that its residuals meant nothing.
-            gross = screen(readings, readings.y, strictness=GROSS)[0]
-            residuals, slopes = self.best_fit(gross).linearized(readings)
-            suspects = screen(readings, residuals, slopes)[0] | (gross & ~np.isfinite(residuals))
-        return without_wild_values(
-            readings, suspects, self._without, lambda hybrid, x, run: hybrid.in_run(run).gaussians(x)
-        )
+        readings, none = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
+        if not robust:
+            return self._without(none), none
+        # Gross values would drag least squares so far that its residuals meant nothing.
+        gross = screen(readings, readings.y, strictness=GROSS).suspects
+        residuals, slopes = self.best_fit(gross).linearized(readings)
+        found = screen(readings, residuals, slopes)
+        suspects = found.suspects | (gross & ~np.isfinite(residuals))
+        if self.by_inputs:
+            # Wider intervals for one output would break the balances, so a value at an edge is believed.
+            suspects &= ~found.at_edge
+        return without_wild_values(readings, suspects, found.at_edge, self._without)
 
     def _without(self, left_out: np.ndarray) -> HybridModel:
         readings, fit, rng = (

@@ -5,7 +5,7 @@ A quick smoother names suspects. The model is fitted without them, and any that 
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -13,10 +13,11 @@ from scipy.special import ndtri, stdtr, stdtrit
 
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.neighbours import neighbourhoods
-from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import correlation
+from bhmopt.predictors.residuals.edges import EdgeReadings
+from bhmopt.predictors.residuals.runs import WithRuns
 
-Model = TypeVar("Model")
+Model = TypeVar("Model", bound=WithRuns)
 
 #: The chance that clean data give a suspect, and that the model then confirms one.
 _SUSPECTED, _CONFIRMED = 0.02, 0.01
@@ -32,64 +33,75 @@ _NEIGHBOURS, _ABOVE_NEIGHBOURS = 6, 3.0
 _BLOCK, _LENGTHS, _RATIOS = 100, (0.2, 0.6, 2.0), np.logspace(-7, 2, 19)
 # In more inputs than this nearly every row is in a corner, so only the ends of each input count as edges.
 _MOST_CORNERED = 3
+# A row further beyond the others than this share of the inputs' range shows a new region, and is believed.
+_NEAR_THE_EDGE = 0.15
+# In standard deviations. Chance has a neighbour lean this far one time in forty, and a rise starts there.
+_LEANING = 2.0
 # A slipped decimal is a power of ten to within 50%, and no physics is off by a hundred ranges of the others.
 _SLIP_TOLERANCE, _ABSURD = 0.18, 100
 _MEDIAN_SCORE = ndtri(0.75)
 
 
+class Screening(NamedTuple):
+    """Each is (rows, outputs)."""
+
+    suspects: np.ndarray
+    #: How far each value lies from the smoother.
+    noise: np.ndarray
+    #: The suspects that have no row beyond them.
+    at_edge: np.ndarray
+    #: Values that stand out but are no suspects, since nothing can check them or a neighbour bears them out.
+    odd: np.ndarray
+
+
 def screen(
     readings: Readings, values: np.ndarray, slopes: np.ndarray | None = None, *, strictness: float = 1.0
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which of `values` (rows, outputs) are suspects, how far each lies from the smoother, and which are
-    odd but get the benefit of the doubt.
-
-    The smoother is free to add any multiple of `slopes` (rows, outputs, parameters).
-    """
-    suspects, noise = np.zeros(values.shape, dtype=bool), np.zeros(values.shape)
-    odd, u = suspects.copy(), (readings.x - readings.x[0]) / (np.ptp(readings.x, axis=0) + 1e-300)
+) -> Screening:
+    """Judge `values` by a smoother that may add any multiple of `slopes` (rows, outputs, parameters)."""
+    suspects, at_edge, odd = np.zeros((3, *values.shape), dtype=bool)
+    noise, u = np.zeros(values.shape), (readings.x - readings.x[0]) / (np.ptp(readings.x, axis=0) + 1e-300)
     for j, typical in enumerate(readings.known):
         seen = np.flatnonzero(np.isfinite(values[:, j]))
         # Copies of a row count once, and the order of the rows not at all.
         keys = np.column_stack([u, readings.runs, readings.y[:, j]])[seen]
         _, first, copies = np.unique(keys, True, True, axis=0)
-        rows, found = seen[first], np.zeros((2, len(first)))
+        rows, found = seen[first], np.zeros((3, len(first)))
         variances = (readings.noise_sd[rows, j] / typical) ** 2 if typical else np.ones(len(rows))
         basis = np.column_stack([np.ones(len(rows)), *([] if slopes is None else [slopes[rows, j]])])
-        for block in (
-            neighbourhoods(u[rows], readings.runs[rows], math.ceil(len(rows) / _BLOCK))
-            if len(rows) > 3
-            else ()
-        ):
+        runs = readings.runs[rows]
+        for block in neighbourhoods(u[rows], runs, math.ceil(len(rows) / _BLOCK)) if len(rows) > 3 else ():
             own = rows[block]
-            smoother = _Smoother(u[own], readings.runs[own], values[own, j], variances[block], basis[block])
+            smoother = _Smoother(u[own], runs[block], values[own, j], variances[block], basis[block])
             found[:, block] = smoother.screen(readings.y[own, j], len(rows), strictness)
-        flagged = found[0] > 0
+        flagged, errors, scores = found[0] > 0, found[1], found[2]
+        spared, outermost = np.zeros((2, len(rows)), dtype=bool)
         for row in np.flatnonzero(flagged).tolist():
-            # With nothing beyond it or beside it, an odd row may be the onset of a runaway, or a bad batch.
-            if _unchecked(row, u[rows], readings.runs[rows], ~flagged):
-                found[0, row] = _is_a_slip(
-                    readings.y[rows, j], row, found[1, row], ~flagged, readings.signature.logarithmic[j]
-                )
-        suspects[seen, j], noise[seen, j] = found[:, copies.ravel()]
-        odd[seen, j] = flagged[copies.ravel()]
-    return suspects, noise, odd & ~suspects
+            if _is_a_slip(readings.y[rows, j], row, errors[row], ~flagged, readings.signature.logarithmic[j]):
+                continue
+            # A whole run that differs is a bad batch, and a row well beyond the others is news.
+            overshoot = _overshoot(u[rows[row]], u[rows[~flagged]])
+            spared[row] = flagged[runs == runs[row]].mean() >= 0.5 or overshoot > _NEAR_THE_EDGE
+            if overshoot > 1e-9:
+                outermost[row] = True
+                spared[row] |= _is_borne_out(row, u[rows], runs, scores)
+        own = copies.ravel()
+        suspects[seen, j], odd[seen, j] = (flagged & ~spared)[own], spared[own]
+        noise[seen, j], at_edge[seen, j] = errors[own], (outermost & ~spared)[own]
+    return Screening(suspects, noise, at_edge, odd)
 
 
 def without_wild_values(
-    readings: Readings,
-    suspects: np.ndarray,
-    fit: Callable[[np.ndarray], Model],
-    predict: Callable[[Model, np.ndarray, int], Gaussians],
+    readings: Readings, suspects: np.ndarray, at_edge: np.ndarray, fit: Callable[[np.ndarray], Model]
 ) -> tuple[Model, np.ndarray]:
     """The model that `fit` gives without the wild ones among `suspects`, and which those are.
 
-    `predict(model, x, run)` gives its members' Gaussians at the inputs `x` of a run.
+    A wild value `at_edge` may be the onset of a runaway, so the model's intervals there still reach it.
     """
-    model, wild = fit(suspects), suspects.copy()
+    model, wild, errors = fit(suspects), suspects.copy(), np.zeros(suspects.shape)
     kept = np.sum(~np.isnan(readings.y) & ~suspects, axis=0)
     for run in np.unique(readings.runs[suspects.any(axis=1)]):
         rows = np.flatnonzero(suspects.any(axis=1) & (readings.runs == run))
-        gaussians = predict(model, readings.tables.x.to_numpy()[rows], run)
+        gaussians = model.in_run(run).gaussians(readings.tables.x.to_numpy()[rows])
         own, noise = (
             np.diagonal(part, axis1=2, axis2=3)
             for part in (gaussians.model_covariance, gaussians.noise_covariance)
@@ -99,17 +111,30 @@ def without_wild_values(
         # Student's tails stand for the hyperparameters that a few sets cannot show.
         below = stdtr(kept, scores).mean(axis=0)
         wild[rows] &= np.minimum(below, 1 - below) < _CONFIRMED / (2 * kept)
-    return (model if (wild == suspects).all() else fit(wild)), wild
+        errors[rows] = readings.y[rows] - gaussians.mean.mean(axis=0)
+    model = model if (wild == suspects).all() else fit(wild)
+    residuals, unconfirmed = model.residual_model, wild & at_edge & np.isfinite(errors)
+    if unconfirmed.any() and residuals is not None and residuals.kernel is not None:
+        sizes = np.where(unconfirmed, np.minimum(np.abs(errors), np.sqrt(residuals.variance_limits)), 0)
+        edges = EdgeReadings.of(readings.x, ~np.isnan(readings.y) & ~wild, sizes, readings.tables.y.index)
+        vars(model)["residual_model"] = residuals.with_changes(edges=edges)
+    return model, wild
 
 
-def _unchecked(row: int, u: np.ndarray, runs: np.ndarray, kept: np.ndarray) -> bool:
-    """Whether the row lies beyond all `kept` ones, or most of its run is suspect too."""
-    outwards = u[row] - u[kept].mean(axis=0)
+def _overshoot(point: np.ndarray, others: np.ndarray) -> float:
+    """How far the `point` lies beyond all `others`, along an input or straight outwards."""
+    outwards = point - others.mean(axis=0)
     directions = np.diag(np.sign(outwards))
     if len(outwards) <= _MOST_CORNERED:
-        directions = np.vstack([directions, outwards])
-    beyond = (u[row] @ directions.T > (u[kept] @ directions.T).max(axis=0) + 1e-9).any()
-    return bool(beyond or kept[runs == runs[row]].mean() <= 0.5)
+        directions = np.vstack([directions, outwards / (np.linalg.norm(outwards) + 1e-300)])
+    return float(np.max(point @ directions.T - (others @ directions.T).max(axis=0)))
+
+
+def _is_borne_out(row: int, u: np.ndarray, runs: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether the nearest row departs from the rest in the same direction."""
+    distances = np.sum((u - u[row]) ** 2, axis=1) + (runs != runs[row])
+    distances[row] = np.inf
+    return bool(scores[distances.argmin()] * np.sign(scores[row]) > _LEANING)
 
 
 def _is_a_slip(y: np.ndarray, row: int, error: float, kept: np.ndarray, logarithmic: bool) -> bool:
@@ -139,7 +164,8 @@ class _Smoother:
         # A variance this large leaves the multiples of the basis free.
         self.trend = 1e3 * len(u) * directions @ directions.T
 
-    def screen(self, y: np.ndarray, total: int, strictness: float) -> tuple[np.ndarray, np.ndarray]:
+    def screen(self, y: np.ndarray, total: int, strictness: float) -> tuple[np.ndarray, ...]:
+        """The suspects, each value's distance from the smoother, and its standard score if left out."""
         suspects = np.zeros(len(y), dtype=bool)
         covariance, ratio = self._fitted(~suspects)
         # Gross values hide lesser ones, until the smoother is fitted without them.
@@ -150,12 +176,22 @@ class _Smoother:
             if (before == suspects).all():
                 break
             covariance, ratio = self._fitted(~suspects)
-        noise, kept = np.zeros(len(y)), np.ix_(~suspects, ~suspects)
-        noise[~suspects] = ratio * np.linalg.solve(covariance[kept], self.values[~suspects])
-        noise[suspects] = (
-            self.values[suspects] - covariance[suspects][:, ~suspects] @ noise[~suspects] / ratio
-        )
-        return suspects, noise * self.sd
+        errors, sds = self._left_out(covariance, suspects)
+        scores = errors / sds
+        # A kept row pulls the smoother towards itself.
+        noise = np.where(suspects, errors, ratio * scores / sds)
+        return suspects, noise * self.sd, scores / np.sqrt(np.mean(scores[~suspects] ** 2) + 1e-300)
+
+    def _left_out(self, covariance: np.ndarray, suspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's error when the other rows that are no `suspects` predict it, and its sd."""
+        kept, (errors, variances) = ~suspects, np.zeros((2, len(suspects)))
+        precision, across = np.linalg.inv(covariance[np.ix_(kept, kept)]), covariance[kept][:, suspects]
+        variances[kept] = 1 / np.diag(precision)
+        errors[kept] = precision @ self.values[kept] * variances[kept]
+        weights = np.linalg.solve(covariance[np.ix_(kept, kept)], across)
+        errors[suspects] = self.values[suspects] - self.values[kept] @ weights
+        variances[suspects] = np.diag(covariance)[suspects] - np.sum(weights * across, axis=0)
+        return errors, np.sqrt(np.abs(variances))
 
     def _fitted(self, kept: np.ndarray) -> tuple[np.ndarray, float]:
         """The covariance of all rows, and its noise, that make the `kept` ones likeliest."""
@@ -193,14 +229,8 @@ class _Smoother:
         if not suspects.any():
             return suspects
         # Judge each again, now that the others are out of the way.
-        kept, precision = ~suspects, np.zeros(covariance.shape)
-        precision[np.ix_(kept, kept)] = np.linalg.inv(covariance[np.ix_(kept, kept)])
-        weights = np.linalg.solve(covariance[np.ix_(kept, kept)], covariance[kept][:, suspects])
-        errors, scores = np.zeros((2, len(y)))
-        errors[suspects] = np.abs(self.values[suspects] - self.values[kept] @ weights)
-        variances = np.diag(covariance)[suspects] - np.sum(weights * covariance[kept][:, suspects], axis=0)
-        scores[kept], scores[suspects] = left_out_scores(), errors[suspects] / np.sqrt(np.abs(variances))
-        errors *= self.sd
+        kept, (errors, sds) = ~suspects, np.abs(self._left_out(covariance, suspects))
+        scores, errors = errors / sds, errors * self.sd
         suspects &= (scores > limit(scores[kept])) & (
             errors > _NEGLIGIBLE * np.ptp(np.quantile(y, [0.25, 0.75]))
         )
@@ -215,6 +245,9 @@ class _Smoother:
         nearest = others[np.argsort((self.r2[row] + ~self.same[row])[others])[:_NEIGHBOURS]]
         values = self.values * self.sd
         agreeing = np.sum(np.abs(values[nearest[:4]] - values[row]) < error / 2)
+        # On a smooth slope some neighbours agree by chance. At a step, one of them is hard to predict too.
+        if np.all(scores[nearest[:4]] < _ABOVE_NEIGHBOURS * np.median(scores) / _MEDIAN_SCORE):
+            agreeing = 0
         return (
             len(nearest) > 0
             and agreeing < 2

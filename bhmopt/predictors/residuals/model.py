@@ -16,6 +16,7 @@ from bhmopt.predictors.gaussians import Gaussians, mixture_moments
 from bhmopt.predictors.kernels import correlation, correlations_between
 from bhmopt.predictors.process import MAX_RANK, batches, check_terms, stacked
 from bhmopt.predictors.residuals.covariance import JITTER, Hyperparameters, OutputRows
+from bhmopt.predictors.residuals.edges import EdgeReadings
 from bhmopt.predictors.residuals.whitening import (
     Whitening,
     by_set,
@@ -38,7 +39,7 @@ _CANDIDATE_ROWS = 3 * MAX_RANK
 @stored(
     "ResidualModel",
     "kernel outputs centre spans hyperparameters rows residuals sets noise_correlation conditions_jointly "
-    "reference variance_limits supports run",
+    "reference variance_limits supports run edges",
 )
 @dataclass(frozen=True, eq=False)
 class ResidualModel:
@@ -77,6 +78,8 @@ class ResidualModel:
     supports: tuple[np.ndarray | None, ...]
     #: The run that predictions continue; None for a new one.
     run: int | None = None
+    #: Readings that were left out although no row beyond them could show that they are wrong.
+    edges: EdgeReadings | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The factors are far larger than the data they come from.
@@ -148,6 +151,9 @@ class ResidualModel:
             ]
             offset, covariance = (np.concatenate(pieces, axis=1) for pieces in zip(*parts, strict=True))
             mean, covariance = base + offset, covariance[position] if len(used) > 1 else covariance
+        if self.edges is not None:
+            variances = self.edges.covariance(x[:, None], len(self.rows), xp)[..., 0]
+            covariance = covariance + variances * np.eye(len(self.rows))
         mean = xp.named("hybrid_mean", mean)
         gaussians = Gaussians(mean, covariance, self._noise(mean, sets[chosen], xp))
         return gaussians if self.sets is not None else _as_one(gaussians, xp)
@@ -191,6 +197,8 @@ class ResidualModel:
                 own if self.sets is not None else xp.sum(own + products(gaps), axis=0)[None] / len(used)
             )
         covariance = np.stack(parts, axis=2)
+        if self.edges is not None:
+            covariance = covariance + self.edges.covariance(x, len(self.rows), xp)
         return covariance if len(covariance) == 1 else covariance[position]
 
     def with_low_rank(self, probes: np.ndarray) -> "ResidualModel":

@@ -154,13 +154,45 @@ def test_a_real_feature_is_not_taken_for_wild_values(feature):
     assert not hybrid.record.wild.any()
 
 
-def test_an_odd_last_row_is_named_whether_or_not_it_is_kept():
-    dropout, high = (
-        bo.calibrate(uptake, SWEEP, CLEAN.mask(SWEEP.set_axis(["y"], axis=1) == 4, y), **UPTAKE)
-        for y in (0, 4)
-    )
-    assert list(dropout.report().suspect_rows) == [129]
-    assert "keeps row 129" in str(high)
+def hybrid_of(X, Y):
+    return bo.calibrate(uptake, X, Y, **UPTAKE)
+
+
+@pytest.mark.parametrize("fit", [hybrid_of, bo.fit_gp])
+def test_a_wild_last_row_leaves_the_mean_alone_and_widens_the_interval_from_there_on(fit, tmp_path):
+    model, clean = fit(SWEEP, CLEAN.mask(SWEEP.set_axis(["y"], axis=1) == 4, 4)), fit(SWEEP[:-1], CLEAN[:-1])
+    at = {"x": [2, 3.6, 4, 4.5]}
+    found, expected = model.predict(at, noise=False), clean.predict(at, noise=False)
+    np.testing.assert_allclose(found.mean[:3], expected.mean[:3], atol=0.03)
+    np.testing.assert_allclose(found.std[:2], expected.std[:2], rtol=0.3)
+    assert (found.quantile(0.95)["y"][2:] > 4).all()
+    assert "Row 129 has none beyond it" in str(model)
+    together = model.response_covariance(np.array([[[4.4], [4.5]]])).mean(axis=0)[0, 0]
+    np.testing.assert_allclose(together, found.std["y"][3] ** 2, rtol=0.05)
+    assert_same_in_pyomo_and_in_a_file(model, [3.95], tmp_path)
+
+
+def test_an_odd_row_is_believed_if_it_is_repeated_or_well_beyond_the_others():
+    for X in ({"x": [4.1, 4.1]}, {"x": [4.8]}):
+        hybrid = hybrid_of(SWEEP, CLEAN).update(X, {"y": [5.0, 5.05][: len(X["x"])]})
+        assert not hybrid.record.wild.any()
+    assert "keeps row" in str(hybrid)
+
+
+@pytest.mark.parametrize("fit", [hybrid_of, bo.fit_gp])
+def test_an_update_shrugs_off_a_wild_row(fit):
+    model = fit(SWEEP, CLEAN)
+    for value in (-999, 20.0, 2.6):
+        updated = model.update({"x": [2.0]}, {"y": [value]})
+        np.testing.assert_allclose(updated.predict(SWEEP).mean, model.predict(SWEEP).mean, atol=0.03)
+        assert "holds a value far from all the others" in str(updated)
+
+
+def test_a_wild_value_on_a_slope_is_not_borne_out_by_rows_further_up():
+    X = pd.DataFrame(np.random.default_rng(0).uniform(size=(40, 2)), columns=["s", "t"])
+    y = 3 * X["s"] + np.sin(2 * X["t"]) + np.random.default_rng(1).normal(0, 0.02, 40)
+    for row in ((X - 0.5) ** 2).sum(axis=1).nsmallest(4).index:
+        assert bo.fit_gp(X, {"y": y.mask(y.index == row, y + 0.3)}).suspect_rows == [row]
 
 
 def test_the_onset_of_a_rise_is_not_taken_for_noise():
