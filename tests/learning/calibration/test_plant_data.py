@@ -176,7 +176,7 @@ def test_an_odd_row_is_believed_if_it_is_repeated_or_well_beyond_the_others():
     for X in ({"x": [4.1, 4.1]}, {"x": [4.8]}):
         hybrid = hybrid_of(SWEEP, CLEAN).update(X, {"y": [5.0, 5.05][: len(X["x"])]})
         assert not hybrid.record.wild.any()
-    assert "keeps row" in str(hybrid)
+        assert hybrid.predict(X).quantile(0.95)["y"].min() > 4.5
 
 
 @pytest.mark.parametrize("fit", [hybrid_of, bo.fit_gp])
