@@ -10,7 +10,6 @@ from scipy.special import erf
 from bhmopt.errors import ModelError
 from bhmopt.predictors.base import PartlyGiven, Predictor
 from bhmopt.predictors.networks.network import Network
-from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.runs import WithRuns
 
 #: Members that give means and variances, and the few that give the correlation between two inputs.
@@ -214,25 +213,11 @@ def require_learnable(predictor: Predictor) -> None:
         )
 
 
-class _AverageRun(ResidualModel):
-    def _run_weights(self, j: int) -> tuple[np.ndarray, float]:
-        return super()._run_weights(j)[0], 2 / self.rows[j].run_count
-
-
 def _without_run_effects(predictor: Predictor) -> Predictor:
     """What a new run shares with any other. An experiment in a run of its own teaches nothing else."""
     if isinstance(predictor, Network) and predictor.run_variance is not None:
         return replace(predictor, run_variance=None)
-    if not isinstance(predictor, WithRuns) or not predictor.run_labels or predictor.run is not None:
-        return predictor
-    twin = predictor.with_units(predictor.signature.units)
-    if (model := predictor.residual_model) is not None:
-        average = _AverageRun(*(getattr(model, field.name) for field in fields(model)))
-        vars(average).update(whitening=model.whitening)
-        vars(twin).update(residual_model=average)
-    if (variation := getattr(predictor, "variation", None)) is not None:
-        vars(twin).update(variation=replace(variation, run_shifts=0 * variation.run_shifts))
-    return twin
+    return predictor.average_run() if isinstance(predictor, WithRuns) else predictor
 
 
 def _diagonal(matrices: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from bhmopt.predictors.residuals.whitening import (
 )
 from bhmopt.storage import stored
 
+AVERAGE_RUN = -1
 # The root mean square change in standard deviations that a lower rank may bring.
 _RANK_TOLERANCE = 0.015
 # Each rank that is tried has 1.5 times the terms of the one before.
@@ -76,7 +77,7 @@ class ResidualModel:
     variance_limits: np.ndarray
     #: For each output, None or the (sets, rank) rows whose k alone enters the covariance: `with_low_rank`.
     supports: tuple[np.ndarray | None, ...]
-    #: The run that predictions continue; None for a new one.
+    #: The run that predictions continue; None for a new one, and `AVERAGE_RUN` for what new ones share.
     run: int | None = None
     #: Readings that were left out although no row beyond them could show that they are wrong.
     edges: EdgeReadings | None = None
@@ -297,8 +298,8 @@ class ResidualModel:
     def _run_weights(self, j: int) -> tuple[np.ndarray, float]:
         """How much of the runs' own covariance the predicted run shares with each row, and has itself."""
         rows = self.rows[j]
-        if self.run is None:
-            return np.full(len(rows.u), 1 / rows.run_count), 1 + 2 / rows.run_count
+        if self.run in (None, AVERAGE_RUN):
+            return np.full(len(rows.u), 1 / rows.run_count), (self.run is None) + 2 / rows.run_count
         return 1.0 * (rows.runs == self.run), 1.0
 
     def _noise(self, mean: np.ndarray, sets: np.ndarray, xp: Algebra) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Predictors that tell a new run from one in their data."""
 
 import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from bhmopt.errors import DataError, ModelError
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
-from bhmopt.predictors.residuals.model import ResidualModel
+from bhmopt.predictors.residuals.model import AVERAGE_RUN, ResidualModel
 from bhmopt.tables import label_text, listing
 
 
@@ -44,4 +45,14 @@ class WithRuns(Predictor):
         vars(twin).update(
             run=int(run), residual_model=self.residual_model and self.residual_model.continuing(int(run))
         )
+        return twin
+
+    def average_run(self) -> Self:
+        """This model for what all new runs share, without the scatter of one about it."""
+        if not self.run_labels or self.run is not None:
+            return self
+        twin, model = copy.copy(self), self.residual_model
+        vars(twin).update(residual_model=model and model.with_changes(run=AVERAGE_RUN))
+        if (variation := getattr(self, "variation", None)) is not None:
+            vars(twin).update(variation=replace(variation, run_shifts=0 * variation.run_shifts))
         return twin
