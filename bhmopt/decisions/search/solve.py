@@ -147,7 +147,11 @@ def _default_solver(program: StochasticProgram, points: list[np.ndarray], ranges
     # or thousands of scenarios, whose slacks each keep a distance from their bounds.
     scenarios = max((risk.scenarios for risk in program.risks), default=1)
     tolerance = 1e-6 if factor < 1e8 and scenarios <= 500 else 1e-8
-    solver = Ipopt(solver_options={"obj_scaling_factor": factor, "tol": tolerance})
+    options = {"obj_scaling_factor": factor, "tol": tolerance}
+    if any(isinstance(risk, CompactRisk) and risk.selection.is_joint for risk in program.risks):
+        # Limits along a path are nearly parallel. With its usual 1e-6, MUMPS then misjudges the curvature.
+        options["mumps_pivtol"] = 1e-3
+    solver = Ipopt(solver_options=options)
     if (seconds := seconds_left()) < np.inf:
         solver.config.time_limit = max(seconds, 1e-3)
     solver.typical_sizes.update(zip(program.decisions, np.abs(ranges).max(axis=0).tolist(), strict=True))

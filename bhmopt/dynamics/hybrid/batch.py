@@ -72,6 +72,10 @@ class Batch(Predictor):
     def weights(self) -> np.ndarray:
         return np.ones(1)
 
+    @property
+    def needs_solve(self) -> bool:
+        return True
+
     def chunks(self, points: int) -> Iterator[slice]:
         size = max(1, 2000 // len(self.paths.start))
         return (slice(start, start + size) for start in range(0, points, size))

@@ -1,9 +1,14 @@
 """Coverage on plants with hidden states and wrong physics. Run with -s for the figures in the docs."""
 
+import time
+
 import numpy as np
 import pandas as pd
+import pyomo.environ as pyo
 import pytest
 
+import bhmopt as bo
+from models import tclab
 from tests.dynamic_plants import CHEMOSTAT, CSTR, RIGHT_CSTR, SERIES
 
 pytestmark = pytest.mark.study
@@ -61,3 +66,37 @@ def test_right_physics_loses_nothing_to_the_plain_fit():
     print(ratio.agg(["mean", "max"]))
     assert ratio.mean() <= 1.02
     assert ratio.quantile(0.9) <= 1.06
+
+
+def heater(seed):
+    """The model of one repeat of the simulated tests, and the other two repeats."""
+    log = tclab.simulated_logs(seed)[0]
+    train = log["run"].str.endswith("1")
+    return bo.identify(tclab.system(), log[train], **tclab.OPTIONS), log[~train]
+
+
+def test_four_simulated_heater_runs_cover_eight():
+    coverage = pd.Series([tclab.score(*heater(seed))[1] for seed in range(20, 30)])
+    print(coverage.agg(["mean", "min"]))
+    assert coverage.mean() >= 0.85
+    assert coverage.quantile(0.1) >= 0.7
+
+
+def test_a_joint_limit_over_thirty_steps_is_solved():
+    batch, m = heater(0)[0].batch(30, initial={"TS": 21, "TH": 21}), pyo.ConcreteModel()
+    m.power = pyo.Var(range(30), bounds=(0, 100), initialize=30)
+    m.run = bo.UncertainBlock(batch, inputs={f"Q1[{k}]": m.power[k] for k in range(30)})
+    hot = [name for name in batch.outputs if name.startswith("TH")]
+    m.safe = pyo.Constraint(expr=m.run.probability(lambda **y: pyo.land(*(y[n] <= 35 for n in hot))) >= 0.95)
+    m.warmth = pyo.Objective(expr=m.run.mean("TS[30]"), sense=pyo.maximize)
+    start = time.process_time()
+    bo.solve(m, starts=1)
+    taken = time.process_time() - start
+    found = batch.gaussians(np.array([[power.value for power in m.power.values()]]))
+    paths = np.random.default_rng(0).multivariate_normal(
+        found.mean[0, 0], found.model_covariance[0, 0], 200_000
+    )
+    held = (paths[:, np.isin(batch.outputs, hot)] <= 35).all(axis=1).mean()
+    print(f"{held:.4f} in {taken:.1f} s")
+    assert held == pytest.approx(0.95, abs=0.003)
+    assert taken < 30
