@@ -310,6 +310,18 @@ class HybridModel(Updatable):
     def response_covariance(
         self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
     ) -> np.ndarray:
+        box, covariance = self.glass_box, self._residual_covariance(x, members, xp)
+        if not isinstance(box, Emulator):
+            return covariance
+        own, links = x[..., [self.inputs.index(name) for name in box.inputs]], self.signature.logarithmic
+        values = self.glass_box_values(x.reshape(-1, x.shape[2]), members, xp)
+        errors = [
+            box.error_in_groups(own, values[..., j], name, xp, relative=links[j])
+            for j, name in enumerate(self.outputs)
+        ]
+        return covariance + np.stack(np.broadcast_arrays(*errors), axis=2)
+
+    def _residual_covariance(self, x: np.ndarray, members: np.ndarray | None, xp: Algebra) -> np.ndarray:
         u = self.signature.with_indicators(x.reshape(-1, x.shape[2]), xp).reshape(*x.shape[:2], -1)
         if (model := self.residual_model) is not None:
             flat = x.reshape(-1, x.shape[2])

@@ -129,13 +129,24 @@ class Emulator(Report, Saveable, Immutable):
 
     def error_covariance(self, x: np.ndarray, output: str, *, relative: bool = False) -> np.ndarray:
         """Of one output's error between the rows of `x` or, if `relative`, of its logarithm's."""
-        error, u = self._errors[self.outputs.index(output)], self.input_ranges.scaled(x)
-        sizes = np.sqrt(
-            np.mean(error.output.values(u, self.parameter_ranges.scaled(self.focus)) ** 2, axis=0)
-        )
-        covariance = error.covariance(u)
-        scales = np.sqrt(_rescaling(np.diag(covariance), sizes, error.output.logarithmic, relative))
-        return covariance * np.outer(scales, scales)
+        process, u = self.processes[self.outputs.index(output)], self.input_ranges.scaled(x)
+        sizes = np.sqrt(np.mean(process.values(u, self.parameter_ranges.scaled(self.focus)) ** 2, axis=0))
+        return self.error_in_groups(x[None], sizes[None], output, relative=relative)[0, 0]
+
+    def error_in_groups(
+        self, x: np.ndarray, values: np.ndarray, output: str, xp: Algebra = NUMBERS, *, relative: bool = False
+    ) -> np.ndarray:
+        """The same between the points of each group, for each draw's `values` (draws, groups × points).
+
+        `x` is (groups, points, inputs), and the result (draws or 1, groups, points, points).
+        """
+        error = self._errors[self.outputs.index(output)]
+        covariance = xp.named("emulator_covariance", error.covariance(self.input_ranges.scaled(x), xp))
+        if error.output.logarithmic == relative:
+            return covariance[None]
+        variance, values = np.diagonal(covariance, axis1=1, axis2=2), values.reshape(-1, *x.shape[:2])
+        scales = xp.sqrt(_rescaling(variance, values, error.output.logarithmic, relative))
+        return covariance * scales[..., None] * scales[..., None, :]
 
     @cached_property
     def _errors(self) -> list[EmulatorError]:

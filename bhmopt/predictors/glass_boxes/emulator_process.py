@@ -14,7 +14,7 @@ from scipy.linalg.lapack import dpstrf
 from scipy.spatial.distance import cdist
 
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.kernels import correlation, decay
+from bhmopt.predictors.kernels import correlation, correlations_between, decay
 from bhmopt.storage import stored
 
 # The error is exact at this many settings of the inputs, and cautious beyond. Each adds as many Pyomo terms.
@@ -166,12 +166,14 @@ class EmulatorError:
         unexplained = 1 - xp.sum(features**2, axis=1) + xp.sum(left**2, axis=1)
         return xp.named("emulator_variance", self.output.variance * (unexplained + self.output.nugget))
 
-    def covariance(self, x: np.ndarray) -> np.ndarray:
-        output, (features, left) = self.output, self._features(x, NUMBERS)
-        prior = output._correlations(x, output._x, output._coordinates(x, output._x))
-        return output.variance * (
-            prior - features @ features.T + left @ left.T + output.nugget * np.eye(len(x))
-        )
+    def covariance(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """Between the points of each group, for `x` of shape (groups, points, inputs)."""
+        output, flat = self.output, x.reshape(-1, x.shape[2])
+        features, left = (part.reshape(*x.shape[:2], -1) for part in self._features(flat, xp))
+        u = output._coordinates(flat, output._x, xp).reshape(x.shape)
+        prior = correlations_between(output.kernel, u, u, np.ones((1, x.shape[2])), xp)[0]
+        unexplained = prior - xp.matmul(features, features.mT) + xp.matmul(left, left.mT)
+        return output.variance * (unexplained + output.nugget * np.eye(x.shape[1]))
 
     def _features(self, x: np.ndarray, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
         across = self.output._correlations(x, self.output._x, self.support, xp)

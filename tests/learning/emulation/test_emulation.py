@@ -161,6 +161,24 @@ def test_a_decision_allows_for_the_emulators_error():
     assert spread(m.t.value) > 1e-3
 
 
+@pytest.mark.parametrize("function", [decay, wavy])
+def test_joined_blocks_share_the_emulators_error(function):
+    box = bo.emulate(table_of(function, 12), inputs=["t"], parameters=["k"])
+    hybrid, shares = bo.HybridModel(box, draws=pd.DataFrame({"k": [0.9]})), np.linspace(0.8, 1, 5)
+    m = pyo.ConcreteModel()
+    m.t = pyo.Var(bounds=(1, 2.5), initialize=2)
+    m.unit = bo.UncertainBlock(hybrid, inputs=lambda i: {"t": shares[i] * m.t}, index=range(5))
+    m.all = bo.UncertainBlock.of(total=sum(m.unit[i].output("c") for i in range(5)))
+    margin = pyo.value(m.all.quantile("total", level=0.95)) - pyo.value(m.all.mean("total"))
+
+    process, x, k = box.processes[0], 2 * shares[:, None], np.full((5, 1), 0.9)
+    exact = process.covariance(np.hstack([box.input_ranges.scaled(x), box.parameter_ranges.scaled(k)]))
+    exact += process.variance * process.nugget * np.eye(5)
+    sizes = box.values(x, k[:1])[0, :, 0] ** process.logarithmic
+    assert margin == pytest.approx(stats.norm.ppf(0.95) * math.sqrt(sizes @ exact @ sizes), rel=0.01)
+    assert sizes @ exact @ sizes > 2 * sizes**2 @ np.diag(exact)
+
+
 def test_failed_runs_are_left_out_and_reported():
     def fragile(t, k):
         if k > 2.4:
