@@ -13,7 +13,7 @@ from pyomo.contrib.solver.common.factory import SolverFactory as ModernSolverFac
 from scipy import optimize, special, stats
 
 import bhmopt as bo
-from benchmarks import sizes
+from benchmarks import sizes_problems
 from models.ballistics import firing_model, least_miss_model, published_model, shot
 from tests.decisions.integration.test_measures import CLOSED_FORMS, OTHERS, block_on, sampled
 from tests.mixtures import mixture
@@ -282,8 +282,8 @@ def test_an_unknown_solver_is_named():
 
 
 def test_rounding_in_a_large_gp_fails_no_start():
-    X, Y, _, _ = sizes.process_data(600, 3, 3, 1)
-    assert bo.solve(sizes.decision(bo.fit_gp(X, Y, seed=0))).failed_starts == 0
+    X, Y, _, _ = sizes_problems.process_data(600, 3, 3, 1)
+    assert bo.solve(sizes_problems.decision(bo.fit_gp(X, Y, seed=0))).failed_starts == 0
 
 
 def test_threads_give_the_same_result_and_leave_the_process_alone():
