@@ -12,7 +12,7 @@ import numpy as np
 
 from bhmopt.checks import by_name, not_finite, vector
 from bhmopt.control.actuators import admissible
-from bhmopt.control.estimation.belief import Belief
+from bhmopt.control.estimation.belief import Belief, changed
 from bhmopt.control.estimation.history import replay
 from bhmopt.control.memory import Checkpoint, Memory, Plan
 from bhmopt.control.planning.fallback import best_so_far, blind_inputs
@@ -90,7 +90,7 @@ class ControlLoop:
         try:
             if tracker.estimator.only_reads and count == len(readings) and memory.belief.started:
                 tracker.belief = tracker.estimator.as_read(memory.belief, readings)
-                memory = memory.believing(tracker.belief)
+                memory = changed(memory, belief=tracker.belief)
             else:
                 memory = self._observe(memory, readings, schedule, None if gaps else sent)
             schedule = tracker.with_estimates(schedule)

@@ -71,9 +71,6 @@ class Memory:
             schedule[:, names.index(name)] = values[np.arange(horizon + 1).clip(max=len(values) - 1)]
         return schedule
 
-    def believing(self, belief: Belief) -> Self:
-        return type(self)(**vars(self) | {"belief": belief})
-
     def corrected(self, applied: np.ndarray, columns: slice) -> Self:
         """With the inputs that were really sent in the last step, where they are known."""
         if self.record is None:

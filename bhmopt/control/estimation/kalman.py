@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from bhmopt.checks import by_name, finite_vector
-from bhmopt.control.estimation.belief import Belief, Unchanged
+from bhmopt.control.estimation.belief import Belief, Unchanged, changed
 from bhmopt.control.estimation.jumps import JumpTest
 from bhmopt.control.estimation.monitor import GATE, Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
@@ -85,7 +85,7 @@ class Estimator(AugmentedPlant):
         """`update` at no cost, where the estimator `only_reads` and every reading is there."""
         mean, certain = belief.mean.copy(), np.zeros(belief.noise.shape)
         mean[: belief.states] = readings
-        return belief.changed(mean=mean, error_covariance=certain, window=())
+        return changed(belief, mean=mean, error_covariance=certain, window=())
 
     def predict(self, belief: Belief, record: np.ndarray) -> Belief:
         """The belief one step later. `record` (steps, names) has the inputs as they were commanded."""
@@ -105,8 +105,8 @@ class Estimator(AugmentedPlant):
         if unchanged is not None:
             ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
             unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
-        belief = belief.changed(jumps=jumps, record=record, rejected=(), unchanged=unchanged)
-        return belief.changed(mean=mean, error_covariance=covariance)
+        belief = changed(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
+        return changed(belief, mean=mean, error_covariance=covariance)
 
     def correct(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief after `readings`, NaN where not sampled, under the inputs and parameters in `values`."""
@@ -158,8 +158,8 @@ class Estimator(AugmentedPlant):
         if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
             return belief
         monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
-        belief = belief.changed(jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
-        return belief.changed(mean=unchanged.mean, error_covariance=unchanged.covariance)
+        belief = changed(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
+        return changed(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
 
     def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
         prior = belief = self._with_exact_states(belief, readings)
@@ -181,7 +181,7 @@ class Estimator(AugmentedPlant):
                 jumps = jumps.screened(slopes / std[:, None], surprise, held, confirmed)
                 surprise[held] = np.nan
                 if confirmed.any() and belief.unchanged is None:
-                    belief = belief.changed(unchanged=Unchanged(mean, covariance, 0))
+                    belief = changed(belief, unchanged=Unchanged(mean, covariance, 0))
             if self.widen:
                 monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
 
@@ -213,8 +213,8 @@ class Estimator(AugmentedPlant):
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
         mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
         rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
-        after = belief.changed(
-            mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
+        after = changed(
+            belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
         )
         return self.refine(prior, after, np.where(used, readings, np.nan), values, jump is not None)
 
@@ -244,8 +244,8 @@ class Estimator(AugmentedPlant):
             moving = np.diagonal(white) + self.matrix**2 @ variance
         covariance[biases, biases], noise[biases, biases], noise[:states, :states] = first, walk, white
         caution = GATE**2 * np.concatenate([moving, variance * self.has_bias, np.zeros(len(self.estimated))])
-        return belief.changed(
-            mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
+        return changed(
+            belief, mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
         )
 
     def _lost(self, belief: Belief) -> Belief:
@@ -281,8 +281,8 @@ class Estimator(AugmentedPlant):
         mean, covariance = _pinned(belief.mean, belief.error_covariance, self.sensed[read], readings[read])
         errors = belief.jumps.errors.copy()
         errors[..., self.sensed[read]] = 0.0
-        return belief.changed(
-            mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
+        return changed(
+            belief, mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
         )
 
     @property

@@ -122,7 +122,7 @@ def _trial_runs(system: System, start: np.ndarray) -> np.ndarray:
     chances = np.geomspace(1 / _TRIAL_STEPS, 0.3, _TRIALS)
     for step in range(_TRIAL_STEPS):
         moved = rng.random(_TRIALS) < (chances if step else 1)
-        values[moved, inputs] = rng.uniform(*box, (moved.sum(), box.shape[1]))
+        values[moved, inputs] = rng.uniform(box[0], box[1], (moved.sum(), box.shape[1]))
         values[:, :size] = system.advance(values)
         # A run that the model cannot follow starts again.
         lost = ~np.isfinite(values).all(axis=1)

@@ -173,10 +173,11 @@ class _NewtonMatrix:
         self._pairs = np.repeat(by_row, counts), by_row[partners]
         entries = np.hstack([columns[np.array(self._pairs)], _triplet(hessian), [np.arange(size)] * 2])
 
-        unordered = pattern(*entries, (size, size))[0]
+        unordered = pattern(entries[0], entries[1], (size, size))[0]
         self._order = np.array((unordered + unordered.T).amd())
         self._inverse = np.argsort(self._order)
-        self.upper, self._places = pattern(*np.sort(self._inverse[entries], axis=0), (size, size))
+        above, right = np.sort(self._inverse[entries], axis=0)
+        self.upper, self._places = pattern(above, right, (size, size))
         self._triangle = (self.upper + self.upper.T).ldl(False)[0] + ca.Sparsity.diag(size)
         # A small matrix is factorised by code that is written out for its pattern, whose factors can be kept.
         lengths = np.bincount(self._triangle.row())
