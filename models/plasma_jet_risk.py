@@ -3,7 +3,7 @@
 Each study sets the tree against two cheap rivals: the same controller on an affine refit, and one scenario
 with tightened limits.
 
-    python models/plasma_jet_risk.py [--runs 100] [--workers 1] [default filter starts jitter step]
+    python models/plasma_jet_risk.py [--runs 100] [--workers 1] [default filter quick starts jitter step]
 """
 
 import argparse
@@ -25,7 +25,7 @@ from models.plasma_jet import RESULTS, TARGET, controller, dose_delivered, train
 
 RISK = 0.01
 STEP_TIME, RUN_TIME = 20.0, 80.0
-FILTER = {"sensor_noise": jet.NOISE}
+OPTIONS = {"default": {}, "filter": {"sensor_noise": jet.NOISE}, "quick": {"multiplier": 1.8}}
 
 
 def learn(**log_options):
@@ -76,7 +76,8 @@ def gap_step(fits, runs, gap):
         "tree": controller(fits[0]),
         "tree, not adapting": controller(fits[0], bias_gain=0, widen=False),
         "tree, updating": controller(fits[0], update_every=20),
-        "tree, filter": controller(fits[0], **FILTER),
+        "tree, filter": controller(fits[0], **OPTIONS["filter"]),
+        "tree, quick": controller(fits[0], **OPTIONS["quick"]),
     } | rivals(*fits)
     plant, rows, examples = partial(stepping_plant, gap=gap), {}, {}
     for name, mpc in controllers.items():
@@ -121,7 +122,7 @@ def plot_gap_step(examples):
 
 
 def main():
-    names = ["default", "filter", "starts", "jitter", "step"]
+    names = [*OPTIONS, "starts", "jitter", "step"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", default=names, help=" ".join(names))
     parser.add_argument("--runs", type=int, default=100)
@@ -144,7 +145,7 @@ def main():
             elif name == "starts":
                 table = compare(fits, {}, fifth, tenth, pool, start=jet.random_start)
             else:
-                table = compare(fits, FILTER if name == "filter" else {}, runs, tenth, pool)
+                table = compare(fits, OPTIONS[name], runs, tenth, pool)
             print(f"\n{name}\n{table.round(4).to_string()}", flush=True)
 
 
