@@ -18,7 +18,7 @@ from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import stored
-from bhmopt.tables import listing, training_rows
+from bhmopt.tables import listing, numeric_table, training_rows
 
 
 @stored("GaussianProcess", "signature processes residual_model means suspects run_labels run recipe")
@@ -134,6 +134,23 @@ class GaussianProcess(Updatable):
         if self.residual_model is not None:
             return self.residual_model.response_covariance(u, None, None, xp)
         return np.stack([process.covariance(u, None, xp) for process in self.processes], axis=2)
+
+    def _conditioned(self, X: Any, Y: Any, options: dict[str, Any]) -> Self:
+        if not self.processes:
+            return super()._conditioned(X, Y, options)
+        if given := [name for name, value in options.items() if value is not None]:
+            raise ModelError(f"This GP keeps its hyperparameters, so update takes no {listing(given)}.")
+        signature = self.signature
+        x = numeric_table(X, "X", columns=self.inputs, keep_empty_rows=True, levels=signature.levels)
+        y = numeric_table(
+            _with_name(Y, X), "Y", columns=self.outputs, allow_missing=True, keep_empty_rows=True
+        )
+        rows = training_rows(x, y.dropna(axis=1, how="all"), allow_missing_outputs=True)
+        x, y = signature.with_indicators(rows.x.to_numpy()), rows.y.reindex(columns=list(self.outputs))
+        processes = [
+            process.with_rows(x, y[name].to_numpy()) for process, name in zip(self.processes, y, strict=True)
+        ]
+        return self.of(signature.covering(rows.x), processes)
 
     def _report(self) -> list[str | pd.DataFrame]:
         kernel, outputs = (

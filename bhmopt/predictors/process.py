@@ -116,6 +116,14 @@ class Process:
             return self
         return self.with_changes(support=np.array(support))
 
+    def with_rows(self, x: np.ndarray, y: np.ndarray) -> "Process":
+        """This process, which must have one member, given also those of the values `y` that are not NaN."""
+        x, y = x[~np.isnan(y)], y[~np.isnan(y)]
+        check_rows(len(self.x) + len(x))
+        data = {"x": np.vstack([self.x, x]), "counts": np.r_[self.counts, np.ones(len(x))]}
+        whole = replace(self, **data, residuals=np.c_[self.residuals, y[None]], support=None)
+        return whole if self.support is None else whole.with_low_rank()
+
     def with_changes(self, **changes: Any) -> "Process":
         """A copy with other residuals, prior mean or support, which keeps the factorisation."""
         twin = replace(self, **changes)

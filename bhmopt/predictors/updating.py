@@ -22,7 +22,8 @@ class Updatable(WithRuns):
         """A new model, fitted to this one's data and the rows `X` and `Y`. This one stays as it is.
 
         The result is that of a fresh fit to all rows, with the same priors and options. An emulator keeps the
-        simulator's runs that it already has.
+        simulator's runs that it already has. A GP whose hyperparameters were given, or saved by bhmopt 0.1,
+        keeps them.
 
         Args:
             X: The new inputs. Whole-number row labels that are already in use are continued from the last.
@@ -32,10 +33,14 @@ class Updatable(WithRuns):
             **options: Options of the fit to change, such as `priors=` or `input_bounds=`.
         """
         if self.recipe is None:
-            raise ModelError(
-                "This model cannot be updated, since it does not know how it was fitted: it was made from "
-                "given draws or hyperparameters, or saved by bhmopt 0.1. Fit all rows with bo.calibrate or "
-                "bo.fit_gp, whose models can be updated."
-            )
+            return self._conditioned(X, Y, {"runs": runs, "noise_sd": noise_sd, **options})
         model = self.recipe.with_rows(self, X, Y, runs, noise_sd, options)
         return model if self.run is None else model.for_run(self.run_labels[self.run])
+
+    def _conditioned(self, X: Any, Y: Any, options: dict[str, Any]) -> Self:
+        """`update` for a model that does not know how it was fitted."""
+        raise ModelError(
+            "This model cannot be updated, since it holds neither its priors nor its data: it was made from "
+            "given draws, or saved by bhmopt 0.1. Fit all rows with bo.calibrate, whose models "
+            "can be updated."
+        )

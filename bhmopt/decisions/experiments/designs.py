@@ -17,7 +17,7 @@ from bhmopt.decisions.integration.unknowns import Numbers
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import require_predictor
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, SolveError
 from bhmopt.scenarios.quadrature import spread_points
 from bhmopt.tables import listing
 
@@ -26,7 +26,7 @@ Scenario = Mapping[Any, tuple[np.ndarray, np.ndarray]]
 
 # A design at which a row has no value loses to every other.
 _UNUSABLE = 1e6
-_FEASIBLE = 1e-7
+_FEASIBLE, _IMPOSSIBLE = 1e-7, 1e-2
 
 
 class Designs:
@@ -107,10 +107,22 @@ class Designs:
 
     def is_possible(self) -> np.ndarray:
         """Whether each design keeps the inequalities that hold no measure."""
-        certain = ~self.rows.is_uncertain & ~self.rows.is_equality & (np.arange(len(self.scales)) > 0)
-        return (self._rows(self.as_believed(), 1)[certain, 0] <= _FEASIBLE * self.scales[certain, None]).all(
-            0
-        )
+        rows, is_equality = self._certain_rows()
+        return (rows[~is_equality] <= _FEASIBLE).all(axis=(0, 1))
+
+    def require_possible(self) -> None:
+        rows, is_equality = self._certain_rows()
+        no_cost = np.zeros((1, *rows.shape[1:]))
+        if optima(np.vstack([no_cost, rows]), is_equality, self.neighbours).excess[0] > _IMPOSSIBLE:
+            raise SolveError(
+                "No decision was found that keeps the constraints which hold no risk measure, and no "
+                "experiment can change that. bo.solve names the constraints that conflict."
+            )
+
+    def _certain_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        certain = 1 + np.flatnonzero(~self.rows.is_uncertain[1:])
+        rows = self._rows(self.as_believed(), 1) / self.scales[:, None, None]
+        return rows[certain], self.rows.is_equality[certain]
 
     def _taught(self, predictor: Any) -> JointBelief:
         found = {belief: block.name for block in self.blocks[::-1] for belief in self.beliefs.behind(block)}

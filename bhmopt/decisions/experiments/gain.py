@@ -38,6 +38,8 @@ class KnowledgeGradient:
         """The runs, each the best after those before it; and the gain from the first one, two, and so on."""
         near = self._explore()
         now = self.designs.solved(self.designs.as_believed())
+        if now.excess[0]:
+            self.designs.require_possible()
         best, safety = self._sample(self.designs.inputs(now), 4), None
         if self.level is not None:
             safety = SafeRuns(self.designs, self.level, self.rng)

@@ -362,6 +362,10 @@ def too_many(m):
     m.cost = pyo.Objective(expr=m.unit.mean("y") + sum(t**2 for t in m.t.values()))
 
 
+def impossible(m):
+    least_x(m).small = pyo.Constraint(expr=m.x**2 <= -1)
+
+
 def no_limit(m):
     m.cost = pyo.Objective(expr=m.unit.mean("y"))
 
@@ -377,6 +381,7 @@ def no_limit(m):
         (unbounded, {}, "'t', so give it both bounds"),
         (with_recourse, {}, "recourse"),
         (with_recycle, {}, "recycle"),
+        (impossible, {}, "no experiment can change that"),
         (too_many, {}, "at most 12 decisions"),
         (no_limit, {"safe": 0.9}, "no inequality holds a risk measure"),
         (joined, {"safe": 0.9}, "joins blocks"),

@@ -12,6 +12,7 @@ import bhmopt as bo
 from bhmopt.learning.updating.plain import plain_prior, restored_prior
 
 PRIORS = {"a": st.norm(1, scale=2), "b": (0, 5)}
+VERSION_1 = Path(__file__).parents[2] / "storage" / "version_1"
 QUICK = {"priors": PRIORS, "discrepancy": False, "draws": 200}
 
 
@@ -130,10 +131,22 @@ def test_a_file_can_name_only_a_distribution():
         restored_prior({"name": "describe", "args": ((1, 2),), "kwds": {}})
 
 
+def test_a_gp_from_a_version_1_file_keeps_its_hyperparameters():
+    old, (X, Y) = bo.load(VERSION_1 / "gp.bhm"), rows(3, 1)
+    before = pd.DataFrame({"x": old.processes[0].x[:, 0]}), pd.DataFrame({"y": old.processes[0].residuals[0]})
+    fresh = bo.GaussianProcess(
+        *joined(before, (X, Y)), variance=1, length_scales={"x": 0.4}, noise_variance=0.01
+    )
+    assert_same(old.update(X, Y), fresh, rows(5, 2)[0])
+    with pytest.raises(bo.ModelError, match="takes no 'noise_sd'"):
+        old.update(X, Y, noise_sd=0.1)
+    with pytest.raises(bo.DataError, match="X has 3 rows and Y has 1"):
+        old.update(X, Y[:1])
+
+
 def test_models_that_do_not_know_their_fit_say_what_to_do(tmp_path):
-    old = [bo.load(Path(__file__).parents[2] / f"storage/version_1/{name}.bhm") for name in ("gp", "hybrid")]
     given = reloaded(bo.HybridModel(line, draws=pd.DataFrame({"a": [1.0, 2], "b": [2.0, 3]})), tmp_path)
-    for model in (given, *old):
+    for model in (given, bo.load(VERSION_1 / "hybrid.bhm")):
         with pytest.raises(bo.ModelError, match=r"cannot be updated.*bo\.calibrate"):
             model.update(*rows(1, 1))
 
