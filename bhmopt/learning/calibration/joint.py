@@ -37,7 +37,7 @@ from bhmopt.predictors.residuals.whitening import output_slices
 
 #: The most numbers that a model may need for prediction: 2 GB.
 MAX_ENTRIES = 250_000_000
-# Each set takes a factorisation. Above 2,500 rows, fewer than eight keep that to seconds.
+# Each set takes a factorisation. Above 2,000 rows, fewer than twelve keep that to seconds.
 _QUICK_ENTRIES = 50_000_000
 # Fewer rows than this get no noise level of their own, or the onset of a rise would pass for noise.
 _PEAK_ROWS = 3
@@ -55,6 +55,8 @@ _JUDGED_ROWS = 30
 _FEW_PARAMETERS = 4
 # With "sampled", more sets than this would only repeat what the chains know.
 _MOST_SETS = 1000
+# With eight, 90% intervals far from 300 rows covered about three points less.
+_LEAST_SETS = 12
 
 
 @dataclass(frozen=True)
@@ -155,8 +157,8 @@ class Joint:
         entries = sum(count**2 for count in rows) if dense else sum(rows) * len(rows)
         most = MAX_ENTRIES if wanted == "sampled" else min(max(_QUICK_ENTRIES, 3 * entries), MAX_ENTRIES)
         if wanted is None:
-            # Each set costs rows²/2 Pyomo terms. With more rows the sets differ less, and eight are enough.
-            wanted = int(np.clip(900 / (max(rows) + 9), 8, 64)) if self.terms.correlated else 32
+            # Each set costs rows²/2 Pyomo terms, and with more rows the sets differ less.
+            wanted = int(np.clip(900 / (max(rows) + 9), _LEAST_SETS, 64)) if self.terms.correlated else 32
         count = {"sampled": _MOST_SETS, "shared": 1}.get(wanted, wanted)  # type: ignore[arg-type]
         return int(np.clip(most // entries, 1, count))
 
@@ -171,13 +173,16 @@ class Joint:
     @cached_property
     def _prior(self) -> HyperPrior:
         sweep = sweep_share(self.readings.x[self.fit.rows], self.readings.runs[self.fit.rows])
+        numeric = np.array([level is None for *_, level in self.readings.signature.indicator_columns])
         pieces = []
         if self.terms.runs and not self.terms.alone:
             residuals = self.fit.posterior.residuals(self.fit.optima[:1])
             pieces = [
                 independent_pieces(rows, own[0]) for rows, own in zip(self._rows, residuals, strict=True)
             ]
-        return HyperPrior.of(self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep, pieces)
+        return HyperPrior.of(
+            self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep, numeric, pieces
+        )
 
     @cached_property
     def _rows(self) -> tuple[OutputRows, ...]:
@@ -272,16 +277,19 @@ class Joint:
             # Chains that have stayed apart show in this as well as those that move slowly.
             variances = logs.mean(axis=1).var(axis=0, ddof=1) / len(logs)
             error = float(np.sqrt(max(part.mean() for part in np.split(variances, len(self._rows)))))
-            if error <= _SPREAD_ERROR and logs[..., 0].size >= 2 * count:
+            if error <= _SPREAD_ERROR and logs[..., 0].size >= 3 * count:
                 break
         z, own = (np.vstack(np.concatenate(parts, axis=1)) for parts in (draws, spreads))
         effective = min(float(np.vstack(logs).var(axis=0).sum() / (variances.sum() + 1e-300)), len(z))
         # Waves in its rank fix a hyperparameter's distribution, as in Cramér and von Mises's test.
         waves, ranks = np.arange(1, 9), (z.argsort(axis=0).argsort(axis=0)[..., None] + 0.5) / len(z)
         noise = own[:, :: own.shape[1] // len(self._rows)]
-        # A spread's mean and its logarithm's fix the middle and the tails of the mixture.
         groups = [(np.cos(np.pi * waves * ranks) / waves).reshape(len(z), -1)]
-        groups += [part for each in (noise, own) for part in (each / each.mean(axis=0), np.log(each))]
+        # The mean of a spread's logarithm fixes the middle of the mixture, and that of a power its tails.
+        # The fewer the sets, the more lies beyond the widest of them, and the higher the power must be.
+        power = min(1 + _LEAST_SETS / count, 2)
+        for each in (noise, own):
+            groups += [np.log(each), each**power / np.mean(each**power, axis=0)]
         features = np.hstack([part / np.sqrt(part.shape[1]) for part in groups])
         return z[representative(features, min(count, len(z)))], max(effective, 1.0), error
 

@@ -44,6 +44,8 @@ _RUN_EFFECTS = 3
 _FEW_PIECES = 6
 # However many rows they have, a few runs' differences are worth no more pieces than this.
 _FEW_RUNS = 4
+# The median, over the usual one, and the log sd of the length scale of an input that is held at a few values.
+_HELD, _FEW_VALUES = (0.5, 0.4), 5
 _OFF = -np.inf
 
 
@@ -82,9 +84,10 @@ class HyperPrior:
         scales: np.ndarray,
         known: Sequence[float | None],
         sweep: float,
+        numeric: np.ndarray,
         pieces: Sequence[float] = (),
     ) -> "HyperPrior":
-        """`sweep` is the share of the rows that lie along one.
+        """`sweep` is the share of the rows that lie along one, and `numeric` marks the inputs that are.
 
         `pieces`, how many independent values each output's misfit is worth, bounds the terms' sizes.
         """
@@ -108,7 +111,10 @@ class HyperPrior:
             if terms.correlated:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.
-                table[:inputs] = math.log(reach), np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
+                free = np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
+                held = _held_share(data[j].x) * numeric
+                table[:inputs, 0] = math.log(reach) + held * math.log(_HELD[0])
+                table[:inputs, 1] = free * (_HELD[1] / free) ** held
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
                 table[DRIFT, 0] += _SWEEP * sweep
                 # What replicates agree on does repeat, so two readings a row all but rule out drift.
@@ -161,6 +167,16 @@ class HyperPrior:
 
 #: See `HyperPrior.values`.
 MOST_DRIFT = 0.99
+
+
+def _held_share(x: np.ndarray) -> np.ndarray:
+    """For each input, from 0 to 1, how far it is a setting that many rows share and that has few values.
+
+    Four batches that are each sampled ten times show four temperatures. The likelihood would count every
+    sample as evidence that the output is smooth between them, so such an input's prior must outweigh it.
+    """
+    values = np.array([len(np.unique(column)) for column in x.T])
+    return (1 - values / len(np.unique(x, axis=0))) * np.minimum(_FEW_VALUES / values, 1)
 
 
 def run_scale(scale: float, spread: float) -> float:
