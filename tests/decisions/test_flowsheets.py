@@ -10,8 +10,10 @@ import pytest
 from scipy import stats
 
 import bhmopt as bo
+from bhmopt.expressions import NUMBERS
 from tests.decisions import textbook
 from tests.decisions.recourse.newsvendor import demand, newsvendor
+from tests.mixtures import LinearMixture, mixture
 
 K = np.random.default_rng(0).lognormal(0, 0.3, 400)
 REACTOR = bo.HybridModel(lambda c, t, k: c * pyo.exp(-k * t), draws={"k": K}, noise_variance=1e-6)
@@ -203,6 +205,27 @@ def test_blocks_share_the_draw_and_have_their_own_noise():
     assert found == pytest.approx([np.sqrt(2e-6), 1e-3, 6 * y.std()], rel=1e-3)
     assert pyo.value(m.apart.std("gap")) == pytest.approx(np.sqrt(2) * y.std(), rel=1e-2)
     assert pyo.value(m.apart.std("ratio")) == pytest.approx(1e-3 * np.sqrt(np.mean(y**-2)), rel=2e-2)
+
+
+class FadingMixture(LinearMixture):
+    def response_covariance(self, x, members=None, xp=NUMBERS):
+        variances = np.diagonal(self.covariances, axis1=1, axis2=2)[members, None, :, None, None]
+        return variances * xp.exp(-((x - x.mT) ** 2)[:, None] * np.array([1.0, 4.0])[:, None, None])
+
+
+def test_a_total_of_correlated_outputs_has_the_moments_that_sampling_gives():
+    """The square of a stream makes every unit a drawn one, which takes the other path."""
+    m, predictor = pyo.ConcreteModel(), FadingMixture(**vars(mixture(("a", "b"))))
+    m.x, m.price = pyo.Var(bounds=(0.1, 1), initialize=0.9), pyo.Param(initialize=2, mutable=True)
+    m.u = bo.UncertainBlock(predictor, inputs=lambda h: {"x": 0.3 if h else m.x}, index=range(3))
+    total = 1 + sum(m.price * u.output("a") - (h + 1) * u.output("b") for h, u in m.u.items())
+    m.linear = bo.UncertainBlock.of(total=total, last=m.u[2].output("b"))
+    m.drawn = bo.UncertainBlock.of(total=total + 1e-9 * total**2, last=m.u[2].output("b"))
+    for function in (lambda total: total, lambda total, last: total + 4 * last):
+        found, expected = (
+            [pyo.value(b.mean(function)), pyo.value(b.std(function))] for b in (m.linear, m.drawn)
+        )
+        assert found == pytest.approx(expected, rel=2e-3)
 
 
 def linear_unit(gain, sd):

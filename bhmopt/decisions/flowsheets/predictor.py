@@ -5,6 +5,7 @@ enters linear results stays Gaussian. Any other is drawn: each member of the mix
 it, and whatever comes later is conditioned on that.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from bhmopt.decisions.flowsheets.members import at_own_points
+from bhmopt.decisions.flowsheets.totals import added_up
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
 from bhmopt.decisions.integration.unknowns import Numbers, Variables
 from bhmopt.decisions.source import current_values
@@ -54,6 +56,13 @@ class Unit:
     noise: bool
     inputs: tuple[Link, ...]
     is_drawn: bool
+
+    def fed(self, values: dict[Stream, Any], x: np.ndarray, xp: Algebra) -> np.ndarray:
+        """Its inputs at these values of the streams, as (members or 1, points, inputs)."""
+        columns = np.broadcast_arrays(
+            np.zeros((1, len(x))), *(link.at(values, x, xp) for link in self.inputs)
+        )
+        return xp.named("unit_input", np.stack(columns[1:], axis=-1, dtype=x.dtype))
 
     @cached_property
     def ranks(self) -> np.ndarray:
@@ -129,10 +138,33 @@ class Flowsheet(Predictor):
         rows = np.arange(len(self.weights)) if members is None else members
         unknowns: Any = Variables(xp) if xp.symbolic else Numbers()
         with np.errstate(all="ignore"):
+            if not any(unit.is_drawn for unit in self.units):
+                return self._linear(x, rows, xp)
             gaussians = self._pass(x, rows, unknowns, xp).results(self.results)
         if xp.symbolic and unknowns.variables:
             xp.initializers.append(partial(_initialize, self, x.tolist(), rows, unknowns))
         return gaussians
+
+    def _linear(self, x: np.ndarray, rows: np.ndarray, xp: Algebra) -> Gaussians:
+        """Where no unit feeds another, and every result is linear in the streams."""
+        count, zero = len(self.results), np.zeros((1, len(x)))
+        offsets, slopes = [], defaultdict(lambda: np.zeros((len(x), count), dtype=x.dtype))
+        for r, link in enumerate(self.results):
+            origin = dict.fromkeys(link.streams, 0.0)
+            offsets.append(np.broadcast_to(offset := link.at(origin, x, xp), zero.shape))
+            for stream in link.streams:
+                slopes[stream][:, r] = xp.named("slope", link.at(origin | {stream: 1.0}, x, xp) - offset)
+        mean, covariance = np.stack(offsets, axis=-1, dtype=x.dtype), 0.0
+        for family, members in enumerate(self._design[1][rows].T):
+            own = {i: unit for i, unit in enumerate(self.units) if unit.family == family}
+            predictor = next(iter(own.values())).predictor
+            inputs = np.stack([unit.fed({}, x, xp)[0] for unit in own.values()], axis=1)
+            weights = [np.stack([slopes[i, j] for j in range(len(predictor.outputs))], axis=1) for i in own]
+            noisy = np.array([float(unit.noise) for unit in own.values()])
+            used, position = np.unique(members, return_inverse=True)
+            found = added_up(predictor, used, inputs, np.stack(weights, axis=1), noisy, xp)
+            mean, covariance = mean + found[0][position], plus(covariance, found[1][position])
+        return Gaussians(mean, covariance, np.zeros((1, 1, count, count)))
 
     def _pass(self, x: np.ndarray, rows: np.ndarray, unknowns: Any, xp: Algebra) -> "_Pass":
         state = _Pass(self.units, x, self._design[1][rows], self._design[2][rows], xp)
@@ -278,9 +310,8 @@ class _Pass:
 
     def _respond(self, position: int) -> None:
         unit, xp = self.units[position], self.xp
-        predictor, columns = unit.predictor, [link.at(self.values, self.x, xp) for link in unit.inputs]
-        columns = list(np.broadcast_arrays(np.zeros((1, len(self.x))), *columns)[1:])
-        self.inputs[position] = x = xp.named("unit_input", np.stack(columns, axis=-1, dtype=self.x.dtype))
+        predictor = unit.predictor
+        self.inputs[position] = x = unit.fed(self.values, self.x, xp)
 
         def evaluate(points: np.ndarray, members: np.ndarray) -> list[np.ndarray]:
             found = predictor.gaussians(points, members, xp)
