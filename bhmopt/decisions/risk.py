@@ -153,6 +153,7 @@ class _CompactFormulation(Formulation):
     unknowns: Variables
     #: The scenarios' weights, as mutable Params. None if the scenarios are all the members.
     weights: Any
+    joint_factor: Any
     #: Expressions that are only built if a solve asks for them.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -201,7 +202,7 @@ class CompactRisk(Risk):
         selection = copy(self._next)
         selection.choose()
         self._next = selection
-        if selection.differs_only_in_weights(self.selection):
+        if selection.form == self.selection.form:
             self.formulation = replace(self.formulation, selection=selection)
             self.install()
             self.initialize()
@@ -212,6 +213,8 @@ class CompactRisk(Risk):
         super().install()
         if self.formulation.weights is not None:
             self.formulation.weights.store_values(dict(enumerate(self.selection.weights.tolist())))
+        if self.formulation.joint_factor is not None:
+            self.formulation.joint_factor.set_value(self.selection.rule.joint_factor)
 
     def own_blocks(self) -> list[Any]:
         few = len(self.owner.source.weights) <= FEW_MEMBERS
@@ -246,9 +249,15 @@ class CompactRisk(Risk):
             if len(guards := np.setdiff1d(selection.guards, selection.rows)):
                 selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), xp)
             normals = selection.prepared(normals)
-            estimate = selection.estimate(normals, self._leaves(), unknowns)
+            factor = (
+                xp.add("joint_factor", pyo.Param(initialize=1.0, mutable=True))
+                if selection.is_joint
+                else None
+            )
+            parts = {} if factor is None else {"joint_factor": objects([factor])}
+            estimate = selection.estimate(normals, self._leaves(), unknowns, **parts)
         body = self.formula(estimate.value[0])
-        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights)
+        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights, factor)
         self.install()
         self.initialize()
 

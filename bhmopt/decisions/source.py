@@ -29,6 +29,7 @@ class Surveys:
 
     def __init__(self) -> None:
         self.found: dict[Hashable, Any] = {}
+        self.sources: list[Source] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # Copies of a model start afresh, and so stay small.
@@ -48,6 +49,7 @@ class Source:
     def __init__(self, predictor: Predictor, inputs: Sequence[Any], noise: bool, surveys: Surveys) -> None:
         self.predictor, self.noise, self.surveys = predictor, noise, surveys
         self.inputs = list(inputs)
+        surveys.sources.append(self)
         self.weights = predictor.weights / predictor.weights.sum()
 
     def ranges(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from pyomo.core.base.expression import ExpressionData, IndexedExpression
 from pyomo.core.expr import Expr_ifExpression, ProductExpression, SumExpression
 
 from bhmopt.solver.pyomo_internals import REPEATING_WALKERS, operate, set_members
+from bhmopt.solver.threads import paused_gc
 
 #: Levels of an expression that are entered at once. With two frames each, far below Python's limit.
 _DEEPEST = 150
@@ -32,7 +33,9 @@ class EvaluatedOnce:
 
     def __call__(self, exception: Any = True) -> Any:
         try:
-            return value_of(self)
+            # Nothing here is garbage, and a collection can take longer than the evaluation.
+            with paused_gc():
+                return value_of(self)
         except (TypeError, ValueError):
             if exception:
                 raise

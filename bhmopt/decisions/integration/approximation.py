@@ -57,9 +57,9 @@ class Approximation:
         """Only the outputs that the measure uses."""
         return normals.marginal(self.measure.formula.arguments)
 
-    def estimate(self, normals: Normals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        """The measure as the block has it."""
-        rule = replace(self.rule, newton_steps=self.newton_steps)
+    def estimate(self, normals: Normals, leaves: Sequence[Any], unknowns: Unknowns, **parts: Any) -> Estimate:
+        """The measure as the block has it, which may hold `parts` of the rule as Params."""
+        rule = replace(self.rule, newton_steps=self.newton_steps, **parts)
         return self.smoothing.estimate(self.measure, normals, rule, leaves, unknowns)[0]
 
     def sampled(self, value: float, scale: float) -> SampledValue:

@@ -16,6 +16,8 @@ from bhmopt.scenarios.compression import compress, rebalance, reweight, thin
 
 #: On fresh survey points, which leaves room for the 1% that is promised between them.
 _SURVEY_TOLERANCE = 7e-3
+#: A shortlist's error adds to that of the scenarios which are chosen from it.
+_SHORTLIST_SHARE = 0.2
 #: The finite-difference step, as a share of a range: well above the noise of a solved glass box.
 _STEP = 2e-3
 #: Three optima, over the last three rounds or so. Each costs scenarios.
@@ -93,7 +95,10 @@ class Selection(Approximation):
             self._fit_to(self._telling_point(is_set))
         if is_set:
             self._match_features()
+        whole = self.candidates, self.candidate_weights
+        self.candidates, self.candidate_weights = self._shortlist() or whole
         self.choose()
+        self.candidates, self.candidate_weights = whole
 
     @classmethod
     def of(cls, source: Source, measure: Measure) -> "Selection":
@@ -113,13 +118,10 @@ class Selection(Approximation):
             twin.choose()
         return twin
 
-    def differs_only_in_weights(self, other: "Selection") -> bool:
-        return (
-            (self.rule, self.smoothing, self.newton_steps)
-            == (other.rule, other.smoothing, other.newton_steps)
-            and np.array_equal(self.rows, other.rows)
-            and np.array_equal(self.guards, other.guards)
-        )
+    @property
+    def form(self) -> Hashable:
+        """Equal for selections whose blocks differ only in their Params: the weights and the joint factor."""
+        return self.rule.form, self.smoothing, self.newton_steps, self.rows.tobytes(), self.guards.tobytes()
 
     @_quietly
     def on_scenarios(self) -> tuple[float, list[np.ndarray]]:
@@ -210,7 +212,12 @@ class Selection(Approximation):
 
     @property
     def _survey_basis(self) -> Hashable:
-        return self.low.tobytes(), self.high.tobytes(), self.rule, replace(self.smoothing, correction=0.0)
+        return (
+            self.low.tobytes(),
+            self.high.tobytes(),
+            self.rule.form,
+            replace(self.smoothing, correction=0.0),
+        )
 
     def _reweighted(self) -> bool:
         """Whether new weights will do for the present scenarios. The block's expressions then stay."""
@@ -223,24 +230,59 @@ class Selection(Approximation):
         self.weights = self.weights if weights is None else weights
         return weights is not None
 
-    def _compress(self) -> None:
-        """On survey points, doubling them until the scenarios also hold on as many fresh ones."""
+    def _shortlist(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Candidates that hold over the ranges of all entries of an indexed block, from its third one on."""
+        surveys, inputs = self.source.surveys, len(self.source.inputs)
+        if (
+            self.effort is not _CLOSED_FORM
+            or self.is_local
+            or len(self.candidates) <= 2 * self.effort.scenarios
+        ):
+            return None
+        leaves = np.array([self.low[inputs:], self.high[inputs:]])
+        asked = surveys.remembered(key := ("asked", self.measure.identity, leaves.tobytes()), list)
+        asked.append(None)
+        if len(asked) < 3:
+            return None
+
+        def compute() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:
+            wide, ranges = (
+                copy(self),
+                np.array([source.ranges() for source in [self.source, *surveys.sources]]),
+            )
+            wide.low, wide.high = np.column_stack(
+                [[ranges.min(axis=(0, 1)), ranges.max(axis=(0, 1))], leaves]
+            )
+            wide.matched = []
+            holds = wide._compress(_SHORTLIST_SHARE) and len(wide.rows) > FEW_MEMBERS
+            return (wide.rows, wide.weights, wide.low, wide.high) if holds else None
+
+        found = surveys.remembered(("shortlist", key), compute)
+        is_inside = found and (found[2] <= self.low).all() and (self.high <= found[3]).all()
+        return found[:2] if is_inside else None
+
+    def _compress(self, share: float = 1.0) -> bool:
+        """On survey points, doubling them until the scenarios also hold on as many fresh ones.
+
+        Returns whether they did, to this `share` of the usual tolerance.
+        """
         exact = self._exact_features[self.candidates]
         # Candidates thinned from a larger posterior must first agree with it at the matched points.
         weights = reweight(self.candidate_weights, exact) if self.matched else self.candidate_weights
         count = 16 if (self.low < self.high).any() else 1
         fitted = self._survey_features(0, count, weights)
         # The weights need some freedom to match a value and its slopes later.
-        enough = partial(_enough, _SPARE_SCENARIOS + int((self.low < self.high).sum()))
+        fewest, tolerance = _SPARE_SCENARIOS + int((self.low < self.high).sum()), share * _SURVEY_TOLERANCE
+        enough = partial(_enough, fewest / share, tolerance)
         while True:
             rows, self.weights = compress(fitted, exact, enough=enough, limit=self.effort.scenarios)
             self.rows, self.surveyed = self.candidates[rows], (fitted[rows], self._survey_basis)
             if count == 1 or count >= self.effort.points or len(rows) >= self.effort.scenarios:
-                return
+                return False
             fresh = self._survey_features(count, 2 * count, weights)
             error = np.abs(self.weights @ fresh[rows]).max(initial=0)
-            if error <= _SURVEY_TOLERANCE * min(1, count / 128) ** 2:
-                return
+            if error <= tolerance * min(1, count / 128) ** 2:
+                return True
             fitted, count = np.column_stack([fitted, fresh]), 2 * count
 
     def _unsolved(self) -> np.ndarray:
@@ -290,16 +332,11 @@ class Selection(Approximation):
                 *(weak() for weak in estimate.companions),
             ]
 
-        arrays = (
-            points,
-            self.candidates,
-            self.candidate_weights,
-            np.zeros(0) if rule.rotation is None else rule.rotation,
-        )
+        arrays = points, self.candidates, self.candidate_weights
         key = (
             self.measure.identity,
             replace(self.smoothing, correction=0.0),
-            rule.resolution,
+            rule.form,
             rule.joint_factor,
             *(array.tobytes() for array in arrays),
         )
@@ -321,5 +358,5 @@ def _slopes(influence: np.ndarray) -> np.ndarray:
     return (influence[:, 1:] - influence[:, :1]) / _STEP
 
 
-def _enough(fewest: int, scenarios: int, error: float) -> bool:
-    return error < (2e-5 if scenarios < fewest else _SURVEY_TOLERANCE / 3)
+def _enough(fewest: float, tolerance: float, scenarios: int, error: float) -> bool:
+    return error < (2e-5 if scenarios < fewest else tolerance / 3)
