@@ -1,6 +1,7 @@
 """`pyo.value` and unit checks of each measure on each kind of predictor, and how a decision's cost grows."""
 
 import argparse
+import gc
 import time
 
 import numpy as np
@@ -46,6 +47,7 @@ def heated_batch() -> bo.Predictor:
 
 
 def timed(work, *arguments) -> float:
+    gc.collect()  # of what the declaration left
     start = time.process_time()
     work(*arguments)
     return time.process_time() - start
@@ -54,7 +56,8 @@ def timed(work, *arguments) -> float:
 def evaluation() -> None:
     hybrid, rows = tank(), []
     predictors = {"Hybrid": hybrid, "GP": bo.fit_gp(*runs(300), seed=0), "Network": bo.fit_bnn(*runs(300))}
-    predictors |= {"Two hybrids in series": hybrid, "HybridSystem, 30 steps": heated_batch()}
+    predictors |= {"Two hybrids in series": hybrid, "Total of 24 hybrids": hybrid}
+    predictors |= {"HybridSystem, 30 steps": heated_batch()}
     pyo.units.get_units(pyo.units.m)  # loads Pint
     for name, predictor in predictors.items():
         times = {}
@@ -65,6 +68,12 @@ def evaluation() -> None:
             if "series" in name:
                 feed = {"t": m.x["t"], "c": 2 * block.output("left")}
                 m.second = block = bo.UncertainBlock(predictor, inputs=feed)
+            if "Total" in name:
+                m.hours = bo.UncertainBlock(
+                    hybrid, lambda h, m=m: {"t": m.x["t"], "c": 1 + h / 50}, index=range(24)
+                )
+                means = {y: sum(hour.output(y) for hour in m.hours.values()) / 24 for y in hybrid.outputs}
+                m.day = block = bo.UncertainBlock.of(**means)
             m.typical = predictor.predict({key: [1.0] for key in predictor.inputs}).mean.to_numpy()[0, :2]
             m.goal = pyo.Objective(expr=2 * declare(block, *predictor.outputs[:2]))
             times[kind] = timed(pyo.value, m.goal), timed(assert_units_consistent, m)

@@ -24,6 +24,10 @@ class MeasureExpression(EvaluatedOnce, ScalarExpression):
     def is_probability(self) -> bool:
         return self.risk.is_probability
 
+    def __call__(self, exception: Any = True) -> Any:
+        value = self.risk.value_in_arrays()
+        return super().__call__(exception) if value is None else value
+
     def get_units(self) -> Any:
         return units_of(self.risk.factor)
 

@@ -16,7 +16,7 @@ from bhmopt.decisions.integration.measures import Measure, margin_score
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment, Selection
 from bhmopt.decisions.integration.unknowns import Variables
-from bhmopt.decisions.source import Source
+from bhmopt.decisions.source import Source, current_values
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import ancestors
@@ -92,6 +92,10 @@ class Risk(ABC):
     def rebuild(self) -> None:
         """Choose the scenarios again, and replace the components in place."""
         self.initialize()
+
+    def value_in_arrays(self) -> float | None:
+        """The value of `expression`, units and all, where that is far quicker than a walk of its formula."""
+        return None
 
     def obstacle(self) -> str:
         """What in this measure's own constraints may have stopped a solver at the current point."""
@@ -189,6 +193,15 @@ class CompactRisk(Risk):
 
     def value(self) -> float:
         return self.selection.on_scenarios()[0]
+
+    def value_in_arrays(self) -> float | None:
+        # A long total has a term for each pair of blocks. Whatever else is dear has variables of its own.
+        source = self.selection.source
+        if not source.predictor.needs_solve or self.expression.expr is not self.formulation.body:
+            return None
+        is_set = not np.isnan(current_values([*source.inputs, *self.measure.formula.leaves])).any()
+        has_variables = any(block.component_map(pyo.Var) for block in self.own_blocks())
+        return pyo.value(self.factor) * self.value() if is_set and not has_variables else None
 
     def assess(self) -> Assessment:
         return self.selection.assess()

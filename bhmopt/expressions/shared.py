@@ -33,9 +33,7 @@ class EvaluatedOnce:
 
     def __call__(self, exception: Any = True) -> Any:
         try:
-            # Nothing here is garbage, and a collection can take longer than the evaluation.
-            with paused_gc():
-                return value_of(self)
+            return value_of(self)
         except (TypeError, ValueError):
             if exception:
                 raise
@@ -72,6 +70,8 @@ class _TooDeep(Exception):
     """Holds a node to evaluate first."""
 
 
+# Nothing in it is garbage, and a collection can take longer than the evaluation.
+@paused_gc()
 def value_of(root: Any) -> Any:
     """As `pyo.value`, but with each node computed once, and only the branch of an `Expr_if` that is taken."""
     known: dict[int, Any] = {}
@@ -93,6 +93,9 @@ def value_of(root: Any) -> Any:
                     value += pair[0] * (known.get(id(pair[1])) or visit(pair[1], depth))
                 else:
                     value += visit(term, depth)
+        elif kind is ProductExpression:
+            left, right = node.args
+            value = visit(left, depth) * visit(right, depth)
         elif kind is SharedPart:
             value = visit(node.args[0], depth)
         elif kind is Expr_ifExpression:

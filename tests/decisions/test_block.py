@@ -5,6 +5,7 @@ import pyomo.environ as pyo
 import pytest
 from pyomo.dae import ContinuousSet
 from pyomo.util.check_units import assert_units_consistent
+from scipy import stats
 
 import bhmopt as bo
 from models.ballistics import firing_model, published_model
@@ -105,3 +106,28 @@ def test_a_block_follows_the_discretisation_of_its_index():
     bo.solve(m, starts=1)
     found = mixture().predict({"x": [x.value for _, x in sorted(m.x.items())]}).mean["y"]
     np.testing.assert_allclose(found, np.linspace(0, 1, 5), atol=1e-6)
+
+
+def test_entries_with_their_own_inputs_hold_over_their_ranges_on_shared_candidates():
+    hybrid, m = published_model(2000), pyo.ConcreteModel()
+    m.v0, angles = pyo.Var(bounds=(40, 100)), [10, 25, 40, 55, 70, 70]
+    m.shot = bo.UncertainBlock(hybrid, inputs=lambda i: {"v0": m.v0, "psi": angles[i]}, index=range(6))
+    reaches = [block.quantile("y", level=0.95) for block in m.shot.values()]
+    for m.v0.value in (42, 71, 99):
+        m.shot.initialize()
+        expected = hybrid.predict({"v0": [m.v0.value] * 6, "psi": angles}).quantile(0.95)["y"]
+        np.testing.assert_allclose(list(map(pyo.value, reaches)), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("level", [0.001, 0.3, 0.95])
+@pytest.mark.parametrize("gap", [0.5, 3, 30])
+def test_a_quantile_is_right_however_far_apart_the_members_lie(gap, level):
+    """Newton's steps suffice for members that overlap, and an equation takes over where they do not."""
+    centres, m = gap * np.array([0, 1, 1.2, 3]), pyo.ConcreteModel()
+    m.x = pyo.Var(bounds=(0.5, 2), initialize=1)
+    lumps = bo.HybridModel(lambda x, k: k * x, draws={"k": centres}, noise_variance=1.0)
+    m.u = bo.UncertainBlock(lumps, inputs={"x": m.x})
+    found = pyo.value(m.u.quantile(lambda y: -2 * y, level=level))
+    assert stats.norm.sf(-found / 2 - centres).mean() == pytest.approx(
+        level, abs=2e-3 * min(level, 1 - level)
+    )

@@ -12,6 +12,7 @@ from scipy import stats
 import bhmopt as bo
 from bhmopt.expressions import NUMBERS
 from tests.decisions import textbook
+from tests.decisions.integration.test_measures import value
 from tests.decisions.recourse.newsvendor import demand, newsvendor
 from tests.mixtures import LinearMixture, mixture
 
@@ -157,6 +158,7 @@ def require_stated_risk(case, kind, count):
     build, risk = (CASES | LOOPS)[case]
     m = build(learned(kind))
     assert bo.solve(m, starts=1).risks["ok"].all()
+    assert pyo.value(m.spec.body) == pytest.approx(value(m.spec.body), rel=1e-6)
     found = risk(kind, m, count)
     assert found == pytest.approx(0.05, abs=5e-4 + 3 * np.sqrt(0.05 / count))
     return found

@@ -1,7 +1,10 @@
 """After a solve: checks the point against the predictors themselves, and not the blocks' equations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import pyomo.environ as pyo
 
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import CompactRisk, Risk
@@ -9,14 +12,18 @@ from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values
 from bhmopt.errors import SolveError
 from bhmopt.expressions.algebra import is_number, leaves_of
+from bhmopt.expressions.shared import value_of
 
 #: A measure may be off by this share of its function's standard deviation: under 1% of a 0.1% risk.
 _OF_SPREAD = 2e-3
 
 
 def solver_value(risk: Risk) -> float:
-    """The pure number that the measure's expression has at the variables' values, or NaN."""
-    return float(current_values([risk.expression / risk.factor])[0])
+    """The pure number that the measure's formula has at the variables' values, or NaN."""
+    try:
+        return float(value_of(risk.expression) / pyo.value(risk.factor))
+    except (ArithmeticError, TypeError, ValueError):
+        return math.nan
 
 
 def require_followed(assessments: Mapping[Risk, Assessment]) -> None:
