@@ -241,7 +241,9 @@ class _Task:
         if not robust:
             return self._without(none), none
         # Gross values would drag least squares so far that its residuals meant nothing.
-        gross = screen(readings, readings.y, strictness=GROSS).suspects
+        # At an edge, only the glass box can tell whether a steep rise is expected.
+        found = screen(readings, readings.y, strictness=GROSS)
+        gross = found.suspects & ~found.at_edge
         residuals, slopes = self.best_fit(gross).linearized(readings)
         found = screen(readings, residuals, slopes)
         suspects = found.suspects | (gross & ~np.isfinite(residuals))

@@ -125,6 +125,8 @@ class Readings:
 def _missing_codes(y: pd.DataFrame) -> pd.DataFrame:
     """Where `y` holds a logger's code for no reading, far outside its other values or alone in its sign."""
     codes = is_code(y)
+    if not codes.to_numpy().any():
+        return codes
     low, high = y.mask(codes).min(), y.mask(codes).max()
     reach = _CODE_DISTANCE * (high - low)
     return codes & ((y < low - reach) | (y > high + reach) | ((y < 0) & (low > 0)))
