@@ -37,6 +37,8 @@ _MOST_CORNERED = 3
 _NEAR_THE_EDGE = 0.15
 # In standard deviations. Chance has a neighbour lean this far one time in forty, and a rise starts there.
 _LEANING = 2.0
+# With more leverage than this, a row says more about some parameter than all the others do.
+_DECISIVE = 0.5
 # A slipped decimal is a power of ten to within 50%, and no physics is off by a hundred ranges of the others.
 _SLIP_TOLERANCE, _ABSURD = 0.18, 100
 _MEDIAN_SCORE = ndtri(0.75)
@@ -65,15 +67,15 @@ def screen(
         # Copies of a row count once, and the order of the rows not at all.
         keys = np.column_stack([u, readings.runs, readings.y[:, j]])[seen]
         _, first, copies = np.unique(keys, True, True, axis=0)
-        rows, found = seen[first], np.zeros((3, len(first)))
+        rows, found = seen[first], np.zeros((4, len(first)))
         variances = (readings.noise_sd[rows, j] / typical) ** 2 if typical else np.ones(len(rows))
         basis = np.column_stack([np.ones(len(rows)), *([] if slopes is None else [slopes[rows, j]])])
         runs = readings.runs[rows]
         for block in neighbourhoods(u[rows], runs, math.ceil(len(rows) / _BLOCK)) if len(rows) > 3 else ():
             own = rows[block]
             smoother = _Smoother(u[own], runs[block], values[own, j], variances[block], basis[block])
-            found[:, block] = smoother.screen(readings.y[own, j], len(rows), strictness)
-        flagged, errors, scores = found[0] > 0, found[1], found[2]
+            found[:, block] = *smoother.screen(readings.y[own, j], len(rows), strictness), smoother.leverages
+        flagged, (errors, scores, leverages) = found[0] > 0, found[1:]
         spared, outermost = np.zeros((2, len(rows)), dtype=bool)
         for row in np.flatnonzero(flagged).tolist():
             if _is_a_slip(readings.y[rows, j], row, errors[row], ~flagged, readings.signature.logarithmic[j]):
@@ -83,7 +85,7 @@ def screen(
             spared[row] = flagged[runs == runs[row]].mean() >= 0.5 or overshoot > _NEAR_THE_EDGE
             if overshoot > 1e-9:
                 outermost[row] = True
-                spared[row] |= _is_borne_out(row, u[rows], runs, scores)
+                spared[row] |= leverages[row] > _DECISIVE or _is_borne_out(row, u[rows], runs, scores)
         own = copies.ravel()
         suspects[seen, j], odd[seen, j] = (flagged & ~spared)[own], spared[own]
         noise[seen, j], at_edge[seen, j] = errors[own], (outermost & ~spared)[own]
@@ -161,6 +163,7 @@ class _Smoother:
         )
         directions = directions[:, sizes > 1e-6]
         self.free, self.same = directions.shape[1], runs[:, None] == runs
+        self.leverages = np.sum(directions**2, axis=1)
         # A variance this large leaves the multiples of the basis free.
         self.trend = 1e3 * len(u) * directions @ directions.T
 
