@@ -1,4 +1,6 @@
+import math
 import pickle
+from dataclasses import replace
 
 import pandas as pd
 import pyomo.environ as pyo
@@ -7,6 +9,7 @@ from pyomo.opt import SolverResults
 
 from bhmopt.expressions import Formula
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.plugin.any_solver import SolverStatus
 from bhmopt.solver.repeated.parametric import ParametricSolver
 
@@ -56,3 +59,40 @@ def test_sums_split_through_a_constant_factor_on_either_side():
     for function in (lambda x: abs(x) * 2 - x, lambda x: 2 * abs(x) - x, lambda x: (abs(x) - x / 2) / 0.5):
         formula = Formula.trace(function, ["x"])
         assert [(c, formula.steps[i][0]) for c, i in formula.summands()] == [(2, "abs"), (-1, "argument")]
+
+
+def trace_reaction():
+    """Ipopt pushes the start to 0.01, where the equation is flat."""
+    m = pyo.ConcreteModel()
+    m.trace, m.level = pyo.Var(bounds=(0, None), initialize=1e-6), pyo.Param(initialize=0.5, mutable=True)
+    m.c = pyo.Constraint(expr=pyo.exp(-1e6 * m.trace) == m.level)
+    return m
+
+
+def test_equations_get_their_second_start_before_any_restoration_and_need_no_hessian(solver, monkeypatch):
+    monkeypatch.delattr(CompiledProblem, "functions")
+    details = solver.solve(m := trace_reaction()).solver
+    assert [attempt.optimal for attempt in details.attempts] == [False, True]
+    assert m.trace.value == pytest.approx(1e-6 * math.log(2))
+
+
+def test_a_failure_that_the_parameters_values_do_not_change_is_followed_up_once(solver):
+    m = trace_reaction()
+    m.level, m.off = -1, pyo.Param(initialize=0, mutable=True)
+    m.c.set_value(m.trace**2 + m.off * pyo.sin(m.trace) == m.level)
+    names = [attempt.name for attempt in solver.solve(m).solver.attempts]
+    assert names[-1] == "with the parameters' values put in"
+    assert names.count("from a second start") == 1
+
+
+def test_an_optimisation_that_breaks_down_is_tried_in_two_other_ways(solver, m, monkeypatch):
+    solve = CompiledProblem.solve
+
+    def fragile(problem, *arrays, options, **settings):
+        solution = solve(problem, *arrays, options=options, **settings)
+        strict = f"{solution.linear_solver}_pivtol" in options
+        return solution if strict else replace(solution, optimal=False, status="Restoration_Failed")
+
+    monkeypatch.setattr(CompiledProblem, "solve", fragile)
+    assert [attempt.optimal for attempt in solver.solve(m).solver.attempts] == [False, False, True]
+    assert m.x.value == pytest.approx(2)

@@ -73,9 +73,9 @@ class OptimalityCheck:
     def __init__(self, functions: NlpFunctions) -> None:
         self._functions = functions
         self.gradient, self.jacobian = map(BufferedFunction, (functions.gradient, functions.jacobian))
-        self.rows, self.columns = (
-            np.array(i, dtype=int) for i in functions.jacobian.sparsity_out(1).get_triplet()
-        )
+        pattern = functions.jacobian.sparsity_out(1)
+        self.rows = np.fromiter(pattern.row(), int, pattern.nnz())
+        self.columns = np.repeat(np.arange(pattern.size2()), np.diff(pattern.colind()))
 
     @cached_property
     def hessian(self) -> BufferedFunction:

@@ -24,6 +24,9 @@ from bhmopt.solver.translation.tape import Tape
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 # The QAMD ordering. MUMPS's own choice takes quadratic time on a dense row, such as a sum over scenarios.
 _MUMPS = {"mumps_pivot_order": 6}
+# With a Hessian on the diagonal, matching large entries to it only adds fill-in. Ipopt still refines any
+# step whose residual is poor. Systems of equations need more iterations with either, so they get neither.
+_MUMPS_OPTIMISING = {"mumps_permuting_scaling": 0, "min_refinement_steps": 0}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
 #: Options that begin so are Bonmin's.
 BONMIN = "bonmin."
@@ -77,7 +80,7 @@ def _parsed(value: Any) -> float | str:
         return str(value)
 
 
-def ipopt_options(options: Mapping[str, Any], backend: str) -> dict[str, Any]:
+def ipopt_options(options: Mapping[str, Any], backend: str, *, optimising: bool = False) -> dict[str, Any]:
     """All that Ipopt is given: quiet defaults, `options` checked, and a linear solver that loads."""
     if backend not in BACKENDS:
         raise SolverOptionError(f"The backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
@@ -88,7 +91,8 @@ def ipopt_options(options: Mapping[str, Any], backend: str) -> dict[str, Any]:
     }
     libraries = tuple((name, checked[name]) for name in LIBRARIES if name in checked)
     chosen = _linear_solver(backend, wanted, libraries)
-    return (_MUMPS if chosen == "mumps" else {}) | checked | {"linear_solver": chosen}
+    tuned = {} if chosen != "mumps" else _MUMPS | _MUMPS_OPTIMISING if optimising else _MUMPS
+    return tuned | checked | {"linear_solver": chosen}
 
 
 def _checked(backend: str, name: str, value: float | str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import compress, count
 from typing import Any
 
 import casadi as ca
@@ -72,7 +73,8 @@ class CompiledProblem:
         structure = block if isinstance(block, Structure) else Structure(*active_parts(block)[:2])
         self.structure, self.objective, self.sense = structure, structure.objective, structure.sense
         leaves = structure.tape.leaves
-        self.variables = [leaf for leaf in leaves if not leaf.is_fixed()]
+        fixed = np.array([leaf.is_fixed() for leaf in leaves], dtype=bool)
+        self.variables = list(compress(leaves, (~fixed).tolist()))
         for i in () if relax else np.flatnonzero(integer_variables(self.variables)).tolist():
             raise UnsupportedModelError(
                 f"Variable '{self.variables[i].name}' is an integer. Fix or relax it."
@@ -83,17 +85,19 @@ class CompiledProblem:
         for leaf in bounds_tape.leaves:
             if not leaf.is_fixed():
                 raise UnsupportedModelError(f"'{leaf.name}' bounds a ranged constraint, so it must be fixed.")
-        self.parameters = list({id(v): v for v in leaves + bounds_tape.leaves if v.is_fixed()}.values())
-        self._position = {id(leaf): i for i, leaf in enumerate(self.variables + self.parameters)}
+        self.parameters = list(
+            {id(v): v for v in [*compress(leaves, fixed.tolist()), *bounds_tape.leaves]}.values()
+        )
+        self._position = dict(zip(map(id, self.variables + self.parameters), count()))
         sizes = len(self.variables), len(self.parameters)
-        positions = [self._position[id(leaf)] for leaf in leaves]
+        positions = list(map(self._position.__getitem__, map(id, leaves)))
         program = schedule(structure.tape, positions, sizes, (1, len(structure.constraints)))
         self._graph = ScalarGraph(program) if prefers_scalars(program) else Graph(program)
         self._values = BufferedFunction(ca.Function("values", self._graph.arguments, self._graph.outputs))
         varies = program.depends_on_first_argument()[program.levels[-2].start :]
         self.has_objective = bool(varies[0])
         self.rows, self._constant_rows = np.flatnonzero(varies[1:]), np.flatnonzero(~varies[1:])
-        self.constraints = [structure.constraints[i] for i in self.rows]
+        self.constraints = [structure.constraints[i] for i in self.rows.tolist()]
         self._varying_places = np.array(list(varying), dtype=int)
         self._varying = compile_tape(bounds_tape, self.parameters) if varying else None
         self.has_constant_bounds = not varying
@@ -118,13 +122,28 @@ class CompiledProblem:
             return nlp_functions(self._graph, self.rows, self.sense)
 
     @cached_property
+    def _without_hessian(self) -> NlpFunctions:
+        with paused_gc():
+            return nlp_functions(self._graph, self.rows, self.sense, curvature=False)
+
+    @property
+    def first_order_functions(self) -> NlpFunctions:
+        """Functions whose Hessian must not be used. A square problem may never need one."""
+        return self._without_hessian if self.is_square else self.functions
+
+    @property
+    def is_square(self) -> bool:
+        """Whether there is nothing to optimise, and there are as many constraints as variables."""
+        return not self.has_objective and len(self.rows) == len(self.variables)
+
+    @cached_property
     def scaled_functions(self) -> NlpFunctions:
         """`functions` for the arguments that `Scaling.apply` gives."""
         return scaled_functions(self.functions)
 
     @cached_property
     def _diagnostics(self) -> OptimalityCheck:
-        return OptimalityCheck(self.functions)
+        return OptimalityCheck(self.first_order_functions)
 
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""
@@ -200,12 +219,14 @@ class CompiledProblem:
         scaling: Scaling | None = None,
         backend: str = "bundled",
         integers: np.ndarray | None = None,
+        curvature: bool = True,
     ) -> ArraySolution:
         """Run Ipopt from `x`. A failure to converge is returned, not raised.
 
         Bounds default to `bounds(p)`. Multipliers turn on Ipopt's `warm_start_init_point`; add a small
         `mu_init` and `warm_start_*_push` options to make the most of them. Each distinct set of
         `options` is set up once and kept. Bonmin chooses the entries of x that are marked in `integers`.
+        Without `curvature`, Ipopt is given a Hessian of zeros.
         """
         own_x_bounds, all_g_bounds = self._all_bounds(p)
         if x_bounds is not None:
@@ -225,7 +246,7 @@ class CompiledProblem:
             return self.unsolved(x, p, NO_VARIABLES)
 
         warm = {} if x_multipliers is None and g_multipliers is None else {"warm_start_init_point": "yes"}
-        solver, settings = self._solver(backend, scaling is not None, {**warm, **(options or {})})
+        solver, settings = self._solver(backend, scaling is not None, curvature, {**warm, **(options or {})})
         arrays = (
             *(np.asarray(x, dtype=float), p, x_lower, x_upper, g_lower, g_upper),
             np.zeros(len(x_lower)) if x_multipliers is None else x_multipliers,
@@ -256,13 +277,19 @@ class CompiledProblem:
         rows = self._constant_rows
         return bool(len(rows) and fixed_values_miss(self._values(x, p)[1][rows], *bounds[:, rows]).any())
 
-    def _solver(self, backend: str, scaled: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        key = (backend, scaled, *options.items())
+    def _solver(
+        self, backend: str, scaled: bool, curvature: bool, options: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        key = (backend, scaled, curvature, *options.items())
         if key in self._solvers:
             return self._solvers[key]
-        settings = ipopt_options(options, backend)
+        settings = ipopt_options(options, backend, optimising=self.has_objective)
         own = {name: value for name, value in settings.items() if not name.startswith(BONMIN)}
-        solver = BACKENDS[backend](self.scaled_functions if scaled else self.functions, own)
+        if curvature:
+            functions = self.scaled_functions if scaled else self.functions
+        else:
+            functions = scaled_functions(self._without_hessian) if scaled else self._without_hessian
+        solver = BACKENDS[backend](functions, own)
         # Ipopt opens its files when it is set up, so a solver that has any serves once.
         if not any(settings.get(name) for name in FILES):
             if len(self._solvers) == _MOST_KEPT_SOLVERS:

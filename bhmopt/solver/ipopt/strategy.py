@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ from bhmopt.solver.ipopt.solution import (
 from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
 
 NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
-_LOST = ("Infeasible_Problem_Detected", "Restoration_Failed", "Error_In_Step_Computation")
+_BROKE_DOWN = ("Restoration_Failed", "Error_In_Step_Computation")
+_LOST = ("Infeasible_Problem_Detected", *_BROKE_DOWN)
+_TOO_LONG = "Maximum_Iterations_Exceeded"
 _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
 _FINAL = (CONTRADICTION, NODE_LIMIT, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
 _NOT_FINITE = "Invalid_Number_Detected"
@@ -34,6 +37,9 @@ _INACCURATE, _WRONG = 1e-5, 1e-2
 _TINY_OBJECTIVE = 1e-4  # under this, Ipopt's absolute tolerance of 1e-8 leaves fewer than four digits
 # A barrier this small keeps the first iterates near the start.
 _UNPUSHED = {"bound_push": 1e-10, "bound_frac": 1e-10, "mu_init": 1e-6}
+# Newton's method converges within a few dozen steps, or not at all.
+_NEWTON_STEPS, _FULL_STEPS = 30, 50
+_NEWTON = {"max_iter": _NEWTON_STEPS, "max_resto_iter": 0}
 _STAY_CLOSE = warm_start(1e-9) | {"mu_init": 1e-6}
 
 Multipliers = tuple[np.ndarray | None, np.ndarray | None]
@@ -54,22 +60,40 @@ class Request:
 
 def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledProblem, ArraySolution]:
     """The best solution found, with the problem whose ordering it follows."""
-    solution = _Solve(problem, request).result("first solve")
+    first = _Solve(problem, request)
+    solution = first.result("first solve")
     if solution.optimal or solution.status in _FINAL:
         return problem, solution
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
     suspect = solution.status == _NOT_FINITE or not problem.parameter_values().all()
     if suspect and (structure := problem.structure.folded()):
         folded = CompiledProblem(structure, relax=True)
-        second = _Solve(folded, request).result("with the parameters' values put in")
+        second = _Solve(folded, request).result("with the parameters' values put in", first.ending)
         if second.optimal or solution.iterations == 0:
             return folded, second
     return problem, solution
 
 
 def _full_steps(options: dict[str, Any]) -> dict[str, Any]:
-    # Newton's method converges within a few dozen steps, or not at all.
-    return {"accept_every_trial_step": "yes", "max_iter": min(options.get("max_iter", 50), 50)}
+    return {
+        "accept_every_trial_step": "yes",
+        "max_iter": min(options.get("max_iter", _FULL_STEPS), _FULL_STEPS),
+    }
+
+
+def _strict_pivots(last: ArraySolution) -> dict[str, Any]:
+    """The usual threshold of sparse factorisations, in place of Ipopt's 1e-6 or less."""
+    solver = last.linear_solver
+    return (
+        {f"{solver}_pivtol": 1e-2, f"{solver}_pivtolmax": 0.1} if solver in ("mumps", "ma27", "ma57") else {}
+    )
+
+
+def _is_lost(solution: ArraySolution) -> bool:
+    """Whether another start might help. A low limit on iterations is taken as a wish to stop."""
+    if solution.status == _TOO_LONG:
+        return solution.iterations >= 100 and not solution.feasible
+    return solution.status in (*_LOST, _NOT_FINITE)
 
 
 def misfixed_variables(problem: CompiledProblem) -> list[Any]:
@@ -100,16 +124,23 @@ class _Solve:
         asked = [request.options.get(name) for name in ("tol", "mu_target")]
         loosest = 100 * max((value for value in asked if isinstance(value, float)), default=0.0)
         self.inaccurate, self.wrong = max(_INACCURATE, loosest), max(_WRONG, loosest)
+        self.ending: tuple[str, int] | None = None  # the status and iterations of the run from the start
 
-    def result(self, name: str) -> ArraySolution:
+    def result(self, name: str, known_failure: tuple[str, int] | None = None) -> ArraySolution:
+        """Make the attempts. A first run that ends as a `known_failure` did is not followed up."""
         problem, options, start, scaling = self.problem, self.request.options, self.start, self.scaling
         if misfixed_variables(problem):
             return problem.unsolved(start, self.p, CONTRADICTION)
         if not problem.variables:
             return problem.solve(start, self.p)
         stop_early = any(option.startswith("acceptable_") for option in options)
+
+        def is_lost(kept: ArraySolution) -> bool:
+            return _is_lost(kept) and (self.ending != known_failure or not kept.iterations)
+
         attempts = [
-            SolveAttempt(name, lambda _: self._run(start, scaling, {}, self.request.multipliers(problem))),
+            *(self._newton_attempts() if known_failure is None else ()),
+            SolveAttempt(name, self._first, when=lambda kept: not (kept.optimal or kept.status in _FINAL)),
             # Some equations may only repeat others. Those left out are checked like the rest.
             SolveAttempt(
                 "without dependent equations",
@@ -117,12 +148,23 @@ class _Solve:
                 when=lambda kept: kept.status in ("Not_Enough_Degrees_Of_Freedom", NODE_FAILED),
                 overrides=lambda kept: False,
             ),
-            SolveAttempt("from a second start", self._restart, self._is_lost, overrides=lambda kept: False),
+            SolveAttempt("from a second start", self._restart, is_lost, overrides=lambda kept: False),
             # A line search can stall on the near-kinks of phase equilibrium, which a full step jumps over.
             SolveAttempt(
                 "with full Newton steps",
-                lambda _: self._run(start, scaling, _UNPUSHED | options | _full_steps(options)),
-                when=lambda kept: self._is_lost(kept) and not (problem.has_objective or self.integers.any()),
+                lambda kept: self._run(
+                    start, scaling, _UNPUSHED | _strict_pivots(kept) | options | _full_steps(options)
+                ),
+                when=lambda kept: is_lost(kept) and not (problem.has_objective or self.integers.any()),
+                overrides=lambda kept: False,
+            ),
+            # Inexact pivots misjudge the curvature, and Ipopt then takes ever shorter steps.
+            SolveAttempt(
+                "with stricter pivoting",
+                lambda kept: self._run(start, scaling, _strict_pivots(kept) | options),
+                when=lambda kept: (
+                    is_lost(kept) and problem.has_objective and kept.status in (*_BROKE_DOWN, _TOO_LONG)
+                ),
                 overrides=lambda kept: False,
             ),
             SolveAttempt(
@@ -136,21 +178,60 @@ class _Solve:
         kept: _Checked = self.request.log.run(attempts)
         return self._without_drift(kept) if kept.optimal else kept
 
-    def _is_lost(self, solution: ArraySolution) -> bool:
-        """Whether another start might help. A low limit on iterations is taken as a wish to stop."""
-        if solution.status == "Maximum_Iterations_Exceeded":
-            return solution.iterations >= 100 and not solution.feasible
-        return solution.status in (*_LOST, _NOT_FINITE)
+    def _newton_attempts(self) -> list[SolveAttempt]:
+        """Short runs for a system of equations, whose steps need no Hessian outside the restoration phase.
 
-    def _restart(self, _: _Checked) -> _Checked | None:
-        start, (lower, upper) = consistent_start(self.problem, self.start), self.bounds
-        # Ipopt moves a start inside its bounds, which ruins a simulation with trace flows.
-        pushed = (np.minimum(self.start - lower, upper - self.start) < TINY_VARIABLE).any()
-        if start is None and (self.problem.has_objective or not pushed):
-            return None
-        return self._run(
-            self.start if start is None else start, self.scaling, _UNPUSHED | self.request.options
+        A restoration can take hundreds of iterations where the second start needs a few, so it comes later.
+        """
+        problem, options = self.problem, self.request.options
+        short = options.get("max_iter", np.inf) <= _NEWTON_STEPS
+        if (
+            not problem.is_square
+            or short
+            or self.integers.any()
+            or np.not_equal(*problem.bounds(self.p)[1]).any()
+        ):
+            return []
+
+        def run(
+            x: np.ndarray | None, extra: dict[str, Any], duals: Multipliers = (None, None)
+        ) -> _Checked | None:
+            return None if x is None else self._run(x, self.scaling, extra | _NEWTON, duals, curvature=False)
+
+        return [
+            SolveAttempt("Newton's method", lambda _: run(self.start, {}, self.request.multipliers(problem))),
+            SolveAttempt(
+                "Newton's method from a second start",
+                lambda _: run(self._second_start, _UNPUSHED | options),
+                when=lambda kept: not (kept.optimal or kept.status in _FINAL),
+            ),
+        ]
+
+    def _first(self, _: _Checked | None) -> _Checked:
+        solution = self._run(self.start, self.scaling, {}, self.request.multipliers(self.problem))
+        self.ending = solution.status, solution.iterations
+        return solution
+
+    @cached_property
+    def _consistent_start(self) -> np.ndarray | None:
+        return consistent_start(self.problem, self.start)
+
+    @property
+    def _second_start(self) -> np.ndarray | None:
+        """Where to start without Ipopt's push into the bounds, if that makes any difference."""
+        if self._consistent_start is not None:
+            return self._consistent_start
+        # The push ruins a start with trace flows.
+        lower, upper = self.bounds
+        return (
+            self.start if (np.minimum(self.start - lower, upper - self.start) < TINY_VARIABLE).any() else None
         )
+
+    def _restart(self, last: _Checked) -> _Checked | None:
+        start = self._consistent_start if self.problem.has_objective else self._second_start
+        if start is None and self.problem.has_objective and last.status in _BROKE_DOWN:
+            start = self.start  # the smaller barrier alone gives another path
+        return None if start is None else self._run(start, self.scaling, _UNPUSHED | self.request.options)
 
     def _rescale(self, last: _Checked) -> _Checked | None:
         """Solve at factors that let Ipopt see what its absolute tolerances let through, if anything."""
@@ -174,7 +255,13 @@ class _Solve:
         return self._run(last.x, scaling, extra | {"warm_start_init_point": "no"})
 
     def _run(
-        self, x: np.ndarray, scaling: Scaling | None, extra: dict[str, Any], duals: Multipliers = (None, None)
+        self,
+        x: np.ndarray,
+        scaling: Scaling | None,
+        extra: dict[str, Any],
+        duals: Multipliers = (None, None),
+        *,
+        curvature: bool = True,
     ) -> _Checked:
         problem, options = self.problem, self.request.options | extra
         if self.request.log:  # the first keeps its limits as given, so that its set-up serves later solves
@@ -192,6 +279,7 @@ class _Solve:
             scaling=scaling,
             backend=self.request.backend,
             integers=self.integers,
+            curvature=curvature,
         )
         slopes = problem.slopes(solution.x, self.p)
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes

@@ -26,7 +26,7 @@ from bhmopt.solver.ipopt.outcome import Outcome, crossed_bounds, judge, with_lin
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, Request, solve_model
 from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling, reverses_objective
-from bhmopt.solver.threads import SOLVER_LOCK
+from bhmopt.solver.threads import SOLVER_LOCK, paused_gc
 from bhmopt.solver.translation.components import crossed_variables
 from bhmopt.solver.translation.structure import Structure, active_parts
 
@@ -92,7 +92,9 @@ class Ipopt(SolverBase):
         results.timing_info.start_timestamp = datetime.datetime.now(datetime.UTC)
         with SOLVER_LOCK:
             config = self.config(value=settings, preserve_implicit=True)
-            outcome, results.solution_loader, results.solver_log = self._run(model, config)
+            outcome, results.solution_loader, results.solver_log = self._run(
+                model, config, config.solver_options.value()
+            )
         solution = outcome.solution
         if config.raise_exception_on_nonoptimal_result and not solution.optimal:
             raise NotOptimalError(
@@ -115,12 +117,14 @@ class Ipopt(SolverBase):
         results.timing_info.wall_time = time.perf_counter() - began
         return results
 
-    def _run(self, model: Any, config: IpoptConfig) -> tuple[Outcome, SolutionLoader, str]:
+    def _run(
+        self, model: Any, config: IpoptConfig, given: dict[str, Any]
+    ) -> tuple[Outcome, SolutionLoader, str]:
         declared: list[Any] = []
         objectives, constraints, suffixes = active_parts(model, declared)
         if not objectives and not constraints:
             raise UnsupportedModelError(f"'{model.name}' has no active objective or constraint to solve for.")
-        options = with_option_file(clean_options({"hsllib": config.hsllib} | config.solver_options.value()))
+        options = with_option_file(clean_options({"hsllib": config.hsllib} | given))
         level = options.get("print_level", 5)
         options["print_level"] = level if config.tee else 0
         if "output_file" in options:
@@ -138,7 +142,8 @@ class Ipopt(SolverBase):
             sense = -sense
         if isinstance(factor := options.get("obj_scaling_factor"), float) and factor < 0:
             sense, options["obj_scaling_factor"] = -sense, -factor
-        problem = self._compiled(model, objectives, constraints, sense)
+        with paused_gc():
+            problem = self._compiled(model, objectives, constraints, sense)
         warm = options.get("warm_start_init_point") == "yes"
         request = Request(
             options,

@@ -67,16 +67,19 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
         for source in (_split(options_string), options, settings.pop("solver_options", None)):
             given.update((source or {}).items())
         with SOLVER_LOCK, ExitStack() as files:
-            config = self.config(value=_effective(settings), preserve_implicit=True)
-            if given := clean_options(self._lasting_options()) | clean_options(given):
-                config.solver_options.set_value(given)
+            config, settings = self.config, _effective(settings)
+            # A copy takes as long as several iterations of a small solve.
+            if settings or tee or timelimit is not None or logfile is not None:
+                config = config(value=settings, preserve_implicit=True)
             if timelimit is not None:
                 config.time_limit = timelimit
             if tee:
                 config.tee = tee
             if logfile is not None:
                 config.tee = [*config.tee, files.enter_context(open(logfile, "w"))]
-            outcome, loader, _ = self._run(model, config)
+            outcome, loader, _ = self._run(
+                model, config, clean_options(self._lasting_options()) | clean_options(given)
+            )
         if raise_exception_on_nonoptimal_result and not outcome.solution.optimal:
             raise NotOptimalError(outcome.message)
 

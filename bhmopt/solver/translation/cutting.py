@@ -25,7 +25,6 @@ def cut_rare_shapes(tape: Tape, depths: dict[int, int]) -> tuple[Tape, dict[int,
         return tape, depths
     terms_of_row = defaultdict(list)
     for shape, terms in rare.items():
-        # The terms of a shape are cut in another order than they were recorded in.
         n, k = len(terms.slots) // len(terms.rows), len(terms.numbers) // len(terms.rows)
         for i, (row, coefficient) in enumerate(zip(terms.rows, terms.coefficients, strict=True)):
             slots, numbers = terms.slots[i * n : i * n + n], terms.numbers[i * k : i * k + k]
