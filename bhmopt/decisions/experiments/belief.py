@@ -14,6 +14,7 @@ from bhmopt.predictors.residuals.runs import WithRuns
 
 #: Members that give means and variances, and the few that give the correlation between two inputs.
 MEMBERS, _CORRELATED_MEMBERS = 256, 12
+_MATCHED_MEMBERS = 4096
 #: A point has no value if more than this share of the members have none.
 _MOST_MISSING = 0.05
 # Keeps the covariance of readings without noise positive definite.
@@ -59,6 +60,22 @@ class JointBelief:
     def __init__(self, predictor: Predictor, members: int = MEMBERS) -> None:
         self.predictor, self.lasting = predictor, _without_run_effects(predictor)
         self.members, self.weights = representatives(predictor, members)
+        self._mean_weights = self.weights
+
+    def match_means(self, x: np.ndarray) -> None:
+        """Reweight the members, to give the mean of the whole posterior at `x`, and nearly elsewhere."""
+        everyone, weights = representatives(self.predictor, _MATCHED_MEMBERS)
+        if len(everyone) <= len(self.members):
+            return
+        own, whole = (
+            self.predictor.gaussians(x, rows).mean.reshape(len(rows), -1) for rows in (self.members, everyone)
+        )
+        kept = np.isfinite(whole).all(axis=0) & np.isfinite(own).all(axis=0) & (np.ptp(own, axis=0) > 0)
+        if kept.any():
+            own, target = own[:, kept], weights @ whole[:, kept]
+            gaps, sizes = own - self.weights @ own, own.std(axis=0)
+            change = np.linalg.lstsq((gaps / sizes).T, (target - self.weights @ own) / sizes, rcond=0.02)[0]
+            self._mean_weights = self.weights + change
 
     def at(self, x: np.ndarray) -> Marginals:
         whole = self._moments(self.predictor, x)
@@ -81,7 +98,7 @@ class JointBelief:
         noise = np.broadcast_to(np.nan_to_num(noise), (len(noise), *covariance.shape))
         typical = self._average(np.sqrt(_diagonal(noise))) / np.sqrt(_diagonal(self._average(noise)) + 1e-300)
         noise = self._average(noise) * typical[..., None] * typical[..., None, :]
-        return Marginals(x, mean, deviations, std, covariance, noise)
+        return Marginals(x, np.tensordot(self._mean_weights, means, 1), deviations, std, covariance, noise)
 
     def between(self, a: Marginals, b: Marginals) -> np.ndarray:
         """The covariance of responses in different runs, as (a's points, outputs, b's points, outputs)."""

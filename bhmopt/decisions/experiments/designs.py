@@ -45,6 +45,8 @@ class Designs:
         self.belief = self._taught(predictor)
         probes = self._filled(8, rng)
         values, outputs = self._evaluated(probes)
+        x = np.vstack([each.x for own in outputs.values() for each in own.responses])
+        self.belief.match_means(rng.permutation(x)[: len(probes)])
         self.rows.find_slacks(values | self._measures(values, _as_believed(outputs), 1))
         self.near, self.far = self.rows.ranges()
         self.spans = np.where(np.ptp(self.near, axis=0) > 0, np.ptp(self.near, axis=0), 1.0)

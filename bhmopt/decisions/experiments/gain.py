@@ -16,9 +16,9 @@ from bhmopt.decisions.experiments.safety import SafeRuns
 #: Rounds that add designs where simulated readings put the optimum, and the runs that each simulates.
 _ROUNDS, _PILOT_RUNS = 3, 8
 #: Candidates near those optima and over the whole region; then the best few, with some points between.
-_NEAR, _SPREAD, _FINALISTS, _BETWEEN = 20, 12, 3, 5
+_NEAR, _SPREAD, _FINALISTS, _BETWEEN = 20, 10, 4, 3
 #: Simulated readings of each run: in a round, in the first comparison, and in the last.
-_FEW, _MORE, _MOST = 8, 16, 64
+_FEW, _MORE, _MOST = 8, 32, 256
 #: Bad news can lower the value of a decision with limits, so that a run which shows nothing would win.
 #: A run is therefore worth at least this share of its good news.
 _GOOD_NEWS = 0.2
@@ -69,7 +69,7 @@ class KnowledgeGradient:
         # At first the outputs are taken as known, and off by the same standard score everywhere.
         scenario = {}
         for block, outputs in designs.outputs.items():
-            scores = _scores(2 * _MORE, outputs.mean.shape[1], rng)
+            scores = _scores(_MORE, outputs.mean.shape[1], rng)
             std = np.sqrt(np.diagonal(outputs.covariance, axis1=1, axis2=2))
             scenario[block] = outputs.mean + 0.8 * scores[:, None] * std, 0.1 * outputs.covariance[None]
         found, near, leaders = designs.solved(scenario), [], np.zeros((0, len(self.region.low)))
@@ -175,8 +175,14 @@ class KnowledgeGradient:
 def _scores(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
     """Standard normal scores in opposite pairs, of unit variance and, if there are enough, uncorrelated."""
     half = count // 2
-    strata = ndtri(0.5 + (np.arange(half) + 0.5) / count)
-    scores = rng.permuted(np.tile(strata[:, None], size), axis=0) * rng.choice([-1, 1], (half, size))
+    # Importing scipy.stats is slow, so it waits until here.
+    from scipy.stats import qmc
+
+    cube = qmc.Sobol(size, rng=rng).random(half)
+    cube[:, 0] = (1 + cube[:, 0]) / 2
+    # Midpoints of the strata, since one point far out in a tail would decide the average.
+    cells = np.r_[count, np.full(size - 1, half)]
+    scores = ndtri((np.floor(cube * cells) + 0.5) / cells)
     if size <= half:
         left, _, right = np.linalg.svd(scores, full_matrices=False)
         scores = left @ right
