@@ -143,7 +143,7 @@ def clean_data(seed):
     for rows in (20, 60):
         case, X, Y, new = _case(seed, rows)
         default = case.calibrate(X, Y, **OPTIONS)
-        with mock.patch.multiple(hyperpriors, _GROWTH=(-60, 0), _DRIFT=(-60, 0)):
+        with mock.patch.multiple(hyperpriors, _GROWTH=(-60, 0), _DRIFT=(-60, 0), _WIDE_RANGE=0):
             plain = case.calibrate(X, Y, robust=False, **OPTIONS)
         crps = [
             model.predict(new, noise=False).crps(case.truth(new))["y"].mean() for model in (default, plain)

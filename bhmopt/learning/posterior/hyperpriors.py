@@ -32,8 +32,9 @@ WHITE = slice(NOISE, SLOW_DRIFT)
 SIZE = 0.7, 1.5
 # Most sensors neither drift nor scale with the output. These are wide, so that clear evidence prevails.
 _GROWTH, _DRIFT = (-3.0, 3.5), (-8.0, 4.0)
-# An instrument that reads over two decades is likely to have a relative error, and over one hardly more so.
-_WIDE_RANGE = 7.0
+# An instrument that reads over more than a decade is likely to have a relative error. Between these numbers
+# of decades, the prior of the noise's growth moves by this much in its centre and its width.
+_DECADES, _WIDE_RANGE = (0.6, 1.1), np.array([6.5, -1.0])
 # Drift goes with time. It looks like a function of the inputs only along a sweep, and is likelier there.
 _SWEEP = 7.0
 # Runs of one plant typically differ by this share of an output's standard deviation, and may by that.
@@ -107,7 +108,7 @@ class HyperPrior:
                 table[GROWTH] = _GROWTH
                 if (data[j].y > 0).all():
                     decades = np.log10(data[j].y.max() / data[j].y.min())
-                    table[GROWTH, 0] += _WIDE_RANGE * np.clip(decades - 1, 0, 1)
+                    table[GROWTH] += _WIDE_RANGE * np.interp(decades, _DECADES, (0, 1))
             if terms.correlated:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.
