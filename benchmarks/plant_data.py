@@ -7,6 +7,7 @@ Each study gives a row of scores for one data set.
 
 import argparse
 from functools import cache
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -162,24 +163,33 @@ def heated(time, ambient, mean, swing, period, Ua, Cp):
 
 
 def tclab(path):
-    """One repeat of each of four tests predicts the other eight runs. Every fourth reading is used."""
-    log = pd.read_csv(path).iloc[::4]
-    kinds = log["run"].str.extract(r"sin_(\d+)_")[0]
+    """Four tests were each run three times. One repeat predicts the other two, and two predict the third.
+
+    Every fourth reading is used. The baseline is the glass box with noise alone.
+    """
+    log, scores = pd.read_csv(path).iloc[::4], {}
+    kinds, Y = log["run"].str.extract(r"sin_(\d+)_")[0], log[["T1"]]
     X = log[["time", "ambient"]].assign(
         swing=50.0 * kinds.notna(), period=kinds.map({"2": 120, "5": 300, "50": 30}).fillna(300)
     )
-    for repeat in "123":
-        own = log["run"].str.endswith(repeat)
-        hybrid = bo.calibrate(
+    for repeats, model in product(("1", "2", "3", "12", "13", "23"), ("hybrid", "glass box")):
+        own = log["run"].str.endswith(tuple(repeats))
+        prediction = bo.calibrate(
             lambda time, ambient, swing, period, Ua, Cp: heated(time, ambient, 50, swing, period, Ua, Cp),
             X[own],
-            log.loc[own, ["T1"]],
+            Y[own],
             priors={"Ua": (0.01, 0.2), "Cp": (1, 20)},
-            runs=log.loc[own, "run"],
+            **({"runs": log.loc[own, "run"]} if model == "hybrid" else {"discrepancy": False}),
             **OPTIONS,
-        )
-        prediction = hybrid.predict(X[~own])
-        yield {"covered": coverage(prediction, log.loc[~own, ["T1"]]), "sd, K": prediction.std["T1"].mean()}
+        ).predict(X[~own])
+        low, high = prediction.interval(0.9)
+        scores[4 * len(repeats), model, repeats] = {
+            "covered": coverage(prediction, Y[~own]),
+            "width": (high - low).mean(axis=None),
+            "RMSE": ((prediction.mean - Y[~own]) ** 2).mean(axis=None) ** 0.5,
+            "CRPS": prediction.crps(Y[~own]).mean(axis=None),
+        }
+    return pd.DataFrame(scores).T.rename_axis(["runs", "model", "repeats"]).sort_index()
 
 
 STUDIES = {study.__name__: study for study in (batches, drift, uneven_noise, wild_values, clean_data)}
@@ -198,7 +208,8 @@ def main():
     parser.add_argument("--tclab", help="the twelve runs that docs/validation.md names")
     given = parser.parse_args()
     if given.tclab:
-        print(pd.DataFrame(tclab(given.tclab)).round(2), flush=True)
+        table = tclab(given.tclab)
+        print(table.round(2), table.groupby(level=[0, 1]).mean().round(2), sep="\n", flush=True)
     for name in given.studies or STUDIES:
         table = scores(name, given.sets, given.first_seed).describe([0.1, 0.9])
         print(f"\n{name}\n{table.T[['mean', 'min', '10%', '90%', 'max']].round(2).to_string()}", flush=True)
