@@ -12,18 +12,29 @@ from bhmopt.predictors.residuals.covariance import OutputRows
 _BLOCK = 45
 # Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
 _MOST_BLOCKS = 8
+# The fewest rows of a run that show how its neighbouring rows go together.
+_STRETCH = 5
 _IN_LINE = 0.98  # the cosine of 11°, which one in eight of scattered points passes
 
 
 def neighbourhoods(points: np.ndarray, runs: np.ndarray, count: int) -> list[np.ndarray]:
-    """The positions of `points` in `count` compact groups of equal size, which keep runs together."""
+    """The positions of `points` in `count` compact groups of equal size.
+
+    Each has a stretch of several similar runs, and so shows both how a run goes and how runs differ.
+    """
 
     def split(positions: np.ndarray, count: int) -> list[np.ndarray]:
-        if count == 1:
-            return [positions]
+        if count == 1 or not len(positions):
+            return [positions] * count
+        _, run, sizes = np.unique(runs[positions], return_inverse=True, return_counts=True)
         own = points[positions]
-        widest = own[:, np.ptp(own, axis=0).argmax()] if len(own) else positions
-        order, cut = positions[np.lexsort((widest, runs[positions]))], len(own) * (count // 2) // count
+        centres = np.column_stack([np.bincount(run, column) / sizes for column in own.T])[run]
+        along = own[:, np.ptp(own - centres, axis=0).argmax()]
+        if sizes.mean() >= 2 * _STRETCH:
+            keys = [run, along]
+        else:
+            keys = [along, run, centres[:, np.ptp(centres, axis=0).argmax()]]
+        order, cut = positions[np.lexsort(keys)], len(own) * (count // 2) // count
         return split(order[:cut], count // 2) + split(order[cut:], count - count // 2)
 
     return split(np.arange(len(points)), count)
