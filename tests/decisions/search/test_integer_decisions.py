@@ -10,9 +10,10 @@ import pytest
 import bhmopt as bo
 
 DRAWS = pd.DataFrame({"k": np.random.default_rng(0).lognormal(0, 0.15, 300)})
+PRICES = 0.6, 0.9, 0.3  # of a tank, of heating, and of large tanks
 
 
-def tanks(limit, level=0.9):
+def tanks(limit, level=0.9, prices=PRICES):
     """How many tanks in series, how long in each, and whether to heat them."""
     left = bo.HybridModel(lambda n, t, k: (1 + k * t) ** -n, draws=DRAWS, noise_variance=1e-5)
     m = pyo.ConcreteModel()
@@ -26,15 +27,12 @@ def tanks(limit, level=0.9):
         "cvar": lambda: m.train.cvar(lambda y: y, level=level) <= 0.05,
     }
     m.clean = pyo.Constraint(expr=measure[limit]())
-    m.cost = pyo.Objective(expr=m.n * (0.6 + m.t) + 0.9 * m.heated + 0.3 * m.big)
+    m.cost = pyo.Objective(expr=m.n * (prices[0] + m.t) + prices[1] * m.heated + prices[2] * m.big)
     return m
 
 
-@pytest.mark.parametrize("limit", ["quantile", "probability", "cvar"])
-def test_tanks_in_series(limit):
-    m = tanks(limit)
-    solution = bo.solve(m, starts=2)
-    # By bisection on a sample: the shortest time that meets the limit, for each design.
+def enumerated(limit, prices):
+    """Each design's cost, at the shortest time that meets the limit on a sample."""
     costs = {}
     noise = np.random.default_rng(1).normal(0, 1e-5**0.5, (300, 200))
     for n, heated in itertools.product(range(1, 6), (0, 1)):
@@ -48,7 +46,16 @@ def test_tanks_in_series(limit):
             ]
             low, high = (low, t) if meets else (t, high)
         if t <= 4:
-            costs[n, heated, int(t > 0.8)] = n * (0.6 + t) + 0.9 * heated + 0.3 * (t > 0.8)
+            costs[n, heated, int(t > 0.8)] = n * (prices[0] + t) + prices[1] * heated + prices[2] * (t > 0.8)
+    return costs
+
+
+@pytest.mark.parametrize("limit", ["quantile", "probability", "cvar"])
+@pytest.mark.parametrize("seed", [None, *(pytest.param(seed, marks=pytest.mark.study) for seed in range(20))])
+def test_tanks_in_series(limit, seed):
+    prices = PRICES if seed is None else np.random.default_rng(seed).lognormal(np.log(PRICES), 1).tolist()
+    m, costs = tanks(limit, prices=prices), enumerated(limit, prices)
+    solution = bo.solve(m, starts=2)
     best = min(costs, key=costs.get)
     assert tuple(solution.decision[["n", "heated", "big"]]) == best
     assert solution.objective == pytest.approx(costs[best], rel=2e-3)
