@@ -103,6 +103,7 @@ class Approximation:
         if not (np.isfinite(estimate.value).any() or (self.draws and not self.draws.on_values)):
             raise self.source.no_value(probes[0], self.measure.name)
         self.by_rule, self.is_joint = integrals.nodes > 0, integrals.limits is not None
+        self.is_dear = self.by_rule or self.is_joint or bool(integrals.normals.angles)
         if self.by_rule:
             self._fit_rule(probes, rows, weights, 3e-3, 3_000)
 

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import (
     Affine,
@@ -19,13 +21,18 @@ from bhmopt.decisions.integration.piecewise import (
 )
 from bhmopt.expressions.algebra import Algebra, is_number, is_zero, plus, times
 
+# Gauss–Legendre nodes on (0, 1), crowded towards 1, where the integrand of a correlation near ±1 is steep.
+# The error is under 1e-8 up to a correlation of 0.95, and beyond that under 0.2% of the larger tail.
+_POINTS, _SIZES = np.polynomial.legendre.leggauss(12)
+_ARC_NODES, _ARC_WEIGHTS = 1 - (1 + _POINTS) ** 2 / 4, _SIZES * (1 + _POINTS) / 2
+
 
 def normal_density(z: Any, xp: Algebra) -> Any:
     return xp.exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
 
 
 def require_closed_form(function: Piecewise, normals: Normals) -> Partition:
-    """The pieces that are not zero. Raises NoClosedForm for any that is bounded in correlated directions."""
+    """The pieces that are not zero. Raises NoClosedForm for any that is bounded in too many directions."""
     pieces = [
         (region, q)
         for region, q in itertools.chain(*function.partitions)
@@ -59,9 +66,9 @@ def _require_integrable(region: Region, q: Quadratic, normals: Normals) -> None:
     logarithmic = [is_log_output(direction, normals) for direction in directions.values()]
     if q.is_constant:
         pairs = itertools.combinations(bounded.values(), 2)
-        integrable = all(is_zero(normals.covariance_between(a, b)) for a, b in pairs)
+        integrable = len(bounded) == 2 or all(is_zero(normals.covariance_between(a, b)) for a, b in pairs)
     else:
-        integrable = len(directions if any(logarithmic) else bounded) <= 1
+        integrable = len(directions) <= 1 if any(logarithmic) else len(bounded) <= (1 if q.products else 2)
     if not integrable:
         raise NoClosedForm
 
@@ -77,9 +84,9 @@ class _Integrator:
         """With t the standard score along the bounded direction, each affine factor has mean a + b·t."""
         intervals = list(region.intervals.values())
         if q.is_constant:
-            return reduce(
-                times, (self._mass(self._ends(interval)) for interval in intervals), q.affine.offset
-            )
+            return times(self._chance(intervals), q.affine.offset)
+        if len(intervals) == 2:
+            return self._linear_piece(intervals, q.affine)
         interval = intervals[0] if intervals else Interval(next(iter(q.directions.values())))
         ends = self._ends(interval)
         if is_log_output(interval.direction, self.normals):
@@ -98,6 +105,40 @@ class _Integrator:
             if z is not None
         ]
         return plus(times(level, self._mass(ends)), *edges)
+
+    def _chance(self, intervals: list[Interval]) -> Any:
+        mass = reduce(times, (self._mass(self._ends(interval)) for interval in intervals), 1.0)
+        return plus(mass, self._overlap(*intervals) if len(intervals) == 2 else 0.0)
+
+    def _linear_piece(self, intervals: list[Interval], line: Affine) -> Any:
+        """By Stein's lemma, each edge of the region adds its density times the line's slope across it."""
+        xp, terms = self.xp, []
+        angle = self.normals.angle(*(interval.direction for interval in intervals))
+        rho, rest = xp.named("correlation", xp.sin(angle)), xp.named("uncorrelated", xp.cos(angle))
+        for own, other in (intervals, intervals[::-1]):
+            level, slope = self._line(line, own)
+            for sign, z in zip((1.0, -1.0), self._ends(own), strict=True):
+                if z is not None:
+                    along = [None if end is None else (end - rho * z) / rest for end in self._ends(other)]
+                    terms.append(sign * slope * self._once("density", z, self._density) * self._mass(along))
+        return plus(level * self._chance(intervals), *terms)
+
+    def _overlap(self, first: Interval, second: Interval) -> Any:
+        """What their correlation ρ adds to the chance of both, by Sheppard's formula. At a corner (h, k):
+
+        ∫ exp((hk sin θ − (h² + k²) / 2) / cos² θ) dθ / 2π, from 0 to asin ρ.
+        """
+        xp, angle = self.xp, self.normals.angle(first.direction, second.direction)
+        if is_zero(angle):
+            return 0.0
+        sines = self._once("sines", angle, lambda a: xp.named("sine", xp.sin(_ARC_NODES[:, None, None] * a)))
+        corners = []
+        for (i, h), (j, k) in itertools.product(*(enumerate(self._ends(each)) for each in (first, second))):
+            if h is not None and k is not None:
+                product, squares = xp.named("corner", h * k), xp.named("corner", (h**2 + k**2) / 2)
+                heights = xp.exp((product * sines - squares) / (1 - sines**2))
+                corners.append(xp.sum((-1) ** (i + j) * _ARC_WEIGHTS[:, None, None] * heights, axis=0))
+        return angle / (2 * math.pi) * plus(*corners)
 
     def _lognormal_piece(self, direction: Direction, ends: list[Any], q: Quadratic) -> Any:
         """E[yᵏ; l < t < u] = exp(kμ + k²σ²/2) (Φ(u − kσ) − Φ(l − kσ))."""

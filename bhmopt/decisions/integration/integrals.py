@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from bhmopt.decisions.integration.closed_form import closed_form_mean, normal_density, require_closed_form
-from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, independent_probability
+from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, exact_probability
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
@@ -92,6 +92,11 @@ class Integrals:
         """
         if extreme := as_extreme(margin, self.normals):
             return self._all_hold(extreme) if extreme.sign > 0 else 1 - self._all_hold(-extreme)
+        if pair := as_extreme(margin, self.normals, fewest=2):
+            # Shorter than its pieces, which are also bounded where one part overtakes the other.
+            with suppress(NoClosedForm):
+                chance = exact_probability(pair * pair.sign, self.normals)
+                return chance if pair.sign > 0 else 1 - chance
         with suppress(NoClosedForm):
             return closed_form_mean(
                 self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0)), self.normals
@@ -109,7 +114,7 @@ class Integrals:
 
     def _all_hold(self, margin: Extreme) -> Any:
         with suppress(NoClosedForm):
-            return independent_probability(margin, self.normals)
+            return exact_probability(margin, self.normals)
         self.limits = Limits(margin, self.normals)
         return self.xp.exp(-self.rule.joint_factor * self.limits.hazard())
 

@@ -110,10 +110,10 @@ class _ExtremeAlgebra:
         return apply
 
 
-def as_extreme(function: Callable[..., Any], normals: Normals) -> Extreme | None:
+def as_extreme(function: Callable[..., Any], normals: Normals, fewest: int = 3) -> Extreme | None:
     """`function` as the largest or smallest of several linear ones, if it is that and has enough outputs."""
     count = len(normals.outputs)
-    if count < 3:
+    if count < fewest:
         return None
     outputs = {name: Extreme((Affine.output(i, count),)) for i, name in enumerate(normals.outputs)}
     try:
@@ -127,8 +127,8 @@ def as_extreme(function: Callable[..., Any], normals: Normals) -> Extreme | None
     return found if found.sign else None
 
 
-def independent_probability(margin: Extreme, normals: Normals) -> Any:
-    """P(every part ≤ 0), exactly. Raises NoClosedForm unless the limits are uncorrelated."""
+def exact_probability(margin: Extreme, normals: Normals) -> Any:
+    """P(every part ≤ 0). Raises NoClosedForm unless the limits are uncorrelated, or in two directions."""
     regions = []
     for part in margin.parts:
         if not is_number(part.scale):

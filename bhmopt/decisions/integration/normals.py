@@ -29,6 +29,8 @@ class Normals:
     covariance: np.ndarray
     xp: Algebra = NUMBERS
     _known: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    #: The pairs of correlated directions that integrals have needed so far.
+    angles: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -128,6 +130,17 @@ class Normals:
                 self.covariance_between(direction, direction), len(self.outputs) > 1
             )
         return self._known[key]
+
+    def angle(self, first: Direction, second: Direction) -> Any:
+        """The arcsine of their correlation, kept just short of ±π/2. The constant 0 if there is none."""
+        key = first.key, second.key
+        if key not in self.angles:
+            if is_zero(shared := self.covariance_between(first, second)):
+                return 0.0
+            xp, limit = self.xp, 1 - 1e-9
+            rho = xp.named("correlation", shared / (self.std(first) * self.std(second)))
+            self.angles[key] = xp.named("angle", xp.arcsin(limit * xp.maximum(xp.minimum(rho, 1.0), -1.0)))
+        return self.angles[key]
 
     @cached_property
     def cholesky(self) -> list[list[Any]]:

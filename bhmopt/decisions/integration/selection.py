@@ -83,7 +83,7 @@ class Selection(Approximation):
         probes = np.vstack([self.point(), self._survey(0, 7)])
         normals = self._normals(probes, self.candidates, self.candidate_weights)
         self._adapt_to(probes, normals)
-        self.effort = _BY_RULE if self.by_rule or self.is_joint else _CLOSED_FORM
+        self.effort = _BY_RULE if self.is_dear else _CLOSED_FORM
         if source.predictor.needs_solve:
             self.effort = _BY_SOLVE
         if len(self.candidates) > self.effort.candidates:

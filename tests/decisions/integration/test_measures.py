@@ -35,13 +35,15 @@ CLOSED_FORMS = [
     (TWO, lambda a, b: abs(a - b - 1)),
     (POSITIVE, lambda y: y),
     (POSITIVE, lambda y: abs(y - 1)),
+    (TWO, lambda a, b: bo.maximum(a, b)),
+    (INDEPENDENT, lambda a, b: bo.minimum(a, 1 - 2 * b)),
 ]
 OTHERS = [
     (ONE, lambda y: pyo.exp(y / 2)),
     (ONE, lambda y: pyo.sin(y) + abs(y)),
     (ONE, lambda y: bo.maximum(pyo.exp(y / 2) - 1.8, 0)),
     (TWO, lambda a, b: a * b),
-    (TWO, lambda a, b: bo.maximum(a, b)),
+    (TWO, lambda a, b: bo.maximum(a, b, a - b)),
     (THREE, lambda a, b, c: b / (a + b + c)),
 ]
 
@@ -72,7 +74,7 @@ def test_measures_match_sampling(predictor, function):
     assert value(m.u.expectation(function)) == pytest.approx(samples.mean(), **close)
     assert value(m.u.quantile(function, level=0.95)) == pytest.approx(np.quantile(samples, 0.95), **close)
     assert value(m.u.cvar(function, level=0.9)) == pytest.approx(samples[-tenth:].mean(), **close)
-    assert uses_a_rule(m) == ((predictor, function) in OTHERS)
+    assert uses_a_rule(m) == any(function is other for _, other in OTHERS)
     for constraint in m.component_data_objects(pyo.Constraint):
         assert value(constraint.body) == pytest.approx(0, abs=1e-4)
 
@@ -95,7 +97,9 @@ def test_the_lower_tail_is_the_mean_of_the_lowest(predictor, function):
         (POSITIVE, lambda y: y >= 0.7, True),
         (INDEPENDENT, lambda a, b: pyo.land(a <= 2, b >= -1), True),
         (INDEPENDENT, lambda a, b: pyo.lor(a <= 0, b >= 1), True),
-        (TWO, lambda a, b: pyo.land(a <= 2, b >= -1), False),
+        (TWO, lambda a, b: pyo.land(a <= 2, b >= -1), True),
+        (TWO, lambda a, b: pyo.lor(a + b <= 0, b >= 1), True),
+        (TWO, lambda a, b: pyo.land(a <= 2, b >= -1, a - b <= 1), False),
         (ONE, lambda y: y**3 + y <= 10, False),
         (ONE, lambda y: pyo.lnot(bo.maximum(y**3 - 1, 0) <= 0), False),
         (ONE, lambda y: pyo.land(bo.maximum(y**3 - 1, 0) > 0, y <= 9), False),
@@ -107,6 +111,20 @@ def test_probabilities_match_sampling(predictor, condition, closed):
     m = block_on(predictor)
     assert value(m.u.probability(condition)) == pytest.approx(sampled(predictor, condition).mean(), abs=0.003)
     assert uses_a_rule(m) != closed
+
+
+@pytest.mark.parametrize("rho", [-1, -0.999, -0.6, 0.3, 0.95, 0.999, 1])
+def test_two_correlated_bands_match_quadrature(rho):
+    covariance = np.array([[1, 2 * rho], [2 * rho, 4]])
+    pair = replace(mixture(("a", "b"), members=1), covariances=covariance[None], noise=np.zeros((2, 2)))
+    a0, b0 = pair.offsets[0] + pair.slopes[0] * X
+    found = block_on(pair).u.probability(
+        lambda a, b: pyo.land(pyo.inequality(a0 - 2, a, a0 + 1.8), pyo.inequality(b0 - 3.7, b, b0 + 5))
+    )
+    z = np.linspace(-2, 1.8, 100_001)
+    given = stats.norm(2 * rho * z, 2 * np.sqrt(1 - rho**2) + 1e-9)
+    expected = integrate.trapezoid(stats.norm.pdf(z) * (given.cdf(5) - given.cdf(-3.7)), z)
+    assert 1 - value(found) == pytest.approx(1 - expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("form", ["inequality", "abs", "square", "variable"])
