@@ -40,7 +40,7 @@ from bhmopt.tables import listing
 class Diagnostics:
     """How a posterior was sampled, and the checks that it passed."""
 
-    #: "importance", "hamiltonian" or "nuts".
+    #: "importance", "metropolis", "hamiltonian" or "nuts".
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float

@@ -25,6 +25,7 @@ from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.neighbours import independent_pieces, spread_out, sweep_share
 from bhmopt.learning.sampling.draws import sample
+from bhmopt.learning.sampling.grouped_chains import by_chains
 from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
@@ -122,7 +123,7 @@ class Joint:
         if sampler == "importance":
             found = laplace.sample(draws, rng)
             if found is None and conditional.dimension > _FEW_PARAMETERS:
-                found = laplace.by_chains(draws, rng)
+                found = by_chains(laplace, draws, rng)
         if found is not None:
             failures: dict[str, Any] = {
                 "evaluations": conditional.tally["evaluated"],
@@ -133,7 +134,9 @@ class Joint:
         # A sum over sets peaks like its narrowest, so the proposal starts as wide as a typical one.
         typical = np.full(
             len(modes.points),
-            laplace.sets[np.argsort(np.linalg.slogdet(laplace.roots)[1])[len(laplace.sets) // 2]],
+            laplace.modes.sets[
+                np.argsort(np.linalg.slogdet(laplace.modes.roots)[1])[len(laplace.modes.sets) // 2]
+            ],
         )
         modes = Modes(modes.points, modes.values, conditional.derivatives_in(modes.points, typical).curvature)
         _, theta, diagnostics = sample(conditional, modes, sampler, draws, rng)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -16,7 +17,7 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import run_scale
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.posterior.priors import Prior
-from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.glass_boxes.function import ExplicitModel, GlassBox
 from bhmopt.predictors.residuals.variation import InputBasis, ParameterVariation
 from bhmopt.predictors.residuals.whitening import by_set
 
@@ -124,23 +125,38 @@ class VaryingGlassBox:
         return self.box.needs_solve
 
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        values, count = np.empty((len(theta), len(x), len(self.outputs))), len(self.box.parameters)
-        for own, rows in by_set(self.design_of_row):
-            local, _ = self.variation.shifted(theta[:, :count], theta[:, count:] @ self.design[own].T)
+        values = np.empty((len(theta), len(x), len(self.outputs)))
+        for rows, local in self._groups(self._local(theta)[0]):
             values[:, rows] = self.box.values(x[rows], local)
         return values
 
     def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, count = np.empty((len(theta), len(x), len(self.outputs))), len(self.box.parameters)
-        jacobian, varying = np.empty((*values.shape, theta.shape[1])), self.variation.positions
+        plain, varying = np.empty((*values.shape, count)), self.variation.positions
         _, unshifted = self.variation.shifted(theta[:, :count], np.zeros((len(theta), len(varying))))
-        for own, rows in by_set(self.design_of_row):
-            local, slopes = self.variation.shifted(theta[:, :count], theta[:, count:] @ self.design[own].T)
-            values[:, rows], plain = self.box.sensitivities(x[rows], local)
-            by_shift = plain[..., varying] * slopes[:, None, None]
-            plain[..., varying] = by_shift / unshifted[:, None, None]
-            jacobian[:, rows] = np.concatenate([plain, by_shift @ self.design[own]], axis=-1)
-        return values, jacobian
+        shifted, slopes = self._local(theta)
+        for rows, local in self._groups(shifted):
+            values[:, rows], plain[:, rows] = self.box.sensitivities(x[rows], local)
+        by_shift = plain[..., varying] * slopes[:, self.design_of_row, None]
+        plain[..., varying] = by_shift / unshifted[:, None, None]
+        by_row = by_shift.swapaxes(0, 1).reshape(len(x), -1, len(varying)) @ self.design[self.design_of_row]
+        by_coefficient = by_row.reshape(len(x), len(theta), len(self.outputs), len(self.membership))
+        return values, np.concatenate([plain, by_coefficient.swapaxes(0, 1)], axis=-1)
+
+    def _local(self, theta: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The glass box's parameters, and their slopes in the shifts, as (draws, distinct shifts, ...)."""
+        own, coefficients = np.split(theta, [len(self.box.parameters)], axis=1)
+        shifts = np.tensordot(coefficients, self.design, (1, 2))
+        parts = self.variation.shifted(
+            own.repeat(len(self.design), axis=0), shifts.reshape(-1, shifts.shape[2])
+        )
+        return tuple(part.reshape(*shifts.shape[:2], part.shape[1]) for part in parts)
+
+    def _groups(self, local: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+        """Rows that one call of the glass box can take, and their parameters."""
+        if isinstance(self.box, ExplicitModel):
+            return [(slice(None), local[:, self.design_of_row])]
+        return [(rows, local[:, own]) for own, rows in by_set(self.design_of_row)]
 
     def by_run(self, theta: np.ndarray, sds: np.ndarray, labels: Sequence[str]) -> dict[str, np.ndarray]:
         """Draws of each varying parameter's spread between runs, and of its value in each."""

@@ -72,9 +72,11 @@ class Conditional(Posterior):
         return Derivatives.checked(value, gradient + gram[:, 0, 1:] - extra * z, gram[:, 1:, 1:])
 
     @np.errstate(all="ignore")
-    def gradient_in(self, z: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gradient_in(
+        self, z: np.ndarray, sets: np.ndarray, columns: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The first two of `derivatives_in`, which cost far less."""
-        columns, extra = self.columns_at(z), self.precisions[sets] * z
+        columns, extra = self.columns_at(z) if columns is None else columns, self.precisions[sets] * z
         whitened = self.whitening.apply(columns[:, 0], sets)
         value, gradient, _ = self.prior_derivatives(z)
         value = value - (np.sum(whitened**2, axis=1) + np.sum(extra * z, axis=1)) / 2

@@ -65,7 +65,7 @@ class SelfChecking(Protocol):
 @stored("ExplicitModel", "formula inputs parameters")
 @dataclass(frozen=True)
 class ExplicitModel:
-    """A glass box traced from a function."""
+    """A glass box traced from a function. `theta` may also be (draws, points, parameters)."""
 
     formula: Formula
     inputs: tuple[str, ...]
@@ -108,7 +108,7 @@ class ExplicitModel:
         return values, jacobian
 
     def _arguments(self, x: np.ndarray, theta: np.ndarray) -> dict[str, np.ndarray]:
-        columns = [*x.T[:, None, :], *theta.T[:, :, None]]
+        columns = [*x.T[:, None, :], *(theta.T[:, :, None] if theta.ndim == 2 else np.moveaxis(theta, 2, 0))]
         return dict(zip(self.inputs + self.parameters, columns, strict=True))
 
 

@@ -367,16 +367,24 @@ class ResidualModel:
         order = [dpstrf(matrix, tol=0)[1] - 1 for matrix in kernels]
         support = among[np.array(order)[:, :most]]
         k, prior, exact = self._at_probes(j, probes)
-        root, features = self._features(j, support)
-        at_probes = solve_triangular(
-            root, np.take_along_axis(k, support[:, None, :], axis=2).mT, lower=True
-        ).mT
-        features, rank = features @ self._exact_factor(j), _LEAST_RANK
-        while rank < min(most, len(rows.u) / _RANK_STEP):
-            variance = prior - np.sum((at_probes[..., :rank] @ features[:, :rank]) ** 2, axis=2)
-            if np.mean((variance.mean(axis=0) / exact.mean(axis=0) - 1) ** 2) < (2 * _RANK_TOLERANCE) ** 2:
-                return support[:, :rank]
-            rank = math.ceil(_RANK_STEP * rank)
+        rank = _LEAST_RANK
+        # A low rank is usually enough, and far cheaper to try than the highest.
+        for top in (3 * _LEAST_RANK, most):
+            root, features = self._features(j, support[:, :top])
+            at_probes = solve_triangular(
+                root, np.take_along_axis(k, support[:, None, :top], axis=2).mT, lower=True
+            ).mT
+            features = features @ self._exact_factor(j)
+            while rank < min(top, most, len(rows.u) / _RANK_STEP):
+                variance = prior - np.sum((at_probes[..., :rank] @ features[:, :rank]) ** 2, axis=2)
+                if (
+                    np.mean((variance.mean(axis=0) / exact.mean(axis=0) - 1) ** 2)
+                    < (2 * _RANK_TOLERANCE) ** 2
+                ):
+                    return support[:, :rank]
+                rank = math.ceil(_RANK_STEP * rank)
+            if rank >= len(rows.u) / _RANK_STEP:
+                break
         return support if len(rows.u) > most else None
 
 

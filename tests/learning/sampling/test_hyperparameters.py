@@ -11,7 +11,7 @@ import bhmopt as bo
 from bhmopt.learning.calibration import joint
 from bhmopt.learning.posterior import marginal
 from bhmopt.learning.posterior.likelihood import Derivatives
-from bhmopt.learning.sampling import laplace
+from bhmopt.learning.sampling import grouped_chains, laplace
 from bhmopt.learning.sampling.hamiltonian import Chains, mixing
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.weights import representative
@@ -135,11 +135,13 @@ def test_representative_rows_have_the_mean_of_all():
 
 
 @pytest.mark.parametrize(
-    ("attempts", "sampler", "most"), [(((True, 0.05),), "importance", 8), ((), "hamiltonian", 2.5)]
+    ("attempts", "sampler", "most"),
+    [(((True, 0.05),), "importance", 8), ((), "metropolis", 8), ((), "hamiltonian", 2.5)],
 )
 def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
     monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
     monkeypatch.setattr(joint, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(grouped_chains, "_MOST_WALKED", 2 * (sampler == "metropolis"))
     x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
     options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
     hybrid = bo.calibrate(lambda x, v, k: v * (1 - pyo.exp(-k * x)), {"x": x}, {"y": y}, **options)

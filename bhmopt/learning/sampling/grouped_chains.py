@@ -1,0 +1,80 @@
+"""Draws of the parameters from many chains at once, with Laplace's share for each set and mode.
+
+Four groups of chains each cover the sets and modes alike, and R̂ compares the groups.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
+from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
+from bhmopt.learning.sampling.ridge_walk import RidgeWalk
+from bhmopt.learning.sampling.tangent import Tangent
+from bhmopt.learning.sampling.weights import resample
+from bhmopt.predictors.hybrid import Diagnostics
+
+# Chains in each group and their number, then the transitions between checks and the most checks.
+_GROUP, _GROUPS, _LENGTH, _ROUNDS = 24, 4, 20, 25
+_MOST_DIVERGENT = 0.01  # fewer move no quantile that is reported
+_MOST_CAUTIOUS = 0.95  # the acceptance rate beyond which shorter steps cost more than another sampler
+# A step of the walk costs the cube of the parameters, and one of Hamiltonian chains their square.
+_MOST_WALKED = 60
+
+
+def by_chains(proposal: ModeProposal, draws: int, rng: np.random.Generator) -> ParameterDraws | None:
+    """Equally weighted draws, or None if no chains pass the checks."""
+    chosen = np.tile(resample(proposal.log_masses, _GROUP, rng)[0], _GROUPS)
+    methods = [_walked, _hamiltonian][proposal.posterior.dimension > _MOST_WALKED :]
+    for method in methods:
+        if (found := method(proposal.modes[chosen], rng)) is not None:
+            z, checks = found
+            kept = resample(np.zeros(z[..., 0].size), draws, rng)[0]
+            effective = min(checks.effective_draws, draws)
+            return ParameterDraws(
+                proposal.posterior.parameters(np.vstack(z)[kept])[0],
+                proposal.modes.sets[chosen][kept // z.shape[1]],
+                replace(checks, effective_draws=effective, modes=proposal.mode_count),
+            )
+    return None
+
+
+def _walked(starts: Tangent, rng: np.random.Generator) -> tuple[np.ndarray, Diagnostics] | None:
+    walk, z = RidgeWalk.warmed_up(starts, rng), []
+    for _ in range(_ROUNDS):
+        z.append(walk.draws(_LENGTH))
+        if (found := _checked(np.concatenate(z, axis=1), "metropolis")) is not None:
+            return found
+    return None
+
+
+def _hamiltonian(starts: Tangent, rng: np.random.Generator) -> tuple[np.ndarray, Diagnostics] | None:
+    points, factors = starts.points, np.linalg.inv(starts.roots)
+
+    def target(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient = starts.posterior.gradient_in(points + (factors @ u[..., None])[..., 0], starts.sets)
+        return value, (gradient[:, None] @ factors)[:, 0]
+
+    chains = Chains.warmed_up(target, np.zeros(points.shape), np.eye(points.shape[1]), rng)
+    u = np.empty((len(points), 0, points.shape[1]))
+    for _ in range(_ROUNDS):
+        u = np.concatenate([u, chains.draws(_LENGTH)], axis=1)
+        if chains.divergent > _MOST_DIVERGENT:
+            if chains.acceptance > _MOST_CAUTIOUS:
+                return None
+            # These chains missed a narrow region. Start counting again, with shorter steps.
+            u, chains.step = u[:, :0], chains.step / 2
+            chains.acceptance = (1 + chains.acceptance) / 2
+        elif (found := _checked(points[:, None] + u @ factors.mT, "hamiltonian")) is not None:
+            return found
+    return None
+
+
+def _checked(z: np.ndarray, sampler: str) -> tuple[np.ndarray, Diagnostics] | None:
+    """The last three quarters of the (chains, length, parameters) draws, if they pass."""
+    z = z[:, z.shape[1] // 4 :]
+    groups = z.reshape(_GROUPS, _GROUP, *z.shape[1:])
+    effective = mixing((groups - groups.mean(axis=(0, 2), keepdims=True)).reshape(z.shape))[0]
+    r_hat = float(np.sqrt(z.var(axis=(0, 1)) / groups.var(axis=(1, 2)).mean(axis=0)).max())
+    passed = r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE
+    return (z, Diagnostics(sampler, effective, r_hat=r_hat)) if passed else None
