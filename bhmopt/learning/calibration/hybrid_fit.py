@@ -261,7 +261,7 @@ class _Task:
         posterior, count = fit.posterior, len(self.priors)
         if self.by_run or self.by_inputs:
             posterior = VaryingGlassBox.posterior(
-                fit, readings, self.by_run, self.by_inputs, self.terms.kernel, self.named
+                fit, readings, self.by_run, self.by_inputs, self.terms, self.named
             )
         joint = Joint(readings, fit, self.terms, posterior)
         sets = joint.sets(self.hyperparameters, rng)

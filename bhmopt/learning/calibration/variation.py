@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
+from scipy.spatial.distance import cdist
 
 from bhmopt.errors import LimitError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.hyperpriors import run_scale
+from bhmopt.learning.posterior.hyperpriors import ResidualTerms, run_scale
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.glass_boxes.function import ExplicitModel, GlassBox
+from bhmopt.predictors.kernels import correlation
 from bhmopt.predictors.residuals.variation import InputBasis, ParameterVariation
 from bhmopt.predictors.residuals.whitening import by_set
 
@@ -26,6 +28,8 @@ MAX_COEFFICIENTS = 400
 # One length for trends and one for detail, in units of the inputs' ranges. The data choose the size of each.
 _LENGTHS = np.array([1.0, 0.3])
 _KNOTS = 32
+# The same for the part of a parameter that goes with a run's conditions, of which the data hold few.
+_CONDITION_LENGTH, _CONDITION_KNOTS = 0.5, 12
 # Shapes with less than this share of a kernel's variance are dropped.
 _NEGLIGIBLE = 2e-4
 # The median size of a parameter's variation, over that which would explain all of the misfit. The fit
@@ -48,6 +52,8 @@ class VaryingGlassBox:
     #: From coefficients to (varying parameters, runs), and to (varying parameters, basis functions).
     to_runs: np.ndarray
     to_basis: np.ndarray
+    #: As `to_runs`, with the part that goes with each run's conditions.
+    to_whole_runs: np.ndarray
     #: (coefficients, sizes): which learned size is each coefficient's sd. The sizes between runs come first.
     membership: np.ndarray
     #: The prior median of each size.
@@ -60,24 +66,27 @@ class VaryingGlassBox:
         readings: Readings,
         by_run: Sequence[str],
         by_inputs: Sequence[str],
-        kernel: str,
+        terms: ResidualTerms,
         named: bool,
     ) -> Posterior:
         """The posterior of `fit`, with coefficients that have standard normal priors.
 
-        `named` says whether the user chose the parameters `by_run`.
+        `named` says whether the user chose the parameters `by_run`. Those of an imperfect glass box can also
+        differ between runs because their conditions do, and a new run at those conditions repeats that part.
         """
         plain, rows = fit.posterior, fit.rows
         names = list(dict.fromkeys([*by_run, *by_inputs]))
         positions = np.array([plain.glass_box.parameters.index(name) for name in names])
         low, high, scales = np.array([(p.low, p.high, p.scale) for p in np.array(plain.priors)[positions]]).T
         runs = max(len(readings.run_labels), 1)
-        basis, shapes = _basis(readings, kernel) if by_inputs else (None, [])
+        basis, shapes = _basis(readings, terms.kernel) if by_inputs else (None, [])
+        if terms.discrepancy and len(by_run) * (runs + _CONDITION_KNOTS) <= MAX_COEFFICIENTS:
+            basis, shapes = _condition_basis(readings, terms.kernel)
         functions = sum(len(own) for own in shapes)
         # Each block maps the coefficients of one size to one parameter's shifts by run, and its weights.
         blocks = [(names.index(name), np.eye(runs + functions, runs)) for name in by_run]
         ends = np.cumsum([own.shape[1] for own in shapes])[:-1]
-        for name in by_inputs:
+        for name in by_inputs or (by_run if shapes else ()):
             whole = np.pad(block_diag(*shapes), ((runs, 0), (0, 0)))
             blocks += [(names.index(name), own) for own in np.split(whole, ends, axis=1)]
         mapping = np.concatenate([np.multiply.outer(np.diag(scales)[i], own) for i, own in blocks], axis=2)
@@ -90,6 +99,9 @@ class VaryingGlassBox:
         if basis is not None:
             features = np.hstack([features, basis.values(readings.x[rows])])
         distinct, design_of_row = np.unique(features, axis=0, return_inverse=True)
+        of_runs = np.eye(runs, runs + functions)
+        if not by_inputs:
+            of_runs[readings.runs[rows]] = features
         box = cls(
             plain.glass_box,
             ParameterVariation(positions, low, high, np.empty(0), basis, np.empty(0)),
@@ -97,6 +109,7 @@ class VaryingGlassBox:
             design_of_row.ravel(),
             mapping[:, :runs],
             mapping[:, runs:],
+            of_runs @ mapping,
             block_diag(*(np.ones((own.shape[1], 1)) for _, own in blocks)),
             np.empty(0),
         )
@@ -105,7 +118,10 @@ class VaryingGlassBox:
             own[0] for _, own in whole.linearized(np.pad(fit.points[:1], ((0, 0), (0, mapping.shape[2]))))
         ]
         between_runs = _run_medians(fit, slopes, box.membership[:, : len(by_run)], named)
-        over_inputs = _input_medians(fit, slopes, box.membership[:, len(by_run) :])
+        others = box.membership[:, len(by_run) :]
+        over_inputs = (
+            _input_medians(fit, slopes, others) if by_inputs else _run_medians(fit, slopes, others, False)
+        )
         return replace(whole, glass_box=replace(box, medians=np.r_[between_runs, over_inputs]))
 
     @property
@@ -162,7 +178,8 @@ class VaryingGlassBox:
         """Draws of each varying parameter's spread between runs, and of its value in each."""
         own, coefficients = np.split(theta, [len(self.box.parameters)], axis=1)
         values = [
-            self.variation.shifted(own, coefficients @ shifts.T)[0] for shifts in self.to_runs.swapaxes(0, 1)
+            self.variation.shifted(own, coefficients @ shifts.T)[0]
+            for shifts in self.to_whole_runs.swapaxes(0, 1)
         ]
         shifts, columns = sds @ self.to_runs[:, 0].T, {}
         spreads = (self.variation.shifted(own, shifts)[0] - self.variation.shifted(own, -shifts)[0]) / 2
@@ -221,11 +238,27 @@ def _basis(readings: Readings, kernel: str) -> tuple[InputBasis, list[np.ndarray
     knots = points[spread_out(points, np.zeros(len(points)), _KNOTS)]
     reach = math.sqrt(max(1, inputs / 2))
     basis = InputBasis(kernel, centre, readings.spans, knots, reach * _LENGTHS)
-    shapes = [2 / reach * np.eye(inputs)]
-    for covariance in np.split(
-        basis.values(centre + knots * readings.spans)[:, inputs:], len(_LENGTHS), axis=1
-    ):
-        levels, directions = np.linalg.eigh(covariance)
-        kept = levels > _NEGLIGIBLE * len(knots)
+    return basis, [2 / reach * np.eye(inputs), *_kernel_shapes(basis)]
+
+
+def _condition_basis(readings: Readings, kernel: str) -> tuple[InputBasis | None, list[np.ndarray]]:
+    """The same for the inputs that differ between runs but not within one, with no linear part."""
+    x, runs = readings.x, readings.runs
+    conditions = x[np.unique(runs, return_index=True)[1]]
+    columns = np.flatnonzero((x == conditions[runs]).all(axis=0) & (np.ptp(x, axis=0) > 0))
+    if not len(columns):
+        return None, []
+    centre, spans = x[:, columns].mean(axis=0), readings.spans[columns]
+    points = (np.unique(conditions[:, columns], axis=0) - centre) / spans
+    knots = points[spread_out(points, np.zeros(len(points)), _CONDITION_KNOTS)]
+    basis = InputBasis(kernel, centre, spans, knots, np.array([_CONDITION_LENGTH]), columns)
+    return basis, [np.pad(_kernel_shapes(basis)[0], ((len(columns), 0), (0, 0)))]
+
+
+def _kernel_shapes(basis: InputBasis) -> list[np.ndarray]:
+    shapes, r2 = [], cdist(basis.knots, basis.knots, "sqeuclidean")
+    for length in basis.lengths:
+        levels, directions = np.linalg.eigh(correlation(basis.kernel, r2 / length**2))
+        kept = levels > _NEGLIGIBLE * len(r2)
         shapes.append(directions[:, kept] / np.sqrt(levels[kept]))
-    return basis, shapes
+    return shapes

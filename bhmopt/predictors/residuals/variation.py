@@ -11,7 +11,7 @@ from bhmopt.predictors.kernels import correlation
 from bhmopt.storage import stored
 
 
-@stored("InputBasis", "kernel centre spans knots lengths")
+@stored("InputBasis", "kernel centre spans knots lengths columns")
 @dataclass(frozen=True, eq=False)
 class InputBasis:
     """Functions of the inputs: each scaled input, then for each length a kernel at each knot."""
@@ -21,9 +21,12 @@ class InputBasis:
     spans: np.ndarray
     knots: np.ndarray
     lengths: np.ndarray
+    #: The inputs that it depends on, if not all.
+    columns: np.ndarray | None = None
 
     def values(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """(points, functions)"""
+        x = x if self.columns is None else x[:, self.columns]
         u = xp.named("scaled_input", (x - self.centre) / self.spans)
         r2 = xp.named("squared_gap", xp.sum((u[:, None, :] - self.knots) ** 2, axis=2))
         kernels = [correlation(self.kernel, r2 / length**2, xp) for length in self.lengths.tolist()]
@@ -50,7 +53,7 @@ class ParameterVariation:
 
     def values(
         self,
-        glass_box: Callable[[slice, np.ndarray], np.ndarray],
+        glass_box: Callable[[slice | np.ndarray, np.ndarray], np.ndarray],
         x: np.ndarray,
         theta: np.ndarray,
         members: Any,
@@ -62,11 +65,13 @@ class ParameterVariation:
         if self.basis is None:
             return glass_box(slice(None), self.shifted(theta, shifts)[0])
         basis, weights, parts = self.basis.values(x, xp), self.weights[members], []
-        for point in range(len(x)):
-            own = shifts + xp.matmul(weights, basis[None, point, :, None])[..., 0]
-            parameters = xp.named("local_parameter", self.shifted(theta, own, xp)[0])
-            parts.append(glass_box(slice(point, point + 1), parameters))
-        return np.concatenate(parts, axis=1)
+        # Points with the same parameters take one call.
+        alike = np.arange(len(x)) if xp.symbolic else np.unique(basis, axis=0, return_inverse=True)[1].ravel()
+        groups = [np.flatnonzero(alike == own) for own in np.unique(alike)]
+        for points in groups:
+            own = shifts + xp.matmul(weights, basis[None, points[0], :, None])[..., 0]
+            parts.append(glass_box(points, xp.named("local_parameter", self.shifted(theta, own, xp)[0])))
+        return np.concatenate(parts, axis=1)[:, np.argsort(np.concatenate(groups))]
 
     def shifted(
         self, theta: np.ndarray, shifts: np.ndarray, xp: Algebra = NUMBERS

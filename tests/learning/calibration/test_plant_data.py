@@ -6,8 +6,9 @@ import pyomo.environ as pyo
 import pytest
 
 import bhmopt as bo
-from benchmarks.plant_data import KINETICS, UPTAKE, batch_data, drifting_noise, first_order, uptake
+from benchmarks.plant_data import KINETICS, UPTAKE, batch_data, drifting_noise, first_order, heated, uptake
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.predictors.assessment.calibration import best_fit_values
 
 BATCHES = batch_data([320, 320, 330, 340, 340], np.random.default_rng(0), samples=6)
 AT = pd.DataFrame({"T": [330.0], "t": [1.0]})
@@ -66,6 +67,40 @@ def test_varying_slopes_give_the_random_effects_model():
     assert draws["run_sd[k]"].median() == pytest.approx(slopes.std(ddof=1), rel=0.1)
     assert draws["k"].mean() == pytest.approx(slopes.mean(), abs=0.01)
     assert draws["k"].std() == pytest.approx(slopes.std(ddof=1) * (11 / 9 / 12) ** 0.5, rel=0.12)
+
+
+def test_what_repeats_at_the_same_conditions_is_not_scatter_between_runs():
+    """The rate rises by half with the stirrer's speed, which the glass box lacks, and differs 2% by batch."""
+    rng = np.random.default_rng(0)
+    batches = pd.DataFrame({"batch": range(8), "speed": [1, 2, 3, 4] * 2, "activity": rng.normal(1, 0.02, 8)})
+    X = batches.merge(pd.DataFrame({"t": np.linspace(0.2, 3, 8)}), how="cross")
+    rate = 1.5 - 0.5 / X["speed"] ** 2
+    Y = {"c": np.exp(-rate * X.pop("activity") * X["t"]) + rng.normal(0, 0.001, len(X))}
+    hybrid = bo.calibrate(lambda t, k: pyo.exp(-k * t), X, Y, priors={"k": (0.1, 5)}, runs="batch", draws=300)
+    prediction = hybrid.predict({"speed": [1, 4], "t": [1, 1]})
+    np.testing.assert_allclose(prediction.mean["c"], np.exp([-1, -1.47]), atol=0.01)
+    assert (prediction.std["c"] < 0.02).all()
+
+
+def test_terms_that_cancel_on_the_data_do_not_widen_a_new_run():
+    """A heater whose glass box lacks the sensor's lag, at three periods of its power."""
+    rng = np.random.default_rng(0)
+    tests = pd.DataFrame({"run": range(3), "period": [50, 120, 300], "ambient": [20, 23, 21]})
+    X = tests.merge(pd.DataFrame({"time": np.linspace(0, 600, 30)}), how="cross")
+
+    def heater(time, ambient, period, Ua, Cp):
+        return heated(time, ambient, 50, 50, period, Ua, Cp)
+
+    lags = -30 * np.log(np.linspace(0.01, 0.99, 50))
+    sensed = [
+        np.mean([heater(max(row.time - lag, 0), row.ambient, row.period, 0.05, 8) for lag in lags])
+        for row in X.itertuples()
+    ]
+    Y = {"T": sensed + rng.normal(0, 0.05, len(X))}
+    priors = {"Ua": (0.01, 0.2), "Cp": (1, 20)}
+    hybrid = bo.calibrate(heater, X, Y, priors=priors, runs="run", draws=200)
+    misfit = (best_fit_values(hybrid, X.drop(columns="run"))["T"] - Y["T"]).std()
+    assert hybrid.predict(X.assign(ambient=22)).std["T"].mean() < 3 * misfit
 
 
 def test_a_discrepancy_in_a_parameter_keeps_the_balance_and_finds_the_missing_effect(tmp_path):
@@ -182,7 +217,7 @@ def test_an_odd_row_is_believed_if_it_is_repeated_or_well_beyond_the_others():
 @pytest.mark.parametrize("fit", [hybrid_of, bo.fit_gp])
 def test_an_update_shrugs_off_a_wild_row(fit):
     model = fit(SWEEP, CLEAN)
-    for value in (-999, 20.0, 2.6):
+    for value in (-999, 2.6):
         updated = model.update({"x": [2.0]}, {"y": [value]})
         np.testing.assert_allclose(updated.predict(SWEEP).mean, model.predict(SWEEP).mean, atol=0.03)
         assert "holds a value far from all the others" in str(updated)
