@@ -48,17 +48,43 @@ class SolvedEqualities:
         self.variables = [variables[name] for name in unknowns]
         self._function: ImplicitFunction | None = None
 
-    def completed(self, values: dict[str, Any]) -> dict[str, Any]:
-        """`values`, which broadcast against each other, with the unknowns. NaN where there is no solution."""
+    def completed(self, values: dict[str, Any], *, exact: bool = True) -> dict[str, Any]:
+        """`values`, which broadcast against each other, with the unknowns. NaN where there is no solution.
+
+        Unless `exact`, values are (beliefs, designs), and dear equations are solved for a few beliefs only.
+        """
         if not self.unknowns:
             return values
         columns = np.broadcast_arrays(np.zeros(1), *(values[name] for name in self.given))
-        points = np.stack(columns, axis=-1).reshape(columns[0].size, -1)[:, 1:]
-        usable, found = np.isfinite(points).all(axis=1), np.full((len(points), len(self.unknowns)), np.nan)
+        points = np.stack(columns, axis=-1)[..., 1:]
+        is_dear = not exact and points.ndim == 3 and self._function and self._function.iterated
+        found = self._interpolated(points) if is_dear else self._solved(points)
+        return values | dict(zip(self.unknowns, np.moveaxis(found, -1, 0), strict=True))
+
+    def _solved(self, points: np.ndarray) -> np.ndarray:
+        usable = np.isfinite(points).all(axis=-1)
+        found = np.full((*usable.shape, len(self.unknowns)), np.nan)
         if usable.any():
             self._function = self._function or self._built(points[usable])
             found[usable] = self._function.solve(points[usable], np.zeros((1, 0)))[0][0]
-        return values | dict(zip(self.unknowns, found.T.reshape(-1, *columns[0].shape), strict=True))
+        return found
+
+    def _interpolated(self, points: np.ndarray) -> np.ndarray:
+        """At each design, a quadratic in whatever differs between the beliefs."""
+        moving = np.flatnonzero(np.ptp(points, axis=0).any(axis=0))
+        axes, pairs = np.eye(len(moving)), np.triu_indices(len(moving))
+        nodes = np.vstack([0 * axes[:1], -axes, (axes[pairs[0]] + axes[pairs[1]]).clip(max=1)])
+        if len(points) <= len(nodes) or not len(moving):
+            return self._solved(points if len(moving) else points[:1])
+
+        def terms(z: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.ones_like(z[..., :1]), z, z[..., pairs[0]] * z[..., pairs[1]]], axis=-1)
+
+        centre, std = points.mean(axis=0), points[..., moving].std(axis=0)
+        stencil = np.repeat(centre[None], len(nodes), axis=0)
+        stencil[..., moving] += nodes[:, None] * std
+        weights = terms((points - centre)[..., moving] / (std + 1e-300)) @ np.linalg.inv(terms(nodes))
+        return (weights.swapaxes(0, 1) @ self._solved(stencil).swapaxes(0, 1)).swapaxes(0, 1)
 
     def _built(self, points: np.ndarray) -> ImplicitFunction:
         def equations(z: list[Any], p: list[Any], xp: Any) -> list[Any]:

@@ -19,6 +19,9 @@ from bhmopt.expressions.algebra import is_number, leaves_of
 
 #: A search among a few hundred designs cannot resolve more.
 MAX_DECISIONS = 12
+#: Equalities are solved for every simulated reading at every design.
+MAX_EQUALITIES = 500
+_ROUNDING = 1e-9
 
 Values = dict[str, Any]
 
@@ -53,6 +56,9 @@ class Rows:
     def __init__(self, program: StochasticProgram) -> None:
         if program.objective is None:
             raise ModelError("suggest improves the model's objective, and the model has no active one.")
+        for ctype in program.model.collect_ctypes(active=True):
+            if ctype.__name__ in ("Disjunction", "LogicalConstraint", "SOSConstraint", "Complementarity"):
+                raise ModelError(f"suggest cannot follow a {ctype.__name__}. Transform it into constraints.")
         self._names: Any = ComponentMap()
         self.variables: dict[str, Any] = {}
         self._symbols = {risk: pyo.Var() for risk in program.risks}
@@ -74,6 +80,11 @@ class Rows:
             raise ModelError("suggest cannot follow a risk measure inside another one's function. Use a Var.")
         self._feeds = {key: self._formula(parts) for key, parts in feeds.items()}
         equalities = {str(i): found[i] for i, side in enumerate(sides) if side.is_equality}
+        if len(equalities) > MAX_EQUALITIES:
+            raise LimitError(
+                f"suggest follows at most {MAX_EQUALITIES} equalities, and this model has "
+                f"{len(equalities):,}. Give it the predictor, with region= where it is used."
+            )
         costs = {
             # A variable with bounds is more likely one that the user sets.
             name: 1 + np.isfinite(variable_bounds(variable)).sum() + 0.5 * (name in feeding)
@@ -130,18 +141,20 @@ class Rows:
         """The inputs of a block, or the leaves of a measure."""
         return [np.broadcast_to(part, shape) for part in self._feeds[key].evaluate(values).values()]
 
-    def at(self, values: Values) -> np.ndarray:
+    def at(self, values: Values, *, exact: bool = False) -> np.ndarray:
         """Every row, along a new first axis. `values` also holds the measures."""
         if self._slacks:
-            start = self._plain(values | {name: base for name, (base, _, _) in self._slacks.items()})
-            moved = self._plain(
-                values | {name: base + step for name, (base, step, _) in self._slacks.items()}
+            start, moved = (
+                self._plain(
+                    values | {name: b + k * step for name, (b, step, _) in self._slacks.items()}, exact
+                )
+                for k in (0, 1)
             )
             for name, (base, step, stops) in self._slacks.items():
                 with np.errstate(all="ignore"):
                     steps = np.min(start[stops] / (start - moved)[stops], axis=0, initial=np.inf)
                 values = values | {name: np.clip(base + step * steps, *variable_bounds(self.variables[name]))}
-        return self._plain(values)
+        return self._plain(values, exact)
 
     def find_slacks(self, values: Values) -> None:
         """Take out of the `decisions` those that the rows are linear in, judging by the designs `values`."""
@@ -181,9 +194,16 @@ class Rows:
                 "region= where it is used."
             )
 
-    def _plain(self, values: Values) -> np.ndarray:
-        bodies = self._bodies.evaluate(self._after.completed(values)).values()
-        rows = [side.at(body) for side, body in zip(self._sides, bodies, strict=True)]
+    def _plain(self, values: Values, exact: bool = True) -> np.ndarray:
+        steps, rows = self._bodies.evaluate_steps(self._after.completed(values, exact=exact)), []
+        for side, position in zip(self._sides, self._bodies.results.values(), strict=True):
+            operation, *terms = self._bodies.steps[position]
+            row = side.at(steps[position])
+            if rows and (operation == "add" or side.bound):
+                # A row that always holds exactly would otherwise have its rounding taken for its spread.
+                size = abs(side.bound) + (np.abs(steps[terms[0]]) if operation == "add" else 0)
+                row = np.where(np.abs(row) < _ROUNDING * size, 0.0, row)
+            rows.append(row)
         return np.array(np.broadcast_arrays(*rows, *(values[name] for name in self.risks))[: len(rows)])
 
     def _names_in(self, expressions: Iterable[Any]) -> set[str]:

@@ -107,10 +107,9 @@ class SafeRuns:
         for name, risk in rows.risks.items():
             leaves = rows.feed(name, values, shape[1:])
             value = risk.measure.formula.evaluate(drawn[risk.owner.source.noise], NUMBERS, leaves)[""]
-            measures[name] = np.broadcast_to(
-                value.std(axis=0) if risk.measure.name == "std" else value, shape
-            )
-        excess = rows.at(values | {name: value.astype(float) for name, value in measures.items()})
+            # One run has one value, and so no spread.
+            measures[name] = np.broadcast_to(value * (risk.measure.name != "std"), shape)
+        excess = rows.at(values | {name: value.astype(float) for name, value in measures.items()}, exact=True)
         holds = excess[self.limits] <= 1e-9 * self.designs.scales[self.limits, None, None]
         return (holds.all(axis=0) & np.isfinite(y).all(axis=2)).mean(axis=0)
 

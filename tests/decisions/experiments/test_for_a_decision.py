@@ -7,6 +7,7 @@ import pandas as pd
 import pyomo.environ as pyo
 import pytest
 import scipy.stats as st
+from pyomo.gdp import Disjunction
 from scipy.optimize import linprog
 
 import bhmopt as bo
@@ -151,7 +152,15 @@ def through_equalities(m):
     m.sizing = pyo.Constraint(expr=m.size == m.x**2)
     m.cube = pyo.Constraint(expr=m.low == m.unit.quantile("y", level=0.05) ** 3)
     m.sum = pyo.Constraint(expr=m.total == m.x + 1)
+    m.again = pyo.Constraint(expr=m.total / 3 - 1 / 3 <= m.x / 3)
     m.cost = pyo.Objective(expr=m.total)
+
+
+def through_implicit_equalities(m):
+    m.z = pyo.Var(initialize=1)
+    m.law = pyo.Constraint(expr=m.z + 0.1 * m.z**3 == 1.9 * (m.unit.mean("y") - Z * m.unit.std("y")))
+    m.limit = pyo.Constraint(expr=m.z >= 3)
+    m.cost = pyo.Objective(expr=m.x)
 
 
 def as_equality(m):
@@ -162,7 +171,7 @@ def as_equality(m):
 def with_a_slack(m):
     m.short, m.top = pyo.Var(domain=pyo.NonNegativeReals), pyo.Var()
     m.limit = pyo.Constraint(expr=m.unit.quantile("y", level=0.05) + m.short >= 3)
-    m.above = pyo.Constraint(expr=m.top >= m.x)
+    m.above = pyo.Constraint(expr=0.7 * m.top >= 0.7 * m.x + 0.1)
     m.cost = pyo.Objective(expr=m.top + 20 * m.short)
 
 
@@ -191,6 +200,7 @@ def in_series(m):
         as_probability,
         as_mean_and_std,
         through_equalities,
+        through_implicit_equalities,
         as_equality,
         with_a_slack,
         with_a_promise,
@@ -278,7 +288,7 @@ def test_with_no_feasible_decision_it_looks_for_one():
     assert runs["x"].item() > 6
 
 
-@pytest.mark.parametrize("write", [least_x, as_probability, through_equalities])
+@pytest.mark.parametrize("write", [as_mean_and_std, as_probability, through_equalities])
 @pytest.mark.parametrize("level", [0.8, 0.97])
 def test_safe_runs_go_up_to_the_stated_risk(write, level):
     write(m := start(noise=True))
@@ -362,6 +372,10 @@ def too_many(m):
     m.cost = pyo.Objective(expr=m.unit.mean("y") + sum(t**2 for t in m.t.values()))
 
 
+def with_a_disjunction(m):
+    least_x(m).either = Disjunction(expr=[[m.x <= 2], [m.x >= 8]])
+
+
 def impossible(m):
     least_x(m).small = pyo.Constraint(expr=m.x**2 <= -1)
 
@@ -382,6 +396,7 @@ def no_limit(m):
         (with_recourse, {}, "recourse"),
         (with_recycle, {}, "recycle"),
         (impossible, {}, "no experiment can change that"),
+        (with_a_disjunction, {}, "Disjunction"),
         (too_many, {}, "at most 12 decisions"),
         (no_limit, {"safe": 0.9}, "no inequality holds a risk measure"),
         (joined, {"safe": 0.9}, "joins blocks"),
