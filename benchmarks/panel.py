@@ -1,6 +1,6 @@
 """Do `bo.calibrate`'s intervals hold, inside the data and beyond them?
 
-python -m benchmarks.panel [--short] [--first-seed 1000] [--save scores.csv] [--against other.csv]
+python -m benchmarks.panel [--short] [--gp] [--first-seed 1000] [--save scores.csv] [--against other.csv]
 """
 
 import argparse
@@ -11,32 +11,33 @@ import pandas as pd
 import scipy.stats as st
 from tqdm.auto import tqdm
 
+import bhmopt as bo
 from benchmarks.panel_problems import HELD_OUT, PANEL
 from models.williams_otto import LIMITS, williams_otto_profit
 
 #: How many data sets in a corner each row count gets. Half as many fill the whole range.
-FULL, SHORT = {5: 24, 20: 12, 60: 8, 300: 4}, {5: 12, 20: 4, 60: 4}
+FULL, SHORT = {5: 24, 20: 12, 60: 8, 300: 8}, {5: 12, 20: 4, 60: 4}
 DRAWS = 500
 #: Round row counts, and the one above which the hyperparameters' likelihood is taken in blocks.
 WATCHED = (30, 50, 80, 90, 100)
 
 
-def decisions_that_hold(prediction, truth, X):
-    """Whether each of several active 95% constraints holds on the plant.
+def decisions_that_hold(prediction, truth, X, inside):
+    """The share of active 95% constraints that hold on the plant, at decisions beyond the data.
 
-    Each decision pushes one input as far as it can, one way or the other, among the points whose
-    quantile meets a limit. It counts if the limit stopped it, and the limit is then tightened until it
-    is exactly active, so that the gaps between the points give no margin.
+    Each decision maximises one of 16 random linear gains among the points whose quantile meets an upper or
+    a lower limit. It counts if the limit stopped it, and it is not `inside` the data's region. The limit is
+    then tightened until it is exactly active, so that the gaps between the points give no margin.
     """
+    gains = np.random.default_rng(0).normal(size=(16, X.shape[1])) @ (X / np.ptp(X, axis=0)).T
     held = []
     for sign, quantile in ((1, prediction.quantile(0.95)), (-1, prediction.quantile(0.05))):
         for output in truth:
             promised, true = sign * quantile[output].to_numpy(), sign * truth[output].to_numpy()
-            for limit in np.quantile(true, [0.25, 0.5, 0.75]):
-                for gain in np.vstack([X.T, -X.T]):
-                    allowed = np.flatnonzero(promised <= limit)
-                    if len(allowed) and gain[allowed].max() < np.quantile(gain, 0.95):
-                        held.append((true <= promised)[allowed[gain[allowed].argmax()]])
+            for limit in np.quantile(promised, [0.25, 0.5, 0.75]):
+                allowed = np.where(promised <= limit, gains, -np.inf)
+                chosen = allowed.argmax(axis=1)[allowed.max(axis=1) < np.quantile(gains, 0.95, axis=1)]
+                held += list((true <= promised)[chosen[~inside[chosen]]])
     return np.mean(held) if held else np.nan
 
 
@@ -53,14 +54,21 @@ def score(case, rows, design, seed, fit=None):
     covered = (prediction.cdf(truth) - 0.5).abs().le(0.45).mean(axis=1)
     # Every fourth point is enough for a mean, and this score is the dearest.
     crps = model.predict(X[::4], noise=False).crps(truth[::4]).mean(axis=1) / case.noise
+    holds = np.nan
+    if design == "corner":
+        holds = decisions_that_hold(prediction, truth, X.to_numpy(), inside.to_numpy())
     return {
         "inside": covered[inside].mean(),
         "beyond": covered[~inside].mean(),
-        "holds": decisions_that_hold(prediction, truth, X.to_numpy()) if design == "corner" else np.nan,
+        "holds": holds,
         "CRPS inside": crps[inside].mean(),
         "CRPS beyond": crps[~inside].mean(),
         "seconds": seconds,
     }
+
+
+def gp_alone(case, X, Y):
+    return bo.fit_gp(X, Y, input_bounds=case.bounds, seed=0)
 
 
 def study(cases, sizes, first_seed, fit=None):
@@ -127,16 +135,21 @@ def steps_in_spread(seeds=range(1000, 1003)):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--short", action="store_true")
+    parser.add_argument("--gp", action="store_true", help="judge fit_gp in place of calibrate")
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--save", help="a file for every data set's scores")
     parser.add_argument("--against", help="scores saved by another version, for ratios of CRPS")
     given = parser.parse_args()
-    scores = study(PANEL | HELD_OUT, SHORT if given.short else FULL, given.first_seed)
+    scores = study(
+        PANEL | HELD_OUT, SHORT if given.short else FULL, given.first_seed, gp_alone if given.gp else None
+    )
     if given.save:
         scores.to_csv(given.save)
     baseline = pd.read_csv(given.against, index_col=[0, 1, 2, 3]) if given.against else None
     for cases, by in ((PANEL, "problem"), (PANEL, "rows"), (HELD_OUT, "problem")):
         print(summary(scores.loc[list(cases)], by, baseline).round(2).to_string(), end="\n\n")
+    if given.gp:
+        return
     broken = np.mean([first_decision_breaks_a_limit(given.first_seed + seed) for seed in range(40)])
     print(f"Williams-Otto's first decision breaks a limit in {broken:.0%} of 40 data sets.")
 

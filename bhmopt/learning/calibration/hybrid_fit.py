@@ -84,7 +84,7 @@ def calibrate(
         discrepancy: `False` calibrates the glass box with noise alone. Names of parameters make those
             depend on the inputs in place of δ, so that the glass box's balances still close.
         kernel: `"matern52"` (the joint method's default) or `"squared_exponential"` (the sequential one's).
-        hyperparameters: By default the draws share 8 to 64 sets of them, chosen to predict as all do.
+        hyperparameters: By default the draws share 12 to 64 sets of them, chosen to predict as all do.
             `"sampled"` keeps up to 1,000 from longer chains. `"shared"` keeps one, which is over-confident
             beyond the data.
         noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a

@@ -69,8 +69,6 @@ class HyperparameterSets:
     modes: np.ndarray
     #: Of the draws that the sets were chosen from; None if nothing was left to sample.
     effective_draws: float | None
-    #: The standard error, as a share, that the chance in those draws leaves in a predicted spread.
-    spread_error: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +85,7 @@ class Joint:
         marginal = Marginal(
             self.terms, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
         )
-        count, effective, error = self._count(wanted), None, None
+        count, effective = self._count(wanted), None
         z = np.zeros((1, marginal.dimension))
         if z.size:
             rows = marginal.index.shape[2] + 12 if self.terms.correlated else 0
@@ -107,12 +105,12 @@ class Joint:
             if wanted == "sampled":
                 z, effective = _thorough_draws(short, count)
             else:
-                z, effective, error = self._chosen(marginal, short, count)
+                z, effective = self._chosen(marginal, short, count)
         h, precisions = marginal.hyperparameters(z)
         model = self._model(h)
         if len(self._rows) > 1:
             model = self._with_shared_noise(model, precisions, modes[0])
-        return HyperparameterSets(model, precisions, modes, effective, error)
+        return HyperparameterSets(model, precisions, modes, effective)
 
     def parameters(
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
@@ -267,10 +265,10 @@ class Joint:
             supports=(None,) * len(self._rows),
         )
 
-    def _chosen(self, marginal: Marginal, chains: Langevin, count: int) -> tuple[np.ndarray, float, float]:
+    def _chosen(self, marginal: Marginal, chains: Langevin, count: int) -> tuple[np.ndarray, float]:
         """`count` draws that agree with many on each hyperparameter and on the spreads that they predict.
 
-        With them come how many independent draws the many are worth, and the spreads' standard error.
+        With them comes how many independent draws the many are worth.
         """
         draws, spreads = [], []
         for _ in range(_CHECKS):
@@ -294,7 +292,7 @@ class Joint:
         for each in (noise, own):
             groups += [np.log(each), each**power / np.mean(each**power, axis=0)]
         features = np.hstack([part / np.sqrt(part.shape[1]) for part in groups])
-        return z[representative(features, min(count, len(z)))], max(effective, 1.0), error
+        return z[representative(features, min(count, len(z)))], max(effective, 1.0)
 
     def _spreads(self, marginal: Marginal, draws: np.ndarray) -> np.ndarray:
         """For (chains, length) draws and one output after another, the noise and the sd at the probes."""

@@ -1,5 +1,7 @@
 """Do the intervals hold over replicate data sets? Run with `-s` to see the figures."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from scipy.stats import qmc
 
 import bhmopt as bo
 from benchmarks.calibration_problems import Problem, coverage
+from models import reactor
 from models.ballistics import INPUT_BOUNDS, NOISE_SD, shot, true_range
 
 pytestmark = pytest.mark.study
@@ -74,3 +77,19 @@ def test_other_sizes(rows, problem, replicates):
     print(f"\n{rows} rows, {problem}: observations, response {np.mean(shares, axis=0).round(3)}")
     assert np.mean(shares, axis=0).min() >= 0.85
     assert np.quantile(shares, 0.1, axis=0).min() >= 0.7
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_four_swept_batches_cover_other_conditions(hybrid):
+    bounds, shares = reactor.INPUT_BOUNDS, []
+    learn = partial(bo.calibrate, reactor.glass_box(), priors=reactor.PRIORS) if hybrid else bo.fit_gp
+    for seed in range(7000, 7020):
+        points = qmc.scale(qmc.Sobol(3, rng=seed).random(32), *np.transpose(list(bounds.values())))
+        new, model = (
+            pd.DataFrame(points, columns=list(bounds)),
+            learn(*reactor.experiments(seed), input_bounds=bounds),
+        )
+        shares.append(coverage(model.predict(new, noise=False), reactor.plant(new)))
+    print(f"\nMean {np.mean(shares):.3f}, 10th percentile {np.quantile(shares, 0.1):.3f}")
+    assert np.mean(shares) >= 0.85
+    assert np.quantile(shares, 0.1) >= 0.7

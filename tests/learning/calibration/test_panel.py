@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import bhmopt as bo
 from benchmarks import panel, plant_data
 from benchmarks.panel_problems import HELD_OUT, PANEL
 
@@ -72,9 +71,8 @@ def test_the_defences_work_and_cost_little(study, most, high):
 
 @pytest.mark.study
 def test_a_gp_alone_holds_beyond_the_data():
-    def fit(case, X, Y):
-        return bo.fit_gp(X, Y, input_bounds=case.bounds)
-
-    scores = panel.study(PANEL, {5: 8, 20: 4, 60: 4}, 1000, fit).drop("regime change", level="problem")
+    scores = panel.study(PANEL, {5: 8, 20: 4, 60: 4}, 1000, panel.gp_alone).drop(
+        "regime change", level="problem"
+    )
     assert scores[["inside", "beyond"]].mean().min() >= 0.88
     assert scores[["inside", "beyond"]].quantile(0.1).min() >= 0.65
