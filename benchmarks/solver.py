@@ -14,6 +14,7 @@ import pyomo.environ as pyo
 import bhmopt as bo
 from benchmarks import solver_models as models
 from benchmarks import solver_other_models as others
+from benchmarks import solver_untuned_models as untuned
 from benchmarks.timing import print_table, seconds
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
@@ -52,6 +53,19 @@ def other_problems():
         "Errors in variables": others.errors_in_variables,
         "IDAES tray column": flowsheets.tray_column,
         "IDAES HDA design": flowsheets.hda_design,
+    }
+
+
+def untuned_problems():
+    from pyomo.contrib.parmest.examples.reactor_design.reactor_design import reactor_design_model
+
+    return {
+        "Hanging chain": untuned.hanging_chain,
+        "Pooling": untuned.pooling,
+        "Logistic regression": untuned.logistic_regression,
+        "Circle packing": untuned.circle_packing,
+        "parmest reactor": reactor_design_model,
+        "IDAES methanol": untuned.methanol,
     }
 
 
@@ -124,15 +138,15 @@ def find_peers():
 
 def main():
     if peers := find_peers():
-        print_comparison(problems(), peers)
-        print_comparison(other_problems(), peers)
+        for builders in (problems, other_problems, untuned_problems):
+            print_comparison(builders(), peers)
     else:
         print("Skipping the comparison: it needs an ipopt executable on PATH, and pyomo-pounce.\n")
 
     rows = []
     for scenarios in (2_000, 5_000, 20_000):
         m = models.scenario_average(scenarios)
-        elapsed = seconds(lambda m=m: CompiledProblem(m).functions, repeats=3)
+        elapsed = seconds(lambda m=m: CompiledProblem(m).functions, repeats=3, clock=time.process_time)
         rows.append((scenarios, elapsed, 1e6 * elapsed / scenarios))
     print_table(["Scenarios in one average", "Translation and derivatives (s)", "µs per scenario"], rows)
 

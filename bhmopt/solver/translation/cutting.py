@@ -58,7 +58,7 @@ class _Cutter:
         """Add a term to `row`, and return the deepest level that the row then reads for it."""
         # This loop runs for every operator of the model, so the common cases are written out.
         depths, slot_of, scaled = self.depths, self._slot_of, self._scaled
-        repeated: dict[int, int] = {token: -1 for token in shape if type(token) is int}
+        repeated: dict[int, int] = {token: -1 for token in set(shape) if type(token) is int}
         stack: list[Any] = []
         for place, token in enumerate(shape):
             entry: Any

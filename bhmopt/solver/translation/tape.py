@@ -16,7 +16,7 @@ from typing import Any
 
 from pyomo.common.numeric_types import check_if_numeric_type, native_numeric_types
 from pyomo.core import expr as nodes
-from pyomo.core.expr import numeric_expr, relational_expr
+from pyomo.core.expr import MonomialTermExpression, numeric_expr, relational_expr
 
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.functions.calls import read_call
@@ -51,6 +51,7 @@ _KIND_OF_BASE = (
     (nodes.NotExpression, "logical_not"),
     (PyomoUnit, "constant"),
 )
+_BILINEAR = ("slot", "slot", "multiply")
 _OF_MANY = frozenset(("add", "max", "min", "logical_and", "logical_or"))
 _FUNCTIONS = {given: name for name in UNARY_FUNCTIONS for given in (name, name.replace("arc", "a"))}
 KINDS: dict[type, str] = {float: "number", int: "number", bool: "number"}
@@ -193,12 +194,28 @@ class Tape:
                             parts[0],
                         )
                     else:
+                        if kind == "multiply" and kinds.get(type(parts[1])) == "leaf":
+                            # A product of two leaves, as in a quadratic form or a flow times a fraction.
+                            first, scale = parts[0], 1.0
+                            if type(first) is MonomialTermExpression:
+                                scale, first = first.args
+                            if type(scale) in native_numeric_types and kinds.get(type(first)) == "leaf":
+                                kind, coefficient = "bilinear", coefficient * float(scale)
                         break
                     kind = kinds.get(type(node)) or kind_of(node)
                 if not coefficient:
                     continue
                 if kind == "leaf":
                     slot = slot_of.get(id(node)) or new_slot(node, self.leaf_slots)
+                elif kind == "bilinear":
+                    group, second = terms[_BILINEAR], parts[1]
+                    group.rows.append(row)
+                    group.coefficients.append(coefficient)
+                    group.slots += (
+                        slot_of.get(id(first)) or new_slot(first, self.leaf_slots),
+                        slot_of.get(id(second)) or new_slot(second, self.leaf_slots),
+                    )
+                    continue
                 elif kind == "named" or (kind == "add" and depth > (1 if _is_long(node) else _DEEPEST_SUM)):
                     slot = row_slot(node)
                 elif kind == "add":

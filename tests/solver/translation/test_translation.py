@@ -28,6 +28,7 @@ SMOOTH = [
     lambda a, b, c: a + b - c + 0.5 * a + 3 + b * c,
     lambda a, b, c: a * b,
     lambda a, b, c: a * a * c,
+    lambda a, b, c: 1.5 * a * b - c * b,
     lambda a, b, c: -a,
     lambda a, b, c: a / (1.5 + unit(b)),
     lambda a, b, c: a**2,
