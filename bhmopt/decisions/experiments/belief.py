@@ -218,7 +218,8 @@ def unwrapped(predictor: Predictor) -> tuple[Predictor, dict[str, float]]:
     """The predictor behind any calls of `given`, and the inputs that those hold."""
     fixed: dict[str, float] = {}
     while isinstance(predictor, PartlyGiven):
-        predictor, fixed = predictor.predictor, fixed | predictor.fixed
+        fixed |= predictor.fixed
+        predictor = predictor.predictor
     return predictor, fixed
 
 

@@ -47,7 +47,7 @@ class KnowledgeGradient:
                 [self.region.nearest(np.vstack([best, self._sample(near, _NEAR)])), self._spread(32)]
             )
             self.region = safety.restricted(self.region, starts, count, self.rng)
-        made, gains = self.belief.at(best[:1])[:0], []
+        made, gains = self.belief.at(best[:1])[:0], list[float]()
         for _ in tqdm(range(count), desc="Runs", disable=None, leave=False, delay=2):
             region = self.region.without(made.x)
             x = np.vstack([best, self._varied(self._sample(near, _NEAR)), self._spread(_SPREAD)])
@@ -59,7 +59,7 @@ class KnowledgeGradient:
             between = x[0] + self.rng.uniform(0.2, 0.6, (_BETWEEN, 1)) * (others - x[0])
             runs = self._admitted(np.vstack([x, between]), region, safety)
             worth, gain = self._worth(now, made, runs, _MOST)
-            made += runs[worth.argmax()[None]]
+            made += runs[np.array([worth.argmax()])]
             gains.append(np.inf if now.excess[0] else max([0.0, *gains, float(gain[worth.argmax()])]))
         return made.x, gains
 
@@ -160,7 +160,8 @@ class KnowledgeGradient:
 
     def _modelled_range(self) -> dict[str, Any]:
         """The values that each of the predictor's inputs takes in the model."""
-        designs, signature, found = self.designs, self.belief.predictor.signature, {}
+        designs, signature = self.designs, self.belief.predictor.signature
+        found: dict[str, Any] = {}
         for name, values in zip(signature.inputs, designs.inputs().T, strict=True):
             found[name] = values.min(), values.max()
             is_whole = designs.rows.is_integer.any() and (values == values.round()).all()

@@ -32,7 +32,7 @@ def optima(rows: np.ndarray, is_equality: np.ndarray, neighbours: np.ndarray) ->
     """`rows` is (1 + limits, beliefs, designs), and each design is the first of its `neighbours`."""
     cost, limits, beliefs = rows[0], rows[1:], np.arange(rows.shape[1])[:, None]
     broken = _broken(limits, is_equality[:, None, None])
-    matters = broken.any(axis=(1, 2))
+    matters = np.asarray(broken.any(axis=(1, 2)))
     limits, broken, is_equality = limits[matters], broken[matters], is_equality[matters]
     prices, found = np.full((len(limits), len(cost)), PENALTY), []
     # At the full penalty the winner keeps the limits, however dear. At their own prices, it is near them.

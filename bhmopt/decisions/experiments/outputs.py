@@ -61,7 +61,8 @@ class BlockOutputs:
         )
 
     def __getitem__(self, rows: np.ndarray) -> "BlockOutputs":
-        responses, slopes = (tuple(part[rows] for part in parts) for parts in (self.responses, self.slopes))
+        responses = tuple(part[rows] for part in self.responses)
+        slopes = tuple(part[rows] for part in self.slopes)
         return BlockOutputs(self.mean[rows], self.covariance[rows], responses, slopes)
 
     def covariance_with(self, belief: JointBelief, runs: Marginals) -> np.ndarray:
@@ -113,8 +114,8 @@ def _joined(
         units = [i for i, each in enumerate(beliefs) if each is belief]
         part = slopes[..., np.concatenate([own[i] for i in units])]
         covariance += part @ belief.among([found[i] for i in units]) @ part.mT
-    for unit, responses, columns in zip(flowsheet.units, found, own, strict=True):
-        covariance += unit.noise * slopes[..., columns] @ responses.noise @ slopes[..., columns].mT
+    for unit, responses, places in zip(flowsheet.units, found, own, strict=True):
+        covariance += unit.noise * slopes[..., places] @ responses.noise @ slopes[..., places].mT
     units = [i for i, each in enumerate(beliefs) if each is taught]
     return BlockOutputs(
         results[0], covariance, tuple(found[i] for i in units), tuple(slopes[..., own[i]] for i in units)

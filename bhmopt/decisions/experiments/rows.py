@@ -195,7 +195,8 @@ class Rows:
             )
 
     def _plain(self, values: Values, exact: bool = True) -> np.ndarray:
-        steps, rows = self._bodies.evaluate_steps(self._after.completed(values, exact=exact)), []
+        steps = self._bodies.evaluate_steps(self._after.completed(values, exact=exact))
+        rows: list[Any] = []
         for side, position in zip(self._sides, self._bodies.results.values(), strict=True):
             operation, *terms = self._bodies.steps[position]
             row = side.at(steps[position])

@@ -41,7 +41,7 @@ def plain_prior(prior: Any) -> Any:
     # A family of the user's own may have taken the name of one of SciPy's.
     if family is None or type(family) is not type(named):
         raise TypeError(f"{type(prior).__name__} is not one of SciPy's named distributions")
-    return plain({"name": family.name, "args": prior.args, "kwds": prior.kwds})
+    return plain({"name": prior.dist.name, "args": prior.args, "kwds": prior.kwds})
 
 
 def restored_prior(saved: Any) -> Any:
