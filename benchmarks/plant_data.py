@@ -1,6 +1,6 @@
 """Do the intervals hold on data as plants give them: in batches, with drift, uneven noise and wild values?
 
-python -m benchmarks.plant_data [--sets 20] [--first-seed 1000] [--tclab twelve_runs_5s.csv] [study ...]
+python -m benchmarks.plant_data [--sets N] [--first-seed N] [--tclab twelve_runs_5s.csv] [study ...]
 
 Each study gives a row of scores for one data set.
 """
@@ -43,8 +43,19 @@ def batch_data(temperatures, rng, samples=20):
     return X, (np.exp(-rate * X["t"]) + rng.normal(0, 0.005, len(X))).to_frame("c")
 
 
+def band(prediction, Y):
+    """The 90% interval's coverage and mean width, and the errors."""
+    low, high = prediction.interval(0.9)
+    return {
+        "covered": coverage(prediction, Y),
+        "width": (high - low).mean(axis=None),
+        "RMSE": ((prediction.mean - Y) ** 2).mean(axis=None) ** 0.5,
+        "CRPS": prediction.crps(Y).mean(axis=None),
+    }
+
+
 def batches(seed):
-    """The share of new batches' readings, and of activation energies, inside their 90% intervals."""
+    """The band of new batches' readings, and whether the activation energy is inside its 90% interval."""
     rng, scores = np.random.default_rng(seed), {}
     data, (X, Y) = batch_data([320, 320, 340, 340], rng), batch_data([320, 330, 340] * 8, rng, 5)
     variants = {
@@ -54,7 +65,7 @@ def batches(seed):
     }
     for name, options in variants.items():
         hybrid = bo.calibrate(first_order, *data, runs="batch", **KINETICS, **options)
-        scores[f"{name}: new batches"] = coverage(hybrid.predict(X), Y)
+        scores |= {f"{name}: {key}": value for key, value in band(hybrid.predict(X), Y).items()}
         scores[f"{name}: energy"] = 0.05 <= (hybrid.draws["E"] < ENERGY).mean() <= 0.95
     return scores
 
@@ -81,12 +92,14 @@ def drift(seed):
 
 def uneven_noise(seed):
     """How often a 95% limit holds: on an output with 5% noise, and on a sum of two that share theirs."""
-    rng = np.random.default_rng(seed)
-    x, high = rng.uniform(0, 4, 60), np.linspace(3.4, 3.9, 26)
-    y = np.exp(0.8 * x) * rng.normal(1, 0.05, 60)
-    priors = {"a": (0.01, 5), "k": (0, 2)}
-    hybrid = bo.calibrate(lambda x, a, k: a * pyo.exp(k * x), {"x": x}, {"y": y}, priors=priors, **OPTIONS)
-    chosen = np.interp(20, hybrid.predict({"x": high}).quantile(0.95)["y"], high)
+    rng, scores = np.random.default_rng(seed), {}
+    priors, high = {"a": (0.01, 5), "k": (0, 2)}, np.linspace(3.2, 3.9, 36)
+    for rows in (20, 60):
+        x = rng.uniform(0, 4, rows)
+        Y = {"y": np.exp(0.8 * x) * rng.normal(1, 0.05, rows)}
+        hybrid = bo.calibrate(lambda x, a, k: a * pyo.exp(k * x), {"x": x}, Y, priors=priors, **OPTIONS)
+        chosen = np.interp(20, np.maximum.accumulate(hybrid.predict({"x": high}).quantile(0.95)["y"]), high)
+        scores[f"relative noise, {rows} rows"] = st.norm.cdf(20 / np.exp(0.8 * chosen), 1, 0.05)
 
     x, covariance = rng.uniform(0.1, 4, 40), 0.01 * np.array([[1, 0.9], [0.9, 1]])
     Y = pd.DataFrame(
@@ -98,10 +111,7 @@ def uneven_noise(seed):
     m = pyo.ConcreteModel()
     m.plant = bo.UncertainBlock(pair, inputs={"x": 2})
     total = pyo.value(m.plant.quantile(lambda a, b: a + b, level=0.95))
-    return {
-        "relative noise": st.norm.cdf(20 / np.exp(0.8 * chosen), 1, 0.05),
-        "shared noise": st.norm.cdf(total, 6, covariance.sum() ** 0.5),
-    }
+    return scores | {"shared noise": st.norm.cdf(total, 6, covariance.sum() ** 0.5)}
 
 
 def spoiled(Y, noise, rng):
@@ -182,37 +192,34 @@ def tclab(path):
             **({"runs": log.loc[own, "run"]} if model == "hybrid" else {"discrepancy": False}),
             **OPTIONS,
         ).predict(X[~own])
-        low, high = prediction.interval(0.9)
-        scores[4 * len(repeats), model, repeats] = {
-            "covered": coverage(prediction, Y[~own]),
-            "width": (high - low).mean(axis=None),
-            "RMSE": ((prediction.mean - Y[~own]) ** 2).mean(axis=None) ** 0.5,
-            "CRPS": prediction.crps(Y[~own]).mean(axis=None),
-        }
+        scores[4 * len(repeats), model, repeats] = band(prediction, Y[~own])
     return pd.DataFrame(scores).T.rename_axis(["runs", "model", "repeats"]).sort_index()
 
 
-STUDIES = {study.__name__: study for study in (batches, drift, uneven_noise, wild_values, clean_data)}
+#: Each study, and how many data sets it takes by default. The priors were chosen on seeds below 2,000.
+SETS, FIRST_SEED = {batches: 100, drift: 30, uneven_noise: 100, wild_values: 70, clean_data: 70}, 5000
+STUDIES = {study.__name__: study for study in SETS}
 
 
 @cache
-def scores(study, sets, first_seed=1000):
+def scores(study, sets=None, first_seed=FIRST_SEED):
+    sets = sets or SETS[STUDIES[study]]
     return pd.DataFrame(map(STUDIES[study], range(first_seed, first_seed + sets)), dtype=float)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(STUDIES)}; by default all")
-    parser.add_argument("--sets", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--tclab", help="the twelve runs that docs/validation.md names")
+    parser.add_argument("--sets", type=int)
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--tclab", help="score these twelve runs, which docs/plant-data.md names")
     given = parser.parse_args()
     if given.tclab:
         table = tclab(given.tclab)
         print(table.round(2), table.groupby(level=[0, 1]).mean().round(2), sep="\n", flush=True)
-    for name in given.studies or STUDIES:
+    for name in given.studies or (() if given.tclab else STUDIES):
         table = scores(name, given.sets, given.first_seed).describe([0.1, 0.9])
-        print(f"\n{name}\n{table.T[['mean', 'min', '10%', '90%', 'max']].round(2).to_string()}", flush=True)
+        print(f"\n{name}\n{table.T[['mean', 'min', '10%', '90%', 'max']].round(3).to_string()}", flush=True)
 
 
 if __name__ == "__main__":

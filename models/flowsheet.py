@@ -220,7 +220,7 @@ def learn(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> dict[str, bo.Predictor
 def designs(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> pd.DataFrame:
     """An optimiser favours where a model errs on the hopeful side, so the first designs are put on trial.
 
-    The final design keeps the reactor that was tried. Optimising it again would find the next hopeful spot.
+    The design "as tried" keeps the reactor of the trials, and so cannot move to the next hopeful spot.
     """
     first = decide(learn(X, Y, seed)["hybrid"])
     trials = pd.concat([first[["T", "V"]]] * TRIALS, ignore_index=True)
@@ -229,8 +229,8 @@ def designs(X: pd.DataFrame, Y: pd.DataFrame, seed: int) -> pd.DataFrame:
     found = {
         "true optimum": true_optimum(),
         "hybrid, before trials": first,
-        "hybrid": decide(predictors["hybrid"], kept=first),
-        "hybrid, optimised again": decide(predictors["hybrid"]),
+        "hybrid": decide(predictors["hybrid"]),
+        "hybrid, as tried": decide(predictors["hybrid"], kept=first),
         "deterministic": decide(predictors["fitted"], factor=1.0),
     }
     return pd.concat(found, names=["design"]).swaplevel().sort_index(level=0, sort_remaining=False)

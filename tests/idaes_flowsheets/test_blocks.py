@@ -162,4 +162,6 @@ def test_the_case_study_on_one_data_set():
 
 @pytest.mark.study
 def test_the_quality_constraint_holds_on_the_plant():
-    assert flowsheet.study(32)["meets limit", "mean"].unstack()["hybrid"].min() >= 0.92
+    chances = flowsheet.study(64)["meets limit", "mean"].unstack()
+    assert chances["hybrid, as tried"].min() >= 0.92
+    assert chances["hybrid"].min() >= 0.92

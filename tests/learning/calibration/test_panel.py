@@ -40,7 +40,7 @@ def test_one_more_row_moves_the_spread_no_more_at_round_numbers():
 @pytest.mark.parametrize(
     ("study", "columns", "least", "low"),
     [
-        ("batches", "new batches", 0.85, 0.6),
+        ("batches", "covered", 0.85, 0.6),
         ("batches", "energy", 0.85, 0),
         ("drift", "", 0.75, 0.35),
         ("uneven_noise", "", 0.92, 0.85),
@@ -48,7 +48,7 @@ def test_one_more_row_moves_the_spread_no_more_at_round_numbers():
     ],
 )
 def test_plant_data_are_covered(study, columns, least, low):
-    scores = plant_data.scores(study, 20).filter(regex=columns + "$")
+    scores = plant_data.scores(study).filter(regex=columns + "$")
     assert scores.mean().min() >= least
     assert scores.quantile(0.1).min() >= low
 
@@ -57,14 +57,12 @@ def test_plant_data_are_covered(study, columns, least, low):
 @pytest.mark.parametrize(
     ("study", "most", "high"),
     [
-        pytest.param(
-            "wild_values", 1.2, 1.5, marks=pytest.mark.xfail(reason="modest typos at an edge are kept")
-        ),
+        ("wild_values", 1.2, 1.5),
         ("clean_data", 1.05, 1.2),
     ],
 )
 def test_the_defences_work_and_cost_little(study, most, high):
-    ratios = plant_data.scores(study, 20).filter(like="ratio")
+    ratios = plant_data.scores(study).filter(like="ratio")
     assert ratios.mean().max() <= most
     assert ratios.quantile(0.9).max() <= high
 
