@@ -7,6 +7,7 @@ or runs that it has not seen.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,10 @@ def heater(folder, *, by_run, lagged=True, **model):
     split = {"runs": table["run"]} if by_run else {"runs": late, "forward": True}
     if not model:
         split["time"] = table.index
+    elif not by_run:
+        # The two parts of a test are no runs, so the fits are not to be given them.
+        fit = partial(bo.calibrate, model.pop("glass_box"), **model)
+        model = {"models": {"glass box": partial(fit, discrepancy=False), "hybrid": fit}}
     inputs = ["above ambient", "Q", *["previous Q"] * lagged]
     return bo.cross_validate(table[inputs], table[["rise"]], **split, **model)
 

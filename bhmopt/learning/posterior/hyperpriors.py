@@ -124,7 +124,8 @@ class HyperPrior:
                 table[inputs : 3 * inputs] = 0, 2 / reach
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
             if terms.runs:
-                table[RUN_SHARE] = 0, 2
+                # A new run repeats the average of the runs' own shapes, which would be a discrepancy.
+                table[RUN_SHARE] = (0, 2) if terms.discrepancy else (_OFF, 0)
                 table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / _RUN_EFFECTS), SIZE[1]
             if data[j].logarithmic:
                 ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
