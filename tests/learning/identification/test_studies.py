@@ -12,7 +12,8 @@ from models import tclab
 from tests.dynamic_plants import CHEMOSTAT, CSTR, RIGHT_CSTR, SERIES
 
 pytestmark = pytest.mark.study
-SEEDS = range(20)
+#: The method was designed on the seeds below 20.
+SEEDS = range(100, 120)
 
 
 def covered(prediction, truth):
