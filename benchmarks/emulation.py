@@ -2,10 +2,11 @@
 
 import argparse
 import math
+import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,18 @@ import bhmopt as bo
 from benchmarks.timing import print_table
 
 Ranges = dict[str, tuple[float, float]]
+#: With a discrepancy, two calibrations of one formula can be 0.2 sd apart. So this many are pooled.
+POOLED = 16
+
+
+class Comparison(NamedTuple):
+    runs: int
+    shift: float
+    widening: float
+    #: The same two gaps between the formula's own posteriors from other seeds: the sampler's noise.
+    own_shift: float
+    own_widening: float
+    seconds: float
 
 
 def integrated(rates: Callable[..., Any], start: list[float], end: float) -> np.ndarray:
@@ -109,29 +122,39 @@ PROBLEMS = {
 }
 
 
-def compare(problem: Problem, seed: int, **options: Any) -> tuple[int, float, float, float]:
-    """The runs made, the largest gaps in a parameter's mean and in its sd, in sds, and the seconds taken."""
+def gaps(found: pd.DataFrame, exact: pd.DataFrame) -> tuple[float, float]:
+    """The largest gaps in a parameter's mean and in its sd, in sds."""
+    shift, widening = (found.mean() - exact.mean()) / exact.std(), found.std() / exact.std() - 1
+    return shift.abs().max(), widening.abs().max()
+
+
+def compare(problem: Problem, seed: int, discrepancy: bool) -> Comparison:
     X, Y = problem.data(seed)
-    traced = bo.calibrate(problem.formula, X, Y, priors=problem.parameters, **options).draws
+    options, count = {"priors": problem.parameters, "discrepancy": discrepancy}, POOLED if discrepancy else 1
+
+    def pooled(glass_box: Any, first: int) -> pd.DataFrame:
+        fits = (bo.calibrate(glass_box, X, Y, seed=first + k, **options) for k in range(count))
+        return pd.concat(fit.draws[list(problem.parameters)] for fit in fits)
+
     start = time.process_time()
     box = bo.emulate(problem.simulator, inputs=problem.inputs, parameters=problem.parameters, seed=seed)
-    hybrid = bo.calibrate(box, X, Y, priors=problem.parameters, **options)
-    taken = time.process_time() - start
-    traced, emulated = (draws[list(problem.parameters)] for draws in (traced, hybrid.draws))
-    shift, widening = (emulated.mean() - traced.mean()) / traced.std(), emulated.std() / traced.std() - 1
-    return len(hybrid.glass_box.runs), shift.abs().max(), widening.abs().max(), taken
+    box = bo.calibrate(box, X, Y, **options).glass_box
+    taken, traced = time.process_time() - start, pooled(problem.formula, 0)
+    # A pickle leaves the simulator behind, so no more runs are made.
+    emulated, again = pooled(pickle.loads(pickle.dumps(box)), 0), pooled(problem.formula, count)
+    return Comparison(len(box.runs), *gaps(emulated, traced), *gaps(again, traced), taken)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments, rows = parser.parse_args(), []
+    parser.add_argument("--seeds", type=int, default=2)
+    seeds, rows = range(parser.parse_args().seeds), []
     for name, problem in PROBLEMS.items():
         for discrepancy in (True, False):
-            results = [compare(problem, seed, discrepancy=discrepancy) for seed in range(arguments.seeds)]
-            runs, *worst = np.max(results, axis=0).tolist()
+            runs, *worst = np.max([compare(problem, seed, discrepancy) for seed in seeds], axis=0).tolist()
             rows.append([name, discrepancy, int(runs), *worst])
-    print_table(["Worst seed of", "Discrepancy", "Runs", "Gap in mean (sd)", "Gap in sd (sd)", "s"], rows)
+    header = ["Worst seed of", "Discrepancy", "Runs", "Gap in mean (sd)", "Gap in sd (sd)"]
+    print_table([*header, "Formula against itself: mean", "sd", "s"], rows)
 
 
 if __name__ == "__main__":

@@ -57,9 +57,9 @@ def agrees(hybrid):
     ],
 )
 def test_an_emulated_ode_gives_the_posterior_of_its_formula(name, seed):
-    runs, shift, widening, _ = compare(PROBLEMS[name], seed, discrepancy=False)
-    assert runs <= 200
-    assert max(shift, widening) < 0.1
+    found = compare(PROBLEMS[name], seed, discrepancy=False)
+    assert found.runs <= 200
+    assert max(found.shift, found.widening) < 0.1
 
 
 @pytest.mark.parametrize("function", [decay, wavy])
