@@ -44,10 +44,17 @@ class Laplace:
         return replace(found, offset_sd=found.offset_sd * widening)
 
     def draws(self, seed: int) -> np.ndarray:
-        """Of the parameters."""
-        at = self.mode.posterior.at.parameters
+        """Of the parameters.
+
+        An unseen error can move a hidden state's whole level if its start is learned. A parameter that trades
+        against that level is then no better known than the start.
+        """
+        (seen, unseen), at = self._covariances, self.mode.posterior.at.parameters
+        starts = len(seen) - 1 - np.arange(len(self.mode.posterior.at.start_means))
+        cross = unseen[np.ix_(at, starts)]
+        with_starts = cross @ np.linalg.solve((seen + unseen)[np.ix_(starts, starts)], cross.T)
         normals = np.random.default_rng(seed).standard_normal((_DRAWS // 2, len(at)))
-        steps = normals @ _root(self._covariances[0][np.ix_(at, at)]).T
+        steps = normals @ _root(seen[np.ix_(at, at)] + with_starts).T
         return self.mode.posterior.parameters(self.mode.trial.vector[at] + np.vstack([steps, -steps]))[0]
 
     def information(self) -> np.ndarray:
