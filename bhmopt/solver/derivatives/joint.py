@@ -71,10 +71,8 @@ class JointChain:
             )
             values = self._graph.step_values[id(members[0][1])]
             if len(members) > 1:
-                names = ("coefficients", "positions", "numbers")
-                group = replace(
-                    group, **{n: np.concatenate([getattr(g, n) for _, g in members]) for n in names}
-                )
+                arrays = zip(*((g.coefficients, g.positions, g.numbers) for _, g in members), strict=True)
+                group = Group(group.steps, group.rows, *map(np.concatenate, arrays))
                 values = self._graph.evaluate(group)
             derivatives = partials(group, values, self._varies, curvature=self._curvature)
             gradient, hessian = finite_where(self._in_branch[group.rows], *derivatives)
@@ -82,7 +80,8 @@ class JointChain:
             self._hessians.append((group, hessian))
         rows, positions = indices(entries)
         positions = np.where(self._varies[positions], positions, -1)
-        return summed(entries, positions, rows - first, (self._readable, count)), (positions >= self._n).any()
+        link = summed(entries, positions, rows - first, (self._readable, count))
+        return link, bool((positions >= self._n).any())
 
     def gradient(self) -> MX:
         """The objective's gradient."""
