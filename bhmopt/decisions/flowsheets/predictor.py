@@ -148,13 +148,14 @@ class Flowsheet(Predictor):
     def _linear(self, x: np.ndarray, rows: np.ndarray, xp: Algebra) -> Gaussians:
         """Where no unit feeds another, and every result is linear in the streams."""
         count, zero = len(self.results), np.zeros((1, len(x)))
-        offsets, slopes = [], defaultdict(lambda: np.zeros((len(x), count), dtype=x.dtype))
+        slopes: dict[Stream, np.ndarray] = defaultdict(lambda: np.zeros((len(x), count), dtype=x.dtype))
+        offsets = []
         for r, link in enumerate(self.results):
             origin = dict.fromkeys(link.streams, 0.0)
             offsets.append(np.broadcast_to(offset := link.at(origin, x, xp), zero.shape))
             for stream in link.streams:
                 slopes[stream][:, r] = xp.named("slope", link.at(origin | {stream: 1.0}, x, xp) - offset)
-        mean, covariance = np.stack(offsets, axis=-1, dtype=x.dtype), 0.0
+        mean, covariances = np.stack(offsets, axis=-1, dtype=x.dtype), []
         for family, members in enumerate(self._design[1][rows].T):
             own = {i: unit for i, unit in enumerate(self.units) if unit.family == family}
             predictor = next(iter(own.values())).predictor
@@ -163,8 +164,9 @@ class Flowsheet(Predictor):
             noisy = np.array([float(unit.noise) for unit in own.values()])
             used, position = np.unique(members, return_inverse=True)
             found = added_up(predictor, used, inputs, np.stack(weights, axis=1), noisy, xp)
-            mean, covariance = mean + found[0][position], plus(covariance, found[1][position])
-        return Gaussians(mean, covariance, np.zeros((1, 1, count, count)))
+            mean = mean + found[0][position]
+            covariances.append(found[1][position])
+        return Gaussians(mean, plus(*covariances), np.zeros((1, 1, count, count)))
 
     def _pass(self, x: np.ndarray, rows: np.ndarray, unknowns: Any, xp: Algebra) -> "_Pass":
         state = _Pass(self.units, x, self._design[1][rows], self._design[2][rows], xp)

@@ -8,6 +8,7 @@ from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
 from bhmopt.expressions import Algebra
 from bhmopt.expressions.algebra import is_number, is_zero, plus
 from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.kernels import diagonal
 
 #: A covariance between this many inputs costs about as much as one more call.
 _FEW_INPUTS = 64
@@ -90,7 +91,7 @@ def _at_inputs(
         loads = xp.named("result_loading", np.moveaxis(loads, 1, -1))
         # One triangle halves what a solver has to compute.
         spread = np.triu(between[:, k], 1)
-        spread[:, *np.diag_indices(len(x))] = variance / 2
+        diagonal(spread)[...] = variance / 2
         half = xp.matmul(loads.reshape(len(loads), -1, len(x)), spread).reshape(loads.shape)
         parts.append(xp.matmul(xp.named("shared_loading", half), loads.mT))
     triangle = xp.named("half_covariance", plus(*parts))
