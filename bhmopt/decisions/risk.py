@@ -171,7 +171,6 @@ class CompactRisk(Risk):
         #: What the next rebuild starts from. It is replaced and never changed, like the formulation's own.
         self._next = Selection.of(owner.source, measure)
         super().__init__(owner, name, factor, measure)
-        self.is_local = self._next.is_local
         self._build(self._next)
 
     @property
@@ -270,6 +269,7 @@ class CompactRisk(Risk):
             parts = {} if factor is None else {"joint_factor": objects([factor])}
             estimate = selection.estimate(normals, self._leaves(), unknowns, **parts)
         body = self.formula(estimate.value[0])
+        self.is_local = selection.is_local
         self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights, factor)
         self.install()
         self.initialize()

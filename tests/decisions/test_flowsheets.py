@@ -230,6 +230,21 @@ def test_a_total_of_correlated_outputs_has_the_moments_that_sampling_gives():
         assert found == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.parametrize("sd", [1e-3, 2e-3])
+def test_units_with_little_noise_meet_their_limit(sd):
+    """The draws overlap at long times, but near the optimum a few of them make a staircase."""
+    k, m = np.random.default_rng(0).lognormal(0, 0.3, 2000), pyo.ConcreteModel()
+    tank = bo.HybridModel(lambda c, t, k: c * pyo.exp(-k * t), draws={"k": k}, noise_variance=sd**2)
+    m.t = pyo.Var(bounds=(0.1, 5))
+    m.first = bo.UncertainBlock(tank, inputs={"c": 1, "t": m.t})
+    m.second = bo.UncertainBlock(tank, inputs={"c": m.first.output("y"), "t": m.t})
+    m.spec = pyo.Constraint(expr=m.second.quantile("y", level=0.95) <= 0.2)
+    m.size = pyo.Objective(expr=m.t)
+    bo.solve(m)
+    left = np.exp(-2 * k * m.t.value)
+    assert stats.norm.sf(0.2, left, sd * np.sqrt(1 + left)).mean() == pytest.approx(0.05, rel=0.01)
+
+
 def linear_unit(gain, sd):
     return bo.HybridModel(lambda c, k: k * c, draws={"k": [gain]}, noise_variance=sd**2)
 

@@ -77,19 +77,26 @@ class Approximation:
     def _survey(self, start: int, stop: int) -> np.ndarray:
         return self.low + stretched_points(stop, len(self.low))[start:] * (self.high - self.low)
 
+    @property
+    def _are_draws(self) -> bool:
+        return self.source.predictor.members_are_draws and len(self.source.weights) > FEW_MEMBERS
+
+    def _makes_stairs(self, normals: Normals) -> bool:
+        return self._are_draws and self.measure.has_steps and bool(needs_smoothing(normals).any())
+
     def _adapt_to(self, probes: np.ndarray, normals: Normals) -> None:
         """Decide on smoothing and rule from a first look at the whole posterior."""
         rows = self.candidates[np.unique(np.linspace(0, len(self.candidates) - 1, 48).astype(int))]
         weights, leaves = self.source.weights[rows] / self.source.weights[rows].sum(), self._leaves(probes)
         if not np.isfinite(self._normals(probes, rows, weights).mean).all(axis=(0, 2)).any():
             raise self.source.no_value(probes[0], self.measure.name)
-        are_draws = self.source.predictor.members_are_draws and len(normals.mean) > FEW_MEMBERS
-        if are_draws and self.measure.has_steps and needs_smoothing(normals).any():
+        self.rule, self.newton_steps, self.matched = Rule(), 0, []
+        if self._makes_stairs(normals):
             self.draws = Draws(self.measure, normals, leaves, len(normals.mean) / len(self.source.weights))
             self.smoothing = self.draws.first_smoothing
         within = np.diagonal(np.nan_to_num(normals.moments[2]), axis1=1, axis2=2)
         #: Whether some output takes only a few exact values.
-        self.is_discrete = not (are_draws or within.any(axis=0).all())
+        self.is_discrete = not (self._are_draws or within.any(axis=0).all())
         normals = self._normals(probes, rows, weights)
         self.measure = self.measure.scaled_to(
             Integrals(normals.smoothed(self.smoothing.bandwidth), self.rule), leaves

@@ -36,6 +36,8 @@ class Estimate:
     smoothed: tuple[np.ndarray, ...] = ()
     #: Gives the most that errors may be relative to, where a small error in the value is a large one in risk.
     largest_scale: Callable[[], Any] = lambda: np.inf
+    #: For a threshold, gives each member's density there, up to a factor for each point.
+    densities: Callable[[], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -261,7 +263,9 @@ class Quantile(Measure):
         if integrals.rule.newton_steps and (line := as_linear(function, integrals)):
             found = newton_quantile(line, normals, self.level, integrals.rule.newton_steps)
             if found is not None:
-                estimate = Estimate(found.value, found.influence, largest_scale=found.largest_scale)
+                estimate = Estimate(
+                    found.value, found.influence, (), (), found.largest_scale, lambda: found.densities
+                )
                 return self._from_quantile(estimate, integrals, leaves)
         # Every member meets the threshold, and the threshold every member: variables keep that short.
         integrals.normals = normals.lifted(unknowns, self.output_scales)
@@ -328,7 +332,10 @@ class Quantile(Measure):
             return np.where(slope()[1] > 0, 10 * min(self.level, 1 - self.level) * slope()[1], np.inf)
 
         return Estimate(
-            value, lambda: (average(slope()[0]) - slope()[0]) * slope()[1], largest_scale=largest_scale
+            value,
+            lambda: (average(slope()[0]) - slope()[0]) * slope()[1],
+            largest_scale=largest_scale,
+            densities=lambda: below(score + 1e-3) - slope()[0],
         )
 
 
@@ -344,7 +351,9 @@ class CVaR(Quantile):
         excess = average_of(
             integrals.normals, integrals.excess(lambda y, xp: function(y, xp) - threshold) / (1 - self.level)
         )
-        return Estimate(threshold + excess.value, excess.influence, (quantile.influence,))
+        return Estimate(
+            threshold + excess.value, excess.influence, (quantile.influence,), densities=quantile.densities
+        )
 
 
 def _is_gaussian(function: Function, integrals: Integrals) -> bool:

@@ -31,6 +31,7 @@ class NewtonQuantile(NamedTuple):
     #: As in `Estimate`.
     influence: Callable[[], np.ndarray]
     largest_scale: Callable[[], Any]
+    densities: np.ndarray
 
 
 def as_linear(function: Function, integrals: Integrals) -> Affine | None:
@@ -63,7 +64,8 @@ def newton_quantile(line: Affine, normals: Normals, level: float, steps: int) ->
         scores = xp.named("score", (threshold - gaps) / stds)
         tails = xp.normal_cdf(scores)
         tail = xp.named("tail", average(tails) + 1e-30)
-        density = average(normal_density(scores, xp) / stds) + 1e-30 / spread
+        densities = normal_density(scores, xp) / stds
+        density = average(densities) + 1e-30 / spread
         step = xp.named("step", xp.log(risk / tail) * tail / (density * spread))
         # In a gap between members, a full step would leave them all behind.
         threshold = xp.named("threshold", threshold + spread * step / xp.sqrt(1 + step**2))
@@ -84,4 +86,5 @@ def newton_quantile(line: Affine, normals: Normals, level: float, steps: int) ->
         lambda: (average(tails) - tails) * rise(),
         # At this scale the tolerance is 1% of the risk.
         lambda: np.where(rise() != 0, 10 * risk * np.abs(rise()), np.inf),
+        densities,
     )

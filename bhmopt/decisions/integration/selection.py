@@ -160,6 +160,9 @@ class Selection(Approximation):
         if len(unsolved := self._unsolved()):
             self.guards = np.union1d(self.guards, unsolved[:: 1 + len(unsolved) // 8])
             return
+        if not self.draws and self._makes_stairs(normals := self._normals(point, None, self.source.weights)):
+            # The members overlap in most of the box, but not where the optimum has turned out to be.
+            self._adapt_to(point, normals)
         if self.is_local:
             before = self.assess()
             gap, self.last_gap = self.last_gap, before.whole_posterior - before.in_model
@@ -180,6 +183,12 @@ class Selection(Approximation):
         weights, value_scale = self.source.weights, min(scale, np.ravel(estimate.largest_scale())[0])
         features = [influence[:, :1] / value_scale, 0.1 * _slopes(influence) / scale]
         features += [0.1 * companion()[:, :1] / scale for companion in estimate.companions]
+        if estimate.densities and not (self.newton_steps or self.draws):
+            # Narrow scenarios leave gaps, anywhere in which the threshold would have the right probability.
+            densities = np.broadcast_to(estimate.densities(), influence.shape)[:, :1]
+            features += (
+                [0.1 * (densities / (weights @ densities) - 1)] if weights @ densities > 1e-100 else []
+            )
         here = np.column_stack(features + [moment[:, :1] for moment in _kernel_moments(estimate, weights)])
         if not np.isfinite(here).all():
             return
