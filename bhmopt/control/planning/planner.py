@@ -182,7 +182,7 @@ class Planner:
         if (error := self.block.system.step_error(rows, scales)) > 0.01:
             warnings.warn(
                 f"Collocation errs by {error:.0%} of a state's range in a step. Raise System's elements=.",
-                stacklevel=6,
+                stacklevel=8,
             )
 
     def _continued(self, last: Plan, situation: Situation) -> np.ndarray:
