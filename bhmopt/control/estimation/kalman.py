@@ -184,6 +184,8 @@ class Estimator(AugmentedPlant):
                     belief = changed(belief, unchanged=Unchanged(mean, covariance, 0))
             if self.widen:
                 monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
+            else:
+                monitor = replace(monitor, suspicion=float(held.any()))
 
         jump, used = None, ~np.isnan(surprise)
         if used.any():

@@ -12,6 +12,8 @@ from bhmopt.storage import stored
 GATE = 6.0
 # One reading in 370 gets this far by chance, and backing off for it costs only that step.
 _SUSPICIOUS = 3.0
+# The share of a sensor's trend that a reading retains: one with no error just clears a wild one's suspicion.
+_RETAINED = np.sqrt(0.5)
 # Wild readings that do not confirm each other are still believed after this many: the filter may be lost.
 _MOST_HELD = 3
 # Long enough to tell a noise half as large again, and short enough to notice it within one horizon or two.
@@ -20,13 +22,14 @@ _FALSE_ALARM = 1e-4  # about once in a day's running at ten seconds a step
 _THRESHOLDS = np.append(np.inf, chdtri(np.arange(1, _WINDOW + 1), _FALSE_ALARM))
 
 
-@stored("Monitor", "suspect latest scores baseline widening excess hits scale suspicion")
+@stored("Monitor", "suspect latest trend scores baseline widening excess hits scale suspicion")
 @dataclass(frozen=True, eq=False)
 class Monitor:
     #: How many readings in a row were wild, with the sign of the last.
     suspect: np.ndarray
-    #: Each sensor's last error, in standard deviations.
+    #: Each sensor's last error, in standard deviations, and a fading sum of them that has unit variance.
     latest: np.ndarray
+    trend: np.ndarray
     #: (window, sensors), NaN at first: errors over the `baseline` standard deviation, which has no widening.
     scores: np.ndarray
     baseline: np.ndarray
@@ -44,7 +47,14 @@ class Monitor:
     def empty(cls, sensors: int, states: int) -> Self:
         ones, scores = np.ones(sensors), np.full((_WINDOW, sensors), np.nan)
         return cls(
-            0 * ones, 0 * ones, scores, ones, ones, np.zeros((states, states)), np.zeros(0, dtype=bool)
+            0 * ones,
+            0 * ones,
+            0 * ones,
+            scores,
+            ones,
+            ones,
+            np.zeros((states, states)),
+            np.zeros(0, dtype=bool),
         )
 
     @property
@@ -60,10 +70,14 @@ class Monitor:
         confirmed = alike | (wild & ((sign * self.suspect > 0) | (count >= _MOST_HELD)))
         # Once a change is believed, so is every reading until the filter has caught up.
         after = np.where(wild, sign * np.where(confirmed, _MOST_HELD, count + 1), 0.0)
-        suspect, latest = np.where(np.isnan(surprise), [self.suspect, self.latest], [after, surprise])
-        worst = np.abs(surprise).max(initial=_SUSPICIOUS, where=~np.isnan(surprise))
+        # A change stays in question for as long as the readings lean its way.
+        trend = _RETAINED * self.trend + np.sqrt(1 - _RETAINED**2) * surprise.clip(-GATE, GATE)
+        worst = np.abs([surprise, trend]).max(initial=_SUSPICIOUS, where=~np.isnan(surprise))
         suspicion = float(min(worst, GATE) ** 2 - _SUSPICIOUS**2) / (GATE**2 - _SUSPICIOUS**2)
-        screened = replace(self, suspect=suspect, latest=latest, suspicion=suspicion)
+        suspect, latest, trend = np.where(
+            np.isnan(surprise), [self.suspect, self.latest, self.trend], [after, surprise, trend]
+        )
+        screened = replace(self, suspect=suspect, latest=latest, trend=trend, suspicion=suspicion)
         return screened, wild & ~confirmed, confirmed
 
     def counted(self, surprise: np.ndarray, multipliers: np.ndarray | float) -> Self:

@@ -136,9 +136,9 @@ def test_wild_readings_count_as_none(kind, wild):
     assert not found[14].rejected
 
 
-def after_surprises(surprises, **options):
+def after_surprises(surprises):
     """The beliefs after readings so many standard deviations from the prediction of a settled filter."""
-    estimator, row = build_estimator(heater(), **NOISE, **options), np.zeros(4)
+    estimator, row = build_estimator(heater(), **NOISE), np.zeros(4)
     found = beliefs(estimator, [0.0] * 30, 0.2 * (-1.0) ** np.arange(30)[:, None])[-1:]
     for surprise in surprises:
         ahead = estimator.predict(found[-1], row[None])
@@ -147,13 +147,19 @@ def after_surprises(surprises, **options):
     return found[1:]
 
 
-@pytest.mark.parametrize("widen", [True, False])
-def test_caution_grows_with_the_surprise_and_lasts_one_step(widen):
-    found = [after_surprises([surprise, 0], widen=widen) for surprise in (2.9, 4, 5, 5.9, 7)]
+def test_caution_grows_with_the_surprise_and_ends_with_a_usual_reading():
+    found = [after_surprises([surprise, 0]) for surprise in (2.9, 4, 5, 5.9, 7)]
     added = np.array([[(b.covariance - b.error_covariance)[0, 0] for b in both] for both in found])
     assert added[0, 0] == 0
     assert (np.diff(added[:, 0]) > 0).all()
-    assert not added[:, 1].any()
+    assert (added[:, 1] < 0.1 * added[-1, 0]).all()
+    assert not added[:2, 1].any()
+
+
+def test_caution_stays_while_the_readings_lean_the_same_way():
+    kept, dropped = (after_surprises([5, second])[-1].monitor.suspicion for second in (2.5, -2.5))
+    assert kept > 0.2
+    assert dropped == 0
 
 
 @pytest.mark.parametrize(
