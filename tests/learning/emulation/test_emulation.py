@@ -62,6 +62,16 @@ def test_an_emulated_ode_gives_the_posterior_of_its_formula(name, seed):
     assert max(found.shift, found.widening) < 0.1
 
 
+@pytest.mark.study
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_an_emulated_ode_gives_that_posterior_with_a_discrepancy(name, request):
+    if name == "damped spring":
+        request.applymarker(pytest.mark.xfail(reason="A small, distant part of the posterior is missed."))
+    found = compare(PROBLEMS[name], 0, discrepancy=True)
+    assert found.runs <= 200
+    assert max(found.shift, found.widening) < 0.1
+
+
 @pytest.mark.parametrize("function", [decay, wavy])
 def test_slopes_and_pyomo_expressions_agree_with_the_values(function):
     box = bo.emulate(function, **RANGES)
