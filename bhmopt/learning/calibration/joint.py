@@ -24,13 +24,14 @@ from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.neighbours import independent_pieces, spread_out, sweep_share
-from bhmopt.learning.sampling.draws import sample
+from bhmopt.learning.sampling.draws import by_importance, sample
 from bhmopt.learning.sampling.grouped_chains import by_chains
 from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.glass_boxes.emulator import Emulator
+from bhmopt.predictors.hybrid import Diagnostics
 from bhmopt.predictors.process import MAX_ROWS
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
@@ -53,7 +54,9 @@ _THOROUGH_LENGTH, _THOROUGH_CHECKS, _THOROUGH_CHAINS = 20, 100, 8
 # Draws are compared by what they would predict from this many rows.
 _JUDGED_ROWS = 30
 # Up to this many, an adaptive proposal learns any shape sooner than chains would explore it.
-_FEW_PARAMETERS = 4
+_FEW_PARAMETERS = 8
+# Up to this many, what defeats that proposal is left to NUTS, which can weigh separate modes exactly.
+_CHAINED_PARAMETERS = 4
 # With "sampled", more sets than this would only repeat what the chains know.
 _MOST_SETS = 1000
 # With eight, 90% intervals far from 300 rows covered about three points less.
@@ -120,33 +123,21 @@ class Joint:
         conditional, found = laplace.posterior, None
         if sampler == "importance":
             found = laplace.sample(draws, rng)
-            if found is None and conditional.dimension > _FEW_PARAMETERS:
+            if found is None and conditional.dimension <= _FEW_PARAMETERS:
+                adapted = by_importance(conditional, _over_all_sets(laplace, sets.modes), draws, rng)
+                if adapted is not None:
+                    return _with_sets(conditional, *adapted[1:], rng)
+                sampler = "nuts"
+            if found is None and conditional.dimension > _CHAINED_PARAMETERS:
                 found = by_chains(laplace, draws, rng)
-        if found is not None:
-            failures: dict[str, Any] = {
-                "evaluations": conditional.tally["evaluated"],
-                "failed_evaluations": conditional.tally["failed"],
-            }
-            return found._replace(diagnostics=replace(found.diagnostics, **failures))
-        modes = find_modes(conditional, sets.modes)
-        # A sum over sets peaks like its narrowest, so the proposal starts as wide as a typical one.
-        typical = np.full(
-            len(modes.points),
-            laplace.modes.sets[
-                np.argsort(np.linalg.slogdet(laplace.modes.roots)[1])[len(laplace.modes.sets) // 2]
-            ],
-        )
-        modes = Modes(modes.points, modes.values, conditional.derivatives_in(modes.points, typical).curvature)
-        _, theta, diagnostics = sample(conditional, modes, sampler, draws, rng)
-        shares = np.hstack(
-            [
-                softmax(conditional.by_set(z), axis=0)
-                for z in np.array_split(conditional.coordinates(theta), 1 + draws // 500)
-            ]
-        )
-        return ParameterDraws(
-            theta, np.sum(shares.cumsum(axis=0)[:-1] < rng.random(draws), axis=0), diagnostics
-        )
+        if found is None:
+            modes = _over_all_sets(laplace, sets.modes)
+            return _with_sets(conditional, *sample(conditional, modes, sampler, draws, rng)[1:], rng)
+        failures: dict[str, Any] = {
+            "evaluations": conditional.tally["evaluated"],
+            "failed_evaluations": conditional.tally["failed"],
+        }
+        return found._replace(diagnostics=replace(found.diagnostics, **failures))
 
     def finished(self, model: ResidualModel, residuals: np.ndarray, sets: np.ndarray | None) -> ResidualModel:
         model = model.with_changes(residuals=residuals, sets=sets)
@@ -329,6 +320,24 @@ class Joint:
         if self.terms.correlated and (size > MAX_ROWS or count * size**2 > MAX_ENTRIES):
             return model.with_changes(noise_correlation=found)
         return replace(model, noise_correlation=found, conditions_jointly=True)
+
+
+def _over_all_sets(laplace: ModeProposal, starts: np.ndarray) -> Modes:
+    """The modes of the sum over sets. That peaks like its narrowest, so they get a typical curvature."""
+    modes, each = find_modes(laplace.posterior, starts), laplace.modes
+    typical = each.sets[np.argsort(np.linalg.slogdet(each.roots)[1])[len(each.sets) // 2]]
+    found = laplace.posterior.derivatives_in(modes.points, np.full(len(modes.points), typical))
+    return Modes(modes.points, modes.values, found.curvature)
+
+
+def _with_sets(
+    conditional: Conditional, theta: np.ndarray, diagnostics: Diagnostics, rng: np.random.Generator
+) -> ParameterDraws:
+    """Draws from the sum over sets, each with a set that is drawn given it."""
+    parts = np.array_split(conditional.coordinates(theta), 1 + len(theta) // 500)
+    shares = np.hstack([softmax(conditional.by_set(z), axis=0) for z in parts])
+    sets = np.sum(shares.cumsum(axis=0)[:-1] < rng.random(len(theta)), axis=0)
+    return ParameterDraws(theta, sets, diagnostics)
 
 
 def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:

@@ -141,6 +141,7 @@ def test_representative_rows_have_the_mean_of_all():
 def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
     monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
     monkeypatch.setattr(joint, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(joint, "_CHAINED_PARAMETERS", 0)
     monkeypatch.setattr(grouped_chains, "_MOST_WALKED", 2 * (sampler == "metropolis"))
     x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
     options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
