@@ -147,11 +147,15 @@ class Selection(Approximation):
         value, scale = self._true_value(point, estimate, slope_scale)
         error = abs(in_model - value) / scale
         slope_error = np.abs(self.weights @ _slopes(influence)[self.rows]).max(initial=0) / slope_scale
-        settled = error <= self.measure.tolerance and slope_error <= 4 * self.measure.tolerance
-        settled &= self.margin(value, scale) * (in_model - value + 1e-4 * self.margin(value, scale)) >= 0
+        settled = self._is_close(in_model, value, scale) and slope_error <= 4 * self.measure.tolerance
         noise = weights * influence[:, 0] * self.source.predictor.members_are_draws
         noise = getattr(self.source.predictor, "by_draw", np.asarray)(noise)
         return Assessment(float(value), float(in_model), float(error), bool(settled), noise, float(scale))
+
+    def _is_close(self, in_model: float, value: float, scale: float) -> bool:
+        """Within the tolerance and, on a staircase, on the side of less risk."""
+        margin, gap = self.margin(value, scale), in_model - value
+        return abs(gap) / scale <= self.measure.tolerance and margin * (gap + 1e-4 * margin) >= 0
 
     @_quietly
     def match_here(self) -> None:
@@ -164,18 +168,29 @@ class Selection(Approximation):
             # The members overlap in most of the box, but not where the optimum has turned out to be.
             self._adapt_to(point, normals)
         if self.is_local:
-            before = self.assess()
-            gap, self.last_gap = self.last_gap, before.whole_posterior - before.in_model
-            self.last_gap += self.margin(before.whole_posterior, before.scale)
-            self._fit_to(point)
-            if self.target and gap * self.last_gap < 0 and before.error < 25 * self.measure.tolerance:
-                # The last correction overshot, as it does where the stairs are steeper than their average.
-                self.target = point, before.in_model + self.last_gap / 2, self.target[2]
+            self._refit(point, self.assess())
         if self.by_rule:
             self._fit_rule(point, self.rows, self.weights, self.measure.tolerance / 2, 10_000)
         if self.newton_steps:
             self._fit_newton_steps(point, self.rows, self.weights)
         self._match_features()
+
+    def _refit(self, point: np.ndarray, before: Assessment) -> None:
+        """Fit the local constants again."""
+        if (
+            self.target
+            and not before.settled
+            and self._is_close(before.in_model, before.whole_posterior, before.scale)
+        ):
+            # Only the slopes are off. A new value would move the optimum, and so put them off again.
+            self.target = point, before.in_model, self.target[2]
+            return
+        gap, self.last_gap = self.last_gap, before.whole_posterior - before.in_model
+        self.last_gap += self.margin(before.whole_posterior, before.scale)
+        self._fit_to(point)
+        if self.target and gap * self.last_gap < 0 and before.error < 25 * self.measure.tolerance:
+            # The last correction overshot, as it does where the stairs are steeper than their average.
+            self.target = point, before.in_model + self.last_gap / 2, self.target[2]
 
     @_quietly
     def _match_features(self) -> None:

@@ -165,6 +165,7 @@ def _refined(
     program, spans = local.program, np.ptp(ranges, axis=0)
     others: list[_Optimum] = []
     known: list[State] = []
+    has_strayed = False
     for remaining in reversed(range(_ROUNDS)):
         is_late = seconds_left() < 0
         if is_late and not any(attempt.optimal for attempt in attempts):
@@ -189,7 +190,16 @@ def _refined(
         optima.sort(key=lambda optimum: program.sense * optimum.objective)
         leaders, others = optima[:_REFINED_OPTIMA], others + optima[_REFINED_OPTIMA:]
         leaders[0].attempt.state.restore()
-        require_followed(leaders[0].assessments)
+        try:
+            require_followed(leaders[0].assessments)
+        except ModelError:
+            if has_strayed or is_late or not (remaining and program.decisions):
+                raise
+            # A long step can take a scenario's equations to another root, such as a recycle's runaway.
+            attempts, has_strayed = _in_small_steps(local, leaders, spans), True
+            if not any(attempt.optimal for attempt in attempts):
+                raise
+            continue
         # A measure that is exact at one point alone is made so at the best optimum.
         is_local = any(risk.is_local for risk in program.risks)
         if is_late or not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
@@ -203,8 +213,15 @@ def _refined(
                 risk.match_here()
         for risk in loose or program.risks:
             risk.rebuild()
-        attempts = local.again([one.attempt for one in leaders], f"refinement {_ROUNDS - remaining}")
+        if has_strayed:
+            attempts = _in_small_steps(local, leaders, spans)
+        else:
+            attempts = local.again([one.attempt for one in leaders], f"refinement {_ROUNDS - remaining}")
     raise _failure(program, attempts)
+
+
+def _in_small_steps(local: LocalSolver, optima: list[_Optimum], spans: np.ndarray) -> list[LocalSolution]:
+    return [replace(local.in_steps(one.attempt.state, spans), starts=one.attempt.starts) for one in optima]
 
 
 def _nearest_to_feasible(program: StochasticProgram, states: list[State]) -> State:
