@@ -87,8 +87,8 @@ class VaryingGlassBox:
         blocks = [(names.index(name), np.eye(runs + functions, runs)) for name in by_run]
         ends = np.cumsum([own.shape[1] for own in shapes])[:-1]
         for name in by_inputs or (by_run if shapes else ()):
-            whole = np.pad(block_diag(*shapes), ((runs, 0), (0, 0)))
-            blocks += [(names.index(name), own) for own in np.split(whole, ends, axis=1)]
+            of_basis = np.pad(block_diag(*shapes), ((runs, 0), (0, 0)))
+            blocks += [(names.index(name), own) for own in np.split(of_basis, ends, axis=1)]
         mapping = np.concatenate([np.multiply.outer(np.diag(scales)[i], own) for i, own in blocks], axis=2)
         if mapping.shape[2] > MAX_COEFFICIENTS:
             raise LimitError(
