@@ -271,8 +271,8 @@ class Joint:
             error = float(np.sqrt(max(part.mean() for part in np.split(variances, len(self._rows)))))
             if error <= _SPREAD_ERROR and logs[..., 0].size >= 3 * count:
                 break
-        z, own = (np.vstack(np.concatenate(parts, axis=1)) for parts in (draws, spreads))
-        effective = min(float(np.vstack(logs).var(axis=0).sum() / (variances.sum() + 1e-300)), len(z))
+        z, own = (np.concatenate(np.concatenate(parts, axis=1)) for parts in (draws, spreads))
+        effective = min(float(np.concatenate(logs).var(axis=0).sum() / (variances.sum() + 1e-300)), len(z))
         # Waves in its rank fix a hyperparameter's distribution, as in Cramér and von Mises's test.
         waves, ranks = np.arange(1, 9), (z.argsort(axis=0).argsort(axis=0)[..., None] + 0.5) / len(z)
         noise = own[:, :: own.shape[1] // len(self._rows)]
@@ -287,7 +287,7 @@ class Joint:
 
     def _spreads(self, marginal: Marginal, draws: np.ndarray) -> np.ndarray:
         """For (chains, length) draws and one output after another, the noise and the sd at the probes."""
-        h = marginal.hyperparameters(np.vstack(draws))[0]
+        h = marginal.hyperparameters(np.concatenate(draws))[0]
         spreads = h.noise_sd[..., None]
         if self.terms.correlated:
             variances = self._model(h, self._judged_rows).variances(self._probes)
@@ -343,14 +343,14 @@ def _with_sets(
 def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:
     """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
     pilot = short.draws(_LENGTH)
-    starts = np.vstack(pilot[:, ::-2].swapaxes(0, 1))[: max(len(pilot), _THOROUGH_CHAINS)]
+    starts = np.concatenate(pilot[:, ::-2].swapaxes(0, 1))[: max(len(pilot), _THOROUGH_CHAINS)]
     chains = Chains.warmed_up(short.target, starts, np.mean(short.roots @ short.roots.mT, axis=0), short.rng)
     draws = np.empty((len(starts), 0, starts.shape[1]))
     for _ in range(_THOROUGH_CHECKS):
         draws = np.concatenate([draws, chains.draws(_THOROUGH_LENGTH)], axis=1)
         effective, r_hat = mixing(draws)
         if r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE:
-            z = np.vstack(draws)
+            z = np.concatenate(draws)
             return z[np.linspace(0, len(z) - 1, min(count, len(z))).astype(int)], effective
     raise FitError(
         f"The hyperparameters could not be sampled thoroughly: the chains ended with R̂ {r_hat:.3f} and "

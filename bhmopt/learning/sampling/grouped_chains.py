@@ -32,7 +32,7 @@ def by_chains(proposal: ModeProposal, draws: int, rng: np.random.Generator) -> P
             kept = resample(np.zeros(z[..., 0].size), draws, rng)[0]
             effective = min(checks.effective_draws, draws)
             return ParameterDraws(
-                proposal.posterior.parameters(np.vstack(z)[kept])[0],
+                proposal.posterior.parameters(np.concatenate(z)[kept])[0],
                 proposal.modes.sets[chosen][kept // z.shape[1]],
                 replace(checks, effective_draws=effective, modes=proposal.mode_count),
             )
