@@ -4,6 +4,7 @@
     python -m benchmarks.everyday ../bhmopt-0.1
 
 Each job runs in a fresh process with default settings. Its time is processor time, without the imports.
+A solve that fails is timed until it gives up, and has no objective.
 """
 
 import argparse
@@ -116,7 +117,10 @@ JOBS = {
 
 def run_here(job: str, seed: int) -> dict[str, float]:
     watch = Stopwatch()
-    objective = JOBS[job](watch, seed)
+    try:
+        objective = JOBS[job](watch, seed)
+    except bo.SolveError:
+        objective = np.nan
     watch("solve")
     return watch.stages | {"total": sum(watch.stages.values()), "objective": objective}
 
