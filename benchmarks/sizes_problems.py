@@ -135,27 +135,38 @@ def simulator(step, parameters):
     step("`emulate`, from their table", lambda: bo.emulate(table, inputs=["t"], parameters=list(ranges)))
 
 
-def blocks(step, count):
-    """Periods that share one calibrated unit, each with its own feed and its own limit."""
+def periods(count):
+    """Periods that share one calibrated unit, each with its own feed, and the way to declare their blocks."""
     X, Y, glass_box, priors = process_data(12, 2, 2, 1)
     unit = bo.calibrate(glass_box, X, Y, priors=priors, input_bounds=dict.fromkeys(X, (0, 1)))
-    m, periods = pyo.ConcreteModel(), range(count)
-    m.x = pyo.Var(periods, bounds=(0, 1), initialize=0.5)
+    m = pyo.ConcreteModel()
+    m.t = pyo.Set(initialize=range(count))
+    m.x = pyo.Var(m.t, bounds=(0, 1), initialize=0.5)
     m.gain = pyo.Objective(expr=sum(pyo.log(0.1 + x) for x in m.x.values()), sense=pyo.maximize)
+    return m, lambda: bo.UncertainBlock(unit, inputs=lambda t: {"x0": t / count / 2, "x1": m.x[t]}, index=m.t)
+
+
+def blocks(step, count):
+    m, units = periods(count)
 
     def declare():
-        m.u = bo.UncertainBlock(unit, inputs=lambda t: {"x0": 0.5 * t / count, "x1": m.x[t]}, index=periods)
-        m.safe = pyo.Constraint(periods, rule=lambda m, t: m.u[t].quantile("y0", level=0.95) <= 2.4)
-
-    def join():
-        m.all = bo.UncertainBlock.of(mean=sum(block.output("y0") for block in m.u.values()) / count)
-        m.cap = pyo.Constraint(expr=m.all.quantile("mean", level=0.95) <= 2.1)
+        m.u = units()
+        m.safe = pyo.Constraint(m.t, rule=lambda m, t: m.u[t].quantile("y0", level=0.95) <= 2.4)
 
     step("`UncertainBlock`, a quantile each", declare)
     step("`solve`, one start", lambda: bo.solve(m, starts=1))
-    m.safe.deactivate()
-    step("`UncertainBlock.of` their mean", join)
-    step("`solve`, with a limit on that", lambda: bo.solve(m, starts=1))
+
+
+def totals(step, count):
+    m, units = periods(count)
+
+    def declare():
+        m.u = units()
+        m.all = bo.UncertainBlock.of(mean=sum(block.output("y0") for block in m.u.values()) / count)
+        m.cap = pyo.Constraint(expr=m.all.quantile("mean", level=0.95) <= 2.1)
+
+    step("`UncertainBlock.of`, a quantile of their mean", declare)
+    step("`solve`, one start", lambda: bo.solve(m, starts=1))
 
 
 def stock(draws):
@@ -347,8 +358,9 @@ JOBS = {
     network: ("Network: rows", [(500,), (5000,), (50_000,)]),
     equations: ("Equation model: equations", [(2,), (20,), (200,)]),
     other_tools: ("From other tools: rows", [(5,), (20,), (200,)]),
-    simulator: ("Simulator: parameters", [(1,), (3,), (6,)]),
+    simulator: ("Simulator: parameters", [(1,), (3,), (5,)]),
     blocks: ("Blocks", [(2,), (20,), (200,)]),
+    totals: ("Joined blocks", [(2,), (10,), (100,)]),
     samples: ("Posterior draws", [(1000,), (10_000,), (100_000,)]),
     recourse: ("Second-stage scenarios", [(5,), (50,), (500,)]),
     scenarios: ("Scenario points, with 100 samples each", [(3,), (10,), (100,)]),
