@@ -39,11 +39,12 @@ def decision(predictor):
     m = pyo.ConcreteModel()
     m.x = pyo.Var(predictor.inputs, bounds=(0, 1))
     m.u = bo.UncertainBlock(predictor, inputs=dict(m.x.items()))
-    target = predictor.predict(dict.fromkeys(predictor.inputs, 0.5)).mean.iloc[0]
+    centre = predictor.predict(dict.fromkeys(predictor.inputs, 0.5))
+    target, reachable = centre.mean.iloc[0], centre.quantile(0.95).iloc[0]
     miss = m.u.expectation(lambda y0: abs(y0 - target["y0"]))
     m.cost = pyo.Objective(expr=miss + 0.1 * sum((x - 0.4) ** 2 for x in m.x.values()))
     last = predictor.outputs[-1]
-    m.safe = pyo.Constraint(expr=m.u.quantile(last, level=0.95) <= target[last] + 0.1)
+    m.safe = pyo.Constraint(expr=m.u.quantile(last, level=0.95) <= max(target[last] + 0.1, reachable[last]))
     return m
 
 
