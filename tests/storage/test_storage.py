@@ -15,11 +15,14 @@ import bhmopt as bo
 from bhmopt import storage
 from bhmopt.dynamics.hybrid.batch import Batch
 from tests.mixtures import mixture
+from tests.storage import fixtures
 from tests.storage.saved_models import decision, predictors, summary
 
 VERSION_1_KINDS = ("gp", "hybrid", "equations", "network", "variational", "affine", "grid")
 KINDS = (*VERSION_1_KINDS, "given")
 VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_2 = Path(__file__).parent / "version_2"
+EXPECTED_2 = json.loads((VERSION_2 / "expected.json").read_text(encoding="utf-8"))
 
 WITHOUT_LEARNING_LIBRARIES = """
 import json, sys
@@ -30,6 +33,7 @@ class Absent:
 sys.meta_path.insert(0, Absent)
 import bhmopt as bo
 from bhmopt import storage
+from tests.storage import fixtures
 from tests.storage.saved_models import decision, summary
 loaded = {name: bo.load(f"{sys.argv[1]}/{name}") for name in sys.argv[2:]}
 print(json.dumps({name: summary(p) + (decision(p) if name != "grid" else []) for name, p in loaded.items()}))
@@ -74,6 +78,18 @@ def test_predictions_and_decisions_are_identical_without_torch_or_pymc(made, tmp
 def test_version_1_files_still_load(kind):
     expected = pd.read_csv(VERSION_1 / "expected.csv")[kind].tolist()
     assert summary(bo.load(VERSION_1 / f"{kind}.bhm")) == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("kind", sorted(EXPECTED_2.keys() - {"controller"}))
+def test_version_2_files_still_load(kind):
+    predictions = fixtures.predictions(bo.load(VERSION_2 / f"{kind}.bhm"))
+    assert predictions == pytest.approx(EXPECTED_2[kind], rel=1e-6)
+
+
+def test_a_controller_carries_on_from_a_version_2_file():
+    mpc = fixtures.controller(bo.load(VERSION_2 / "system.bhm"))
+    mpc.restore(VERSION_2 / "controller.state")
+    assert list(mpc.step({"level": 1.1}).state.values()) == pytest.approx(EXPECTED_2["controller"], rel=1e-4)
 
 
 def test_every_predictor_class_is_covered(made):
