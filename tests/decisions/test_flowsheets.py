@@ -215,6 +215,30 @@ class FadingMixture(LinearMixture):
         return variances * xp.exp(-((x - x.mT) ** 2)[:, None] * np.array([1.0, 4.0])[:, None, None])
 
 
+def test_a_total_too_long_to_solve_is_refused_unless_its_correlations_are_constants():
+    gp = bo.GaussianProcess(
+        {"x": [0, 1]}, {"y": [0, 1]}, variance=1, length_scales={"x": 1}, noise_variance=0.1
+    )
+    exact = bo.HybridModel(lambda x, k: k * x, draws={"k": [1.0, 2.0]})
+
+    def total(predictor, x):
+        m.del_component("u")
+        m.u = bo.UncertainBlock(predictor, inputs=lambda h: {"x": x + h / 200}, index=range(171))
+        return bo.UncertainBlock.of(total=sum(u.output("y") for u in m.u.values()))
+
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(bounds=(0, 1), initialize=0)
+    with pytest.raises(bo.LimitError, match="171 blocks"):
+        m.refused = total(gp, m.x)
+    m.del_component("refused")
+    m.constant = total(gp, 0)
+    expected = gp.predict({"x": np.arange(171) / 200}).mean["y"].sum()
+    assert pyo.value(m.constant.mean("total")) == pytest.approx(expected, rel=1e-6)
+    m.del_component("constant")
+    m.exact = total(exact, m.x)
+    assert pyo.value(m.exact.mean("total")) == pytest.approx(1.5 * 85 * 171 / 200)
+
+
 def test_a_total_of_correlated_outputs_has_the_moments_that_sampling_gives():
     """The square of a stream makes every unit a drawn one, which takes the other path."""
     m, predictor = pyo.ConcreteModel(), FadingMixture(**vars(mixture(("a", "b"))))

@@ -1,5 +1,6 @@
 """From Pyomo expressions of other blocks' outputs to one `Flowsheet`, and the expressions that feed it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from pyomo.core.expr import replace_expressions
 from bhmopt.decisions.flowsheets.predictor import Flowsheet, Link, Unit
 from bhmopt.decisions.source import Source, current_values, input_expression, named_inputs
 from bhmopt.decisions.tracing import output_symbols, pure_formula
-from bhmopt.errors import ModelError
+from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.formula import call_by_name
@@ -20,6 +21,8 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.tables import listing
 
 _ARGUMENT = Formula((("argument", "0"),), {"": 0})
+#: A week by the hour. Each pair of blocks has terms of its own, and this many take over 10 GB to solve.
+_MOST_CORRELATED = 170
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +220,7 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
                 predictor, family, node.noise, tuple(links[name] for name in predictor.inputs), node in drawn
             )
         )
+    _check_size(nodes, parts)
     links = {name: link(wire) for name, wire in results.items()}
     logs = tuple(
         name
@@ -226,6 +230,21 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
     fed = dict(inputs.values())
     signature = Signature(tuple(fed), tuple(results), bounds, logs, units)
     return Flowsheet(signature, tuple(parts), tuple(links.values())), list(fed.values())
+
+
+def _check_size(nodes: list[Node], units: list[Unit]) -> None:
+    """Correlations between constant inputs are numbers, and a predictor with no discrepancy has none."""
+    moving = Counter(
+        unit.family
+        for node, unit in zip(nodes, units, strict=True)
+        if not all(is_number(leaf) for wire in node.inputs for leaf in wire.formula.leaves)
+    )
+    for family, unit in {unit.family: unit for unit in units}.items():
+        if moving[family] > _MOST_CORRELATED and unit.ranks.any():
+            raise LimitError(
+                f"This joins {moving[family]:,} blocks of one predictor whose inputs can change, and the "
+                f"limit is {_MOST_CORRELATED}. Use fewer, longer periods, or a few typical ones with weights."
+            )
 
 
 def _ordered(results: Mapping[str, Wire]) -> tuple[list[Node], set[Node]]:
