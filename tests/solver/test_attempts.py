@@ -12,6 +12,7 @@ from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.plugin.any_solver import SolverStatus
 from bhmopt.solver.repeated.parametric import ParametricSolver
+from bhmopt.solver.translation.structure import Structure
 
 
 def ends(status, **rules):
@@ -83,6 +84,19 @@ def test_a_failure_that_the_parameters_values_do_not_change_is_followed_up_once(
     names = [attempt.name for attempt in solver.solve(m).solver.attempts]
     assert names[-1] == "with the parameters' values put in"
     assert names.count("from a second start") == 1
+
+
+def test_the_parameters_values_are_put_in_again_only_when_they_change(solver, monkeypatch):
+    m, folds, fold = pyo.ConcreteModel(), [], Structure.folded
+    monkeypatch.setattr(Structure, "folded", lambda self: folds.append(self) or fold(self))
+    m.x = pyo.Var(bounds=(-9, -1))
+    m.off, m.target = pyo.Param(initialize=0, mutable=True), pyo.Param(mutable=True)
+    m.cost = pyo.Objective(expr=(m.x - m.target) ** 2 + m.off * pyo.log(m.x))
+    for target, lower, expected in [(-3, -9, -3), (-3, -2, -2), (-4, -9, -4)]:
+        m.x, m.target, m.x.lb = -1.5, target, lower
+        solver.solve(m)
+        assert m.x.value == pytest.approx(expected, abs=1e-6)
+    assert len(folds) == 2
 
 
 def test_an_optimisation_that_breaks_down_is_tried_in_two_other_ways(solver, m, monkeypatch):

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
@@ -16,6 +17,7 @@ from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.plugin.any_solver import run_solver
+from bhmopt.solver.plugin.interface import Ipopt
 
 # Pyomo's expression walkers, temporary files and stale flags are shared by a process's threads.
 _ONE_AT_A_TIME = threading.Lock()
@@ -87,14 +89,22 @@ class LocalSolver:
         finally:
             program.release()
 
+    @cached_property
+    def _twins(self) -> list["LocalSolver"]:
+        """Our solver keeps one translation of a model, so each other form of a probability gets a copy."""
+        is_ours = isinstance(self.solver, Ipopt)
+        return [replace(self, solver=copy(self.solver)) if is_ours else self for _ in range(2)]
+
     def _from_start(self, name: str, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
+        exact, straight = self._twins
+
         def with_ramps(state: State) -> LocalSolution:
             found = self._solve(state, slopes.stand_ins)
-            return found if slopes.are_exact() else self._solve(found.state, {})
+            return found if slopes.are_exact() else exact._solve(found.state, {})
 
         def led_back(_: Any) -> LocalSolution | None:
             # A start that fails may have leapt the limit of a flat probability.
-            rough = self._solve(start, slopes.lines) if slopes.pushes else None
+            rough = straight._solve(start, slopes.lines) if slopes.pushes else None
             return with_ramps(rough.state) if rough and rough.optimal else rough
 
         first = SolveAttempt(name, lambda _: with_ramps(start))

@@ -104,6 +104,7 @@ class CompiledProblem:
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
         self._solvers: dict[Any, Any] = {}
         self._search: tuple[Any, Any] = None, None
+        self._folded: tuple[bytes | None, CompiledProblem | None] = None, None
 
     def _varying_bounds(self) -> dict[int, Any]:
         """The bounds that are expressions, by place in [g lower, g upper, x lower, x upper]."""
@@ -144,6 +145,13 @@ class CompiledProblem:
     @cached_property
     def _diagnostics(self) -> OptimalityCheck:
         return OptimalityCheck(self.first_order_functions)
+
+    def folded(self) -> "CompiledProblem | None":
+        """With the parameters' present values put in, if a term then drops out. Kept while those stay."""
+        if (values := self.parameter_values().tobytes()) != self._folded[0]:
+            structure = self.structure.folded()
+            self._folded = values, CompiledProblem(structure, relax=True) if structure else None
+        return self._folded[1]
 
     def fixes_the_same_variables(self) -> bool:
         """Whether the variables that are fixed are still those that were when this was compiled."""

@@ -66,8 +66,7 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
         return problem, solution
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
     suspect = solution.status == _NOT_FINITE or not problem.parameter_values().all()
-    if suspect and (structure := problem.structure.folded()):
-        folded = CompiledProblem(structure, relax=True)
+    if suspect and (folded := problem.folded()):
         second = _Solve(folded, request).result("with the parameters' values put in", first.ending)
         if second.optimal or solution.iterations == 0:
             return folded, second
