@@ -24,6 +24,9 @@ from bhmopt.solver.translation.tape import Tape
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 # The QAMD ordering. MUMPS's own choice takes quadratic time on a dense row, such as a sum over scenarios.
 _MUMPS = {"mumps_pivot_order": 6}
+# Smaller systems of equations gain nothing from it. Those of IDAES's initialisation can be singular, and then
+# converge or not by the order of the pivots, so they keep the order that they were developed with.
+_MANY_EQUATIONS = 1000
 # With a Hessian on the diagonal, matching large entries to it only adds fill-in. Ipopt still refines any
 # step whose residual is poor. Systems of equations need more iterations with either, so they get neither.
 _MUMPS_OPTIMISING = {"mumps_permuting_scaling": 0, "min_refinement_steps": 0}
@@ -80,7 +83,9 @@ def _parsed(value: Any) -> float | str:
         return str(value)
 
 
-def ipopt_options(options: Mapping[str, Any], backend: str, *, optimising: bool = False) -> dict[str, Any]:
+def ipopt_options(
+    options: Mapping[str, Any], backend: str, *, optimising: bool = False, equations: int = 0
+) -> dict[str, Any]:
     """All that Ipopt is given: quiet defaults, `options` checked, and a linear solver that loads."""
     if backend not in BACKENDS:
         raise SolverOptionError(f"The backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
@@ -91,8 +96,8 @@ def ipopt_options(options: Mapping[str, Any], backend: str, *, optimising: bool 
     }
     libraries = tuple((name, checked[name]) for name in LIBRARIES if name in checked)
     chosen = _linear_solver(backend, wanted, libraries)
-    tuned = {} if chosen != "mumps" else _MUMPS | _MUMPS_OPTIMISING if optimising else _MUMPS
-    return tuned | checked | {"linear_solver": chosen}
+    tuned = _MUMPS | _MUMPS_OPTIMISING if optimising else _MUMPS if equations > _MANY_EQUATIONS else {}
+    return (tuned if chosen == "mumps" else {}) | checked | {"linear_solver": chosen}
 
 
 def _checked(backend: str, name: str, value: float | str) -> Any:

@@ -291,7 +291,7 @@ class CompiledProblem:
         key = (backend, scaled, curvature, *options.items())
         if key in self._solvers:
             return self._solvers[key]
-        settings = ipopt_options(options, backend, optimising=self.has_objective)
+        settings = ipopt_options(options, backend, optimising=self.has_objective, equations=len(self.rows))
         own = {name: value for name, value in settings.items() if not name.startswith(BONMIN)}
         if curvature:
             functions = self.scaled_functions if scaled else self.functions
