@@ -246,7 +246,11 @@ class _Solve:
         if last.optimal and last.error <= self.inaccurate and objective == 1:
             return None
         scaling = Scaling(objective, self.factors, scale_factors(last.slopes.constraint_sizes))
-        return self._continue(last, scaling, {"nlp_scaling_method": "gradient-based"})
+        extra: dict[str, Any] = {"nlp_scaling_method": "gradient-based"}
+        if not last.optimal:
+            # Ipopt divides the error in the slopes by its multipliers, so huge ones hide it.
+            extra["s_max"] = 1e20
+        return self._continue(last, scaling, extra)
 
     def _continue(self, last: _Checked, scaling: Scaling | None, extra: dict[str, Any]) -> _Checked:
         if last.error <= self.wrong and (scaling is None or scaling.objective <= 1 / _TINY_OBJECTIVE):

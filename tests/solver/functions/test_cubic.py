@@ -155,3 +155,15 @@ def test_a_peng_robinson_flash_is_calibrated_decided_on_and_saved(tmp_path):
     bo.solve(m, starts=1)
     assert -6000 < m.duty.value < 8900
     assert hybrid.predict({"duty": [m.duty.value]}).quantile(0.05).iloc[0, 0] == pytest.approx(0.6, abs=2e-4)
+
+
+@pytest.mark.study
+def test_a_point_that_huge_multipliers_let_through_is_solved_again(tmp_path):
+    """In this sweep of IDAES's, Ipopt first stops 0.07 K from the optimum, where a phase has vanished."""
+    module = "idaes.models.properties.modular_properties.examples.tests.test_BT_PR"
+    arguments = ["--pyargs", module, "-k", "ScalerObject and T_sweep"]
+    code = f"import bhmopt, pytest; bhmopt.use_as_ipopt(); raise SystemExit(pytest.main({arguments}))"
+    run = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert run.returncode == 0, run.stdout
