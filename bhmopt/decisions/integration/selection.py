@@ -179,6 +179,7 @@ class Selection(Approximation):
         """Fit the local constants again."""
         if (
             self.target
+            and self.last_gap  # the value has been fitted at an optimum before
             and not before.settled
             and self._is_close(before.in_model, before.whole_posterior, before.scale)
         ):
