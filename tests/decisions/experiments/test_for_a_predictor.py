@@ -11,6 +11,7 @@ import scipy.stats as st
 
 import bhmopt as bo
 from bhmopt.decisions.experiments.belief import JointBelief
+from bhmopt.solver.threads import paused_gc
 
 VERSION_1 = Path(__file__).parents[2] / "storage" / "version_1"
 
@@ -82,6 +83,8 @@ def intermediate(T, t, a, e):
     return rate * t * pyo.exp(-rate * t)
 
 
+# Pyomo.DoE deletes a copy of the model and goes on using its variables, which a collection would free.
+@paused_gc()
 def test_with_no_discrepancy_it_agrees_with_pyomo_doe():
     from pyomo.contrib.doe import DesignOfExperiments
 
@@ -92,15 +95,14 @@ def test_with_no_discrepancy_it_agrees_with_pyomo_doe():
     hybrid = bo.calibrate(
         intermediate, X, pd.DataFrame({"y": y}), priors=priors, discrepancy=False, noise_sd=noise
     )
-    theta, models = hybrid.report().best_fit, []
+    theta = hybrid.report().best_fit
 
     class Batch:
         def __init__(self, T, t):
             self.start = {"T": T, "t": t}
 
         def get_labeled_model(self):
-            # Pyomo.DoE keeps only weak references to the model.
-            models.append(m := pyo.ConcreteModel())
+            m = pyo.ConcreteModel()
             m.x, m.theta = pyo.Var(list(bounds), bounds=bounds, initialize=self.start), pyo.Var(list(priors))
             m.y = pyo.Var(initialize=0.2)
             m.x.fix()
