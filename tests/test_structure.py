@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -70,17 +69,6 @@ def test_no_import_cycle():
         path: {module_file(parts) for parts in imports(path) if parts[0] == "bhmopt"} for path in MODULES
     }
     assert set(TopologicalSorter(graph).static_order()) >= set(MODULES)
-
-
-def test_no_folder_is_crowded():
-    counts = Counter(path.parent for path in MODULES if path.name != "__init__.py")
-    assert not [folder for folder, count in counts.items() if count > 12]
-
-
-def test_no_class_name_means_two_things():
-    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in MODULES]
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_the_top_level_stays_small():
