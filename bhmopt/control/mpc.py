@@ -102,6 +102,8 @@ class ScenarioTreeMPC(Report):
         plain, learned = (system.system, system.noise) if isinstance(system, HybridSystem) else (system, None)
         if not isinstance(plain, System):
             raise ModelError(f"system must be a bo.System or a bo.HybridSystem, not {type(system).__name__}.")
+        if not plain.inputs:
+            raise ModelError("The system has no input, so there is nothing to control. Give it inputs=.")
         physics = system.physics if isinstance(system, HybridSystem) else plain
         self.system = system = with_scenario_means(plain.with_parameters(parameters), mismatch)
         horizon = whole_number(horizon, "horizon", least=1)

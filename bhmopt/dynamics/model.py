@@ -11,6 +11,7 @@ import pandas as pd
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
 from bhmopt.dynamics.formulas import guarded, positional, selected, substituted
+from bhmopt.dynamics.units import SECONDS
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics, ModelFunction
@@ -57,6 +58,8 @@ class DynamicModel:
     adaptive: bool
     #: The states whose `initial` value is an initial condition, and not just a guess.
     known_starts: tuple[str, ...] = ()
+    #: The symbol of the unit of `dt`, if the user gave one.
+    time_unit: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -70,6 +73,11 @@ class DynamicModel:
     def names(self) -> tuple[str, ...]:
         """States, inputs and parameters: the columns of every array of `values`."""
         return (*self.states, *self.inputs, *self.parameters)
+
+    @property
+    def unit_seconds(self) -> float | None:
+        """The seconds in one `time_unit`."""
+        return None if self.time_unit is None else SECONDS[self.time_unit]
 
     @property
     def measurements(self) -> tuple[str, ...]:
@@ -136,15 +144,12 @@ class DynamicModel:
     def bounds(self, limits: Mapping[str, tuple[Bound, Bound]], parameters: np.ndarray) -> np.ndarray:
         """Lower and upper `limits` (2, names) as numbers, at one stage's `parameters`."""
         values = dict(zip(self.parameters, parameters, strict=True))
-        return np.array(
-            [
-                [
-                    values[bound] if isinstance(bound, str) else absent if bound is None else bound
-                    for bound in side
-                ]
-                for side, absent in zip(zip(*limits.values(), strict=True), (-np.inf, np.inf), strict=True)
-            ]
-        )
+        bounds = np.tile([[-np.inf], [np.inf]], len(limits))
+        for column, pair in enumerate(limits.values()):
+            for side, bound in enumerate(pair):
+                if bound is not None:
+                    bounds[side, column] = values[bound] if isinstance(bound, str) else bound
+        return bounds
 
     def mismatch_matrix(self, outputs: Sequence[str]) -> np.ndarray:
         """B_d (states, outputs)."""

@@ -15,6 +15,7 @@ from bhmopt.dynamics.dae.reader import read_pyomo
 from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.dynamics.model import Bound, DynamicModel
 from bhmopt.dynamics.replay import free_run, one_step_errors
+from bhmopt.dynamics.units import unit_symbol
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number
@@ -27,7 +28,7 @@ __all__ = ["Bound", "System"]
 @stored(
     "System",
     "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
-    "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts",
+    "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts time_unit",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class System(DynamicModel, Report):
@@ -37,7 +38,9 @@ class System(DynamicModel, Report):
         nominal: Takes arguments named after states, inputs, parameters and algebraic variables, and returns a
             dict with each state `dt` later or, with `continuous=True`, each state's rate of change.
         states, inputs: Map names to `(lower, upper)` or `None`. A limit is a number, `None`, or the name of
-            a parameter.
+            a parameter. A closed plant, such as a batch, has no inputs.
+        time_unit: The unit of `dt`: "ms", "s", "min", "h", "d" or "week", or that word in full. Only logs
+            that are stamped with dates or durations need it.
         parameters: The default values of constants, set points, limits and measured disturbances.
         measurements: A function like `nominal` that returns a dict of what the sensors read, or a list of
             the states that they read. By default, every state.
@@ -56,8 +59,9 @@ class System(DynamicModel, Report):
         nominal: Callable[..., Any],
         *,
         states: Mapping[str, tuple[Bound, Bound] | None],
-        inputs: Mapping[str, tuple[Bound, Bound] | None],
+        inputs: Mapping[str, tuple[Bound, Bound] | None] | None = None,
         dt: float,
+        time_unit: str | None = None,
         parameters: Mapping[str, float] | None = None,
         measurements: Callable[..., Any] | Sequence[str] | None = None,
         algebraic: Mapping[str, float | tuple[float | None, float | None]] | None = None,
@@ -72,9 +76,12 @@ class System(DynamicModel, Report):
         own.update(dt=real_number(dt, "dt", least=0), parameters=_defaults(parameters))
         if self.dt == 0:
             raise ModelError("dt must be positive.")
+        if not isinstance(states, Mapping) or not states:
+            raise ModelError("states must map at least one name to (lower, upper) or None.")
         own.update(
+            time_unit=None if time_unit is None else unit_symbol(time_unit),
             states=self._limits(states, "states"),
-            inputs=self._limits(inputs, "inputs"),
+            inputs=self._limits({} if inputs is None else inputs, "inputs"),
             algebraic_values={n: _guess(n, v) for n, v in by_name(algebraic or {}, "algebraic").items()},
             continuous=bool(continuous),
             adaptive=elements is None and collocation_points is None,
@@ -95,7 +102,7 @@ class System(DynamicModel, Report):
         build: Callable[[], Any],
         *,
         states: Mapping[str, str],
-        inputs: Mapping[str, str],
+        inputs: Mapping[str, str] | None = None,
         dt: float,
         parameters: Mapping[str, str | float] | None = None,
         measurements: Mapping[str, str] | None = None,
@@ -111,12 +118,12 @@ class System(DynamicModel, Report):
         """
         given = {
             "state": states,
-            "input": inputs,
+            "input": {} if inputs is None else inputs,
             "parameter": parameters or {},
             "measurement": measurements or {},
         }
         for kind, paths in given.items():
-            if not isinstance(paths, Mapping) or (not paths and kind in ("state", "input")):
+            if not isinstance(paths, Mapping) or (not paths and kind == "state"):
                 raise ModelError(f"{kind}s must be a dict from each {kind}'s name to its path in the model.")
         named = {kind: by_name(paths, f"{kind}s") for kind, paths in given.items()}
         _refuse_repeats([*named["state"], *named["input"], *named["parameter"]])
@@ -187,8 +194,13 @@ class System(DynamicModel, Report):
     def simulate(self, initial: Mapping[str, float], inputs: Any, *, time: Any = None) -> pd.DataFrame:
         """The states and measurements at each row of `inputs`, from the `initial` states at the first.
 
-        `inputs` has a row a step, and may have columns for parameters too.
+        `inputs` has a row a step, and may have columns for parameters too. For a system with no input,
+        a table with only the times, or with no column, says how many steps there are.
         """
+        if not self.inputs and isinstance(inputs, pd.DataFrame):
+            # A row with no value at all would be read as a blank line.
+            filler = {"a row": 0.0}
+            return free_run(self.with_parameters(filler), initial, inputs.assign(**filler), time)
         return free_run(self, initial, inputs, time)
 
     def _formula(self, function: Any, role: str) -> Formula:
@@ -250,8 +262,8 @@ class System(DynamicModel, Report):
         return {"rate_limits": moves, "delays": {name: lag for name, lag in lags.items() if lag}}
 
     def _limits(self, given: Any, role: str) -> dict[str, tuple[Bound, Bound]]:
-        if not isinstance(given, Mapping) or not given:
-            raise ModelError(f"{role} must map at least one name to (lower, upper) or None.")
+        if not isinstance(given, Mapping):
+            raise ModelError(f"{role} must map each name to (lower, upper) or None.")
         limits = {}
         for name, pair in by_name(given, role).items():
             pair = (None, None) if pair is None else pair
@@ -291,7 +303,8 @@ class System(DynamicModel, Report):
             "delays": self.delays,
         }
         extra = "".join(f", {name} {fact}" for name, fact in facts.items() if fact)
-        return [f"System: {'continuous' if self.continuous else 'discrete'}, dt = {self.dt:g}{extra}", table]
+        step = f"{self.dt:g} {self.time_unit or ''}".strip()
+        return [f"System: {'continuous' if self.continuous else 'discrete'}, dt = {step}{extra}", table]
 
 
 def _refuse_repeats(names: list[str]) -> None:
