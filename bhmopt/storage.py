@@ -225,6 +225,8 @@ class _Decoder:
             raise ValueError(f"{name} has no {listing(unknown)}")
         values = {attributes[key]: self.decode(value, hints[attributes[key]]) for key, value in given.items()}
         for field in fields(kind):
+            if field.name not in values and field.default_factory is not MISSING:
+                values[field.name] = field.default_factory()
             if field.name not in values and field.default is MISSING:
                 raise ValueError(f"{name} lacks {field.name!r}")
         instance = kind.__new__(kind)

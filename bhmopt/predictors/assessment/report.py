@@ -1,6 +1,6 @@
 """What a fit says about a model, in tables and in plain sentences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,7 @@ from bhmopt.display import Report
 from bhmopt.storage import stored
 
 
-@stored("FitReport", "parameters correlation sensitivity other_fits suspects findings notes")
+@stored("FitReport", "parameters correlation sensitivity other_fits suspects findings notes left_out")
 @dataclass(frozen=True, repr=False, eq=False)
 class FitReport(Report):
     """What the data say about a model. Printing it gives the findings first, then the tables."""
@@ -27,6 +27,8 @@ class FitReport(Report):
     findings: tuple[str, ...]
     #: What is good to know, and needs no action.
     notes: tuple[str, ...]
+    #: How well rows that the fit did not see are predicted, with a row for each sensor. It may be empty.
+    left_out: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def best_fit(self) -> pd.Series:
@@ -46,6 +48,8 @@ class FitReport(Report):
     def _report(self) -> list[str | pd.DataFrame]:
         parts: list[str | pd.DataFrame] = [*(self.findings or ["Nothing in this fit needs action."])]
         parts += ["The least-squares fit of the physics alone, beside the posterior:", self.parameters]
+        if len(self.left_out):
+            parts += ["On left-out rows:", self.left_out]
         if len(self.other_fits):
             parts += ["Other parameter sets that fit about as well:", self.other_fits]
         if len(self.sensitivity) > 1:

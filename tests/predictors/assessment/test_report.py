@@ -1,5 +1,7 @@
 """The report of a calibration, against SciPy's least squares and closed forms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
@@ -47,6 +49,13 @@ def test_the_only_finding_is_printed_as_text_and_outlives_saving(hybrid, tmp_pat
     assert "<b>" not in hybrid._repr_html_() + hybrid.report()._repr_html_()
     hybrid.save(tmp_path / "model")
     assert repr(bo.load(tmp_path / "model").report()) == repr(hybrid.report())
+
+
+def test_scores_on_left_out_rows_are_shown_only_if_there_are_any(hybrid):
+    report = hybrid.report()
+    assert "On left-out rows" not in repr(report)
+    scored = replace(report, left_out=pd.DataFrame({"error": [0.25]}, index=["level"]))
+    assert "level" in repr(scored).partition("On left-out rows")[2]
 
 
 def test_the_residual_plot_keeps_a_wild_row_from_squeezing_the_rest(hybrid, data):
