@@ -61,7 +61,7 @@ def numeric_table(
     """
     frame = named_table(table, role, columns=columns)
     # Emptiness is judged on every column, so that a gap in the wanted ones is not taken for a blank line.
-    empty = _empty_rows(_as_frame(table, role))
+    empty = _empty_rows(as_frame(table, role))
     numbers = _numbers(frame, role, levels or {})
     if empty.all():
         raise DataError(f"{role} has no rows.")
@@ -118,8 +118,8 @@ def split_runs(table: Any, runs: Any, role: str) -> tuple[pd.DataFrame, pd.Serie
     Returns the table without that column, and each row's label as text, or NaN where it has none.
     """
     # As an input too, text labels would leave no new run to predict. Numbers may well be both.
-    is_text = isinstance(runs, pd.Series) and isinstance(runs.name, str) and runs.dtype.kind == "O"
-    if is_text and runs.equals(_as_frame(table, role).get(runs.name)):
+    is_text = isinstance(runs, pd.Series) and isinstance(runs.name, str) and _holds_text(runs)
+    if is_text and runs.equals(as_frame(table, role).get(runs.name)):
         runs = runs.name
     frame, labels = split_column(table, runs, "runs", role)
     return frame, None if labels is None else _labels(labels)
@@ -137,7 +137,7 @@ def number_runs(labels: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
 
 def split_column(table: Any, given: Any, option: str, role: str) -> tuple[pd.DataFrame, pd.Series | None]:
     """Read an `option` that names a column or index level of `table`, or holds a value for each row."""
-    frame = _as_frame(table, role)
+    frame = as_frame(table, role)
     if given is None:
         return frame, None
     if isinstance(given, str):
@@ -193,7 +193,7 @@ def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> t
 
 def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) -> pd.DataFrame:
     """Return `table` with clean, distinct column names, and its values as they are."""
-    frame = _as_frame(table, role)
+    frame = as_frame(table, role)
     kept: dict[str, pd.Series] = {}
     for position, label in enumerate(frame.columns):
         name, column = str(label).strip(), frame.iloc[:, position]
@@ -226,7 +226,7 @@ def _original_name(frame: pd.DataFrame, label: Any) -> str:
     return copy[1] if earlier <= present else name
 
 
-def _as_frame(table: Any, role: str) -> pd.DataFrame:
+def as_frame(table: Any, role: str) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame):
         return table
     if isinstance(table, pd.Series) and table.name is not None:
@@ -242,25 +242,32 @@ def _as_frame(table: Any, role: str) -> pd.DataFrame:
     )
 
 
-def _blank(column: pd.Series) -> np.ndarray:
+def as_text(column: pd.Series) -> pd.Series:
+    """Python's own strings, without padding. Those of pyarrow take other regular expressions."""
+    return column.astype(str).astype(object).str.strip()
+
+
+def _holds_text(column: pd.Series) -> bool:
+    return column.dtype.kind in "OU"
+
+
+def is_blank(column: pd.Series) -> np.ndarray:
     blank = column.isna().to_numpy()
-    if pd.api.types.is_numeric_dtype(column):
-        return blank
-    return blank | (column.astype(str).str.strip() == "").to_numpy()
+    return blank | (as_text(column) == "").to_numpy() if _holds_text(column) else blank
 
 
 def _is_saved_index(column: pd.Series) -> bool:
-    values = pd.to_numeric(column[~_blank(column)], errors="coerce")
+    values = pd.to_numeric(column[~is_blank(column)], errors="coerce")
     return bool(values.is_unique and (values % 1 == 0).all())
 
 
 def _refuse_nameless_data(column: pd.Series, position: int, role: str) -> None:
-    if not (_blank(column).all() or (position == 0 and _is_saved_index(column))):
+    if not (is_blank(column).all() or (position == 0 and _is_saved_index(column))):
         raise DataError(f"Column {position + 1} of {role} ({column.name!r}) has no name. Name it or drop it.")
 
 
 def _empty_rows(frame: pd.DataFrame) -> np.ndarray:
-    return np.all([_blank(frame.iloc[:, position]) for position in range(frame.shape[1])], axis=0)
+    return np.all([is_blank(frame.iloc[:, position]) for position in range(frame.shape[1])], axis=0)
 
 
 def _labels(column: pd.Series) -> pd.Series:
@@ -271,7 +278,7 @@ def _labels(column: pd.Series) -> pd.Series:
 
 def _levels(column: pd.Series, where: str) -> tuple[str, ...]:
     """A categorical column's levels, sorted. Numbers have none, however badly they are typed."""
-    if column.dtype.kind != "O":
+    if not _holds_text(column):
         return ()
     labels = _labels(column).dropna()
     levels = tuple(sorted(set(labels)))
@@ -336,8 +343,8 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
         raise DataError(
             f"{where} holds {column.dtype} values. Convert them to real numbers, such as seconds."
         )
-    blank = _blank(column)
-    text = column[~blank].astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+    blank = is_blank(column)
+    text = as_text(column[~blank]).str.replace("\N{MINUS SIGN}", "-")
     if text.str.lower().isin(_TRUTH).any():
         text = text.str.lower().replace(_TRUTH)
     with_comma = text[text.str.fullmatch(_DECIMAL_COMMA)]

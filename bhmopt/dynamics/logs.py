@@ -1,127 +1,272 @@
 """A plant's log: its rows, run by run and in time order. Every call that takes a log comes through here."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.stamps import DAY, holds_times, read_stamps
+from bhmopt.dynamics.clocks import (
+    JITTER,
+    LEAST_DISORDER,
+    evident_times,
+    refuse_other_unit,
+    refuse_unnamed_clock,
+)
+from bhmopt.dynamics.model import DynamicModel, column_names
+from bhmopt.dynamics.stamps import elapsed, is_clock, parse_stamps, read_start
 from bhmopt.errors import DataError
-from bhmopt.tables import listing, number_runs, numeric_table, split_column, split_runs
+from bhmopt.tables import as_frame, is_blank, is_code, number_runs, numeric_table, split_column, split_runs
 
-#: A second, a minute, an hour and a day.
-_UNITS = np.array([1.0, 60.0, 3600.0, DAY])
-# An interval this near the period is one sample: loggers jitter by less, and a lost sample adds a whole one.
-_JITTER = 0.25
 # A period that is off by this share puts the same error into every gain, which is less than a fit's own.
 _PERIOD_TOLERANCE = 0.02
-# Half of a shuffled table's labels fall from one row to the next, and few of those of joined runs do.
-_LEAST_DISORDER = 0.3
-_TIME_NAME = r"(?i)time(stamp)?([ _]*[(\[]?(s|sec|seconds|min|minutes|h|hr|hours|d|days)[)\]]?)?"
+#: A test may well go beyond an input's limits, but not by this many times their width.
+_FAR_OUTSIDE = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Log:
-    """The `table` has the user's row labels, and NaN where there is no value."""
+    """The `table` has the user's row labels, and NaN where there is no value. It holds no copy of a row."""
 
     table: pd.DataFrame
-    #: The position of each row in the user's table.
-    rows: np.ndarray
+    #: The labels of the user's rows, in their order and without blank lines, and the row of `table` for each.
+    index: pd.Index
+    order: np.ndarray
     #: The number of each row's run, and the label of each run.
     run: np.ndarray
     labels: tuple[str, ...]
-    #: Since the run's first row, in the units of the model's `dt`.
+    #: Since the run's start, in the unit of the model's `dt`. Replicates have the same time.
     time: np.ndarray
-    #: The usual interval between rows in those units, and whether it is `dt`.
-    period: float
-    matches: bool
+    #: What each run's clock shows at its start, in that unit. A date counts as 0.
+    clock: np.ndarray
+    dt: float
 
-    def steps(self, dt: float) -> np.ndarray:
+    @property
+    def rows(self) -> np.ndarray:
+        return np.unique(self.order, return_index=True)[1]
+
+    @property
+    def period(self) -> float:
+        """The usual interval between times."""
+        return float(self._usual_intervals().mean())
+
+    def steps(self) -> np.ndarray:
         """Whether each row but the last is followed, in its run, by the row one sample later."""
-        return (np.diff(self.run) == 0) & (np.abs(np.diff(self.time) - dt) <= _JITTER * dt)
+        return (np.diff(self.run) == 0) & (np.abs(np.diff(self.time) - self.dt) <= JITTER * self.dt)
 
     def check_period(self, dt: float, role: str = "log") -> None:
-        if not self.matches:
+        usual = self._usual_intervals()
+        if abs(usual.mean() - dt) > _PERIOD_TOLERANCE * dt + 2 * usual.std() / np.sqrt(len(usual)):
             raise DataError(
-                f"The rows of {role} are {self.period / dt:.3g} times dt = {dt:g} apart, and no choice of "
-                "seconds, minutes, hours or days makes the two equal. Resample it to one row every dt, or "
-                "give the system this dt. If it holds several runs, name them with runs=."
+                f"The rows of {role} are {usual.mean() / dt:.3g} times dt = {dt:g} apart. Times that are "
+                "numbers must be in the unit of dt. Convert them, resample it to one row every dt, or give "
+                "the system this dt. If it holds several runs, name them with runs=."
             )
+
+    def _usual_intervals(self) -> np.ndarray:
+        intervals = np.diff(self.time)[np.diff(self.run) == 0]
+        ordered = np.sort(intervals[intervals > 0])
+        if not len(ordered):
+            return np.array([self.dt])
+        above, below = (np.searchsorted(ordered, ordered * (1 + side * JITTER)) for side in (1, -1))
+        commonest = np.argmax(above - below)
+        usual = ordered[below[commonest] : above[commonest]]
+        # That window may sit to one side of the jitter, so take another about its middle.
+        return ordered[np.abs(ordered / usual[len(usual) // 2] - 1) <= JITTER]
+
+    def without_copies(self, original: np.ndarray) -> Self:
+        """`original` holds the row that stands for each row, which is itself unless it is a copy."""
+        kept, position = np.unique(original, return_inverse=True)
+        runs, run = np.unique(self.run[kept], return_inverse=True)
+        return replace(
+            self,
+            table=self.table.iloc[kept],
+            order=position[self.order],
+            run=run,
+            labels=tuple(self.labels[number] for number in runs),
+            time=self.time[kept],
+            clock=self.clock[runs],
+        )
 
 
 def read_log(
-    log: Any, columns: Sequence[str], *, dt: float, time: Any = None, runs: Any = None, role: str = "log"
+    log: Any,
+    columns: Sequence[str],
+    *,
+    dt: float,
+    unit_seconds: float | None = None,
+    time: Any = None,
+    runs: Any = None,
+    start: float | str | None = None,
+    readings: Sequence[str] = (),
+    role: str = "log",
 ) -> Log:
     """Read the `columns` of `log`. `time` and `runs` each name a column or the index, or hold a value a row.
 
     By default the time is an index or a column that holds dates, or that is called time. With no time, rows
-    are `dt` apart.
+    are `dt` apart. Runs begin at `start`, or else at their first row. Only the columns in `readings` may have
+    several values at one time.
     """
-    table = numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
-    if unnamed := time is None:
-        time = _evident_times(log, table.index, columns, role)
-    stamps, labels = split_column(log, time, "time", role)[1], split_runs(log, runs, role)[1]
-    blank = _blank_lines(log, table, [values for values in (stamps, labels) if values is not None])
-    rows = np.flatnonzero(~blank)
-    codes, names = (np.zeros(len(rows), int), ()) if labels is None else number_runs(labels.iloc[rows])
-    if stamps is None:
-        return _untimed(table.iloc[rows], rows, codes, names, dt, role)
-
-    numbers, in_seconds = read_stamps(stamps.iloc[rows], role)
-    if unnamed and not in_seconds and labels is None:
-        codes = _restarts(numbers)
-        names = tuple(map(str, range(codes[-1] + 1)))
-    order = np.lexsort([numbers, codes])
-    rows, codes, numbers = rows[order], codes[order], numbers[order]
-    first = np.append(True, (np.diff(codes) != 0) | (np.diff(numbers) != 0))
-    table = _merged(table.iloc[rows], first, stamps.iloc[rows], role)
-    rows, codes, numbers = rows[first], codes[first], numbers[first]
-    intervals = np.diff(numbers)[np.diff(codes) == 0]
-    unit, period, matches = _unit(intervals, dt, in_seconds) if len(intervals) else (1.0, dt, True)
-    return Log(table, rows, codes, names or ("0",), _since_start(numbers, codes) / unit, period, matches)
-
-
-def _evident_times(log: Any, index: pd.Index, columns: Sequence[str], role: str) -> pd.Series | None:
-    """The index's dates; or dates that mostly differ, unlike a batch's; or numbers that are called time."""
-    if holds_times(innermost := index.get_level_values(-1)):
-        return pd.Series(innermost, index)
-    frame = log if isinstance(log, pd.DataFrame) else pd.DataFrame(log, index)
-    others = [column for name, column in frame.items() if str(name).strip() not in columns]
-    found = [c for c in others if holds_times(pd.Index(c)) and 2 * c.nunique() > c.count()]
-    if not found:
-        named = [pd.Series(innermost, index), *others]
-        found = [c for c in named if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
-    if len(found) > 1:
-        filled = ~np.any([_is_blank(column) for column in found], axis=0)
-        shapes = [np.diff(read_stamps(column[filled], role)[0]) for column in found]
-        shapes = [shape / np.abs(shape).sum() for shape in shapes]
-        if not all(np.allclose(shape, shapes[0], rtol=_JITTER, atol=0) for shape in shapes):
-            raise DataError(f"{role} has times in {listing(c.name for c in found)}. Name one with time=.")
-    return found[0] if found else None
-
-
-def _restarts(numbers: np.ndarray) -> np.ndarray:
-    """Each row's run, where a clock that nobody named mostly rises but starts again."""
-    falls = np.diff(numbers) < 0
-    repeats = len(np.unique(numbers)) < len(numbers)
-    return np.append(0, np.cumsum(falls & repeats & (falls.sum() < _LEAST_DISORDER * len(falls))))
-
-
-def _blank_lines(log: Any, table: pd.DataFrame, keys: list[pd.Series]) -> np.ndarray:
-    """Rows with no value, and with no time or run either. With neither given, the wholly empty rows."""
-    empty = table.isna().all(axis=1).to_numpy()
-    if not empty.any():
-        return empty
+    frame, table = as_frame(log, role), _numbers(log, columns, role)
+    named = time is not None
+    stamps = split_column(log, time if named else evident_times(frame, columns, role), "time", role)[1]
+    labels = split_runs(log, runs, role)[1]
+    keys = [values for values in (stamps, labels) if values is not None]
     if keys:
-        return empty & np.any([_is_blank(key) for key in keys], axis=0)
-    return np.all([_is_blank(column) for _, column in pd.DataFrame(log).items()], axis=0)
+        blank = table.isna().all(axis=1).to_numpy() & np.any([is_blank(key) for key in keys], axis=0)
+    else:
+        # With no input to be missing too, an empty row is one in which nothing was sampled.
+        blank = np.full(len(frame), not set(columns) <= set(readings))
+        for _, column in frame.items() if table.isna().any(axis=None) else ():
+            blank &= is_blank(column)
+        blank &= table.isna().all(axis=1).to_numpy()
+    rows = np.flatnonzero(~blank)
+    run, names = (np.zeros(len(rows), int), ()) if labels is None else number_runs(labels.iloc[rows])
+    if stamps is None:
+        read = _untimed(table.iloc[rows], rows, run, names, dt, role)
+        refuse_unnamed_clock(frame.iloc[rows], columns, read.run, read.time, dt, role)
+        origin = 0.0 if start is None else read_start(start, pd.Series([0.0]), 1.0)
+        read = replace(read, time=read.time - origin, clock=read.clock + origin)
+        read = _without_repeated_runs(read, readings, bool(names), role) if readings else read
+    else:
+        table, stamps = table.iloc[rows], stamps.iloc[rows]
+        times, clock = _run_times(stamps, run, start, unit_seconds, role)
+        if not named or is_clock(stamps):
+            _refuse_restart(table.assign(**{" run": run, " time": times}), is_clock(stamps), role)
+        order = np.lexsort([times, run])
+        read = Log(
+            table.iloc[order],
+            table.index,
+            np.argsort(order),
+            run[order],
+            names or ("0",),
+            times[order],
+            clock,
+            dt,
+        )
+        read = _one_setting_a_time(read, readings, stamps.iloc[order], role)
+    for row in np.flatnonzero(read.time < 0)[:1]:
+        raise DataError(
+            f"Row {read.table.index[row]} of {role} is before start={start!r}, where the states are first "
+            "known. Drop the earlier rows, or give an earlier start=."
+        )
+    return read
 
 
-def _is_blank(values: pd.Series) -> np.ndarray:
-    return (values.isna() | (values.astype(str).str.strip() == "")).to_numpy()
+def refuse_misspelt(model: DynamicModel, log: Any, read: Log, used: Sequence[Any], role: str = "log") -> None:
+    """Refuse a column that misses the name of a parameter or a measurement only by its capitals.
+
+    `used` holds what else names columns of `log`, and the names for which no column is wanted.
+    """
+    present = column_names(log)
+    known = {*model.names, *model.measurements, *read.table}
+    spoken_for = {
+        name.strip() for name in (getattr(each, "name", each) for each in used) if isinstance(name, str)
+    }
+    absent = {
+        name.casefold(): name for name in (*model.parameters, *model.measurements) if name not in present
+    }
+    for column in present:
+        name = absent.get(column.casefold())
+        if name and column not in known and spoken_for.isdisjoint([column, name]):
+            raise DataError(
+                f"{role} has the column {column!r}, and the system has {name!r}. Rename the column to "
+                f"{name!r} if it records that, and otherwise drop it."
+            )
+
+
+def refuse_impossible_inputs(model: DynamicModel, read: Log) -> None:
+    """Refuse an input far outside its limits. Where it has none, its other values stand in for them."""
+    for name, lower, upper in zip(model.inputs, *model.bounds(model.inputs, model.defaults), strict=True):
+        values = read.table[name].to_numpy()
+        if any(isinstance(limit, str) and limit in read.table for limit in model.inputs[name]):
+            lower, upper = -np.inf, np.inf
+        code = is_code(values) & ((values < 0) | (values > upper))
+        usual = np.append(values[np.isfinite(values) & ~code], [lower, upper])
+        usual = np.clip(usual[np.isfinite(usual)], lower, upper)
+        if not len(usual) or not (np.ptp(usual) or code.any()):
+            continue
+        beyond = np.maximum(usual.min() - values, values - usual.max())
+        forbidden = code & ((values < lower) | (values > upper))
+        for row in np.flatnonzero(forbidden | (beyond > _FAR_OUTSIDE * np.ptp(usual)))[:1]:
+            raise DataError(
+                f"Column {name!r} of log is {values[row]:g} in row {read.table.index[row]}, far outside "
+                f"{usual.min():g} to {usual.max():g}. If that is a code for no value, make it NaN. Otherwise "
+                "check the column's unit, or give the system limits that include it."
+            )
+
+
+def _numbers(log: Any, columns: Sequence[str], role: str) -> pd.DataFrame:
+    if columns:
+        return numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
+    if not len(index := as_frame(log, role).index):
+        raise DataError(f"{role} has no rows.")
+    return pd.DataFrame(index=index)
+
+
+def _run_times(
+    stamps: pd.Series, run: np.ndarray, start: float | str | None, unit_seconds: float | None, role: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's time since its run's start, and each run's clock then, in the unit of `dt`."""
+    times = parse_stamps(stamps, role, run).reset_index(drop=True)
+    if times.dtype.kind not in "mM":
+        refuse_other_unit(stamps.name, unit_seconds, role)
+        unit_seconds = 1.0
+    elif unit_seconds is None:
+        raise DataError(
+            f"{role} is stamped with dates or durations, such as {stamps.iloc[-1]}, and the system does not "
+            "say what unit dt is in. Give it time_unit=, as in bo.System(..., time_unit='min')."
+        )
+    origins = times.groupby(run).transform("min")
+    if start is not None:
+        origins = pd.Series(read_start(start, times, unit_seconds), times.index)
+    first = origins.groupby(run).first()
+    clock = np.zeros(len(first)) if times.dtype.kind == "M" else elapsed(first, 0 * first)
+    return elapsed(times, origins) / unit_seconds, clock / unit_seconds
+
+
+def _refuse_restart(rows: pd.DataFrame, dateless: bool, role: str) -> None:
+    """A clock that mostly rises but starts again may mark new runs, new days or replicates."""
+    repeats = rows.duplicated([" run", " time"]).any()
+    rows = rows.drop_duplicates()
+    steps = rows.groupby(" run")[" time"].diff()
+    falls = (steps < 0).to_numpy()
+    if (repeats or dateless) and 0 < falls.sum() < LEAST_DISORDER * steps.count():
+        raise DataError(
+            f"The time of {role} starts again in row {rows.index[falls.argmax()]}. If a new run begins "
+            f"there, name the runs with runs=. {'If a new day does, add the dates. ' * dateless}If the rows "
+            "belong to one run, sort them by time."
+        )
+
+
+def _one_setting_a_time(log: Log, readings: Sequence[str], stamps: pd.Series, role: str) -> Log:
+    """Exports that overlap repeat rows, and some give each sensor its own row. Both make one row.
+
+    Rows whose `readings` differ are replicates, and stay. If all of them are there twice, half are copies.
+    """
+    first = np.append(True, (np.diff(log.run) != 0) | (np.diff(log.time) != 0))
+    if first.all():
+        return log
+    table, moment = log.table, first.cumsum() - 1
+    groups = table.groupby(moment)
+    differs, is_reading = (groups.max() > groups.min()).to_numpy(dtype=bool), table.columns.isin(readings)
+    for group, column in np.argwhere(differs & ~is_reading)[:1]:
+        raise DataError(
+            f"{role} has different values of {table.columns[column]!r} at the time "
+            f"{stamps[first].iloc[group]}. If it holds several runs, give runs=. If the clock was "
+            "put back, give the stamps their time zone. Otherwise keep one row for that time."
+        )
+    replicated = differs.any(axis=1)[moment]
+    table = table.where(np.outer(replicated, is_reading), groups.transform("first"))
+    rows = pd.Series(np.arange(len(table)))
+    alike = rows.groupby([moment, *table.to_numpy().T], dropna=False).ngroup().to_numpy()
+    copies = np.gcd.reduceat(np.bincount(alike)[alike], np.flatnonzero(first))[moment]
+    reading = rows.groupby(alike).cumcount() % (np.bincount(alike)[alike] // copies)
+    return replace(log, table=table).without_copies(
+        rows.groupby([alike, reading]).transform("first").to_numpy()
+    )
 
 
 def _untimed(
@@ -135,7 +280,7 @@ def _untimed(
         if (
             len(within) > 3
             and table.index.is_unique
-            and abs(np.mean(within < 0) - 0.5) < 0.5 - _LEAST_DISORDER
+            and abs(np.mean(within < 0) - 0.5) < 0.5 - LEAST_DISORDER
         ):
             raise DataError(
                 f"{role} has no times, and its row numbers are shuffled. Name its times with time=, or use "
@@ -147,39 +292,24 @@ def _untimed(
     starts = np.append(True, (np.diff(rows) > 1) | (np.diff(codes) != 0) | (samples <= 0))
     run = starts.cumsum() - 1
     labels = tuple(names[code] if names else str(number) for number, code in enumerate(codes[starts]))
-    return Log(table, rows, run, labels, dt * _since_start(np.append(0, samples.cumsum()), run), dt, True)
+    steps = np.append(0, samples.cumsum())
+    times = dt * (steps - steps[starts][run])
+    return Log(table, table.index, np.arange(len(table)), run, labels, times, np.zeros(len(labels)), dt)
 
 
-def _since_start(numbers: np.ndarray, run: np.ndarray) -> np.ndarray:
-    return numbers - numbers[np.searchsorted(run, run)]
-
-
-def _merged(table: pd.DataFrame, first: np.ndarray, stamps: pd.Series, role: str) -> pd.DataFrame:
-    """One row for each stamp. Exports that overlap repeat rows, and some give each sensor its own row."""
-    if first.all():
-        return table
-    groups = table.groupby(first.cumsum())
-    for group, column in np.argwhere((groups.max() > groups.min()).to_numpy())[:1]:
-        raise DataError(
-            f"{role} has different values of {table.columns[column]!r} at the time "
-            f"{stamps[first].iloc[group]}. If it holds several runs, give runs=. If the clock was "
-            "put back, give the stamps their time zone. Otherwise drop one of the rows."
-        )
-    return groups.first().set_axis(table.index[first])
-
-
-def _unit(intervals: np.ndarray, dt: float, in_seconds: bool) -> tuple[float, float, bool]:
-    """How many of the stamps' units make one of `dt`'s; the period in those; and whether it is `dt`."""
-    ordered = np.sort(intervals)
-    above, below = (np.searchsorted(ordered, ordered * (1 + side * _JITTER)) for side in (1, -1))
-    commonest = np.argmax(above - below)
-    usual = ordered[below[commonest] : above[commonest]]
-    # That window may sit to one side of the jitter, so take another about its middle.
-    usual = ordered[np.abs(ordered / usual[len(usual) // 2] - 1) <= _JITTER]
-    period = float(usual.mean())
-    units = _UNITS if in_seconds else np.divide.outer(_UNITS, _UNITS).ravel()
-    unit = float(units[np.abs(np.log(period / dt / units)).argmin()])
-    standard_error = usual.std() / np.sqrt(len(usual))
-    matches = bool(abs(period - dt * unit) <= _PERIOD_TOLERANCE * dt * unit + 2 * standard_error)
-    unit = unit if matches or in_seconds else 1.0
-    return unit, period / unit, matches
+def _without_repeated_runs(log: Log, readings: Sequence[str], labelled: bool, role: str) -> Log:
+    """With no times, a log that was appended to itself shows only in readings that recur exactly."""
+    values = np.column_stack([log.time, log.table])
+    original, firsts = np.arange(len(values)), dict[tuple[str, bytes], int]()
+    for run, (first, end) in enumerate(pairwise(np.searchsorted(log.run, np.arange(len(log.labels) + 1)))):
+        if log.table[list(readings)].iloc[first:end].nunique().max() <= 2:
+            continue
+        key = (log.labels[run] * labelled, values[first:end].tobytes())
+        original[first:end] += firsts.setdefault(key, first) - first
+        middle = (first + end) // 2
+        if np.array_equal(values[first:middle, 1:], values[middle:end, 1:], equal_nan=True):
+            raise DataError(
+                f"From row {log.table.index[middle]} on, {role} repeats its earlier rows exactly. Drop the "
+                "copy or, if the plant did repeat itself, give the rows' times with time=."
+            )
+    return log.without_copies(original)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.dynamics.formulas import selected
-from bhmopt.dynamics.logs import Log, read_log
+from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import DynamicModel, column_names
 from bhmopt.errors import DataError, ModelError, SolveError
 from bhmopt.tables import listing
@@ -26,9 +26,12 @@ def one_step_errors(
     needed = features + [
         name for name in _sources(model, chosen) if name in model.states and name not in chosen
     ]
-    read = read_log(log, _columns(model, log, needed), dt=model.dt, time=time, runs=runs)
+    columns = _columns(model, log, needed)
+    read = read_log(log, columns, dt=model.dt, unit_seconds=model.unit_seconds, time=time, runs=runs)
+    refuse_misspelt(model, log, read, [time, runs])
+    refuse_impossible_inputs(model, read)
     read.check_period(model.dt)
-    table, joined = read.table.set_axis(needed, axis=1), read.steps(model.dt)
+    table, joined = read.table.set_axis(needed, axis=1), read.steps()
     acting = table.assign(**{name: _earlier(table[name], joined, lag) for name, lag in model.delays.items()})
     X = pd.DataFrame(
         {
@@ -68,9 +71,10 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     """The table of `System.simulate`."""
     start = finite_vector(model.initial | by_name(initial, "initial"), list(model.states), "initial")
     columns = [*model.inputs, *model.logged_parameters(log)]
-    read = read_log(log, columns, dt=model.dt, time=time, role="inputs")
+    read = read_log(log, columns, dt=model.dt, unit_seconds=model.unit_seconds, time=time, role="inputs")
+    refuse_misspelt(model, log, read, [time, *model.measurements], "inputs")
     read.check_period(model.dt, "inputs")
-    _refuse_gaps(read, model.dt)
+    _refuse_gaps(read)
     table, values, size = read.table, model.acting_values(read.table), len(start)
     values[0, :size] = start
     for row in range(1, len(values)):
@@ -85,9 +89,9 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     return pd.DataFrame(states | measured | states, index=table.index)
 
 
-def _refuse_gaps(read: Log, dt: float) -> None:
+def _refuse_gaps(read: Log) -> None:
     table = read.table
-    for row in np.flatnonzero(~read.steps(dt))[:1]:
+    for row in np.flatnonzero(~read.steps())[:1]:
         raise DataError(f"Row {table.index[row + 1]} of inputs is not one step after row {table.index[row]}.")
     for row, column in np.argwhere(table.isna().to_numpy())[:1]:
         raise DataError(f"Column {table.columns[column]!r} of inputs has no value in row {table.index[row]}.")

@@ -11,8 +11,8 @@ from tests.control.helpers import tank
 START = pd.Timestamp("2024-02-01 23:58")
 
 
-def system(dt=5, **options):
-    return bo.System(tank, states={"x": None}, inputs={"u": (-2, 2)}, dt=dt, **options)
+def system(dt=5, time_unit="s", **options):
+    return bo.System(tank, states={"x": None}, inputs={"u": (-2, 2)}, dt=dt, time_unit=time_unit, **options)
 
 
 def run(rng, rows=60):
@@ -29,8 +29,7 @@ def dates(seconds):
 
 STAMPS = {
     "seconds": lambda s: s,
-    "minutes": lambda s: s / 60,
-    "days since 1900": lambda s: 45_000 + s / 86_400,
+    "seconds since 1970": lambda s: 1.7e9 + s,
     "decimal commas": lambda s: s.map("{:.3f}".format).str.replace(".", ","),
     "datetimes": dates,
     "with a time zone": lambda s: dates(s).dt.tz_localize("Europe/Berlin"),
@@ -54,8 +53,9 @@ def test_any_order_gaps_repeats_and_jitter_leave_exactly_the_whole_steps(seed):
     following = log.reindex(log.index + 1).set_axis(log.index)
     whole = log[log.x.notna() & log.u.notna() & following.x.notna() & (following.batch == log.batch)]
 
+    unit = (5 / 3600, "h") if seed >= len(STAMPS) + 3 else (5, "s")
     untidy = pd.concat([log, log.sample(5, random_state=seed)]).sample(frac=1, random_state=seed)
-    X, Y = system(dt=[5, 5 / 3600][seed % 2]).mismatch(untidy, time="t", runs="batch")
+    X, Y = system(*unit).mismatch(untidy, time="t", runs="batch")
     pd.testing.assert_series_equal(Y["x"].sort_index(), whole["error"], check_names=False)
     runs = np.split(X.index.to_numpy(), np.cumsum(X.attrs["run_lengths"])[:-1])
     assert len(runs) == 2
@@ -89,7 +89,8 @@ def test_times_that_nobody_named():
     two_clocks = gapped.assign(utc=dates(gapped["time"]), local=dates(gapped["time"] + 3600))
     for table in (gapped, gapped.set_index("time"), gapped.rename(columns={"time": "Time (s)"}), two_clocks):
         assert system().mismatch(table)[1]["x"].tolist() == expected
-    assert len(system().mismatch(pd.concat([log, log.assign(x=0.0)], ignore_index=True))[0]) == 22
+    with pytest.raises(bo.DataError, match=r"starts again in row 12.*runs="):
+        system().mismatch(pd.concat([log, log.assign(x=0.0)], ignore_index=True))
     with pytest.raises(bo.DataError, match="'utc', 'local'"):
         system().mismatch(two_clocks.assign(local=dates(gapped["time"] ** 2)))
     with pytest.raises(bo.DataError, match="shuffled"):
@@ -119,8 +120,12 @@ def test_lags_and_delays_reach_across_no_gap():
 
 def test_uneven_times_come_in_the_units_of_dt():
     log = pd.DataFrame({"y": [1.0, 2, 3, 4], "run": list("abaa")}, dates(np.array([150, 0, 60, 0])))
-    read = read_log(log, ["y"], dt=1, runs="run")
-    assert (read.time.tolist(), read.rows.tolist(), read.labels) == ([0, 1, 2.5, 0], [3, 2, 0, 1], ("a", "b"))
+    read = read_log(log, ["y"], dt=1, unit_seconds=60, runs="run")
+    assert (read.time.tolist(), read.order.tolist(), read.labels) == (
+        [0, 1, 2.5, 0],
+        [2, 3, 1, 0],
+        ("a", "b"),
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from bhmopt.storage import stored
 _DIFFUSE = 3.0
 
 
-@stored("InitialStates", "kinds sources mean sd")
+@stored("InitialStates", "kinds sources mean sd start")
 @dataclass(frozen=True, eq=False)
 class InitialStates:
     """A normal distribution for each state's start."""
@@ -31,6 +32,8 @@ class InitialStates:
     #: For those two kinds, `mean` is the average over the fitted runs.
     mean: np.ndarray
     sd: np.ndarray
+    #: The time on each run's clock at which they hold, as a number or as text. None is the run's first row.
+    start: float | str | None = None
 
     @classmethod
     def unknown(cls, size: int) -> Self:
@@ -44,8 +47,8 @@ class InitialStates:
         names = [self.sources[i] for i in self.of_kind("column")]
         return [name for name in names if name in column_names(log) or name not in system.parameters]
 
-    def updated(self, system: System, initial: Mapping[str, Any] | None) -> Self:
-        """These starts, but for those that the user's `initial` describes."""
+    def updated(self, system: System, initial: Mapping[str, Any] | None, start: Any = None) -> Self:
+        """These starts, but for what the user's `initial` and `start` say."""
         kinds, sources, mean, sd = list(self.kinds), list(self.sources), self.mean.copy(), self.sd.copy()
         for name, given in by_name({} if initial is None else initial, "initial", system.states).items():
             i = list(system.states).index(name)
@@ -55,7 +58,11 @@ class InitialStates:
             else:
                 kinds[i], sources[i] = "given", ""
                 mean[i], sd[i] = _moments(name, given)
-        return replace(self, kinds=tuple(kinds), sources=tuple(sources), mean=mean, sd=sd)
+        if start is None:
+            start = self.start
+        else:
+            start = real_number(start, "start") if isinstance(start, Real) else str(start)
+        return replace(self, kinds=tuple(kinds), sources=tuple(sources), mean=mean, sd=sd, start=start)
 
     def of_runs(
         self, system: System, timeline: Timeline, spread: np.ndarray, *, any_row: bool = False

@@ -8,24 +8,24 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.logs import Log, read_log
+from bhmopt.dynamics.clocks import JITTER
+from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, LimitError
 from bhmopt.solver.dynamics.kalman import FilterRows
 
-#: Times within this share of a step are the same time, as far as a logger's jitter goes.
-_JITTER = 0.25
-#: Over a gap this many times the usual interval, nobody knows when the inputs moved.
+#: A gap this many times the usual interval may be an outage, in which the inputs moved unseen.
 _OUTAGE = 5
-#: The states are unknown after an outage, so simulating more of it than this many steps tells nothing.
-_OUTAGE_STEPS = 200
 MOST_POINTS = 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """Every row of the log is a point. Long intervals, and inputs that arrive late, add points between."""
+    """Every row of the log is a point, and replicates are no time apart.
+
+    A start before the first row, long intervals, and inputs that arrive late add points.
+    """
 
     log: Log
     rows: FilterRows
@@ -59,12 +59,30 @@ class Timeline:
 
 
 def read_timeline(
-    system: System, log: Any, *, time: Any, runs: Any, learned: Sequence[str], extra: Sequence[str] = ()
+    system: System,
+    log: Any,
+    *,
+    time: Any,
+    runs: Any,
+    learned: Sequence[str],
+    extra: Sequence[str] = (),
+    start: float | str | None = None,
 ) -> Timeline:
     """Read the inputs, the recorded parameters, whichever measurements `log` has, and its `extra` columns."""
     given = [*system.inputs, *(name for name in system.logged_parameters(log) if name not in learned)]
     measured = [name for name in system.measurements if name in column_names(log)]
-    read = read_log(log, list(dict.fromkeys([*given, *measured, *extra])), dt=system.dt, time=time, runs=runs)
+    read = read_log(
+        log,
+        list(dict.fromkeys([*given, *measured, *extra])),
+        dt=system.dt,
+        unit_seconds=system.unit_seconds,
+        time=time,
+        runs=runs,
+        start=start,
+        readings=[name for name in measured if name not in given],
+    )
+    refuse_misspelt(system, log, read, [time, runs, *learned])
+    refuse_impossible_inputs(system, read)
     held = read.table[given].groupby(read.run).ffill().groupby(read.run).bfill()
     for row, column in np.argwhere(held.isna().to_numpy())[:1]:
         raise DataError(
@@ -87,51 +105,54 @@ def read_timeline(
 
 def _whole_steps(log: Log, dt: float) -> np.ndarray:
     """The times of a discrete model's rows, which must be whole steps apart."""
-    intervals, within = np.diff(log.time) / dt, np.diff(log.run) == 0
+    first = np.diff(log.run, prepend=-1) != 0
+    intervals = np.where(first, log.time, np.diff(log.time, prepend=0)) / dt
     steps = np.rint(intervals)
-    for row in np.flatnonzero(within & ((steps < 1) | (np.abs(intervals - steps) > _JITTER)))[:1]:
+    too_close = (steps == 0) & (intervals > 0) & ~first
+    for row in np.flatnonzero(too_close | (np.abs(intervals - steps) > JITTER))[:1]:
         raise DataError(
-            f"Row {log.table.index[row + 1]} of log is {intervals[row]:.3g} steps of dt = {dt:g} after the "
-            "row before, but a discrete model takes whole steps. Resample the log, or write the model's "
-            "rates and give continuous=True."
+            f"Row {log.table.index[row]} of log is {intervals[row]:.3g} steps of dt = {dt:g} after "
+            f"{'start' if first[row] else 'the row before'}, but a discrete model takes whole steps. Check "
+            "that the times are in the unit of dt. Resample the log, or write the model's rates and give "
+            "continuous=True."
         )
-    return dt * np.append(0, np.cumsum(steps * within))
+    return dt * pd.Series(steps).groupby(log.run).cumsum().to_numpy()
 
 
 def _run_points(
     system: System, times: np.ndarray, known: np.ndarray, readings: np.ndarray
 ) -> tuple[FilterRows, np.ndarray]:
-    """One run's points, and the point of each of its rows."""
+    """One run's points, and the point of each of its rows. The `times` count from its start."""
     dt, inputs, intervals = system.dt, list(system.inputs), np.diff(times)
-    usual = float(np.median(intervals)) if len(intervals) else dt
+    usual = float(np.median(intervals[intervals > 0])) if intervals.any() else dt
     moved = np.diff(known[:, : len(inputs)], axis=0) != 0
-    outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
-    times = np.cumsum(np.append(0, np.where(outage, np.minimum(intervals, _OUTAGE_STEPS * dt), intervals)))
 
-    grid, slack = times, _JITTER * min(usual, dt)
+    grid, slack = np.union1d(0, times), JITTER * min(usual, dt)
     for name, delay in system.delays.items():
         arrivals = times[1:][moved[:, inputs.index(name)]] + delay * dt
         nearby = np.searchsorted(grid, arrivals + slack) - np.searchsorted(grid, arrivals - slack)
         grid = np.union1d(grid, arrivals[(nearby == 0) & (arrivals < times[-1])])
-    parts = np.maximum(np.ceil(np.diff(grid) / dt - _JITTER), 1)
+    parts = np.maximum(np.ceil(np.diff(grid) / dt - JITTER), 1)
     if parts.sum() > MOST_POINTS:
         raise LimitError(
             f"A run of log spans {parts.sum():,.0f} steps of dt = {dt:g}, and the limit is {MOST_POINTS:,}. "
             "Check that its times are in the units of dt."
         )
     grid = np.interp(np.arange(parts.sum() + 1), np.append(0, parts.cumsum()), grid)
-    points = np.searchsorted(grid, times)
+    grid = np.sort(np.append(grid, times[1:][intervals == 0]))
+    points = np.searchsorted(grid, times) + np.arange(len(times)) - np.searchsorted(times, times)
 
-    acting = known[np.searchsorted(times, grid, side="right") - 1]
+    # Before its first row, an input is taken to have had its first value.
+    acting = known[np.maximum(np.searchsorted(times, grid, side="right") - 1, 0)]
     for name, delay in system.delays.items():
-        # Before the run, the input is taken to have had its first value.
         rows = np.maximum(np.searchsorted(times, grid - delay * dt + slack) - 1, 0)
         acting[:, inputs.index(name)] = known[rows, inputs.index(name)]
     values, lost = np.full((len(grid), readings.shape[1]), np.nan), np.zeros(len(grid))
     values[points] = readings
+    outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
     lost[points[1:][outage] - 1] = 1
     lengths = np.append(np.diff(grid), 0.0)
     # A reading is taken before its row's inputs act.
     sensed = acting.copy()
-    sensed[1:, : len(inputs)] = acting[:-1, : len(inputs)]
+    sensed[:, : len(inputs)] = acting[np.maximum(np.searchsorted(grid, grid) - 1, 0), : len(inputs)]
     return FilterRows(lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values)), points

@@ -43,7 +43,9 @@ def ordered_rows(X: Any, Y: Any, runs: Any, time: Any) -> OrderedRows:
     order = np.lexsort([*rows.y.to_numpy().T[::-1], *rows.x.to_numpy().T[::-1]])
     # Golden-ratio steps spread each stretch of the result evenly over the sorted rows, even on a grid.
     order = order[np.argsort(np.arange(len(order)) * golden % 1)]
-    keys = [run] if stamps is None else [read_stamps(stamps.iloc[rows.positions], "X")[0], run]
+    keys = (
+        [run] if stamps is None else [read_stamps(stamps.iloc[rows.positions], "X", only_order=True)[0], run]
+    )
     order = order[np.lexsort([key[order] for key in keys])]
     x, y = rows.x.iloc[order], rows.y.iloc[order]
     return OrderedRows(
