@@ -3,6 +3,7 @@
 Learns the linear model's mismatch, runs the paper's three controllers and bhmopt's default, and saves the
 paper's Figures 2–4 under results/.
 
+    pip install ".[torch]"
     python models/plasma_jet.py
 """
 

@@ -3,6 +3,7 @@
 Each study sets the tree against two cheap rivals: the same controller on an affine refit, and one scenario
 with tightened limits.
 
+    pip install ".[torch]"
     python models/plasma_jet_risk.py [--runs 100] [--workers 1] [default filter quick starts jitter step]
 """
 

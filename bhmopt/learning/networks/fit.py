@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from bhmopt.checks import whole_number
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import FitError, LimitError, ModelError
 from bhmopt.learning.networks.assembly import assemble
 from bhmopt.learning.networks.data import TrainingData
 from bhmopt.learning.networks.ordering import ordered_rows
@@ -56,7 +57,14 @@ def fit_bnn(
 
     `epochs` and `batch_size` are chosen from the number of rows unless given. `positive` outputs are learned
     as logarithms, and `units` gives columns their Pyomo units, as in `bo.calibrate`.
+
+    Training needs PyTorch, from `pip install ".[torch]"`. Using, saving and loading the network do not.
     """
+    if find_spec("torch") is None:
+        raise FitError(
+            "fit_bnn trains with PyTorch, which is not installed. In your clone of bhmopt, run "
+            'pip install ".[torch]". fit_affine and fit_gp work without it.'
+        )
     if method not in ("ensemble", "variational"):
         raise ModelError(f"method must be 'ensemble' or 'variational', not {method!r}.")
     ensemble = method == "ensemble"
