@@ -13,11 +13,13 @@ from bhmopt.errors import DataError
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.tables import is_code
 
-#: Among this many even times, one stray reading is 8 times their scatter off. So it cannot pass the limit.
-_EARLY_TIMES, _NOISES = 6, 10.0
+#: A contradiction is over this many times the noise, and over this share of the sensor's range, by which
+#: rough physics may miss. One stray reading is only 8 times the scatter that it causes among `_EARLY_TIMES`.
+_LIMITS = (10.0, 0.25)
+#: Less will do where the run's own clock says that it began before its first row.
+_LIMITS_IF_LATE = (5.0, 0.02)
+_EARLY_TIMES = 6
 _ONE_SD = 0.68
-#: Rough physics may miss by this share of a sensor's range; or by the second, if the clock started earlier.
-_ROUGH = (0.25, 0.02)
 
 
 def refuse_late_start(
@@ -48,7 +50,8 @@ def refuse_late_start(
             early = np.sqrt(np.mean(_scatter(readings.iloc[:_EARLY_TIMES]) ** 2))
             noise = max(early, np.quantile(np.abs(np.concatenate(scatter)), _ONE_SD))
             span = np.ptp([nearest, column.min(), column.max()])
-            if abs(readings.iloc[0] - nearest) > max(_NOISES * noise, span * _ROUGH[int(is_late[run])]):
+            noises, share = _LIMITS_IF_LATE if is_late[run] else _LIMITS
+            if abs(readings.iloc[0] - nearest) > max(noises * noise, share * span):
                 raise DataError(
                     f"The first reading of {name!r}, in row {log.table.index[firsts[run]]} of log, is "
                     f"{readings.iloc[0]:.4g}, but initial= makes it about {nearest:.4g}. If initial= holds "
