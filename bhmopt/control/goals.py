@@ -1,6 +1,6 @@
 """What the controller is asked for: costs to keep low and limits to hold."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from bhmopt.solver.dynamics.model import ModelFunction
 from bhmopt.tables import listing
 
 Function = Callable[..., Any] | None
-_PROBES = 100  # enough to meet each combination of two or three limits
+_SIDES = "lower", "upper"
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,10 @@ class Goals:
         terminal_cost: Function,
         constraints: Function,
         terminal_constraints: Function,
-        never_negative: Collection[str],
     ) -> "Goals":
-        """The states that are `never_negative` need no limit of zero."""
         if stage_cost is None and terminal_cost is None:
             raise ModelError("The controller needs a stage_cost, a terminal_cost or both.")
-        limits = list(_state_limits(system, range(1, horizon + 1), never_negative))
+        limits = list(_state_limits(system, range(1, horizon + 1)))
         path, final = (
             [] if function is None else list(_conditions(_trace(system, function, role), role))
             for function, role in (
@@ -87,10 +85,20 @@ class Goals:
     def sides(self) -> list[Side]:
         return [Side(limit, *side) for limit in self.limits for side in limit.sides.items()]
 
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return tuple(side.formula for side in self.sides)
+
     @cached_property
     def hard(self) -> list[int]:
         """The positions in `sides` of those that are never softened."""
         return [k for k, side in enumerate(self.sides) if side.limit.hard]
+
+    def sides_of(self, chosen: np.ndarray) -> np.ndarray:
+        """Whether each of `sides` is among the states' `chosen` lower and upper limits (2, states)."""
+        states = list(self.system.states)
+        keys = {(states[state], _SIDES[side]) for side, state in np.argwhere(chosen)}
+        return np.array([(side.limit.name, side.name) in keys for side in self.sides], dtype=bool)
 
     def input_limits(self, parameters: np.ndarray) -> np.ndarray:
         """The inputs' lower and upper limits (2, inputs) at one stage's `parameters`."""
@@ -132,7 +140,7 @@ class Goals:
     @cached_property
     def uses_held(self) -> bool:
         """Whether a cost or a limit may depend on parameters that the system computes at each step."""
-        formulas = [self.stage_cost, self.terminal_cost, *(side.formula for side in self.sides)]
+        formulas = [self.stage_cost, self.terminal_cost, *self.formulas]
         used = {name for formula in formulas for name in formula.arguments}
         return bool(self.system.held.results) and not used.isdisjoint(
             [*self.system.held.results, *self.system.algebraic]
@@ -148,32 +156,7 @@ class Goals:
 
     @cached_property
     def _sides(self) -> ModelFunction:
-        return _compiled(self.system, [side.formula for side in self.sides])
-
-
-def never_negative(system: System) -> set[str]:
-    """The states with a lower limit of 0 that the physics cannot cross, such as a reactant's concentration.
-
-    A margin on such a limit would only fight the estimate's own uncertainty. A tank that a pump can empty
-    is not among them.
-    """
-    size, stop, rng = len(system.states), system.input_columns.stop, np.random.default_rng(0)
-    lower, upper = system.bounds(system.states | system.inputs, system.defaults)
-    if not len(candidates := np.flatnonzero(lower[:size] == 0)):
-        return set()
-    # Each state and input is at its typical value or at either limit, where a missing limit is far away.
-    typical, far = system.typical, 10 * (np.abs(system.typical[:stop]) + 1)
-    distant = typical[:stop] + np.array([-far, far])
-    levels = np.vstack([typical[:stop], np.where(np.isfinite([lower, upper]), [lower, upper], distant)])
-    values = np.tile(typical, (len(candidates), _PROBES, 1))
-    values[..., :stop] = levels[rng.integers(3, size=(_PROBES, stop)), np.arange(stop)]
-    own = np.arange(len(candidates)), slice(None), candidates
-    values[own] = 0.0
-    with np.errstate(all="ignore"):
-        rates = system.compiled.rates(values.reshape(-1, len(typical))).reshape(
-            len(candidates), _PROBES, size
-        )[own]
-    return {system.names[k] for k in candidates[(rates >= 0).any(axis=1) & ~(rates < 0).any(axis=1)]}
+        return _compiled(self.system, list(self.formulas))
 
 
 def _compiled(system: System, formulas: list[Formula]) -> ModelFunction:
@@ -219,16 +202,16 @@ def _cost(system: System, function: Function, role: str) -> Formula:
     return formula
 
 
-def _state_limits(system: System, stages: range, never_negative: Collection[str]) -> Iterator[Limit]:
+def _state_limits(system: System, stages: range) -> Iterator[Limit]:
     def side(state: str, bound: Bound, sign: int) -> Formula:
         def excess(**values: Any) -> Any:
             return sign * (values[state] - (values[bound] if isinstance(bound, str) else bound))
 
         return Formula.trace(excess, [state, bound] if isinstance(bound, str) else [state])
 
-    for state, (lower, upper) in system.states.items():
-        bounds = {"lower": (None if state in never_negative else lower, -1), "upper": (upper, 1)}
-        if sides := {key: side(state, *bound) for key, bound in bounds.items() if bound[0] is not None}:
+    for state, pair in system.states.items():
+        bounds = zip(_SIDES, pair, (-1, 1), strict=True)
+        if sides := {key: side(state, bound, sign) for key, bound, sign in bounds if bound is not None}:
             yield Limit(state, sides, stages)
 
 

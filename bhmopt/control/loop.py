@@ -58,23 +58,30 @@ class ControlLoop:
         self._unfinished: Plan | None = None
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._layout(), self.memory, self.planner.scales if self.memory.plan else None)
+        scales = self.planner.scales if self.memory.plan else None
+        return Checkpoint(
+            self._layout(), self.memory, scales, self.system.defaults, self.planner.goals.formulas
+        )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(saved := load(path), Checkpoint):
             raise DataError(f"{os.fspath(path)!r} holds a {type(saved).__name__}, not a controller's state.")
         for name, own in self._layout().items():
-            if (other := saved.layout.get(name)) != own:
+            if (other := saved.layout.get(name, own)) != own:
                 raise DataError(
                     f"{os.fspath(path)!r} is from a controller with the {name} {other}, not {own}."
                 )
-        self.memory, self._unfinished, self._restarted = saved.memory, None, True
-        if saved.memory.plan and saved.scales:
-            self.planner.resume(saved.memory.plan, saved.scales)
+        self.memory = saved.memory_for(self.planner.goals, repr(os.fspath(path)))
+        self._unfinished = None
+        self._restarted = True
+        if self.memory.plan and saved.scales:
+            self.planner.resume(self.memory.plan, saved.scales)
 
     def step(self, measured: Any, parameters: Any, applied: Any, began: float) -> Step:
         memory, system, tracker = self.memory, self.system, self.tracker
         schedule = memory.schedule(system, parameters, self.planner.treatment.uncertain)
+        if parameters is not None:
+            memory = changed(memory, given=tuple({*memory.given, *by_name(parameters, "parameters")}))
         sent = None if applied is None else vector(applied, list(system.inputs), "applied")
         readings, count, fault = self._read(measured)
         gaps = [] if parameters is None else not_finite(schedule, list(system.parameters))
@@ -247,7 +254,9 @@ class ControlLoop:
             samples[-1, self._inputs] = inputs
         ahead = np.concatenate([schedule[1:], schedule[-1:]]) if len(now) else schedule
         age, self._restarted = 1 if plan else memory.age + 1, False
-        self.memory = Memory(belief, ahead, samples, record, True, plan or memory.plan, age, memory.predictor)
+        self.memory = Memory(
+            belief, ahead, samples, record, True, plan or memory.plan, age, memory.predictor, memory.given
+        )
         if not tracker.estimator.exact:
             details |= {
                 "coverage": belief.coverage,
@@ -291,4 +300,12 @@ class ControlLoop:
             "treatment": type(planner.treatment).__name__.lower(),
             "estimator": (type(estimator).__name__, estimator.size, estimator.has_bias, estimator.exact),
         }
+        # The belief holds what each step adds to its covariance, so a file would bring back the old noise.
+        process = () if estimator.process is None else np.diagonal(estimator.process)
+        facts["process noise"] = [float(f"{math.sqrt(variance):.6g}") for variance in process]
+        if self.tracker.trained is not None and self.tracker.tuning.update_every:
+            # So would it bring back an old predictor, updated, in place of a new one.
+            centre = np.mean(list(self.tracker.trained.signature.data_bounds.values()), axis=1)
+            mean = self.tracker.trained.moments(centre[None]).mean[0]
+            facts["predictor, whose mean amid its data is"] = [float(f"{value:.4g}") for value in mean]
         return {name: str(fact) for name, fact in facts.items()}

@@ -8,9 +8,11 @@ import numpy as np
 
 from bhmopt.checks import by_name
 from bhmopt.control.estimation.belief import Belief
+from bhmopt.control.goals import Goals
 from bhmopt.control.planning.survey import Survey
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
+from bhmopt.expressions import Formula
 from bhmopt.predictors.base import Predictor
 from bhmopt.storage import Saveable, stored
 from bhmopt.tables import listing
@@ -27,7 +29,7 @@ class Plan:
     cost: float
 
 
-@stored("ControllerMemory", "belief parameters samples record commanded plan age predictor")
+@stored("ControllerMemory", "belief parameters samples record commanded plan age predictor given")
 @dataclass(frozen=True, eq=False)
 class Memory:
     """A step ends by replacing this, so one that raises leaves it as it was."""
@@ -45,6 +47,8 @@ class Memory:
     age: int = 0
     #: The predictor, once it has been updated.
     predictor: Predictor | None = None
+    #: The parameters that `step` has been given.
+    given: tuple[str, ...] = ()
 
     def schedule(
         self, system: System, changes: Mapping[str, Any] | None, uncertain: Collection[str]
@@ -81,7 +85,7 @@ class Memory:
         return replace(self, record=record, samples=samples)
 
 
-@stored("ControllerState", "layout memory scales")
+@stored("ControllerState", "layout memory scales defaults limits")
 @dataclass(frozen=True, eq=False)
 class Checkpoint(Saveable):
     """A running controller in a file. Its `layout` describes the controllers that can take it up."""
@@ -89,3 +93,31 @@ class Checkpoint(Saveable):
     layout: dict[str, str]
     memory: Memory
     scales: Survey | None
+    #: The parameters' defaults, and the limits that the plan was made for. Files of 0.2 have neither.
+    defaults: np.ndarray | None = None
+    limits: tuple[Formula, ...] | None = None
+
+    def memory_for(self, goals: Goals, source: str) -> Memory:
+        """What the run has learned and been told, under what `goals` declares."""
+        memory, system = self.memory, goals.system
+        names = np.array(list(system.parameters), dtype=str)
+        differs = (memory.parameters != system.defaults).any(axis=0)
+        if self.defaults is None:
+            # Any value may be an old default, which must not stand in for a new limit.
+            given = differs
+            doubtful = np.isin(names, [name for limit in goals.formulas for name in limit.arguments])
+            doubtful |= np.isin(names, [bound for pair in system.inputs.values() for bound in pair])
+        else:
+            given = np.isin(names, memory.given)
+            doubtful = given & (self.defaults != system.defaults)
+        if clash := names[doubtful & differs].tolist():
+            raise DataError(
+                f"{source} holds a value of {listing(clash)} that would override this controller's. Make "
+                "the two agree, or start afresh with reset(history=)."
+            )
+        parameters = np.where(given, memory.parameters, system.defaults)
+        same_goals = np.array_equal(parameters, memory.parameters) and self.limits in (None, goals.formulas)
+        usable = same_goals and self.scales is not None and len(self.scales.limits) == len(goals.limits)
+        # The rest of the plan is the fallback, so one that was made for other limits has to go.
+        plan = memory.plan if usable else None
+        return replace(memory, parameters=parameters, plan=plan, given=tuple(names[given].tolist()))

@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 
 from bhmopt.checks import real_number, whole_number
 from bhmopt.control.actuators import checked_fallback
-from bhmopt.control.goals import Function, Goals, never_negative
+from bhmopt.control.goals import Function, Goals
 from bhmopt.control.loop import ControlLoop
 from bhmopt.control.options import TREATMENT_OPTIONS, choose_treatment, move_penalties, with_scenario_means
 from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
@@ -104,7 +103,6 @@ class ScenarioTreeMPC(Report):
             raise ModelError(f"system must be a bo.System or a bo.HybridSystem, not {type(system).__name__}.")
         if not plain.inputs:
             raise ModelError("The system has no input, so there is nothing to control. Give it inputs=.")
-        physics = system.physics if isinstance(system, HybridSystem) else plain
         self.system = system = with_scenario_means(plain.with_parameters(parameters), mismatch)
         horizon = whole_number(horizon, "horizon", least=1)
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
@@ -124,14 +122,7 @@ class ScenarioTreeMPC(Report):
             raise ModelError("time_limit must be positive.")
         chosen, self.risk = choose_treatment(system, learned, mismatch, treatment, options)
         self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
-        # Whatever a table, a predictor or stated noise adds to a state can take it anywhere.
-        pushed: Any = chosen.points.any(axis=0) | (
-            chosen.tracker.matrix.any(axis=1) & isinstance(mismatch, Predictor)
-        )
-        natural = never_negative(physics) if chosen.adaptive else set()
-        natural -= {*compress(system.states, pushed), *dict(process_noise or {})}
-        costs = stage_cost, terminal_cost
-        goals = Goals.trace(system, horizon, *costs, constraints, terminal_constraints, natural)
+        goals = Goals.trace(system, horizon, stage_cost, terminal_cost, constraints, terminal_constraints)
         safe = None if fallback is None else checked_fallback(system, fallback)
         self._planner = Planner(goals, self.tree, chosen, solver, move_penalties(system, move_penalty))
         self._loop = ControlLoop(
@@ -205,7 +196,10 @@ class ScenarioTreeMPC(Report):
         self._loop.checkpoint().save(path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Carry on from where `save` left a controller that was made in the same way."""
+        """Carry on from where `save` left a controller that was made in the same way.
+
+        Limits, costs and the defaults of parameters are this controller's own.
+        """
         self._loop.restore(path)
 
     def _report(self) -> list[str | pd.DataFrame]:

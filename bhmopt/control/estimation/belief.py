@@ -47,7 +47,7 @@ class Unchanged:
 @stored(
     "Belief",
     "states estimated mean error_covariance noise caution given started record jumps monitor rejected "
-    "window unchanged",
+    "window unchanged crossed",
 )
 @dataclass(frozen=True, eq=False)
 class Belief:
@@ -72,6 +72,8 @@ class Belief:
     rejected: tuple[str, ...] = ()
     window: tuple[WindowSample, ...] = ()
     unchanged: Unchanged | None = None
+    #: The states that a sensor has shown beyond a limit, whatever the physics says of that limit.
+    crossed: tuple[str, ...] = ()
 
     @property
     def covariance(self) -> np.ndarray:

@@ -19,7 +19,7 @@ WINDOW = 10
 # Gauss–Newton ends when no state moves by this share of its standard deviation.
 _TOLERANCE, _MOST_PASSES = 1e-2, 12
 # An operating limit that the readings put the plant this many standard deviations beyond is really broken,
-# and the controller must know. A limit of zero is physical, and always holds.
+# and the controller must know. A limit that the physics keeps always holds.
 _BROKEN = 3.0
 _EXACT_SENSOR = (
     1e-4  # of its prediction's standard deviation, so that bounds cannot make the window infeasible
@@ -96,7 +96,10 @@ class MovingHorizonEstimator(Estimator):
         sample = WindowSample(source.mean, source.error_covariance, prior.record, values, used, after.mean)
         window = (*(() if jumped else after.window[1 - WINDOW :]), sample)
         limits = np.stack([self._limits(each.values) for each in window], axis=1)
-        noise, physical = self.step_noise(after), np.where(limits == 0, 0.0, _NO_LIMITS)
+        natural = np.zeros(limits.shape, dtype=bool)
+        natural[..., : after.states] = self.natural_limits(values, after.crossed)[:, None]
+        physical = np.where(natural, limits, _NO_LIMITS)
+        noise = self.step_noise(after)
         path = self._likeliest(window, physical, noise)
         beyond = np.sign(_NO_LIMITS) * (path - limits)
         broken = (beyond > _BROKEN * np.sqrt(np.diagonal(after.error_covariance))).any(axis=1, keepdims=True)

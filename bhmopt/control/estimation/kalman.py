@@ -218,7 +218,17 @@ class Estimator(AugmentedPlant):
         after = changed(
             belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
         )
-        return self.refine(prior, after, np.where(used, readings, np.nan), values, jump is not None)
+        believed = np.where(used, readings, np.nan)
+        return self.refine(
+            prior, self._with_crossings(after, believed, values), believed, values, jump is not None
+        )
+
+    def _with_crossings(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
+        system = self.system
+        lower, upper = system.bounds(system.states, values[system.input_columns.stop :])[:, self.sensed]
+        beyond = np.maximum(lower - readings, readings - upper) > GATE * np.sqrt(self.sensor_variance)
+        crossed = [system.names[state] for state in self.sensed[beyond & (self.sensed >= 0)]]
+        return changed(belief, crossed=tuple(sorted({*belief.crossed, *crossed}))) if crossed else belief
 
     def _prior(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief that the first readings correct."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bhmopt.control.features import Features
+from bhmopt.control.natural import NaturalLimits
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
 from bhmopt.predictors.base import Predictor
@@ -80,6 +81,15 @@ class AugmentedPlant:
     def acting(self, record: np.ndarray) -> np.ndarray:
         """The last step of `record` (steps, names), with the inputs that act after their dead time."""
         return record[(len(record) - 1 - self._delays).clip(0), np.arange(record.shape[1])]
+
+    @cached_property
+    def _natural(self) -> NaturalLimits:
+        return NaturalLimits(self.system)
+
+    def natural_limits(self, values: np.ndarray, crossed: Sequence[str] = ()) -> np.ndarray:
+        """Which limits (2, states) the physics keeps at `values` (names,), but for states that `crossed`."""
+        parameters = self.values_at(self.resting, values)[self.system.input_columns.stop :]
+        return self._natural.at(parameters) & [name not in crossed for name in self.system.states]
 
     def values_at(self, mean: np.ndarray, values: np.ndarray) -> np.ndarray:
         """`values` (names,) with the states and estimated parameters of `mean`."""

@@ -62,7 +62,7 @@ def first_states(
     def rested(kept: np.ndarray) -> np.ndarray:
         known = np.where(kept, mean[:size], np.nan)
         known[sensed[read]] = readings[read]
-        return at_rest(system, np.append(np.where(told, given, known), values[size:]), readings)
+        return at_rest(plant, np.append(np.where(told, given, known), values[size:]), readings)
 
     values = rested(stated)
     values[:size] = np.where(learned, mean[:size], values[:size])
@@ -131,11 +131,12 @@ def _trial_runs(system: System, start: np.ndarray) -> np.ndarray:
     return np.vstack(visited)
 
 
-def at_rest(system: System, values: np.ndarray, readings: np.ndarray) -> np.ndarray:
+def at_rest(plant: AugmentedPlant, values: np.ndarray, readings: np.ndarray) -> np.ndarray:
     """`values` with the states that are NaN set as near to a steady state as the `readings` allow.
 
     The inputs that held the plant there are unknown too.
     """
+    system = plant.system
     size, stop = len(system.states), system.input_columns.stop
     unknown, start = np.isnan(values[:size]), np.where(np.isfinite(values), values, system.typical)
     if not unknown.any():
@@ -145,10 +146,10 @@ def at_rest(system: System, values: np.ndarray, readings: np.ndarray) -> np.ndar
     free, read = np.append(np.flatnonzero(unknown), np.arange(size, stop)), np.isfinite(readings)
     lower, upper = system.bounds(system.states | system.inputs, start[stop:])
     sizes = _first_positive(upper - lower, np.abs(start[:stop]))
-    # A state may be outside an operating limit, though not far; zero is a physical limit.
-    lower[:size], upper[:size] = (
-        b[:size] + (b[:size] != 0) * s * sizes[:size] for b, s in ((lower, -1), (upper, 1))
-    )
+    # A state may be outside an operating limit, though not far.
+    beyond = ~plant.natural_limits(start) * sizes[:size]
+    lower[:size] -= beyond[0]
+    upper[:size] += beyond[1]
     weights = _READING_WEIGHT / _first_positive(
         np.abs(system.measure(start[None])[1][0, read, :stop]) @ sizes
     )

@@ -121,7 +121,7 @@ class TreeBlock:
 
     def limit_gradients(self, values: np.ndarray) -> np.ndarray:
         """The slopes (rows, names) of each row of `model.limit` in the plan `values`."""
-        return self.goals.gradients(values)[self.row_nodes, self._row_sides]
+        return self.goals.gradients(values)[self.row_nodes, self.row_sides]
 
     @cached_property
     def row_ancestors(self) -> np.ndarray:
@@ -249,7 +249,7 @@ class TreeBlock:
         #: The node and the limit of each slack.
         self.places = [(n, limit.name) for limit in limits if not limit.hard for n in nodes[limit.name]]
         rows = [(node, k) for k, side in enumerate(sides) for node in nodes[side.limit.name]]
-        self.row_nodes, self._row_sides = np.array(rows, dtype=int).reshape(-1, 2).T
+        self.row_nodes, self.row_sides = np.array(rows, dtype=int).reshape(-1, 2).T
         keys = [(node, sides[k].limit.name, sides[k].name) for node, k in rows]
         self.limit_scales = self.parameter("limit_scale", list(nodes), value=1.0)
         self.slacks = self.variable("slack", self.places)
@@ -260,7 +260,7 @@ class TreeBlock:
         excesses = (
             excess / m.limit_scale[side.limit.name]
             for k, side in enumerate(sides)
-            for excess in self._evaluate(side.formula, values[self._row_sides == k])
+            for excess in self._evaluate(side.formula, values[self.row_sides == k])
         )
         inequalities = {
             key: (excess - m.slack[key[:2]] / PERCENT if key[:2] in m.slack else excess) <= 0

@@ -70,6 +70,7 @@ def _outcomes(
         values[..., : len(state)] = roll_out(system, past, state, moves, parameters, treatment.expected)
         room = treatment.spread(np.vstack([past, values[0, 0]])) / 2
         excess = goals.excesses(values) + np.abs(goals.gradients(values)[..., : len(state)]) @ room
+        excess = np.where(treatment.waived, 0.0, excess)
         scales = dict(zip((limit.name for limit in goals.limits), planner.scales.limits, strict=True))
         total = np.zeros(len(values))
         for k, (limit, *_) in enumerate(goals.sides):

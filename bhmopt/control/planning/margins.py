@@ -12,6 +12,7 @@ from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.growth import Growth, PredictorErrors, responses
 
 _TOLERANCE = 0.03  # of a margin: 0.1σ in 3σ, as for the predictor's mean
+_OUT_OF_REACH = 1e3  # times a state's scale
 
 
 class BranchPaths(NamedTuple):
@@ -47,6 +48,11 @@ class Margins(NamedTuple):
     needed: np.ndarray
     #: (rows, ages): how much of a deviation of each age the plan's inputs have room to undo.
     undone: np.ndarray
+
+    def without(self, rows: np.ndarray, scales: np.ndarray) -> "Margins":
+        """With the limits of these `rows` moved out of any plan's way."""
+        inward = -_OUT_OF_REACH * scales * np.sign(self.gradients)
+        return self._replace(shifts=np.where(rows[:, None], inward, self.shifts))
 
     def met_by(self, used: "Margins") -> bool:
         shortfall = (self.gradients * (self.shifts - used.shifts)).sum(axis=1)

@@ -45,6 +45,8 @@ class Fixed:
             self.probabilities = scenarios.probabilities
         #: The states that a mismatch may move.
         self.moved: Any = self.points.any(axis=0) | tracker.biased_states
+        #: The sides of the goals that this step leaves to the physics.
+        self.waived: Any = False
 
     def build(self, block: TreeBlock) -> None:
         self.block, moved = block, np.array(list(block.system.states), dtype=object)[self.moved]
@@ -136,6 +138,7 @@ class Tightened(Fixed):
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
         growth = self.tracker.growth(np.vstack([past, guess[0]]), self.block.tree.horizon)
         self._direction: Any = None
+        self.waived = self.block.goals.sides_of(self._natural_limits(guess))
         line = self._line(guess, past, scales, growth, np.inf)
         self._guessed = False
         # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
@@ -161,6 +164,20 @@ class Tightened(Fixed):
             if (first_step or self._may_retreat) and optimizer.violations(self.labels):
                 break
         return first_step
+
+    def _natural_limits(self, plan: np.ndarray) -> np.ndarray:
+        """The limits (2, states) that the physics keeps at every stage and in every scenario."""
+        estimator, block = self.tracker.estimator, self.block
+        stages = plan[block.tree.paths()[0]]
+        stages = stages[np.unique(stages[:, block.system.input_columns.stop :], axis=0, return_index=True)[1]]
+        rows = stages.repeat(len(self.table), axis=0)
+        rows[:, block.uncertain[: self.table.shape[1]]] = np.tile(self.table, (len(stages), 1))
+        natural = np.all([estimator.natural_limits(row, self.tracker.belief.crossed) for row in rows], axis=0)
+        # Whatever a table, a predictor or stated noise adds to a state can take it anywhere.
+        pushed = self.points.any(axis=0) | (estimator.matrix.any(axis=1) & (estimator.predictor is not None))
+        if estimator.process is not None:
+            pushed |= estimator.process.any(axis=0)
+        return natural & ~pushed
 
     def _line(
         self, plan: np.ndarray, past: np.ndarray, scales: Survey, growth: Growth, most_undone: Any
@@ -212,6 +229,7 @@ class Tightened(Fixed):
         variances = growth.variances(errors) + (1e-4 * scales.states[:, None]) ** 2
         spread = Spread(growth, errors, multipliers, branches, variances[0, :, 0])
         margins = missing_margins(self.block, plan, spread, most_undone=most_undone, guessed=self._guessed)
+        margins = margins.without(self.waived[self.block.row_sides], scales.states)
         first, last = (variances[parents % len(variances), :, age] for age in (0, ages))
         std = np.sqrt(np.maximum(first, last / (ages[:, None] + 1) ** 2))
         widest = np.abs(branches.at(parents, 0)).max(axis=1) / multipliers[parents % len(multipliers)].clip(
