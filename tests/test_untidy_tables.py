@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import bhmopt as bo
+from bhmopt.tables import training_rows
 
 _rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"level": _rng.uniform(1, 3, 40), "flow": _rng.uniform(0, 1, 40)}).round(2)
@@ -162,3 +163,11 @@ def test_scores_skip_a_missing_output_beside_empty_rows_and_repeated_labels():
     expected = GP.predict(FEW).crps(FEW_MISMATCHES).mask(gap.isna())
     X, Y = (from_file(table.set_axis(labels), empty_at=(2,)) for table in (FEW, gap))
     np.testing.assert_array_equal(GP.predict(X).crps(Y), expected)
+
+
+def test_text_that_pyarrow_backs_gives_levels_and_numbers():
+    pytest.importorskip("pyarrow")
+    X = pd.DataFrame({"x": ["1,5", "\N{MINUS SIGN}2", " 3", "4"], "grade": ["fine", "coarse"] * 2})
+    rows = training_rows(X.convert_dtypes(dtype_backend="pyarrow"), pd.DataFrame({"y": range(4)}))
+    assert rows.levels == {"grade": ("coarse", "fine")}
+    assert rows.x["x"].tolist() == [1.5, -2, 3, 4]

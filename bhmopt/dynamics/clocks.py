@@ -1,4 +1,4 @@
-"""Which column of a log is its clock, if nobody named one."""
+"""Which column of a log is its clock."""
 
 import re
 from collections.abc import Sequence
@@ -7,35 +7,54 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.stamps import holds_times, read_stamps
+from bhmopt.dynamics.stamps import holds_times, is_clock, is_day, read_stamps
 from bhmopt.dynamics.units import SECONDS
 from bhmopt.errors import DataError
-from bhmopt.tables import is_blank, listing
+from bhmopt.tables import as_text, is_blank, listing, split_column
 
 #: An interval this near the period is one sample: loggers jitter by less, and a lost sample adds a whole one.
 JITTER = 0.25
 # Half of a shuffled table's labels fall from one row to the next, and few of those of joined runs do.
 LEAST_DISORDER = 0.3
 _UNITS = {"ms": "ms", "s": "s|secs?|seconds?", "min": "mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?"}
-_ANY_UNIT = "|".join(_UNITS.values())
-_TIME_NAME = rf"(?i)time(?:stamp)?(?:[ _/]*[(\[]?({_ANY_UNIT})[)\]]?)?"
+_TIME_NAME = rf"(?i)time(?:stamp)?(?:[ _/]*[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
 _TIME_WORDS = r"(?i)(?<![a-z])(t|time|elapsed|(sec|second|minute|hour|day|week|month|year)s?)(?![a-z])"
 
 
-def evident_times(frame: pd.DataFrame, read: Sequence[str], role: str) -> pd.Series | None:
-    """The index's dates; or dates that mostly differ, unlike a batch's; or numbers that are called time."""
-    index, *others = _unread(frame, read)
-    if holds_times(pd.Index(index)):
-        return index
-    dated = [column for column in others if holds_times(pd.Index(column))]
-    named = [c for c in (index, *others) if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
-    clocks = [column for column in dated if 2 * column.nunique() > column.count()] or named
+def log_stamps(
+    frame: pd.DataFrame, time: Any, read: Sequence[str], unit_seconds: float | None, role: str
+) -> pd.Series | None:
+    """The stamps that `time` names or holds, or else the evident ones. Times of day get their dates."""
+    unread = _unread(frame, read)
+    stamps = _evident_times(unread, role) if time is None else split_column(frame, time, "time", role)[1]
+    if stamps is None or not (time is None or isinstance(time, str)):
+        return stamps
+    if is_clock(stamps):
+        days = [column for column in unread if is_day(column) and column.nunique() > 1]
+        if len(days) > 1:
+            raise DataError(f"{role} has dates in {listing(c.name for c in days)}. Join one to its times.")
+        if days:
+            return (as_text(days[0]) + " " + as_text(stamps).to_numpy()).mask(is_blank(stamps))
+    elif unit_seconds and not holds_times(pd.Index(stamps)):
+        _refuse_other_unit(str(stamps.name).strip(), unit_seconds, role)
+    return stamps
+
+
+def _evident_times(unread: list[pd.Series], role: str) -> pd.Series | None:
+    """Dates that mostly differ, unlike a batch's, with the index's first; or numbers that are called time."""
+    dated = [column for column in unread if holds_times(pd.Index(column))]
+    clocks = [column for column in dated if 2 * column.nunique() > column.count()]
+    if clocks and clocks[0] is unread[0]:
+        return clocks[0]
+    if not clocks:
+        clocks = [c for c in unread if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
     if len(clocks) > 1:
         filled = ~np.any([is_blank(column) for column in clocks], axis=0)
-        shapes = [np.diff(read_stamps(column[filled], role)[0]) for column in clocks]
-        shapes = [shape / np.abs(shape).sum() for shape in shapes]
-        if not all(np.allclose(shape, shapes[0], rtol=JITTER, atol=0) for shape in shapes):
+        intervals = [np.diff(read_stamps(column[filled], role)[0]) for column in clocks]
+        if not all(np.allclose(each, intervals[0], rtol=JITTER, atol=0) for each in intervals):
             raise DataError(f"{role} has times in {listing(c.name for c in clocks)}. Name one with time=.")
+    if not clocks and dated and dated[0] is unread[0]:
+        return dated[0]
     return clocks[0] if clocks else None
 
 
@@ -44,9 +63,8 @@ def refuse_unnamed_clock(
 ) -> None:
     """Rows with no times are `dt` apart, so no unread column may look like a clock that says otherwise."""
     for column in _unread(frame, read):
-        is_row_number = column.name is None and column.dtype.kind != "f"
-        if is_row_number or str(column.name).startswith("Unnamed: "):
-            continue
+        if column.dtype.kind in "iu" and re.fullmatch(r"None|index|Unnamed: \d+", str(column.name)):
+            continue  # row numbers
         if holds_times(pd.Index(column)):
             # A date that stays the same in each run only says when that run was made.
             differs = column.groupby(run).nunique().max() > 1
@@ -75,14 +93,13 @@ def _counts_other_time(column: pd.Series, run: np.ndarray, time: np.ndarray, dt:
     return np.mean(steps > 0) > 1 - LEAST_DISORDER and is_round and not counts_rows
 
 
-def refuse_other_unit(name: Any, unit_seconds: float | None, role: str) -> None:
+def _refuse_other_unit(heading: str, unit_seconds: float, role: str) -> None:
     """Numbers are in the unit of `dt`, so their heading must not say otherwise."""
-    heading = re.search(rf"(?i)[ _/(\[]({_ANY_UNIT})[)\]]?$", str(name).strip())
-    for unit, spellings in _UNITS.items() if heading and unit_seconds else ():
-        if re.fullmatch(spellings, heading[1].lower()) and SECONDS[unit] != unit_seconds:
+    for unit, spellings in _UNITS.items():
+        if re.search(rf"(?i)[ _/(\[]({spellings})[)\]]?$", heading) and SECONDS[unit] != unit_seconds:
             raise DataError(
-                f"The times of {role} are headed {name!r}, but numbers are read in the system's time_unit. "
-                f"Multiply them by {SECONDS[unit] / unit_seconds:g}, and rename the column."
+                f"The times of {role} are headed {heading!r}, but numbers are read in the system's "
+                f"time_unit. Multiply them by {SECONDS[unit] / unit_seconds:g}, and rename the column."
             )
 
 

@@ -8,17 +8,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.clocks import (
-    JITTER,
-    LEAST_DISORDER,
-    evident_times,
-    refuse_other_unit,
-    refuse_unnamed_clock,
-)
+from bhmopt.dynamics.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
 from bhmopt.dynamics.model import DynamicModel, column_names
 from bhmopt.dynamics.stamps import elapsed, is_clock, parse_stamps, read_start
 from bhmopt.errors import DataError
-from bhmopt.tables import as_frame, is_blank, is_code, number_runs, numeric_table, split_column, split_runs
+from bhmopt.tables import as_frame, is_blank, is_code, number_runs, numeric_table, split_runs
 
 # A period that is off by this share puts the same error into every gain, which is less than a fit's own.
 _PERIOD_TOLERANCE = 0.02
@@ -101,50 +95,38 @@ def read_log(
     runs: Any = None,
     start: float | str | None = None,
     readings: Sequence[str] = (),
+    known: Sequence[str] = (),
     role: str = "log",
 ) -> Log:
     """Read the `columns` of `log`. `time` and `runs` each name a column or the index, or hold a value a row.
 
     By default the time is an index or a column that holds dates, or that is called time. With no time, rows
     are `dt` apart. Runs begin at `start`, or else at their first row. Only the columns in `readings` may have
-    several values at one time.
+    several values at one time. A column with a name that is `known` to the model is not taken for a clock.
     """
-    frame, table = as_frame(log, role), _numbers(log, columns, role)
-    named = time is not None
-    stamps = split_column(log, time if named else evident_times(frame, columns, role), "time", role)[1]
+    frame = as_frame(log, role)
+    table = _numbers(frame, columns, role)
+    stamps = log_stamps(frame, time, columns, unit_seconds, role)
     labels = split_runs(log, runs, role)[1]
     keys = [values for values in (stamps, labels) if values is not None]
-    if keys:
-        blank = table.isna().all(axis=1).to_numpy() & np.any([is_blank(key) for key in keys], axis=0)
-    else:
-        # With no input to be missing too, an empty row is one in which nothing was sampled.
-        blank = np.full(len(frame), not set(columns) <= set(readings))
-        for _, column in frame.items() if table.isna().any(axis=None) else ():
-            blank &= is_blank(column)
-        blank &= table.isna().all(axis=1).to_numpy()
-    rows = np.flatnonzero(~blank)
+    rows = np.flatnonzero(~_blank_lines(frame, table, keys, readings))
+    table = table.iloc[rows]
     run, names = (np.zeros(len(rows), int), ()) if labels is None else number_runs(labels.iloc[rows])
     if stamps is None:
-        read = _untimed(table.iloc[rows], rows, run, names, dt, role)
-        refuse_unnamed_clock(frame.iloc[rows], columns, read.run, read.time, dt, role)
+        read = _untimed(table, rows, run, names, dt, role)
+        refuse_unnamed_clock(frame.iloc[rows], [*columns, *known], read.run, read.time, dt, role)
         origin = 0.0 if start is None else read_start(start, pd.Series([0.0]), 1.0)
         read = replace(read, time=read.time - origin, clock=read.clock + origin)
         read = _without_repeated_runs(read, readings, bool(names), role) if readings else read
     else:
-        table, stamps = table.iloc[rows], stamps.iloc[rows]
+        stamps = stamps.iloc[rows]
         times, clock = _run_times(stamps, run, start, unit_seconds, role)
-        if not named or is_clock(stamps):
-            _refuse_restart(table.assign(**{" run": run, " time": times}), is_clock(stamps), role)
+        if (dateless := is_clock(stamps)) or time is None:
+            _refuse_restart(table, run, times, dateless, role)
         order = np.lexsort([times, run])
+        names = names or ("0",)
         read = Log(
-            table.iloc[order],
-            table.index,
-            np.argsort(order),
-            run[order],
-            names or ("0",),
-            times[order],
-            clock,
-            dt,
+            table.iloc[order], table.index, order.argsort(), run[order], names, times[order], clock, dt
         )
         read = _one_setting_a_time(read, readings, stamps.iloc[order], role)
     for row in np.flatnonzero(read.time < 0)[:1]:
@@ -198,12 +180,25 @@ def refuse_impossible_inputs(model: DynamicModel, read: Log) -> None:
             )
 
 
-def _numbers(log: Any, columns: Sequence[str], role: str) -> pd.DataFrame:
+def _numbers(frame: pd.DataFrame, columns: Sequence[str], role: str) -> pd.DataFrame:
     if columns:
-        return numeric_table(log, role, columns=columns, allow_missing=True, keep_empty_rows=True)
-    if not len(index := as_frame(log, role).index):
+        return numeric_table(frame, role, columns=columns, allow_missing=True, keep_empty_rows=True)
+    if not len(frame):
         raise DataError(f"{role} has no rows.")
-    return pd.DataFrame(index=index)
+    return pd.DataFrame(index=frame.index)
+
+
+def _blank_lines(
+    frame: pd.DataFrame, table: pd.DataFrame, keys: list[pd.Series], readings: Sequence[str]
+) -> np.ndarray:
+    """Rows with no value, and with no time or run either. With neither given, the wholly empty rows."""
+    empty = table.isna().all(axis=1).to_numpy()
+    if keys and empty.any():
+        return empty & np.any([is_blank(key) for key in keys], axis=0)
+    # With no input to be missing too, an empty row is one in which nothing was sampled.
+    if not empty.any() or table.columns.isin(readings).all():
+        return np.zeros(len(table), dtype=bool)
+    return np.all([is_blank(column) for _, column in frame.items()], axis=0)
 
 
 def _run_times(
@@ -212,12 +207,12 @@ def _run_times(
     """Each row's time since its run's start, and each run's clock then, in the unit of `dt`."""
     times = parse_stamps(stamps, role, run).reset_index(drop=True)
     if times.dtype.kind not in "mM":
-        refuse_other_unit(stamps.name, unit_seconds, role)
         unit_seconds = 1.0
     elif unit_seconds is None:
         raise DataError(
             f"{role} is stamped with dates or durations, such as {stamps.iloc[-1]}, and the system does not "
-            "say what unit dt is in. Give it time_unit=, as in bo.System(..., time_unit='min')."
+            "say what unit dt is in. Give it time_unit=, as in bo.System(..., time_unit='min'), or "
+            "give time= a column of numbers in the unit of dt."
         )
     origins = times.groupby(run).transform("min")
     if start is not None:
@@ -227,13 +222,17 @@ def _run_times(
     return elapsed(times, origins) / unit_seconds, clock / unit_seconds
 
 
-def _refuse_restart(rows: pd.DataFrame, dateless: bool, role: str) -> None:
+def _refuse_restart(
+    table: pd.DataFrame, run: np.ndarray, times: np.ndarray, dateless: bool, role: str
+) -> None:
     """A clock that mostly rises but starts again may mark new runs, new days or replicates."""
-    repeats = rows.duplicated([" run", " time"]).any()
+    rows = pd.DataFrame(np.column_stack([run, times, table]), table.index)
+    if not (dateless or rows.duplicated([0, 1]).any()):
+        return
     rows = rows.drop_duplicates()
-    steps = rows.groupby(" run")[" time"].diff()
+    steps = rows.groupby(0)[1].diff()
     falls = (steps < 0).to_numpy()
-    if (repeats or dateless) and 0 < falls.sum() < LEAST_DISORDER * steps.count():
+    if 0 < falls.sum() < LEAST_DISORDER * steps.count():
         raise DataError(
             f"The time of {role} starts again in row {rows.index[falls.argmax()]}. If a new run begins "
             f"there, name the runs with runs=. {'If a new day does, add the dates. ' * dateless}If the rows "

@@ -9,13 +9,15 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from bhmopt.errors import DataError
-from bhmopt.tables import as_text, numeric_table
+from bhmopt.tables import as_text, is_blank, numeric_table
 
 DAY = 86_400.0
 _NUMBER = r"[-+\N{MINUS SIGN}]?\d*[.,]?\d*([eE][-+]?\d+)?"
 _CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?"
-_MONTH = r"[-/.]([0-3]?\d|(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))[-/.]"
-_DATE = rf"(\d{{4}}{_MONTH}[0-3]?\d|[0-3]?\d{_MONTH}(19|20)?\d\d)([ T,].*)?"
+_MONTH_NAME = r"(?i:(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
+_MONTH = rf"([-/.][0-3]?\d[-/.]|[-/. ]{_MONTH_NAME}[-/. ])"
+_DAY = rf"(\d{{4}}{_MONTH}[0-3]?\d|([0-3]?\d{_MONTH}|{_MONTH_NAME} [0-3]?\d,? )(19|20)?\d\d)"
+_DATE = rf"{_DAY}([ T,].*)?"
 _DURATION = r"-?\d+ days? .*"
 
 
@@ -31,10 +33,16 @@ def is_clock(stamps: pd.Series) -> bool:
     return stamps.dtype.kind not in "iufmM" and _mostly(stamps, _CLOCK)
 
 
+def is_day(stamps: pd.Series) -> bool:
+    """Whether the stamps are dates with no time of day."""
+    return not pd.api.types.is_numeric_dtype(stamps) and _mostly(stamps, _DAY)
+
+
 def _mostly(values: pd.Index | pd.Series, pattern: str) -> bool:
     """Most, and not all, so that one mistyped stamp is reported and does not hide the others."""
-    text = as_text(pd.Series(values).dropna())
-    return len(text) > 0 and text.str.fullmatch(pattern).mean() > 0.5
+    filled = pd.Series(values).dropna()
+    text = as_text(filled.iloc[:: 1 + len(filled) // 1000])
+    return bool(text.str.fullmatch(pattern).mean() > 0.5)
 
 
 def parse_stamps(
@@ -49,14 +57,14 @@ def parse_stamps(
         stamps = stamps.dt.to_timestamp()
     _refuse_unread(stamps, stamps.isna(), role)
     if stamps.dtype.kind in "mM":
-        return (pd.to_datetime if stamps.dtype.kind == "M" else pd.to_timedelta)(stamps.astype(object))
+        return stamps.astype(object).infer_objects() if isinstance(stamps.dtype, pd.ArrowDtype) else stamps
     if stamps.dtype.kind in "iu":
         return stamps.astype(np.int64)
+    if stamps.dtype.kind == "f" or _mostly(stamps, _NUMBER):
+        _refuse_unread(stamps, pd.Series(is_blank(stamps)), role)
+        return numeric_table(stamps.to_frame("time"), role)["time"]
     text = as_text(stamps)
     _refuse_unread(stamps, text == "", role)
-    if stamps.dtype.kind == "f" or _mostly(text, _NUMBER):
-        numbers = stamps if stamps.dtype.kind == "f" else text
-        return numeric_table(numbers.to_frame("time"), role)["time"]
     run = np.zeros(len(text), int) if run is None else run
     if _mostly(text, f"{_CLOCK}|{_DURATION}"):
         return _durations(text, role, run, only_order)
@@ -113,7 +121,7 @@ def _durations(text: pd.Series, role: str, run: np.ndarray, only_order: bool) ->
 
 def _past_midnight(clock: pd.Series, role: str) -> np.ndarray:
     """One run's times of day, in the order of its rows, as seconds since the start of its first day."""
-    if clock.is_monotonic_increasing:
+    if clock.is_monotonic_increasing or (len(clock) > 2 and clock.is_monotonic_decreasing):
         return clock.to_numpy()
     seconds = np.unwrap(clock, period=DAY)
     steps = np.diff(pd.unique(seconds))
@@ -127,31 +135,21 @@ def _past_midnight(clock: pd.Series, role: str) -> np.ndarray:
 
 def _dates(text: pd.Series, role: str, run: np.ndarray, only_order: bool) -> pd.Series:
     # Stamps with an offset from UTC may have two, for summer and winter.
-    utc = bool(text.str.fullmatch(r".*:\d\d([.,]\d+)? ?(Z|UTC|GMT|[-+]\d\d:?(\d\d)?)").any())
+    utc = _mostly(text, r".*:\d\d([.,]\d+)? ?(Z|UTC|GMT|[-+]\d\d:?(\d\d)?)")
     with suppress(ValueError):
         return pd.to_datetime(text, format="ISO8601", utc=utc)
-    readings = []
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # pandas' advice on dayfirst
-        for dayfirst in (False, True):
-            form = guess_datetime_format(text.iloc[0], dayfirst)
-            dates = pd.to_datetime(text, format=form, utc=utc, errors="coerce") if form else None
-            if dates is not None and dates.notna().all():
-                readings.append(dates)
-        # One format for all rows is a hundred times quicker, where there is one.
-        for dayfirst in () if readings else (False, True):
-            readings.append(pd.to_datetime(text, format="mixed", dayfirst=dayfirst, utc=utc, errors="coerce"))
-            _refuse_unread(text, readings[-1].isna(), role)
-    month_first, day_first = readings[0], readings[-1]
-    first, second = (dates.groupby(run) for dates in (month_first, day_first))
-    if only_order:
-        alike = first.rank().equals(second.rank())
-    else:
-        alike = (month_first - first.transform("min")).equals(day_first - second.transform("min"))
-    # Points separate only dates that start with the day.
-    if text.str.match(r"\d\d?\.\d").all():
-        return day_first
-    if alike:
-        return month_first
+    fields = text.str.extract(r"^(\d\d?)([-/.])(\d\d?)[-/.]")
+    may_be_month = fields[[0, 2]].astype(float).max() <= 12
+    if not may_be_month.all() or (fields[1] == ".").all():
+        # Points separate only dates that start with the day.
+        return _read_dates(text, role, utc, dayfirst=bool(may_be_month[2]))
+    readings = [_read_dates(text, role, utc, dayfirst=dayfirst) for dayfirst in (False, True)]
+    shapes = [
+        dates.groupby(run).rank() if only_order else dates - dates.groupby(run).transform("min")
+        for dates in readings
+    ]
+    if shapes[0].equals(shapes[1]):
+        return readings[0]
     settled = [dates for dates in readings if _crosses_midnight(dates, run)]
     if len(settled) != 1:
         raise DataError(
@@ -159,6 +157,17 @@ def _dates(text: pd.Series, role: str, run: np.ndarray, only_order: bool) -> pd.
             "Convert them with pd.to_datetime(..., dayfirst=True) or dayfirst=False."
         )
     return settled[0]
+
+
+def _read_dates(text: pd.Series, role: str, utc: bool, *, dayfirst: bool) -> pd.Series:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # pandas' advice on dayfirst
+        # One format for all rows is a hundred times quicker, where there is one.
+        for form in (guess_datetime_format(text.iloc[0], dayfirst), "mixed"):
+            dates = pd.to_datetime(text, format=form, dayfirst=dayfirst, utc=utc, errors="coerce")
+            if dates.notna().all():
+                break
+    _refuse_unread(text, dates.isna(), role)
+    return dates
 
 
 def _crosses_midnight(dates: pd.Series, run: np.ndarray) -> bool:

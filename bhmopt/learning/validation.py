@@ -167,7 +167,8 @@ class _TableTrials:
         if rows.runs is not None and models is None and options.get("method") != "sequential":
             by_row["runs"] = np.array(rows.run_labels)[rows.runs]
         elif rows.runs is None and stamps is not None:
-            groups = np.unique(read_stamps(stamps.iloc[rows.positions], "X")[0], return_inverse=True)[1]
+            times = read_stamps(stamps.iloc[rows.positions], "X", only_order=True)[0]
+            groups = np.unique(times, return_inverse=True)[1]
         table = labelled(rows.x, rows.levels)
         table.attrs = {name: mark for name, mark in X.attrs.items() if name == "time_order"}
         return cls(table, rows.y, groups, fitters, by_row)

@@ -1,4 +1,5 @@
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -142,3 +143,163 @@ def test_uneven_times_come_in_the_units_of_dt():
 def test_times_that_cannot_be_used_are_refused(times, message):
     with pytest.raises(bo.DataError, match=message):
         system().mismatch(run(np.random.default_rng(0), 4).assign(t=times), time="t")
+
+
+def times_of(stamps, **columns):
+    log = pd.DataFrame({"time": stamps, "y": np.arange(len(stamps)) ** 2.0} | columns)
+    read = read_log(log, ["y"], dt=1, unit_seconds=3600, readings=["y"], runs=columns.get("run"))
+    return read.time[read.order].tolist()
+
+
+@pytest.mark.parametrize(
+    ("stamps", "hours"),
+    [
+        ([0, 24, 48], [0, 24, 48]),
+        (["0:00:00", "1:00:00", "4:00:00", "23:00:00"], [0, 1, 4, 23]),
+        (["23:00:00", "4:00:00", "1:00:00", "0:00:00"], [23, 4, 1, 0]),
+        (["08:00:00", "16:00:00", "00:00:00", "08:00:00", "16:00:00", "00:00:00"], [0, 8, 16, 24, 32, 40]),
+        (["00:00", "30:00", "1:00:00"], [0, 0.5, 1]),
+        (["01.01.2023", "01.02.2023", "01.03.2023"], [0, 31 * 24, 59 * 24]),
+        (["11/01/23", "12/01/23", "13/01/23"], [0, 24, 48]),
+        (["01/11/23", "01/12/23", "01/13/23"], [0, 24, 48]),
+        (["01/02/2023 22:00", "01/02/2023 23:00", "02/02/2023 01:00"], [0, 1, 3]),
+        (["2023/02/01 8:00 PM", "2023/02/02 8:00 PM"], [0, 24]),
+        (["Feb 1, 2023", "Feb 3, 2023"], [0, 48]),
+        (["2023-10-29T02:30+02:00", "2023-10-29T02:30+01:00"], [0, 1]),
+    ],
+)
+def test_stamps_are_read_as_written(stamps, hours):
+    assert times_of(stamps) == hours
+
+
+@pytest.mark.parametrize(
+    ("stamps", "message"),
+    [
+        (["08:00", "08:01", "08:02"], "hours and minutes, or minutes and seconds"),
+        (["01/01/2023", "01/02/2023", "01/03/2023"], "dayfirst="),
+        (["08:00:00", "11:00:00", "14:00:00", "17:00:00", "08:30:00", "11:30:00"], "starts again in row 4"),
+        (["02:00:00", "20:00:00", "11:00:00", "05:00:00", "16:00:00"], "their days are unknown"),
+    ],
+)
+def test_stamps_with_two_meanings_are_refused(stamps, message):
+    with pytest.raises(bo.DataError, match=message):
+        times_of(stamps)
+
+
+def test_day_and_month_need_no_telling_apart_if_each_run_has_its_day():
+    stamps = ["01/02/2023 10:00", "01/02/2023 12:00", "03/04/2023 09:00", "03/04/2023 10:00"]
+    assert times_of(stamps, run=list("aabb")) == [0, 2, 0, 1]
+
+
+def test_a_column_of_dates_beside_the_times_of_day_counts():
+    days = ["2023-02-01"] * 3 + ["2023-02-04"] * 3
+    assert times_of(["08:00", "09:00", "10:00", "11:00", "12:00", "13:00"], date=days) == [
+        0,
+        1,
+        2,
+        75,
+        76,
+        77,
+    ]
+
+
+def test_equal_replicates_stay_unless_every_row_of_their_time_is_a_copy():
+    log = pd.DataFrame({"time": [0, 0, 0, 1, 1, 1, 1, 2, 2], "y": [5, 5, 6, 3, 4, 3, 4, 2, 2]})
+    read = read_log(log, ["y"], dt=1, time="time", readings=["y"])
+    assert read.table["y"].tolist() == [5, 5, 6, 3, 4, 2]
+    assert read.table["y"].iloc[read.order].tolist() == log["y"].tolist()
+
+
+@pytest.mark.parametrize("name", ["datetimes", "durations", "ISO text", "clock through midnight"])
+def test_dates_and_durations_need_the_unit_of_time(name):
+    log = run(np.random.default_rng(0), 6).assign(time=lambda table: STAMPS[name](5.0 * table["sample"]))
+    with pytest.raises(bo.DataError, match="time_unit="):
+        system(time_unit=None).mismatch(log)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_neither_the_unit_of_time_nor_the_clocks_zero_changes_the_mismatch(seed):
+    rng = np.random.default_rng(seed)
+    log, dt = run(rng).drop(rng.choice(60, 6)), [1, 24, 60, 1 / 60, 0.013][seed]
+    expected = system(1).mismatch(log, time="sample")
+    shifted = log.assign(time=dt * log["sample"] + rng.uniform(-1e5, 1e5))
+    for table, other in zip(expected, system(dt, None).mismatch(shifted), strict=True):
+        pd.testing.assert_frame_equal(table, other)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("t", 10 * np.arange(12)),
+        ("T", 10 * np.arange(12)),
+        ("elapsed_s", np.arange(12) ** 1.5),
+        ("Minutes", np.arange(12)),
+        ("Dauer", [0, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300]),
+        ("taken", dates(np.arange(12) // 3 * 60)),
+    ],
+)
+def test_a_clock_under_another_name_is_not_overlooked(name, values):
+    log = run(np.random.default_rng(0), 12)
+    with pytest.raises(bo.DataError, match=f"'{name}' looks like one.*time="):
+        system().mismatch(log.assign(**{name: values}))
+
+
+def test_other_rising_columns_and_a_clock_that_agrees_are_let_be():
+    rng = np.random.default_rng(0)
+    log = run(rng, 12).assign(t=100 + 5 * np.arange(12), total=rng.random(12).cumsum(), made="2024-02-01")
+    assert len(system().mismatch(log)[0]) == 11
+
+
+def test_a_heading_cannot_give_numbers_another_unit():
+    log = run(np.random.default_rng(0), 6).assign(**{"Time (min)": np.arange(6) / 12})
+    with pytest.raises(bo.DataError, match="Multiply them by 60"):
+        system().mismatch(log)
+    assert len(system().mismatch(log, time=60 * log["Time (min)"])[0]) == 5
+    with pytest.raises(bo.DataError, match="Name one with time="):
+        system(time_unit=None).mismatch(log.assign(time_s=5 * np.arange(6)))
+
+
+def test_a_column_that_misses_a_parameter_by_its_capitals_is_refused():
+    heated = bo.System(
+        lambda T, ambient, t: 0.5 * T + ambient + t,
+        states={"T": None},
+        parameters={"ambient": 0, "t": 0},
+        dt=1,
+    )
+    log = pd.DataFrame({"T": [0, 2, 3.0], "ambient": 2.0})
+    assert heated.mismatch(log)[1]["T"].tolist() == [0, 0]
+    with pytest.raises(bo.DataError, match="column 'Ambient', and the system has 'ambient'"):
+        heated.mismatch(log.rename(columns={"ambient": "Ambient"}))
+
+
+@pytest.mark.parametrize(
+    ("limits", "value", "refused"),
+    [
+        ((0, 100), -999, True),
+        ((0, 100), 4000, True),
+        ((0, 1000), -999, True),
+        ((0, None), -500, True),
+        (None, -9999, True),
+        ((0, 100), 130, False),
+        ((0, None), -0.3, False),
+        ((0, 1000), 999, False),
+        (None, 4000, False),
+    ],
+)
+def test_an_input_far_outside_its_limits_is_refused(limits, value, refused):
+    heater = bo.System(tank, states={"x": None}, inputs={"u": limits}, dt=1)
+    log = pd.DataFrame({"x": 0.0, "u": [10, 80, value, 30, 0]})
+    with pytest.raises(bo.DataError, match=f"'u' of log is {value} in row 2") if refused else nullcontext():
+        assert len(heater.mismatch(log)[0]) == 4
+
+
+@pytest.mark.parametrize("parsed", [False, True])
+@pytest.mark.parametrize("name", STAMPS)
+def test_tables_that_pyarrow_backs_are_read_alike(name, parsed):
+    pytest.importorskip("pyarrow")
+    log = run(np.random.default_rng(0), 40).assign(batch="a")
+    log["time"] = STAMPS[name](5.0 * log["sample"])
+    log = log.drop(7).reset_index(drop=True)
+    backed = log.convert_dtypes(dtype_backend="pyarrow") if parsed else log.astype("string[pyarrow]")
+    errors = system().mismatch(backed, runs="batch")[1]["x"]
+    assert errors.tolist() == pytest.approx(log["error"].drop([6, 38]).tolist())
