@@ -10,6 +10,7 @@ import pandas as pd
 
 from bhmopt.dynamics.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
 from bhmopt.dynamics.model import DynamicModel, column_names
+from bhmopt.dynamics.replicates import refuse_mixed_runs
 from bhmopt.dynamics.stamps import elapsed, is_clock, parse_stamps, read_start
 from bhmopt.errors import DataError
 from bhmopt.tables import as_frame, is_blank, is_code, number_runs, numeric_table, split_runs
@@ -258,6 +259,9 @@ def _one_setting_a_time(log: Log, readings: Sequence[str], stamps: pd.Series, ro
             "put back, give the stamps their time zone. Otherwise keep one row for that time."
         )
     replicated = differs.any(axis=1)[moment]
+    if len(log.labels) == 1:
+        for name in table.columns[is_reading]:
+            refuse_mixed_runs(table[name][replicated], log.time[replicated], role)
     table = table.where(np.outer(replicated, is_reading), groups.transform("first"))
     rows = pd.Series(np.arange(len(table)))
     alike = rows.groupby([moment, *table.to_numpy().T], dropna=False).ngroup().to_numpy()

@@ -183,6 +183,6 @@ def _refuse_unread(stamps: pd.Series, unread: pd.Series, role: str) -> None:
     if unread.any():
         row = int(unread.to_numpy().argmax())
         raise DataError(
-            f"Row {stamps.index[row]} of {role} has {stamps.iloc[row]!r} for its time, which is not a "
+            f"Row {stamps.index[row]} of {role} has '{stamps.iloc[row]}' for its time, which is not a "
             "number, a date or a clock time. Correct it or drop the row."
         )

@@ -303,3 +303,14 @@ def test_tables_that_pyarrow_backs_are_read_alike(name, parsed):
     backed = log.convert_dtypes(dtype_backend="pyarrow") if parsed else log.astype("string[pyarrow]")
     errors = system().mismatch(backed, runs="batch")[1]["x"]
     assert errors.tolist() == pytest.approx(log["error"].drop([6, 38]).tolist())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_that_nobody_named_do_not_pass_for_replicates(seed):
+    rng, times = np.random.default_rng(seed), np.tile(np.arange(8), 2)
+    curve = 0.8**times
+    replicates = pd.DataFrame({"t": times, "y": rng.normal(curve, 0.2)})
+    assert len(read_log(replicates, ["y"], dt=1, time="t", readings=["y"]).table) == 16
+    runs = replicates.assign(y=rng.normal(curve * np.repeat([1, 2], 8), 0.01))
+    with pytest.raises(bo.DataError, match=r"separate runs.*runs="):
+        read_log(runs.sample(frac=1, random_state=seed), ["y"], dt=1, time="t", readings=["y"])

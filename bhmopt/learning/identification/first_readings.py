@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
-from numpy.lib.stride_tricks import sliding_window_view
 
 from bhmopt.dynamics.hybrid.initial import InitialStates
 from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.dynamics.replicates import scatter
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
 from bhmopt.learning.posterior.priors import Prior
@@ -43,12 +42,12 @@ def refuse_late_start(
         column = log.table[name].mask(is_code(log.table[name]))
         means = column.groupby([log.run, log.time]).mean().dropna()
         series = {run: part.droplevel(0) for run, part in means.groupby(level=0) if len(part) >= 3}
-        scatter = [_scatter(readings) for readings in series.values()]
+        differences = [scatter(readings) for readings in series.values()]
         for run, readings in ((run, each) for run, each in series.items() if each.index[0] == 0):
             nearest = np.clip(readings.iloc[0], *possible[run][:, sensor])
             # The noise may grow with the reading, so that of the first few counts beside the usual one.
-            early = np.sqrt(np.mean(_scatter(readings.iloc[:_EARLY_TIMES]) ** 2))
-            noise = max(early, np.quantile(np.abs(np.concatenate(scatter)), _ONE_SD))
+            early = np.sqrt(np.mean(scatter(readings.iloc[:_EARLY_TIMES]) ** 2))
+            noise = max(early, np.quantile(np.abs(np.concatenate(differences)), _ONE_SD))
             span = np.ptp([nearest, column.min(), column.max()])
             noises, share = _LIMITS_IF_LATE if is_late[run] else _LIMITS
             if abs(readings.iloc[0] - nearest) > max(noises * noise, share * span):
@@ -74,12 +73,3 @@ def _possible_readings(
         readings, slopes = system.measure(np.where(unknown, system.typical, values))
     readings[:, (slopes[..., unknown[0]] != 0).any(axis=(0, 2))] = np.nan
     return np.array([readings.min(axis=0), readings.max(axis=0)])
-
-
-def _scatter(readings: pd.Series) -> np.ndarray:
-    """Divided differences, which are blind to a smooth trend, scaled to the variance of one reading."""
-    size = 4 if len(readings) > 4 else 3
-    times, values = (sliding_window_view(part.to_numpy(), size) for part in (readings.index, readings))
-    times = (times - times[:, :1]) / (times[:, -1:] - times[:, :1])
-    weights = 1 / np.prod(times[:, :, None] - times[:, None, :] + np.eye(size), axis=2)
-    return np.sum(weights * values, axis=1) / np.linalg.norm(weights, axis=1)
