@@ -39,10 +39,6 @@ class Log:
     dt: float
 
     @property
-    def rows(self) -> np.ndarray:
-        return np.unique(self.order, return_index=True)[1]
-
-    @property
     def period(self) -> float:
         """The usual interval between times."""
         return float(self._usual_intervals().mean())

@@ -83,6 +83,7 @@ class HybridSystem(Report, Saveable, Immutable):
         states: bool = False,
         noise: bool = True,
         initial: Mapping[str, Any] | None = None,
+        start: Any = None,
         time: Any = None,
         runs: Any = None,
     ) -> Prediction:
@@ -95,12 +96,12 @@ class HybridSystem(Report, Saveable, Immutable):
                 estimates.
             states: Predict the states, measured or not, which have no sensor noise.
             noise: Whether the bands are those of a reading, or of the true value.
-            initial: Other starts than those of the fit, given as to `bo.identify`.
+            initial, start: Other starts than those of the fit, given as to `bo.identify`.
             time, runs: As for `bo.identify`. By default its columns, where `log` has them.
         """
         warm_up = whole_number(warm_up, "warm_up", least=0)
         steps = None if steps is None else whole_number(steps, "steps", least=0)
-        system, starts = self.physics, self.coefficients.initial.updated(self.physics, initial)
+        system, starts = self.physics, self.coefficients.initial.updated(self.physics, initial, start)
         timeline = self._read(log, starts, time=time, runs=runs)
         if (warm_up > 1 or steps is not None) and not timeline.rows.used.any():
             raise DataError(f"log has no reading of {listing(system.measurements)} to predict from.")
@@ -113,9 +114,9 @@ class HybridSystem(Report, Saveable, Immutable):
         filtered = self._filtered(timeline, starts)
         found = forecast(filtered, self.uncertainty.given(starts), timeline.points[origins], timeline.points)
 
-        n, order = len(system.states), np.argsort(timeline.log.rows)
+        n, order = len(system.states), timeline.log.order
         mean, learned, own = (part[order, :n] if states else part[order, n:] for part in found)
-        index = timeline.log.table.index[order]
+        index = timeline.log.index
         for row in np.flatnonzero(~np.isfinite(mean + learned + own).all(axis=1))[:1]:
             raise FitError(
                 f"The model has no finite prediction at row {index[row]} of log. If the plant is unstable, "
@@ -125,7 +126,7 @@ class HybridSystem(Report, Saveable, Immutable):
         sensors = np.zeros(n) if states else self.coefficients.sensor_sd**2
         read = timeline.log
         labels = np.array([label_text(label) for label in read.labels])[read.run]
-        given = read.table.assign(run=labels, time=read.time).iloc[order]
+        given = read.table.assign(run=labels, time=read.time).iloc[order].set_axis(index)
         return as_prediction(given, table, learned, own, sensors, noise and not states)
 
     def batch(
@@ -187,7 +188,13 @@ class HybridSystem(Report, Saveable, Immutable):
         )
         extra = starts.columns(self.physics, log)
         return read_timeline(
-            self.physics, log, time=time, runs=runs, learned=self.equations.learned, extra=extra
+            self.physics,
+            log,
+            time=time,
+            runs=runs,
+            learned=self.equations.learned,
+            extra=extra,
+            start=starts.start,
         )
 
     def _filtered(self, timeline: Timeline, starts: InitialStates) -> FilterPass:

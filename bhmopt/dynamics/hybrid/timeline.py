@@ -150,7 +150,9 @@ def _run_points(
     values, lost = np.full((len(grid), readings.shape[1]), np.nan), np.zeros(len(grid))
     values[points] = readings
     outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
-    lost[points[1:][outage] - 1] = 1
+    sampled = points[pd.notna(readings).any(axis=1)]
+    following = np.searchsorted(sampled, points[1:][outage])
+    lost[sampled[following[following < len(sampled)]]] = 1
     lengths = np.append(np.diff(grid), 0.0)
     # A reading is taken before its row's inputs act.
     sensed = acting.copy()

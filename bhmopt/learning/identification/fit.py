@@ -16,6 +16,7 @@ from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, FitError, ModelError
 from bhmopt.learning.identification.findings import fit_report
+from bhmopt.learning.identification.first_readings import refuse_late_start
 from bhmopt.learning.identification.laplace import Laplace
 from bhmopt.learning.identification.scales import input_ranges
 from bhmopt.learning.identification.search import Mode
@@ -30,6 +31,7 @@ def identify(
     *,
     priors: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
+    start: Any = None,
     discrepancy: bool | str | Sequence[str] = True,
     time: Any = None,
     runs: Any = None,
@@ -43,10 +45,11 @@ def identify(
         priors: For each parameter to learn, `(low, high)` or a `scipy.stats` or PyMC distribution.
         initial: A state's start in each run: a number, `(low, high)`, a distribution or a column of `log`.
             By default a measured state starts near its first reading, and a hidden one is learned.
+        start: The time on each run's clock at which `initial` holds. By default, that of its first row.
         discrepancy: By default every rate and every learned parameter may be wrong. A list of parameters or
             states confines the error to them, and `False` gives the plain fit with white sensor noise.
-        time: The column of time stamps, which may be uneven. By default the index if it holds dates, or else
-            a row every `dt`.
+        time: The column of time stamps, which may be uneven or repeated. Numbers are in the unit of `dt`. By
+            default dates, a column called time, or else a row every `dt`.
         runs: The column that tells runs apart, or a label for each row.
     """
     if not isinstance(system, System):
@@ -54,11 +57,18 @@ def identify(
     seed = whole_number(seed, "seed", least=0)
     learned = _read_priors(system, priors)
     names, varying = _doubtful(system, discrepancy, learned)
-    starts = _read_initial(system, initial, learned)
+    starts = _read_initial(system, initial, learned).updated(system, None, start)
     timeline = read_timeline(
-        system, log, time=time, runs=runs, learned=[*learned], extra=starts.columns(system, log)
+        system,
+        log,
+        time=time,
+        runs=runs,
+        learned=[*learned],
+        extra=starts.columns(system, log),
+        start=starts.start,
     )
     _check_readings(system, log, timeline)
+    refuse_late_start(system, timeline, starts, learned)
 
     with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
         stages = Stages(system, timeline, learned, starts, bar.update)
@@ -145,7 +155,7 @@ def _check_readings(system: System, log: Any, timeline: Timeline) -> None:
     absent = [name for name in system.measurements if name not in column_names(log)]
     if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
         raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
-    later = np.delete(timeline.rows.used, timeline.bounds[:-1], axis=0)
+    later = timeline.rows.used[timeline.points[timeline.log.time > 0]]
     if later.sum() < 2:
         raise DataError(
             f"log has fewer than two readings of {listing(system.measurements)} after the first rows of its "

@@ -1,14 +1,15 @@
 """For `cross_validate`: identification on some runs of a log, and predictions of the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, whole_number
+from bhmopt.dynamics.hybrid.initial import InitialStates
 from bhmopt.dynamics.hybrid.system import HybridSystem
-from bhmopt.dynamics.logs import Log, read_log
+from bhmopt.dynamics.logs import Log, read_log, refuse_misspelt
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.learning.identification.fit import identify
@@ -36,7 +37,20 @@ class LogTrials:
             *(s.strip() for s in starts if isinstance(s, str)),
         ]
         columns = dict.fromkeys([*system.inputs, *(name for name in optional if name in column_names(log))])
-        read = read_log(log, list(columns), dt=system.dt, time=time, runs=runs)
+        start = InitialStates.unknown(len(system.states)).updated(system, None, options.get("start")).start
+        read = read_log(
+            log,
+            list(columns),
+            dt=system.dt,
+            unit_seconds=system.unit_seconds,
+            time=time,
+            runs=runs,
+            start=start,
+            readings=system.measurements,
+        )
+        refuse_misspelt(system, log, read, [time, runs, *(options.get("priors") or ())])
+        if start is not None:
+            read, options["start"] = replace(read, clock=0 * read.clock), 0
         return cls(
             system, read, {"physics": options | {"discrepancy": False}, "hybrid": options}, warm_up, steps
         )
@@ -62,7 +76,11 @@ class LogTrials:
     def fit(self, model: str, train: np.ndarray) -> HybridSystem:
         log = self.log
         return identify(
-            self.system, log.table[train], time=log.time[train], runs=log.run[train], **self.models[model]
+            self.system,
+            log.table[train],
+            time=(log.time + log.clock[log.run])[train],
+            runs=log.run[train],
+            **self.models[model],
         )
 
     def predict(

@@ -42,7 +42,7 @@ class FilterConstants(NamedTuple):
 class FilterRows(NamedTuple):
     """Arrays with a row for each point in time."""
 
-    #: The time to the next point, and whether the log was out meanwhile.
+    #: The time to the next point, and whether the log may have been out before this one.
     length: Any
     outage: Any
     #: The inputs that act from this point on, and the parameters; and the same as the sensors see them.
@@ -188,6 +188,8 @@ class SymbolicFilter:
             return self._equations(states, direct, known)[0]
 
         after = rosenbrock(rates, x, length, self.substeps) if self.substeps else rates(x)
+        if not self.substeps:
+            after = ca.if_else(length > 0, after, x)  # replicates are no time apart
         return ca.Function("transition", [x, direct, known, length], [ca.cse(ca.densify(after))])
 
     @cached_property
@@ -242,6 +244,7 @@ class SymbolicFilter:
             self._readout, mean, [row.sensed], constants
         )
         error = row.readings - predicted
+        covariance = covariance + self._outage_covariance(row, error, readout, covariance, constants)
         surprise = error / ca.sqrt(_variances(readout, covariance) + constants.sensor_variance)
         outside = ca.fabs(surprise) > constants.gate
         used = row.used * ca.logic_or(ca.logic_not(outside), missed >= LONGEST_BURST)
@@ -272,7 +275,7 @@ class SymbolicFilter:
         next_mean = kept @ state
         next_mean[:n] = after
         fresh = constants.disturbance_variance * (1 - persistence**2)
-        added = ca.diag(ca.vertcat(row.outage * constants.outage_variance, fresh, ca.SX(q, 1)))
+        added = ca.diag(ca.vertcat(ca.SX(n, 1), fresh, ca.SX(q, 1)))
         next_covariance = ca.densify(transition @ covariance @ transition.T + added)
         next_carry = ca.vertcat(next_mean, *ca.tril(next_covariance).nonzeros(), next_missed)
 
@@ -288,6 +291,18 @@ class SymbolicFilter:
                 *(transition, transition_direct, transition_features, next_carry),
             ),
         )
+
+    def _outage_covariance(
+        self, row: FilterRows, error: ca.SX, readout: ca.SX, covariance: ca.SX, constants: FilterConstants
+    ) -> ca.SX:
+        """After a long gap the states are taken as unknown only if that explains the readings better."""
+        lost = ca.diag(ca.vertcat(constants.outage_variance, ca.SX(self.size - self.states, 1)))
+        held = _variances(readout, covariance) + constants.sensor_variance
+        losses = [
+            ca.dot(row.used, error**2 / variance + ca.log(variance))
+            for variance in (held, held + _variances(readout, lost))
+        ]
+        return lost * row.outage * (losses[1] < losses[0])
 
     @cached_property
     def _forward(self) -> Scan:

@@ -42,7 +42,7 @@ def test_row_order_dates_and_inputs_logged_only_on_change_give_the_clean_result(
     clean = plain_fit(log)
     messy = log.assign(u=log["u"].where(log["u"].diff() != 0), t=pd.to_datetime(60 * log["t"], unit="s"))
     messy = messy.sample(frac=1, random_state=0)
-    learned = plain_fit(messy)
+    learned = plain_fit(messy, lag(time_unit="min"))
     assert learned.draws.mean().to_numpy() == pytest.approx(clean.draws.mean().to_numpy(), rel=1e-6)
     pd.testing.assert_frame_equal(learned.predict(messy).mean, clean.predict(log).mean.loc[messy.index])
 
