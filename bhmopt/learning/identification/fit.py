@@ -72,7 +72,7 @@ def identify(
 
     with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
         stages = Stages(system, timeline, learned, starts, bar.update)
-        first = stages.first(seed)
+        first = stages.first()
         mode = stages.with_errors(first, names, varying) if names else stages.plain(first)
         _check_fit(mode)
         posterior = best = Laplace(mode)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
 from bhmopt.dynamics.hybrid.filtering import MOST_SUBSTEPS
@@ -18,12 +18,11 @@ from bhmopt.learning.identification.likelihood import LogPosterior
 from bhmopt.learning.identification.scales import Scales, sensor_sizes
 from bhmopt.learning.identification.search import Mode, find_mode
 from bhmopt.learning.identification.starts import guessed_start
+from bhmopt.learning.identification.valley import Valley, find_valley
 from bhmopt.learning.posterior.priors import Prior
 
 #: The early stages see this many points of a long log. They only have to find the right valley.
 _EARLY_POINTS = 2000
-#: Draws from the prior that are screened, and how many of the best are searched from beside its median.
-_SCREENED, _SEARCHED = 16, 2
 #: A disturbance and a run's offset are expected to be this share of their error's natural size.
 _NOISE_SHARE = 0.1
 #: Runs are expected to start this share of a state's spread apart; and a recorded start, to be this far off.
@@ -48,39 +47,34 @@ class Stages:
         A hidden state's rate has no lasting error yet. One would move the state's level, which no sensor
         confirms, to wherever a wrong term fits best. So the search starts where the balances close.
         """
-        timeline = self.timeline.with_rows(used=self.timeline.rows.used * ~spikes(self.timeline))
-        initial, width, scales = self._first_guess(timeline)
+        timeline, initial, width, scales, _ = self._first_guess
         errors = ErrorPrior.unrepeatable(self.system, scales, list(self.system.states), self.priors)
         posterior = self._posterior(timeline, scales, errors, initial, width, int(self.system.continuous))
         hidden = ~np.isin(range(len(width)), list(self._read_states(timeline)))
         medians = replace(posterior.medians, offset_sd=np.where(hidden, 0, posterior.medians.offset_sd))
         return replace(posterior, medians=medians, brief=np.flatnonzero(hidden).tolist())
 
-    def first(self, seed: int) -> Mode:
-        """The fit with disturbances, which has far fewer local optima than a free run has."""
+    def first(self) -> Mode:
+        """The fit with disturbances, in the valley that free runs have found."""
         posterior = _early(self.first_posterior())
-        starts = np.zeros((1 + _SCREENED * bool(self.priors), posterior.size))
-        levels = np.random.default_rng(seed).uniform(0.02, 0.98, starts[1:, posterior.at.parameters].shape)
-        starts[1:, posterior.at.parameters] = ndtri(levels)
-        losses = np.array([posterior.trial(start).filtered.loss for start in starts])
-        while not np.isfinite(losses).any() and 0 < posterior.equations.substeps < MOST_SUBSTEPS:
+        start = self._in_valley(posterior)
+        while not np.isfinite(posterior.trial(start).filtered.loss):
+            if not 0 < posterior.equations.substeps < MOST_SUBSTEPS:
+                raise FitError(
+                    "The model has no finite value along the log, at the priors' medians or at draws from "
+                    "them. Check the priors and the units of time, and give initial= for states that are "
+                    "not measured."
+                )
             posterior = replace(posterior, equations=posterior.equations.finer.finer)
-            losses = np.array([posterior.trial(start).filtered.loss for start in starts])
-        if not np.isfinite(losses).any():
-            raise FitError(
-                "The model has no finite value along the log, at the priors' medians or at draws from them. "
-                "Check the priors and the units of time, and give initial= for states that are not measured."
-            )
-        modes = []
-        for start in starts[[0, *(1 + np.argsort(losses[1:])[:_SEARCHED])]]:
-            # With noise of the wrong size, the first steps would use the parameters to scale it.
-            sized = (posterior.with_disturbances(start, level) for level in (1, 0, -1, -2))
-            start = min(sized, key=lambda each: posterior.trial(each).filtered.loss)
-            modes.append(
-                find_mode(posterior, start, iterations=6, gain=1, refresh=2.5, progress=self.progress)
-            )
-        best = min(modes, key=lambda mode: mode.objective)
-        return self._settled(posterior, best.trial.vector, gain=0.3)
+        # With noise of the wrong size, the first steps would use the parameters to scale it.
+        sized = (posterior.with_disturbances(start, level) for level in (1, 0, -1, -2))
+        start = min(sized, key=lambda each: posterior.trial(each).filtered.loss)
+        return self._settled(posterior, start, gain=0.3)
+
+    def _in_valley(self, posterior: LogPosterior) -> np.ndarray:
+        start = np.zeros(posterior.size)
+        start[posterior.at.parameters] = self._first_guess[-1].parameters
+        return start
 
     def with_errors(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> Mode:
         """The fit with every kind of error in `names`, and a repeatable one in the `varying` parameters."""
@@ -96,7 +90,7 @@ class Stages:
     def plain(self, earlier: Mode) -> Mode:
         """The fit of the physics alone, with white sensor noise and no other error."""
         posterior, modes = self.following(earlier, (), ()), []
-        for start in (posterior.resumed(earlier.posterior, earlier.trial.vector), np.zeros(posterior.size)):
+        for start in (posterior.resumed(earlier.posterior, earlier.trial.vector), self._in_valley(posterior)):
             start = _early(posterior).with_matched_noise(start)
             modes.append(find_mode(_early(posterior), start, iterations=20, gain=0.5, progress=self.progress))
         return self._settled(posterior, min(modes, key=lambda mode: mode.objective).trial.vector)
@@ -201,9 +195,11 @@ class Stages:
             if read[system.measurements.index(name)]
         }
 
-    def _first_guess(self, timeline: Timeline) -> tuple[InitialStates, np.ndarray, Scales]:
+    @cached_property
+    def _first_guess(self) -> tuple[Timeline, InitialStates, np.ndarray, Scales, Valley]:
         """The priors of the starts, the width of each learned one, and scales from the readings alone."""
         system, initial = self.system, self.initial
+        timeline = self.timeline.with_rows(used=self.timeline.rows.used * ~spikes(self.timeline))
         kinds, sources, mean = list(initial.kinds), list(initial.sources), initial.mean.copy()
         signal, sensors = sensor_sizes(timeline)[0], range(len(system.measurements))
         earliest = np.ma.masked_invalid([first_readings(timeline, j, any_row=True) for j in sensors])
@@ -223,7 +219,11 @@ class Stages:
             np.repeat(starts, np.diff(timeline.bounds), axis=0), timeline.rows.known, medians
         )
         mean[learned] = guessed_start(system, timeline, values, learned, readings)[learned]
+        valley = find_valley(system, timeline, self.priors, initial)
+        mean[learned] = valley.starts[learned]
         values[:, learned] = mean[learned]
+        for (name, prior), z in zip(self.priors.items(), valley.parameters, strict=True):
+            values[:, system.names.index(name)] = prior.value(z)[0]
 
         lower, upper = system.bounds(system.states, system.defaults)
         size = np.maximum(np.abs(values[:, : len(mean)]).max(axis=0), initial.sd)
@@ -237,7 +237,8 @@ class Stages:
             values[:, i] = np.interp(np.arange(len(values)), points, timeline.rows.readings[points, j])
             least[i] = signal[j]
         sample = values[:: 1 + len(values) // _EARLY_POINTS]
-        return initial, np.maximum(size, 2 * least), Scales.along(system, timeline, sample, least)
+        scales = Scales.along(system, timeline, sample, least)
+        return timeline, initial, np.maximum(size, 2 * least), scales, valley
 
 
 def _early(posterior: LogPosterior) -> LogPosterior:

@@ -5,16 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import least_squares
 
-from bhmopt.dynamics.hybrid.equations import HybridEquations, RateErrors
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.system import System
-from bhmopt.learning.identification.scales import sensor_sizes
-from bhmopt.solver.dynamics.kalman import FilterConstants
-
-#: A state with no steady value is tried at these multiples of the readings' size, the nearest first.
-_MULTIPLES = 10.0 ** np.array(sorted(np.arange(-6, 6.1, 0.5), key=abs))
-#: The trials are free runs over this many readings, before errors in the parameters have added up.
-_TRIAL_READINGS = 10
 
 
 @np.errstate(all="ignore")
@@ -24,7 +16,7 @@ def guessed_start(
     """The first row of `values` (points, names), with its `unknown` states set.
 
     They match the first `readings` if a sensor sees them. The others have the model's own start, or else
-    are steady, or else have the size at which a free run fits best.
+    are steady, or else have the readings' size.
     """
     start, present = values[0].copy(), np.isfinite(readings)
     lower, upper = system.bounds(system.states, system.defaults)
@@ -43,12 +35,6 @@ def guessed_start(
     settled = np.abs(np.log(_solved(rates, steady, hidden, least=0.0) / steady)[hidden]) < 0.5
     settled &= steady[hidden] != start[hidden]
     start[hidden[settled]] = steady[hidden[settled]]
-    for state in hidden[~settled]:
-        trials = np.tile(start[: len(own)], (len(_MULTIPLES), 1))
-        trials[:, state] *= _MULTIPLES
-        misfits = _free_run_misfits(system, timeline, values, trials)
-        # Of sizes that fit about as well, the nearest to the readings' is the least arbitrary.
-        start[state] = trials[np.argmax(misfits <= 1.1 * misfits.min()), state]
     return start
 
 
@@ -76,21 +62,3 @@ def _solved(
         max_nfev=50,
     )
     return moved(found.x)
-
-
-def _free_run_misfits(
-    system: System, timeline: Timeline, values: np.ndarray, starts: np.ndarray
-) -> np.ndarray:
-    """The squared errors early in the first run, from each of `starts`."""
-    kalman = HybridEquations(system, (), RateErrors.unrepeatable(), 2 * system.continuous).filter
-    read = timeline.rows.used[: timeline.bounds[1]].any(axis=1).cumsum()
-    points = np.tile(np.flatnonzero(read <= _TRIAL_READINGS), len(starts))
-    known = values[points, kalman.states :]
-    rows, none = timeline.at(points)._replace(known=known, sensed=known), np.zeros(0)
-    variance = sensor_sizes(timeline)[0] ** 2
-    constants = FilterConstants(
-        none, none, variance + (variance == 0), none, none, 0 * starts[0], np.array([np.inf])
-    )
-    bounds = np.linspace(0, len(points), len(starts) + 1).astype(int)
-    errors = kalman.run(kalman.carries(starts, 0 * starts), bounds, rows, constants)[1].standardized
-    return np.nan_to_num(np.sum(errors.reshape(len(starts), -1) ** 2, axis=1), nan=np.inf)
