@@ -17,8 +17,10 @@ JITTER = 0.25
 # Half of a shuffled table's labels fall from one row to the next, and few of those of joined runs do.
 LEAST_DISORDER = 0.3
 _UNITS = {"ms": "ms", "s": "s|secs?|seconds?", "min": "mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?"}
-_TIME_NAME = rf"(?i)time(?:stamp)?(?:[ _/]*[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
-_TIME_WORDS = r"(?i)(?<![a-z])(t|time|elapsed|(sec|second|minute|hour|day|week|month|year)s?)(?![a-z])"
+_WITH_UNIT = rf"([ _/]*[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
+_TIME_NAME = rf"(?i)time(stamp)?{_WITH_UNIT}"
+# A capital T is more often a temperature.
+_TIME_WORDS = rf"^t{_WITH_UNIT}$|(?i:time|elapsed|^(sec|second|min|minute|hour|day|week|month|year)s?$)"
 
 
 def log_stamps(
@@ -84,9 +86,9 @@ def _counts_other_time(column: pd.Series, run: np.ndarray, time: np.ndarray, dt:
     steps, intervals = steps[within], np.diff(time)[within]
     if len(steps) < 2 or not steps.any() or np.all(np.abs(steps - intervals) <= JITTER * dt):
         return False
-    # A temperature is called T too.
-    if re.search(_TIME_WORDS, str(column.name)) and column.name != "T":
-        return max(np.mean(steps >= 0), np.mean(steps <= 0)) > 1 - LEAST_DISORDER
+    if re.search(_TIME_WORDS, str(column.name).strip()):
+        rises, falls = np.sum(steps > 0), np.sum(steps < 0)
+        return rises + falls > 1 and min(rises, falls) < LEAST_DISORDER * (rises + falls)
     # Under any other name, a clock rises in round or equal steps, and does not just count the rows.
     is_round = np.all(steps % 0.25 == 0) or np.mean(np.isclose(steps, np.median(steps), 1e-3, 0)) > 0.5
     counts_rows = np.all((steps < 0) | np.isclose(steps, intervals / dt))

@@ -247,6 +247,7 @@ def test_a_clock_under_another_name_is_not_overlooked(name, values):
 def test_other_rising_columns_and_a_clock_that_agrees_are_let_be():
     rng = np.random.default_rng(0)
     log = run(rng, 12).assign(t=100 + 5 * np.arange(12), total=rng.random(12).cumsum(), made="2024-02-01")
+    log = log.assign(T_wall=50 - 30 * 0.8 ** np.arange(12), hold_time=np.repeat([5, 9, 2, 7], 3)[::-1])
     assert len(system().mismatch(log)[0]) == 11
 
 
