@@ -61,7 +61,7 @@ def numeric_table(
     """
     frame = named_table(table, role, columns=columns)
     # Emptiness is judged on every column, so that a gap in the wanted ones is not taken for a blank line.
-    empty = _empty_rows(as_frame(table, role))
+    empty = _empty_rows(as_frame(table, role)) if len(frame.columns) else np.zeros(len(frame), dtype=bool)
     numbers = _numbers(frame, role, levels or {})
     if empty.all():
         raise DataError(f"{role} has no rows.")
@@ -210,7 +210,7 @@ def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) 
             )
     if absent := [name for name in columns or () if name not in kept]:
         raise DataError(f"{role} lacks the column {listing(absent)}. It has {listing(kept)}.")
-    if not kept:
+    if not kept and columns is None:
         raise DataError(f"{role} has no columns.")
     wanted = kept if columns is None else columns
     return pd.DataFrame({name: kept[name].array for name in wanted}, index=frame.index)

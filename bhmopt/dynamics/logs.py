@@ -102,7 +102,7 @@ def read_log(
     several values at one time. A column with a name that is `known` to the model is not taken for a clock.
     """
     frame = as_frame(log, role)
-    table = _numbers(frame, columns, role)
+    table = numeric_table(frame, role, columns=columns, allow_missing=True, keep_empty_rows=True)
     stamps = log_stamps(frame, time, columns, unit_seconds, role)
     labels = split_runs(log, runs, role)[1]
     keys = [values for values in (stamps, labels) if values is not None]
@@ -175,14 +175,6 @@ def refuse_impossible_inputs(model: DynamicModel, read: Log) -> None:
                 f"{usual.min():g} to {usual.max():g}. If that is a code for no value, make it NaN. Otherwise "
                 "check the column's unit, or give the system limits that include it."
             )
-
-
-def _numbers(frame: pd.DataFrame, columns: Sequence[str], role: str) -> pd.DataFrame:
-    if columns:
-        return numeric_table(frame, role, columns=columns, allow_missing=True, keep_empty_rows=True)
-    if not len(frame):
-        raise DataError(f"{role} has no rows.")
-    return pd.DataFrame(index=frame.index)
 
 
 def _blank_lines(

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.checks import by_name, real_number
 from bhmopt.dynamics.hybrid.timeline import Timeline
@@ -58,10 +60,7 @@ class InitialStates:
             else:
                 kinds[i], sources[i] = "given", ""
                 mean[i], sd[i] = _moments(name, given)
-        if start is None:
-            start = self.start
-        else:
-            start = real_number(start, "start") if isinstance(start, Real) else str(start)
+        start = self.start if start is None else _storable(start)
         return replace(self, kinds=tuple(kinds), sources=tuple(sources), mean=mean, sd=sd, start=start)
 
     def of_runs(
@@ -95,6 +94,13 @@ def first_readings(timeline: Timeline, sensor: int, *, any_row: bool) -> np.ndar
     first = used[np.searchsorted(used, starts)]
     found = first < (timeline.bounds[1:] if any_row else starts + 1)
     return np.where(found, timeline.rows.readings[np.where(found, first, 0), sensor], np.nan)
+
+
+def _storable(start: Any) -> float | str:
+    """A number, or a date or a duration as text."""
+    if isinstance(start, timedelta | np.timedelta64):
+        return str(pd.Timedelta(start))
+    return real_number(start, "start") if isinstance(start, Real) else str(start)
 
 
 def _moments(name: str, given: Any) -> tuple[float, float]:
