@@ -21,6 +21,7 @@ from bhmopt.predictors.glass_boxes.equation_reader import (
     find_components,
     read_equations,
     read_units,
+    refuse_discrete,
 )
 from bhmopt.predictors.glass_boxes.parmest.experiments import read_experiments
 from bhmopt.predictors.glass_boxes.profile import ProfileModel
@@ -83,6 +84,7 @@ class EquationModel(Report, Immutable):
             find_components(model, {str(name).strip(): path for name, path in given.items()}, kind)
             for kind, given in paths.items()
         )
+        refuse_discrete(theta, "parameter")
         settable = x | theta
         for name, component in settable.items():
             if len(same := [other for other in settable if settable[other] is component]) > 1:
@@ -190,9 +192,15 @@ class EquationModel(Report, Immutable):
     @cached_property
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
         lower, upper, start = self.equations.lower, self.equations.upper, self.equations.start
-        span = np.where(np.isfinite(upper - lower), upper - lower, np.abs(np.nan_to_num(start)))
-        slack = _INPUT_SLACK * span * (np.arange(len(span)) < len(self.inputs))
-        return lower - slack, upper + slack
+        size = np.abs(np.nan_to_num(start))
+        span = np.where(np.isfinite(upper - lower), upper - lower, size)
+        share = _INPUT_SLACK * (np.arange(len(span)) < len(self.inputs))
+        # A far bound, such as 1e8 for none, says nothing of the input's size at the other.
+        below, above = (
+            share * np.minimum(span, np.maximum(np.abs(bound), np.maximum(size, 1.0)))
+            for bound in (lower, upper)
+        )
+        return lower - below, upper + above
 
     def _solve(self, x: np.ndarray, theta: np.ndarray, **options: bool) -> tuple[np.ndarray, np.ndarray]:
         x, theta = np.asarray(x, dtype=float), np.asarray(theta, dtype=float)

@@ -8,6 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
 from pyomo.core.base.units_container import UnitsError
+from pyomo.core.expr.numeric_expr import MaxExpression, MinExpression
 from pyomo.dae import ContinuousSet
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
@@ -75,6 +76,33 @@ def find_components(model: Any, paths: Mapping[str, Any], kind: str) -> dict[str
             raise ModelError(f"{where}, which is neither a Var nor an Expression.")
         found[name] = component
     return found
+
+
+def domain_of(component: Any) -> Any:
+    """The set of values that a Var or a mutable Param may take."""
+    return component.domain if component.is_variable_type() else component.parent_component().domain
+
+
+def bounds_of(component: Any, side: int) -> tuple[Any, ...]:
+    """The lower (0) or upper (1) bounds of a Var or a mutable Param: its own, and its domain's."""
+    of_domain = domain_of(component).bounds()[side]
+    bound = (component.lower, component.upper)[side] if component.is_variable_type() else of_domain
+    if of_domain is not None and isinstance(bound, MaxExpression | MinExpression):
+        return bound.args
+    return () if bound is None else (bound,)
+
+
+def is_discrete(component: Any) -> bool:
+    return domain_of(component).isdiscrete()
+
+
+def refuse_discrete(components: Mapping[str, Any], kind: str) -> None:
+    for name, component in components.items():
+        if is_discrete(component):
+            raise ModelError(
+                f"The {kind} {name!r} has the discrete domain {domain_of(component)}, but a {kind} varies "
+                "continuously. Give it a domain of real numbers in build, or leave it fixed."
+            )
 
 
 def read_units(components: Mapping[str, Any]) -> dict[str, str]:
@@ -155,8 +183,7 @@ class _Reader(_Recorder):
     def _declare(self, component: Any) -> None:
         position = self._new(component.name, component(exception=False))
         self.names[id(component)] = str(position)
-        if component.is_variable_type():
-            self.variables[position] = component
+        self.variables[position] = component
 
     def _define(self, label: str, expression: Any, lower: float = -np.inf, upper: float = np.inf) -> int:
         """A new unknown that equals `expression`."""
@@ -181,13 +208,17 @@ class _Reader(_Recorder):
     def read_bounds(self) -> None:
         """A bound that moves with an input or a parameter becomes an inequality."""
         for position, variable in list(self.variables.items()):
-            for side, bound in enumerate((variable.lower, variable.upper)):
-                if bound is None:
-                    continue
-                if (step := self.record(bound)) in self.numbers:
-                    self.bounds[position][side] = self.numbers[step]
-                else:
+            self.role = f"A bound of {variable.name!r}"
+            for side in (0, 1):
+                for bound in self.tighten(position, side, bounds_of(variable, side)):
                     self.limit(variable.name, variable, *((None, bound) if side else (bound, None)))
+
+    def tighten(self, position: int, side: int, bounds: Sequence[Any]) -> list[Any]:
+        """Apply those of `bounds` that are numbers, and return the others."""
+        steps = [self.record(bound) for bound in bounds]
+        numbers = [self.numbers[step] for step in steps if step in self.numbers]
+        self.bounds[position][side] = (max, min)[side]([self.bounds[position][side], *numbers])
+        return [bound for bound, step in zip(bounds, steps, strict=True) if step not in self.numbers]
 
     def finish(self, formula: Formula, outputs: list[int]) -> Equations:
         """Drop the Vars that no equation kept, and check that the rest are determined."""
@@ -218,6 +249,15 @@ class _Reader(_Recorder):
         if operation == "constant":
             self.numbers[position] = operands[0]
         return position
+
+    def _branch(self, node: Any, operands: list[int]) -> int:
+        if not isinstance(node, MaxExpression | MinExpression):
+            return super()._branch(node, operands)
+        chosen = operands[0]
+        for other in operands[1:]:
+            pair = (chosen, other) if isinstance(node, MaxExpression) else (other, chosen)
+            chosen = self._add("where", self._add("less", *pair), other, chosen)
+        return chosen
 
     def _source(self, node: Any) -> int:
         if id(node) not in self.names and not is_number(node) and hasattr(node, "is_fixed"):

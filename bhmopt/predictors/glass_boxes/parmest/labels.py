@@ -11,6 +11,7 @@ import pandas as pd
 import pyomo.environ as pyo
 
 from bhmopt.errors import DataError, ModelError
+from bhmopt.predictors.glass_boxes.equation_reader import refuse_discrete
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ def labelled_model(experiment: Any, position: int) -> LabelledModel:
         if not len(getattr(model, label, ())):
             raise ModelError(f"{where} labels no {label}. Give its model a Suffix of that name.")
     parameters = {each.name: each for label in model.unknown_parameters for each in _scalars(label)}
+    refuse_discrete(parameters, "parameter")
     settings, numbers = {}, dict(_data(experiment))
     for variable in model.component_data_objects(pyo.Var):
         if variable.fixed and variable.value is not None:
