@@ -6,11 +6,13 @@ from typing import Any
 
 from pyomo.common.errors import PyomoException
 from pyomo.dae import ContinuousSet, DerivativeVar
-from pyomo.util.slices import get_location_set_map
 
 from bhmopt.errors import ModelError
 from bhmopt.predictors.glass_boxes.equation_reader import find_components
 from bhmopt.tables import listing
+
+#: The names and indices that lead to a component, with ... for its time.
+Path = tuple[tuple[str, tuple[Any, ...]], ...]
 
 
 class Clock:
@@ -18,30 +20,64 @@ class Clock:
 
     def __init__(self, model: Any, time: Any) -> None:
         self.model, self.time = model, time
-        self._found: dict[int, tuple[tuple[Any, ...], Any, Any]] = {}
+        # Both hold what they are keyed by, which keeps its id from being reused.
+        self._located: dict[int, tuple[Path, Any, Any]] = {}
+        self._positions: dict[int, tuple[int | None, Any]] = {}
 
-    def locate(self, data: Any) -> tuple[tuple[Any, ...], Any]:
-        """The names and indices that lead to `data`, with ... for its time; and that time, or None."""
+    def locate(self, data: Any) -> tuple[Path, Any]:
+        """The path of `data`; and its time, or None."""
         if data is self.model or (component := data.parent_component()).parent_block() is None:
             return (), None
-        if id(data) not in self._found:
+        if id(data) not in self._located:
             path, when = self.locate(component.parent_block())
-            index = list(data.index() if isinstance(data.index(), tuple) else [data.index()])
-            sets = get_location_set_map(tuple(index), component.index_set()) if component.is_indexed() else {}
-            for position, members in sets.items():
-                if members is self.time:
-                    when, index[position] = index[position], ...
-            step = component.local_name, tuple(index) if component.is_indexed() else ()
-            self._found[id(data)] = (*path, step), when, data
-        return self._found[id(data)][:2]
+            index = list(_as_tuple(data.index())) if component.is_indexed() else []
+            if when is None and (position := self.position(component)) is not None:
+                when = index[position]
+                index[position] = ...
+            self._located[id(data)] = (*path, (component.local_name, tuple(index))), when, data
+        return self._located[id(data)][:2]
 
-    def at(self, data: Any, when: Any) -> Any:
-        """The counterpart of `data` at another time. This makes IDAES build a property that it has not."""
-        found = self.model
-        for name, index in self.locate(data)[0]:
-            found = getattr(found, name)
-            found = found[tuple(when if part is ... else part for part in index)] if index else found
-        return found
+    def time_in(self, component: Any, index: Any) -> Any:
+        """The time in an index of a `component` that has one."""
+        return _as_tuple(index)[self.position(component) or 0]
+
+    def position(self, component: Any) -> int | None:
+        """Where an index of `component` has the time, or a part of it such as `m.t - {0}`."""
+        if id(component) not in self._positions:
+            sets = list(component.index_set().subsets(False)) if component.is_indexed() else []
+            position = None
+            for k, each in enumerate(sets):
+                if each.dimen == 1 and any(part is self.time for part in each.subsets(True)):
+                    before = [other.dimen for other in sets[:k]]
+                    # After a set whose members differ in length, count from the end.
+                    position = -sum(other.dimen for other in sets[k:]) if None in before else sum(before)
+                    break
+            self._positions[id(component)] = position, component
+        return self._positions[id(component)][0]
+
+    def copies(self, data: Any) -> dict[Any, Any]:
+        """The counterparts of `data` that exist, by time."""
+        path, when = self.locate(data)
+        if when is None:
+            return {None: data}
+        copies = dict.fromkeys(self.time, self.model)
+        for name, index in path:
+            for when, block in list(copies.items()):
+                component, key = block.component(name), _with_time(index, when)
+                if component is None or key not in component:
+                    del copies[when]
+                else:
+                    copies[when] = component[key]
+        return copies
+
+    def complete(self, data: Any) -> list[Any]:
+        """The `copies` in order, after asking for each: IDAES builds a property only on demand."""
+        for when in self.time:
+            counterpart = self.model
+            with suppress(AttributeError, KeyError):
+                for name, index in self.locate(data)[0]:
+                    counterpart = getattr(counterpart, name)[_with_time(index, when)]
+        return list(self.copies(data).values())
 
     def label(self, data: Any) -> str:
         path = self.locate(data)[0]
@@ -56,6 +92,16 @@ class Clock:
         return any(each is self.time for each in sets)
 
 
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _with_time(index: tuple[Any, ...], when: Any) -> Any:
+    """Pyomo's key for one step of a path."""
+    key = tuple(when if part is ... else part for part in index)
+    return key if len(key) > 1 else next(iter(key), None)
+
+
 def find_in_time(model: Any, name: str, path: Any, kind: str) -> Any:
     """The component at `path` at any one time. The time may be given, be `*` or `:`, or be the only index."""
     component: Any = None
@@ -63,7 +109,7 @@ def find_in_time(model: Any, name: str, path: Any, kind: str) -> Any:
         with suppress(AssertionError, OSError, TypeError, ValueError, KeyError, PyomoException):
             component = model.find_component(path.replace("[:", "[*").replace(":]", "*]"))
     if hasattr(component, "is_indexed") and component.is_indexed():
-        sets = list(component.index_set().subsets())
+        sets = list(component.index_set().subsets(False))
         if len(sets) == 1 and isinstance(sets[0], ContinuousSet):
             path = component[sets[0].last()].getname(fully_qualified=True, relative_to=model)
     try:
