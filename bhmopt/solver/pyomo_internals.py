@@ -11,6 +11,7 @@ import numpy as np
 from pyomo.core import Constraint, Expression, Objective, Var
 from pyomo.core.base.external import _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
+from pyomo.repn import ampl
 
 PyomoUnit = _PyomoUnit
 #: A Var's bounds as they were given (None, a number or an expression), and its domain.
@@ -27,6 +28,11 @@ _FIELDS = {
 def read_values(components: Sequence[Any]) -> np.ndarray:
     """The values of Vars or mutable Params, with NaN for a Var that has none."""
     return np.array(list(map(_VALUE, components)), dtype=float)
+
+
+def held_values(components: Sequence[Any]) -> list[Any]:
+    """The same as they are held, with Pyomo's own mark for one that has none."""
+    return list(map(_VALUE, components))
 
 
 def write_values(components: Iterable[Any], values: np.ndarray) -> None:
@@ -102,6 +108,24 @@ def set_members(component: Any, entries: Iterable[Any]) -> None:
     """Make these the entries 0, 1, ... of `component`, unchecked."""
     for position, entry in enumerate(entries):
         component._data[position], entry._index = entry, position
+
+
+def add_member(component: Any, index: Any, entry: Any) -> None:
+    component._data[index], entry._index = entry, index
+
+
+def teach_nl_writer(kind: type, before: Callable[[Any, Any], tuple[bool, Any]]) -> None:
+    """For a class of ours with one argument. `before(visitor, node)` says to enter it, or gives a result."""
+    ampl._before_child_handlers[kind] = before
+    ampl._operator_handles[kind] = lambda visitor, node, argument: argument
+
+
+def nl_variable(visitor: Any, variable: Any) -> tuple[bool, Any]:
+    return ampl._before_child_handlers._before_var(visitor, variable)
+
+
+def nl_constant(value: float) -> tuple[bool, Any]:
+    return False, (ampl._CONSTANT, value)
 
 
 def operate(node: Any, numbers: Sequence[float]) -> Any:

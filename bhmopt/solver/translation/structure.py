@@ -1,6 +1,7 @@
 """Find a block's objective and constraints, record them, and notice when they change."""
 
 from copy import copy
+from itertools import filterfalse
 from operator import is_
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyomo.core.expr.numvalue import is_potentially_variable
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.pyomo_internals import members
 from bhmopt.solver.threads import paused_gc
+from bhmopt.solver.translation.defined import is_implied
 from bhmopt.solver.translation.folding import fold
 from bhmopt.solver.translation.tape import Tape
 
@@ -57,7 +59,7 @@ def active_parts(block: Any, variables: list[Any] | None = None) -> tuple[list[A
                 if ctype is Block:
                     blocks += active
                 elif ctype in found:
-                    found[ctype] += active
+                    found[ctype] += filterfalse(is_implied, active)
                 elif active:
                     remedy = _REMEDIES.get(ctype.__name__, "Transform or deactivate it")
                     raise UnsupportedModelError(

@@ -22,6 +22,7 @@ from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.functions.calls import read_call
 from bhmopt.solver.pyomo_internals import PyomoUnit
 from bhmopt.solver.threads import paused_gc
+from bhmopt.solver.translation.defined import Abbreviation
 from bhmopt.solver.translation.operators import POWERS, UNARY_FUNCTIONS
 
 Shape = tuple[Any, ...]
@@ -67,7 +68,7 @@ def kind_of(node: Any) -> str:
             if node.__class__ not in native_numeric_types and not check_if_numeric_type(node):
                 raise UnsupportedModelError(f"it holds {node!r}, which is not a number")
             kind = "number"
-        elif node.is_named_expression_type():
+        elif node.is_named_expression_type() or isinstance(node, Abbreviation):
             kind = "named"
         elif node.is_numeric_type() and (node.is_variable_type() or node.is_parameter_type()):
             kind = "leaf"
