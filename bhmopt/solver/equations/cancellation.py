@@ -48,7 +48,8 @@ class Cancellation:
                 np.select(kinds, [b, 1 / b, 1.0], 1.0),
                 np.select(kinds, [a, values[steps] / b, 0.0], 1.0),
             ]
-        places = np.tile(steps, 2), np.concatenate([first, second])
+        # Before SciPy 1.17.1, the triangular solver takes only 32-bit indices.
+        places = np.array([np.tile(steps, 2), np.concatenate([first, second])], dtype=np.int32)
         links = sparse.csc_array((-np.concatenate(slopes), places), shape=(len(values),) * 2)
         total = spsolve_triangular(links, own, unit_diagonal=True)
         return np.nan_to_num(total[self._outputs], posinf=0.0)
