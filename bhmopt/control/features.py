@@ -16,11 +16,15 @@ class Features:
     """For each input of a predictor, its position in `System.names` and its lag, with any dead time."""
 
     columns: np.ndarray
+    #: The whole steps, and the share of the step before that which a fractional dead time adds.
     lags: np.ndarray
+    shares: np.ndarray
+    #: The position of the name that it is, among the values that act now; −1 if it has a lag of its own.
+    present: np.ndarray
 
     @classmethod
     def of(cls, system: System, inputs: Sequence[str]) -> "Features":
-        found = []
+        rows = []
         for name in inputs:
             lagged = None if name in system.names else re.fullmatch(r"(.+)_lag([1-9]\d*)", name)
             stem, lag = (lagged[1], int(lagged[2])) if lagged else (name, 0)
@@ -29,8 +33,10 @@ class Features:
                     f"The predictor takes {name!r}, which is none of {listing(system.names)}, nor one of "
                     "them with a lag. Train it on system.mismatch(log), or declare it in parameters=."
                 )
-            found.append((system.names.index(stem), lag + system.delays.get(stem, 0)))
-        return cls(*np.array(found, dtype=int).reshape(-1, 2).T)
+            source, steps = system.arrivals.get(stem, (stem, 0.0))
+            rows.append((system.names.index(source), lag + steps, -1 if lag else system.names.index(stem)))
+        columns, lags, present = np.reshape(rows, (-1, 3)).T
+        return cls(columns.astype(int), lags.astype(int), lags % 1, present.astype(int))
 
     @classmethod
     def acting(cls, system: System) -> "Features":
@@ -40,11 +46,20 @@ class Features:
     @property
     def depth(self) -> int:
         """How many earlier steps are needed."""
-        return int(self.lags.max(initial=0))
+        return int(np.ceil(self.lags + self.shares).max(initial=0))
+
+    def read(self, earlier: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """The features (..., features), where `earlier(lags, columns)` gives values of whole steps ago."""
+        values = earlier(self.lags, self.columns)
+        if (between := self.shares > 0).any():
+            before = earlier(self.lags[between] + 1, self.columns[between])
+            values[..., between] += self.shares[between] * (before - values[..., between])
+        return values
 
     def latest(self, record: np.ndarray) -> np.ndarray:
-        """The features (..., features) at the last step of `record` (..., steps, names)."""
-        return record[..., -1 - self.lags, self.columns]
+        """Those at the last step of `record` (..., steps, names). Its first stands for earlier ones."""
+        last = record.shape[-2] - 1
+        return self.read(lambda lags, columns: record[..., np.maximum(last - lags, 0), columns])
 
 
 def roll_out(
@@ -77,4 +92,4 @@ def roll_out(
 
 def record_depth(system: System, features: Features) -> int:
     """How many earlier steps a step depends on."""
-    return max([features.depth, *system.delays.values()])
+    return max(features.depth, Features.acting(system).depth)

@@ -178,7 +178,7 @@ def _dependence(system: System, formula: Formula) -> set[str]:
     slopes = np.abs(_compiled(system, [formula]).linearize(system.hold(points))[1][:, 0] * points)
     felt = ~(slopes <= 1e-12 * slopes.max(axis=1, keepdims=True))
     indirect = {name for name, column in zip(system.names, felt.T, strict=True) if column.any()} - used
-    if late := [name for name in system.delays if name in indirect]:
+    if late := [name for name in system.inputs if name in indirect and system.dead_time(name)]:
         raise ModelError(
             f"A cost or a limit uses an algebraic variable that follows {listing(late)} at once, though that "
             "input has a dead time. Put the cost or the limit on a state."

@@ -14,6 +14,7 @@ from bhmopt.checks import by_name, not_finite, vector
 from bhmopt.control.actuators import admissible
 from bhmopt.control.estimation.belief import Belief, changed
 from bhmopt.control.estimation.history import replay
+from bhmopt.control.estimation.late import observed
 from bhmopt.control.memory import Checkpoint, Memory, Plan
 from bhmopt.control.planning.fallback import best_so_far, blind_inputs
 from bhmopt.control.planning.optimizer import OutOfTime
@@ -141,7 +142,7 @@ class ControlLoop:
         if memory.record is None:
             values = np.concatenate([system.typical[:first], schedule[0]])
             values[system.input_columns] = values[system.input_columns] if sent is None else sent
-            tracker.belief = belief = estimator.correct(memory.belief, readings, values)
+            tracker.belief = belief = observed(estimator, memory.belief, values[None], readings, values)
             if not belief.started and not self.plans_unread:
                 return memory
             now = tracker.with_estimates(schedule)[0]
@@ -150,10 +151,13 @@ class ControlLoop:
             memory = replace(memory, belief=belief, record=record, commanded=sent is not None)
         else:
             values = np.append(estimator.acting(memory.record)[:first], schedule[0])
-            belief = estimator.update(memory.belief, memory.record, readings, values)
+            belief = observed(estimator, memory.belief, memory.record, readings, values)
             if belief.rejected and self._restarted:
                 # The plant ran on while the controller was away, so it is the prediction that is stale.
-                fresh, kept = estimator.correct(estimator.start(), readings, values), estimator.biases
+                fresh, kept = (
+                    observed(estimator, estimator.start(), memory.record, readings, values),
+                    estimator.biases,
+                )
                 fresh.mean[kept] = belief.mean[kept]
                 belief = fresh
             record = memory.record
@@ -278,8 +282,8 @@ class ControlLoop:
 
     @cached_property
     def _internal(self) -> tuple[str, ...]:
-        """The parameters that a learned system uses for its own terms."""
-        return (*self.tracker.estimated, *self.system.held.results)
+        """The parameters that a learned system uses for its own terms, and those that hold earlier inputs."""
+        return (*self.tracker.estimated, *self.system.held.results, *self.system.paths, *self.system.taps)
 
     def _state_std(self, belief: Belief) -> list[float]:
         if not self.tracker.estimator.exact:
@@ -294,6 +298,7 @@ class ControlLoop:
             "states, inputs and parameters": listing(system.names),
             "measurements": listing(system.measurements),
             "dt": system.dt,
+            "dead times of the measurements": system.reading_delays.tolist(),
             "horizon": planner.tree.horizon,
             "number of nodes": len(planner.tree),
             "number of remembered steps": planner.depth,

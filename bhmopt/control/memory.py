@@ -10,6 +10,7 @@ from bhmopt.checks import by_name
 from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.goals import Goals
 from bhmopt.control.planning.survey import Survey
+from bhmopt.dynamics.delays import refuse_varying
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
 from bhmopt.expressions import Formula
@@ -73,6 +74,7 @@ class Memory:
                     f"0 to {horizon} (the last may be left out)."
                 )
             schedule[:, names.index(name)] = values[np.arange(horizon + 1).clip(max=len(values) - 1)]
+        refuse_varying(system, schedule, "parameters")
         return schedule
 
     def corrected(self, applied: np.ndarray, columns: slice) -> Self:

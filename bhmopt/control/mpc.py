@@ -107,13 +107,7 @@ class ScenarioTreeMPC(Report):
         horizon = whole_number(horizon, "horizon", least=1)
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
             raise ModelError(f"robust_horizon ({robust_horizon}) cannot exceed horizon ({horizon}).")
-        if late := [
-            name for name, delay in system.delays.items() if delay + (terminal_cost is None) >= horizon
-        ]:
-            raise ModelError(
-                f"With a dead time of {system.delays[late[0]]} steps, {late[0]!r} has no effect on the cost "
-                f"within a horizon of {horizon}. Make the horizon longer."
-            )
+        _refuse_late_inputs(system, horizon - (terminal_cost is None), horizon)
         if time_limit is not None and solver is not None:
             raise ModelError(
                 "time_limit needs the default solver, which can be stopped with its plan so far."
@@ -210,3 +204,17 @@ class ScenarioTreeMPC(Report):
         )
         findings = getattr(self._planner.treatment.tracker.trained, "findings", ())
         return [line, *(self.risk._report() if self.risk else []), *map(str, findings)]
+
+
+def _refuse_late_inputs(system: System, costed: int, horizon: int) -> None:
+    """Every input must reach the plant within the steps that lead to a cost."""
+    used = {*system.formula.arguments, *system.equations.arguments}
+    for name in system.inputs:
+        ways = [
+            steps for column, (source, steps) in system.arrivals.items() if source == name and column in used
+        ]
+        if (soonest := min(ways, default=system.dead_time(name))) and soonest >= costed:
+            raise ModelError(
+                f"With a dead time of {soonest:g} steps, {name!r} has no effect on the cost within a horizon "
+                f"of {horizon}. Make the horizon longer."
+            )

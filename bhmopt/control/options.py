@@ -78,6 +78,8 @@ def with_scenario_means(system: System, mismatch: Any) -> System:
         )
     if bounds := [bound for pair in system.inputs.values() for bound in pair if bound in list(table)]:
         raise ModelError(f"{listing(bounds)} limits an input, which all branches share, so it cannot vary.")
+    if lags := [name for name in system.lags if name in table]:
+        raise ModelError(f"{listing(lags)} is a dead time, which all branches share, so it cannot vary.")
     return system.with_parameters(dict(zip(table, mismatch.probabilities @ table.to_numpy(), strict=True)))
 
 
@@ -145,6 +147,10 @@ def _learned(
     multipliers, branches = _branches(outputs, given.get("branches", _BRANCHES), multiplier, frozen)
     if "update_every" in given:
         whole_number(given["update_every"], "update_every", least=1)
+        if system.reading_delays.any():
+            raise ModelError(
+                "update_every needs the states as they are, so no measurement may have a dead time."
+            )
         if not hasattr(predictor, "update"):
             raise ModelError(
                 f"update_every needs a network, and a {type(predictor).__name__} cannot be updated."

@@ -10,6 +10,7 @@ from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.features import Features
 from bhmopt.control.planning.growth import Growth, PredictorErrors
+from bhmopt.dynamics.delays import interpolated
 from bhmopt.errors import BhmoptError
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Linearization
@@ -78,8 +79,29 @@ class Tracker:
             # The bias is a part of the predictor's noise, which here counts as a whole or not at all.
             of_states = np.arange(len(noise)) < size
             covariance, noise = covariance * np.outer(of_states, of_states), 0 * noise
-        growth = Growth.of(horizon, slopes, covariance, noise, self.matrix, by_input[:size])
-        return replace(growth, base=growth.base + np.diag(self.tuning.reserve))
+        growth = Growth.of(horizon, slopes, covariance, noise, self.matrix, by_input)
+        return replace(
+            growth,
+            base=growth.base + np.diag(self.tuning.reserve),
+            by_inputs=self._as_commanded(growth.by_inputs),
+        )
+
+    def _as_commanded(self, effects: np.ndarray) -> np.ndarray:
+        """The effects of inputs when they are sent, from those (ages, states, arrivals) when they act."""
+        inputs, horizon = list(self.system.inputs), len(effects)
+        total = np.zeros((*effects.shape[:2], len(inputs)))
+        for effect, (source, steps) in zip(
+            np.moveaxis(effects, 2, 0), self.system.arrivals.values(), strict=True
+        ):
+            total[..., inputs.index(source)] += (
+                interpolated(
+                    lambda late, effect=effect: np.pad(effect, ((late, 0), (0, 0)))[:horizon],
+                    steps,  # type: ignore[misc]
+                )
+                if steps
+                else effect
+            )
+        return total
 
     def errors(self, model: Linearization) -> PredictorErrors:
         if self.tuning.gaussian_multiplier is not None:

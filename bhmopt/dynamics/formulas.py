@@ -55,6 +55,12 @@ def substituted(formula: Formula, definitions: Formula) -> Formula:
     return add.formula(add.copy(formula, write))
 
 
+def merged(formula: Formula, changes: Formula) -> Formula:
+    """`formula` with the results of `changes` in place of its own."""
+    add = _Steps()
+    return add.formula(add.copy(formula, add) | add.copy(changes, add))
+
+
 def as_residuals(formula: Formula) -> Formula:
     """`formula` with each result a == b turned into a − b."""
     add = _Steps()

@@ -1,7 +1,8 @@
 """A plant's equations and limits as plain data, and what can be computed from them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,10 +11,11 @@ import pandas as pd
 
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
-from bhmopt.dynamics.formulas import guarded, positional, selected, substituted
+from bhmopt.dynamics.formulas import guarded, passed_through, positional, selected, substituted
 from bhmopt.dynamics.units import SECONDS
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra, Formula
+from bhmopt.solver.dynamics.lags import InputLag, Lags, ReadingLag
 from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics, ModelFunction
 from bhmopt.tables import listing
 
@@ -26,6 +28,7 @@ _ACCURATE = 1e-6, 500, 1e-12
 _ROUGH = 1e-2, 16, 3e-3
 # A plan's first step may err by this share of what the inputs can do; more elements only slow the solver.
 _PLAN_TOLERANCE, _MOST_ELEMENTS = 1e-3, 16
+_SAME_KNOT = 1e-6  # steps: between closer knots, a slope would be all rounding
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -49,7 +52,8 @@ class DynamicModel:
     #: Values that the model gives its states and inputs, as a Pyomo model does.
     initial: dict[str, float]
     rate_limits: dict[str, float]
-    delays: dict[str, int]
+    #: In steps or as a parameter's name, for an input, a measurement or one of `paths`.
+    delays: dict[str, float | str]
     B_d: pd.DataFrame | None
     continuous: bool
     elements: int
@@ -60,9 +64,13 @@ class DynamicModel:
     known_starts: tuple[str, ...] = ()
     #: The symbol of the unit of `dt`, if the user gave one.
     time_unit: str | None = None
+    #: The parameters that hold an input on its way to one state, and that input.
+    paths: dict[str, str] = field(default_factory=dict)
+    #: While its dead time is learned, an input or a path is also kept at these others, as `taps`.
+    knots: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def _changed(self, **changes: Any) -> Self:
         twin = object.__new__(type(self))
@@ -123,7 +131,76 @@ class DynamicModel:
         if self.algebraic:
             guesses = np.array(list(self.algebraic_values.values())).T
             algebraic = AlgebraicVariables(equations, guesses[0], guesses[1:], self.typical)
-        return CompiledDynamics(functions, len(self.names), algebraic)
+        return CompiledDynamics(functions, len(self.names), algebraic, self._lags())
+
+    @property
+    def lags(self) -> tuple[str, ...]:
+        """The parameters that are dead times."""
+        return tuple(dict.fromkeys(steps for steps in self.delays.values() if isinstance(steps, str)))
+
+    def dead_time(self, name: str) -> float:
+        """In steps, for an input, a path or a measurement."""
+        steps = self.delays.get(name, 0.0)
+        return self.parameters[steps] if isinstance(steps, str) else steps
+
+    @cached_property
+    def arrivals(self) -> dict[str, tuple[str, float]]:
+        """For each input and path, the input that it holds, and from how many steps earlier."""
+        return {
+            name: (self.paths.get(name, name), self.dead_time(name)) for name in (*self.inputs, *self.paths)
+        }
+
+    @cached_property
+    def taps(self) -> dict[str, tuple[str, float]]:
+        """The same for the parameters that hold the `knots`, which only a filter reads."""
+        return {
+            f"{name}@{steps}": (self.arrivals[name][0], steps)
+            for name, knots in self.knots.items()
+            for steps in knots
+        }
+
+    @cached_property
+    def reading_delays(self) -> np.ndarray:
+        """The dead time of each measurement, in steps."""
+        return np.array([self.dead_time(name) for name in self.measurements], dtype=float)
+
+    @property
+    def reading_anchors(self) -> np.ndarray:
+        """How many steps early a filter places each reading. A discrete model has nothing between steps."""
+        return self.reading_delays if self.continuous else np.ceil(self.reading_delays)
+
+    @cached_property
+    def undelayed(self) -> Self:
+        """The model whose paths read the inputs themselves, as they do at rest."""
+        if not self.paths:
+            return self
+        inputs = selected(passed_through(list(self.inputs)), self.paths)
+        return self._changed(
+            formula=substituted(self.formula, inputs), held=substituted(self.held, inputs), knots={}
+        )
+
+    def _lags(self) -> Lags:
+        column = {name: position for position, name in enumerate(self.names)}
+        inputs = []
+        for name, knots in self.knots.items():
+            own = self.dead_time(name)
+            others = [
+                (steps, column[f"{name}@{steps}"])
+                for steps in knots
+                if not math.isclose(steps, own, abs_tol=_SAME_KNOT)
+            ]
+            inputs.append(
+                InputLag(column[name], column[str(self.delays[name])], sorted([(own, column[name]), *others]))
+            )
+        readings = []
+        for sensor, (name, anchor) in enumerate(
+            zip(self.measurements, self.reading_anchors.tolist(), strict=True)
+        ):
+            steps = self.delays.get(name, 0.0)
+            if steps != anchor:
+                parameter = column[steps] if isinstance(steps, str) else None
+                readings.append(ReadingLag(sensor, anchor, parameter, self.dead_time(name)))
+        return Lags(inputs, readings, self.dt if self.continuous else None)
 
     def logged_parameters(self, log: Any) -> list[str]:
         """The parameters that `log` has a column for."""
@@ -135,11 +212,6 @@ class DynamicModel:
         return np.column_stack(
             [table[n] if n in table else np.full(len(table), filler[n]) for n in self.names]
         )
-
-    def acting_values(self, table: pd.DataFrame) -> np.ndarray:
-        """The same for consecutive steps, with the inputs delayed. Before the first, they had its values."""
-        late = {name: table[name].shift(n, fill_value=table[name].iloc[0]) for name, n in self.delays.items()}
-        return np.array(self.values(table.assign(**late)), dtype=float)
 
     def bounds(self, limits: Mapping[str, tuple[Bound, Bound]], parameters: np.ndarray) -> np.ndarray:
         """Lower and upper `limits` (2, names) as numbers, at one stage's `parameters`."""
@@ -206,12 +278,17 @@ class DynamicModel:
         held = self.hold(np.asarray(values, dtype=float))
         return self._step(held)[0] if self.continuous else self.compiled.rates(held)
 
-    def integrate(self, values: np.ndarray) -> np.ndarray:
-        """The same with the error under control, unless the user chose the elements. NaN where that fails."""
-        if not (self.continuous and self.adaptive):
-            return self.advance(values)
+    def integrate(self, values: np.ndarray, share: float = 1.0) -> np.ndarray:
+        """The same with the error under control, unless the user chose the elements. NaN where that fails.
+
+        It covers only a `share` of the step.
+        """
+        if not self.continuous:
+            return self.advance(values) * share + values[:, : len(self.states)] * (1 - share)
         held = self.hold(np.asarray(values, dtype=float))
-        return adaptive_steps(self.compiled.rates, held, self.dt, *_ACCURATE)[0]
+        if not self.adaptive:
+            return self._changed(dt=share * self.dt, compiled=self.compiled)._step(held)[0]
+        return adaptive_steps(self.compiled.rates, held, share * self.dt, *_ACCURATE)[0]
 
     def linearize(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`advance`, and its exact Jacobian (rows, states, names)."""

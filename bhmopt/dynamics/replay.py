@@ -1,12 +1,16 @@
 """A model run beside a log: one step from each row, or freely from a start."""
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
+from bhmopt.dynamics.collocation import with_states
+from bhmopt.dynamics.delays import interpolated, refuse_varying
 from bhmopt.dynamics.formulas import selected
 from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import DynamicModel, column_names
@@ -32,12 +36,19 @@ def one_step_errors(
     refuse_impossible_inputs(model, read)
     read.check_period(model.dt)
     table, joined = read.table.set_axis(needed, axis=1), read.steps()
-    acting = table.assign(**{name: _earlier(table[name], joined, lag) for name, lag in model.delays.items()})
+    for name, column in zip(needed, columns, strict=True):
+        if column in model.measurements:
+            table[name] = _earlier(table[name], joined, -_whole_delay(model, column))
+    commanded = model.values(table)
+    refuse_varying(model, commanded[:, model.input_columns.stop :], "log")
+    acting = table.assign(
+        **{name: _earlier(table[source], joined, steps) for name, (source, steps) in model.arrivals.items()}
+    )
     X = pd.DataFrame(
         {
             lagged_name(name, lag): _earlier(acting[name], joined, lag)
             for lag in range(lags + 1)
-            for name in features
+            for name in [*features, *model.paths]
         },
         index=table.index,
     )
@@ -48,13 +59,13 @@ def one_step_errors(
         cause = f" {missing.idxmax()!r} has no value in {missing.max()} of {len(table)} rows." * bool(
             missing.any()
         )
-        rows = lags + 2 + max(model.delays.values(), default=0)
+        rows = lags + 2 + math.ceil(max(map(model.dead_time, model.delays), default=0))
         raise DataError(
             f"log has no {rows} full rows in a row from one run, so it holds no whole step.{cause}"
         )
 
     # A state that the log lacks cannot affect the chosen ones.
-    predicted = model.integrate(model.values(acting)[starts])
+    predicted = stepped(model, commanded, starts)[:, : len(model.states)]
     errors = table[chosen].to_numpy()[starts + 1] - predicted[:, [model.names.index(s) for s in chosen]]
     if not np.isfinite(errors).all():
         row = table.index[starts[np.isfinite(errors).all(axis=1).argmin()]]
@@ -75,18 +86,60 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     refuse_misspelt(model, log, read, [time, *model.measurements], "inputs")
     read.check_period(model.dt, "inputs")
     _refuse_gaps(read)
-    table, values, size = read.table, model.acting_values(read.table), len(start)
+    table, values, size = read.table, model.values(read.table).astype(float), len(start)
+    refuse_varying(model, values[:, model.input_columns.stop :], "inputs")
     values[0, :size] = start
+    # A reading is taken just before the row's own inputs start to act.
+    sensed = _acting(model, values, np.arange(len(values)), 0.0)
     for row in range(1, len(values)):
-        values[row, :size] = model.integrate(values[row - 1 : row])[0]
+        sensed[row] = stepped(model, values, np.array([row - 1]))[0]
+        values[row, :size] = sensed[row, :size]
         if not np.isfinite(values[row]).all():
             raise SolveError(f"The model has no finite solution in the step from row {table.index[row - 1]}.")
-    # A reading is taken just before the row's own inputs start to act.
-    before = values.copy()
-    before[1:, model.input_columns] = values[:-1, model.input_columns]
-    states = dict(zip(model.states, values.T, strict=False))
-    measured = dict(zip(model.measurements, model.measure(before)[0].T, strict=True))
-    return pd.DataFrame(states | measured | states, index=table.index)
+    recorded = [model.names.index(name) for name in model.logged_parameters(log)]
+    sensed[:, recorded] = values[:, recorded]
+
+    results = dict(zip(model.states, values.T, strict=False))
+    present = model.measure(sensed)[0]
+    for sensor, (name, steps) in enumerate(zip(model.measurements, model.reading_delays, strict=True)):
+        rows = np.arange(len(values)) - math.ceil(steps)
+        readings = present[rows.clip(0), sensor]
+        if steps % 1 and (begun := rows >= 0).any():
+            readings[begun] = model.measure(stepped(model, values, rows[begun], -steps % 1))[0][:, sensor]
+        if steps or name not in results:
+            results[name] = readings
+    return pd.DataFrame(results, index=table.index)
+
+
+def _acting(model: DynamicModel, commanded: np.ndarray, rows: np.ndarray, phase: float) -> np.ndarray:
+    """Some `rows` with the inputs that act at a `phase` of the step. A discrete step has their mean."""
+    values = commanded[rows]
+    for name, (source, steps) in model.arrivals.items():
+        column = commanded[:, model.names.index(source)]
+        values[:, model.names.index(name)] = interpolated(
+            lambda back, column=column: column[(rows - back).clip(0)],  # type: ignore[misc]
+            math.ceil(steps - phase) if model.continuous else steps,
+        )
+    return values
+
+
+def stepped(model: DynamicModel, commanded: np.ndarray, rows: np.ndarray, share: float = 1.0) -> np.ndarray:
+    """The values (rows, names) after a `share` of the step from some `rows`, split where an input arrives."""
+    arrivals = {steps % 1 for _, steps in model.arrivals.values() if model.continuous and steps % 1 < share}
+    states = commanded[rows, : len(model.states)]
+    for begin, end in pairwise(sorted({0.0, share, *arrivals})):
+        values = with_states(_acting(model, commanded, rows, (begin + end) / 2), states)
+        states = model.integrate(values, end - begin)
+    return with_states(values, states)
+
+
+def _whole_delay(model: DynamicModel, sensor: str) -> int:
+    if (steps := model.dead_time(sensor)) % 1:
+        raise ModelError(
+            f"With a dead time of {steps:g} steps, {sensor!r} is never read at the start of a step, so it "
+            "has no one-step error. Use bo.identify, or round the dead time."
+        )
+    return int(steps)
 
 
 def _refuse_gaps(read: Log) -> None:
@@ -97,10 +150,12 @@ def _refuse_gaps(read: Log) -> None:
         raise DataError(f"Column {table.columns[column]!r} of inputs has no value in row {table.index[row]}.")
 
 
-def _earlier(column: pd.Series, joined: np.ndarray, lag: int) -> np.ndarray:
+def _earlier(column: pd.Series, joined: np.ndarray, lag: float) -> np.ndarray:
     """Each row's value `lag` samples before; NaN if a gap lies between."""
+    if lag % 1:
+        return interpolated(lambda whole: _earlier(column, joined, whole), lag)
     stretch = pd.Series(np.append(0, np.cumsum(~joined)))
-    return np.where(stretch.shift(lag) == stretch, column.shift(lag), np.nan)
+    return np.where(stretch.shift(int(lag)) == stretch, column.shift(int(lag)), np.nan)
 
 
 def _columns(model: DynamicModel, log: Any, names: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ import pandas as pd
 from bhmopt.checks import by_name, real_number, whole_number
 from bhmopt.display import Report
 from bhmopt.dynamics.dae.reader import read_pyomo
+from bhmopt.dynamics.delays import read_delays
 from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.dynamics.model import Bound, DynamicModel
 from bhmopt.dynamics.replay import free_run, one_step_errors
@@ -28,7 +29,8 @@ __all__ = ["Bound", "System"]
 @stored(
     "System",
     "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
-    "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts time_unit",
+    "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts time_unit "
+    "paths knots",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class System(DynamicModel, Report):
@@ -47,7 +49,8 @@ class System(DynamicModel, Report):
         algebraic: Maps each variable that an equation determines to a guess, or to `(lower, upper)`.
             `nominal` returns that equation, as `left == right`, under the variable's name.
         rate_limits: The largest move of an input in one step.
-        delays: The dead time of an input, in steps.
+        delays: The dead time of an input, of a measurement, or of the path `(input, state)`. It is a number
+            of steps, which may be fractional, or the name of a parameter, which `bo.identify` can learn.
         B_d: A table with a row a state and a column a mismatch output. Without it, each output is added to
             the state of its name.
         elements, collocation_points: An ODE's step is this many Radau elements of this many points (1
@@ -66,7 +69,7 @@ class System(DynamicModel, Report):
         measurements: Callable[..., Any] | Sequence[str] | None = None,
         algebraic: Mapping[str, float | tuple[float | None, float | None]] | None = None,
         rate_limits: Mapping[str, float] | None = None,
-        delays: Mapping[str, int] | None = None,
+        delays: Mapping[Any, float | str] | None = None,
         B_d: Any = None,
         continuous: bool = False,
         elements: int | None = None,
@@ -90,10 +93,14 @@ class System(DynamicModel, Report):
             constraints=NO_FORMULA,
             held=NO_FORMULA,
             initial={},
+            knots={},
         )
         _refuse_repeats([*self.names, *self.algebraic])
-        own.update(self._actuators(rate_limits, delays))
+        own.update(rate_limits=self._rate_limits(rate_limits))
         own.update(self._trace(nominal), measurement_formula=self._trace_measurements(measurements))
+        own.update(read_delays(self, {} if delays is None else delays))
+        del own["names"]  # cached before the paths had their parameters
+        _refuse_repeats([*self.names, *self.algebraic])
         own.update(B_d=None if B_d is None else self._mismatch_table(B_d))
 
     @classmethod
@@ -155,7 +162,18 @@ class System(DynamicModel, Report):
             return self
         twin = self._changed(parameters=self.parameters | given)
         _refuse_repeats([*twin.names, *twin.algebraic])
+        for name in twin.lags:
+            real_number(twin.parameters[name], f"The dead time {name!r}, in steps,", least=0)
         return twin
+
+    def with_knots(self, knots: Mapping[str, Sequence[int]]) -> Self:
+        """A copy in which a filter can vary some dead times, between the `knots` of each one's parameter."""
+        by_column = {
+            name: tuple(knots[lag]) for name in self.arrivals if (lag := self.delays.get(name)) in knots
+        }
+        parameters = {name: value for name, value in self.parameters.items() if name not in self.taps}
+        twin = self._changed(knots=by_column)
+        return twin._changed(parameters=parameters | dict.fromkeys(twin.taps, 0.0))
 
     def with_formula(
         self, formula: Formula, parameters: Mapping[str, float] | None = None, held: Formula = NO_FORMULA
@@ -197,10 +215,6 @@ class System(DynamicModel, Report):
         `inputs` has a row a step, and may have columns for parameters too. For a system with no input,
         a table with only the times, or with no column, says how many steps there are.
         """
-        if not self.inputs and isinstance(inputs, pd.DataFrame):
-            # A row with no value at all would be read as a blank line.
-            filler = {"a row": 0.0}
-            return free_run(self.with_parameters(filler), initial, inputs.assign(**filler), time)
         return free_run(self, initial, inputs, time)
 
     def _formula(self, function: Any, role: str) -> Formula:
@@ -244,11 +258,8 @@ class System(DynamicModel, Report):
             raise ModelError(f"{listing(taken)} cannot be a measurement as well as an input or a parameter.")
         return formula
 
-    def _actuators(self, rate_limits: Any, delays: Any) -> dict[str, Any]:
-        moves, lags = (
-            by_name({} if given is None else given, role, self.inputs)
-            for role, given in (("rate_limits", rate_limits), ("delays", delays))
-        )
+    def _rate_limits(self, given: Any) -> dict[str, float]:
+        moves = by_name({} if given is None else given, "rate_limits", self.inputs)
         moves = {
             name: real_number(move, f"rate_limits[{name!r}]", least=0)
             for name, move in moves.items()
@@ -256,10 +267,7 @@ class System(DynamicModel, Report):
         }
         if stuck := [name for name, move in moves.items() if move == 0]:
             raise ModelError(f"The rate limit of {listing(stuck)} is 0. Make a fixed input a parameter.")
-        lags = {
-            name: whole_number(lag, f"delays[{name!r}], in steps,", least=0) for name, lag in lags.items()
-        }
-        return {"rate_limits": moves, "delays": {name: lag for name, lag in lags.items() if lag}}
+        return moves
 
     def _limits(self, given: Any, role: str) -> dict[str, tuple[Bound, Bound]]:
         if not isinstance(given, Mapping):
@@ -296,7 +304,7 @@ class System(DynamicModel, Report):
         rows |= {name: ("input", *pair) for name, pair in self.inputs.items()}
         table = pd.DataFrame.from_dict(rows, orient="index", columns=["role", "lower", "upper"], dtype=object)
         facts = {
-            "parameters": self.parameters,
+            "parameters": {n: v for n, v in self.parameters.items() if n not in self.paths | self.taps},
             "measurements": list(self.measurements) if self.measurements != tuple(self.states) else [],
             "algebraic variables": len(self.algebraic),
             "rate limits": self.rate_limits,

@@ -167,7 +167,7 @@ def test_dead_time_and_sensors_in_a_simulation_and_its_mismatch():
         ({"measurements": lambda a: {"u": a}}, "'u' cannot be a measurement"),
         ({"rate_limits": {"a": 1}}, "none of 'u'"),
         ({"rate_limits": {"u": -1}}, "rate_limits"),
-        ({"delays": {"u": 1.5}}, "in steps"),
+        ({"delays": {"u": -1.5}}, "in steps"),
         ({"algebraic": {"q": 1}}, "an equation for 'q'"),
     ],
 )

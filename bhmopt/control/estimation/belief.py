@@ -47,7 +47,7 @@ class Unchanged:
 @stored(
     "Belief",
     "states estimated mean error_covariance noise caution given started record jumps monitor rejected "
-    "window unchanged crossed",
+    "window unchanged crossed recent",
 )
 @dataclass(frozen=True, eq=False)
 class Belief:
@@ -74,6 +74,8 @@ class Belief:
     unchanged: Unchanged | None = None
     #: The states that a sensor has shown beyond a limit, whatever the physics says of that limit.
     crossed: tuple[str, ...] = ()
+    #: The steps that a late reading may yet belong to, oldest first.
+    recent: tuple["OpenStep", ...] = ()
 
     @property
     def covariance(self) -> np.ndarray:
@@ -104,3 +106,14 @@ class Belief:
     @property
     def coverage(self) -> float:
         return self.monitor.coverage
+
+
+@stored("OpenStep", "before record readings values")
+@dataclass(frozen=True, eq=False)
+class OpenStep:
+    """The arguments of one `Estimator.update`, to repeat it when more of its readings are in."""
+
+    before: Belief
+    record: np.ndarray
+    readings: np.ndarray
+    values: np.ndarray

@@ -6,7 +6,9 @@ import numpy as np
 
 from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
-from bhmopt.dynamics.logs import read_log
+from bhmopt.control.estimation.late import observed
+from bhmopt.dynamics.delays import refuse_varying
+from bhmopt.dynamics.logs import read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import column_names
 from bhmopt.errors import DataError
 
@@ -22,7 +24,15 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     system, present = estimator.system, column_names(history)
     sensors = [n if n in present else system.measured_states.get(n, n) for n in system.measurements]
     known = [*system.inputs, *system.logged_parameters(history)]
-    log = read_log(history, list(dict.fromkeys([*sensors, *known])), dt=system.dt, role="history")
+    log = read_log(
+        history,
+        list(dict.fromkeys([*sensors, *known])),
+        dt=system.dt,
+        unit_seconds=system.unit_seconds,
+        role="history",
+    )
+    refuse_misspelt(system, history, log, [], "history")
+    refuse_impossible_inputs(system, log)
     log.check_period(system.dt, "history")
     last = log.run == log.run[-1]
     steps = np.append(0, np.rint(np.diff(log.time[last]) / system.dt).cumsum()).astype(int)
@@ -31,13 +41,17 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     settings = table[known].ffill().bfill().reindex(steps, method="ffill")
     if len(absent := settings.columns[settings.isna().any()]):
         raise DataError(f"history has no value of {absent[0]!r}.")
-    rows, readings = np.array(system.values(settings), dtype=float), table.reindex(steps)[sensors].to_numpy()
+    rows, readings = (
+        np.array(system.values(settings), dtype=float),
+        table.reindex(steps)[sensors].to_numpy(),
+    )
+    refuse_varying(system, rows[:, system.input_columns.stop :], "history")
 
     record, first = rows[:1].repeat(depth + 1, axis=0), system.input_columns.stop
     for step, (row, reading) in enumerate(zip(rows, readings, strict=True)):
         started = belief.started
-        belief = estimator.update(
-            belief, record, reading, np.append(estimator.acting(record)[:first], row[first:])
+        belief = observed(
+            estimator, belief, record, reading, np.append(estimator.acting(record)[:first], row[first:])
         )
         rows[step] = estimator.values_at(belief.mean, row)
         record = (

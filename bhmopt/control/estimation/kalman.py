@@ -247,7 +247,7 @@ class Estimator(AugmentedPlant):
             # A disturbance is likeliest where the noise is, but may have to go elsewhere to be seen.
             stated = np.diagonal(white)
             variance = self._inverse_squares @ np.where(stated > 0, stated, 0.01 * default)
-            slopes = np.nan_to_num(system.linearize(values[None])[1][0, :, :states])
+            slopes = np.nan_to_num(system.undelayed.linearize(values[None])[1][0, :, :states])
             variance = variance * observable_biases(self, slopes, readout, np.sqrt(variance))
             first, walk = self.bias_gain * np.diag(variance), self.bias_gain**2 * np.diag(variance)
             white, moving = (1 - self.bias_gain * self.exact) * white, stated
@@ -277,7 +277,13 @@ class Estimator(AugmentedPlant):
     @cached_property
     def only_reads(self) -> bool:
         """Whether a full set of readings is the state, and nothing else is to be learned from it."""
-        return self.exact and not self.has_bias and np.array_equal(self.sensed, np.arange(len(self.matrix)))
+        prompt = not self.system.reading_delays.any()
+        return (
+            prompt
+            and self.exact
+            and not self.has_bias
+            and np.array_equal(self.sensed, np.arange(len(self.matrix)))
+        )
 
     @cached_property
     def _taken_as_read(self) -> np.ndarray:

@@ -22,7 +22,7 @@ class Transition(NamedTuple):
     """One step of [states, biases, estimated parameters]."""
 
     mean: np.ndarray
-    #: In those, and in the inputs that act. Both hold the predictor's slopes.
+    #: In those, and in the `arrivals` of the inputs. Both hold the predictor's slopes.
     slopes: np.ndarray
     input_slopes: np.ndarray
     #: The covariance that the step adds, and apart from it the predictor's own.
@@ -75,16 +75,16 @@ class AugmentedPlant:
         return np.append(states, np.arange(self.biases.stop, self.size)), np.append(states, columns)
 
     @cached_property
-    def _delays(self) -> np.ndarray:
-        return np.array([self.system.delays.get(name, 0) for name in self.system.names])
+    def _acting(self) -> Features:
+        return Features.acting(self.system)
 
     def acting(self, record: np.ndarray) -> np.ndarray:
         """The last step of `record` (steps, names), with the inputs that act after their dead time."""
-        return record[(len(record) - 1 - self._delays).clip(0), np.arange(record.shape[1])]
+        return self._acting.latest(record)
 
     @cached_property
     def _natural(self) -> NaturalLimits:
-        return NaturalLimits(self.system)
+        return NaturalLimits(self.system.undelayed)
 
     def natural_limits(self, values: np.ndarray, crossed: Sequence[str] = ()) -> np.ndarray:
         """Which limits (2, states) the physics keeps at `values` (names,), but for states that `crossed`."""
@@ -119,8 +119,7 @@ class AugmentedPlant:
             features = self.features
             filled = (np.vstack([record[:-1], self.values_at(mean, record[-1])]) for mean, record in pairs)
             model = self.predictor.linearize(np.array([features.latest(record) for record in filled]))
-            same = features.columns[:, None] == np.arange(values.shape[1])
-            present = same & (features.lags[:, None] == self._delays)
+            present = features.present[:, None] == np.arange(values.shape[1])
             added, jacobian = added + model.mean, jacobian + self.matrix @ model.jacobian @ present
             errors = self.process_covariance(model) + model.model_covariance
             learned[:, :states, :states] = self.matrix @ errors @ self.matrix.T
@@ -128,8 +127,7 @@ class AugmentedPlant:
         after[:, :states] = following + added @ self.matrix.T
         slopes = np.tile(np.diag(self.persistence), (count, 1, 1))
         slopes[:, :states, own], slopes[:, :states, self.biases] = jacobian[..., columns], self.matrix
-        by_input = np.zeros((count, self.size, len(self.system.inputs)))
-        by_input[:, :states] = jacobian[..., self.system.input_columns]
+        by_input = jacobian[..., [self.system.names.index(name) for name in self.system.arrivals]]
         return after, slopes, by_input, learned
 
     def readout(self, mean: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

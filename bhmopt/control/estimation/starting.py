@@ -37,7 +37,7 @@ def first_states(
     They are the model's own as far as the readings agree with its start, and else those of a running plant.
     `given` has the states that the user knows, and NaN for the others.
     """
-    system, size, sensed = plant.system, len(given), plant.sensed
+    system, size, sensed = plant.system.undelayed, len(given), plant.sensed
     mean, covariance, values = mean.copy(), covariance.copy(), plant.values_at(mean, values)
     told, read = ~np.isnan(given), (sensed >= 0) & ~np.isnan(readings)
     hidden = ~told & ~np.isin(np.arange(size), sensed[read])
@@ -93,8 +93,8 @@ def _while_running(
     On the move, the states follow from the `readings` as they do in trial runs from the model's `start`.
     """
     size, read = len(plant.system.states), np.isfinite(readings)
-    settled = rest[:size], reach(plant.system, rest) ** 2
-    visited = _trial_runs(plant.system, start)
+    settled = rest[:size], reach(plant.system.undelayed, rest) ** 2
+    visited = _trial_runs(plant.system.undelayed, start)
     if len(visited) < _TRIAL_STEPS:
         return settled
     joint = np.hstack([visited[:, :size], plant.system.measure(visited)[0][:, read]])
@@ -136,7 +136,7 @@ def at_rest(plant: AugmentedPlant, values: np.ndarray, readings: np.ndarray) -> 
 
     The inputs that held the plant there are unknown too.
     """
-    system = plant.system
+    system = plant.system.undelayed
     size, stop = len(system.states), system.input_columns.stop
     unknown, start = np.isnan(values[:size]), np.where(np.isfinite(values), values, system.typical)
     if not unknown.any():

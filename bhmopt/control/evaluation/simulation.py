@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from bhmopt.checks import by_name, deviations, finite_vector, vector, whole_number
 from bhmopt.control.mpc import ScenarioTreeMPC
+from bhmopt.dynamics.delays import interpolated
 from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.expressions.formula import call_by_name
@@ -45,7 +46,8 @@ def simulate(
     `plant(state, inputs)` returns the next true state; keys that the system lacks are its hidden states. It
     gets the inputs as they are sent, so any dead time is its own to model. If it has an argument `rng`, it
     gets a seeded generator. A key named after a measurement is that sensor's reading, NaN if it was not
-    sampled. `noise` gives the sensors' standard deviations.
+    sampled. `noise` gives the sensors' standard deviations. Any other reading is made from the true state,
+    as it was the measurement's dead time earlier.
     `until`, a function of the true state (of its entries by name, or of the whole dict), stops the run early.
     `parameters` is what `mpc.step` takes, or a function that gives that for each step's number.
 
@@ -87,13 +89,19 @@ def closed_loop(
     extra = {"rng": plant_rng} if "rng" in inspect.signature(plant).parameters else {}
     state, rows, seconds = by_name(start, "start"), [], []
     hidden = [name for name in names if name not in system.measured_states.values()]
-    commands: list[dict[str, float]] = []
+    commands: list[np.ndarray] = []
+    true: list[np.ndarray] = []
     acting: dict[str, float] = {}
     settings: dict[str, float] = {}
     mpc.reset()
     for number in range(steps + 1):
         changes = parameters(number) if callable(parameters) else parameters if number == 0 else None
-        reading = _readings(system, state, acting | settings) + std * sensor_rng.standard_normal(len(std))
+        true.append(_readings(system, state, acting | settings))
+        reading = true[-1].copy()
+        for k, name in enumerate(sensors):
+            if name in names or name not in state:
+                reading[k] = interpolated(true.__getitem__, number - system.reading_delays[k])[k]
+        reading += std * sensor_rng.standard_normal(len(std))
         measured = dict(zip(sensors, reading.tolist(), strict=True))
         clock = time.perf_counter()
         step = mpc.step(measured, parameters=changes)
@@ -101,7 +109,7 @@ def closed_loop(
         read = {
             f"{n}_measured": measured[n]
             for n, size in zip(sensors, std, strict=True)
-            if size or n not in state
+            if size or n not in state or system.dead_time(n)
         }
         estimates = {f"{name}_estimate": step.state[name] for name in hidden}
         flags = {column: getattr(step, field) for column, field in _FLAGS.items()}
@@ -110,8 +118,11 @@ def closed_loop(
         )
         if (finished := until is not None and _is_met(until, state)) or number == steps:
             break
-        commands.append(step.inputs)
-        acting = {name: commands[max(number - system.delays.get(name, 0), 0)][name] for name in system.inputs}
+        commands.append(np.array(list(step.inputs.values())))
+        acting = {
+            name: interpolated(commands.__getitem__, number - system.dead_time(name))[k]
+            for k, name in enumerate(system.inputs)
+        }
         settings = step.parameters
         state = by_name(plant(dict(state), dict(step.inputs), **extra), "The plant's next state")
         advance()

@@ -97,9 +97,10 @@ class TreeBlock:
 
     def features(self, features: Features, values: np.ndarray, past: np.ndarray) -> np.ndarray:
         """A predictor's inputs at each node with an input. `past` holds the earlier steps, oldest first."""
-        return np.vstack([values, past])[
-            self.tree.ancestors(features.lags)[: self.tree.decisions], features.columns
-        ]
+        steps = np.vstack([values, past])
+        return features.read(
+            lambda lags, columns: steps[self.tree.ancestors(lags)[: self.tree.decisions], columns]
+        )
 
     def finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
         """Add the equations, the limits and the objective, given the `mismatch` (nodes − 1, states).

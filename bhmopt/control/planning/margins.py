@@ -92,13 +92,12 @@ def missing_margins(
 
 
 def _undone(block: TreeBlock, plan: np.ndarray, effects: np.ndarray, guessed: bool) -> np.ndarray:
-    """`effects` (rows, inputs, steps) are those of the inputs that act one, two, … steps before each row."""
+    """`effects` (rows, inputs, steps) are those of inputs sent one, two, … steps before each row."""
     system, horizon = block.system, effects.shape[2]
     box = block.goals.input_limits(plan[0, system.input_columns.stop :])
     undone = np.zeros((len(effects), horizon + 1))
-    for k, (name, rate) in enumerate(zip(system.inputs, rate_limits(system), strict=True)):
-        # Feedback starts a step after the deviation, and acts after the dead time.
-        first = system.delays.get(name, 0) + 1
+    first = 1  # feedback starts a step after the deviation
+    for k, rate in enumerate(rate_limits(system)):
         earlier = plan[:, system.input_columns.start + k][block.row_ancestors]
         effect, chosen = effects[:, k, : max(horizon - first, 0)], earlier[:, first:horizon]
         room = np.where(effect > 0, chosen - box[0, k], box[1, k] - chosen)

@@ -147,7 +147,7 @@ def _nearby_ranges(situation: Situation, centre: np.ndarray, boxes: np.ndarray) 
 
 
 def _lookahead(system: System) -> int:
-    return _LOOKAHEAD + max(system.delays.values(), default=0)
+    return _LOOKAHEAD + Features.acting(system).depth
 
 
 def _run(situation: Situation, inputs: np.ndarray, *, confined: bool = True) -> _Trials:
@@ -218,7 +218,7 @@ def holding_inputs(
     def drift(fraction: np.ndarray) -> np.ndarray:
         row = np.concatenate([state, lower + fraction * (upper - lower), parameters])
         record = np.tile(row, (1, depth + 1, 1))
-        change = system.advance(record[:, -1]) + mismatch.expected(record) - state
+        change = system.undelayed.advance(record[:, -1]) + mismatch.expected(record) - state
         return np.nan_to_num(change[0, lagged | ~lagged.any()], posinf=0, neginf=0)
 
     centre = np.full(len(lower), 0.5)

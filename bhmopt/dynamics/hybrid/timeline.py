@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.dynamics.clocks import JITTER
+from bhmopt.dynamics.delays import held_means, refuse_varying
 from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
@@ -17,6 +18,8 @@ from bhmopt.solver.dynamics.kalman import FilterRows
 
 #: A gap this many times the usual interval may be an outage, in which the inputs moved unseen.
 _OUTAGE = 5
+#: An arrival or a sample that is within this share of a step of a point gets no point of its own.
+_SAME_TIME = 0.005
 MOST_POINTS = 2_000_000
 
 
@@ -24,7 +27,7 @@ MOST_POINTS = 2_000_000
 class Timeline:
     """Every row of the log is a point, and replicates are no time apart.
 
-    A start before the first row, long intervals, and inputs that arrive late add points.
+    A start before the first row, long intervals, inputs that arrive late and late readings add points.
     """
 
     log: Log
@@ -33,6 +36,8 @@ class Timeline:
     bounds: np.ndarray
     #: The point of each row of `log.table`.
     points: np.ndarray
+    #: The point (rows, sensors) at which each row's readings were sampled, or else the run's first.
+    sampled: np.ndarray
 
     @property
     def runs(self) -> int:
@@ -55,7 +60,13 @@ class Timeline:
         """About `count` points, from the start of each run. The log stays whole."""
         lengths = np.minimum(np.diff(self.bounds), max(count // self.runs, 2))
         kept = np.concatenate([first + np.arange(n) for first, n in zip(self.bounds, lengths, strict=False)])
-        return replace(self, rows=self.at(kept), bounds=np.append(0, lengths.cumsum()), points=kept[:0])
+        return replace(
+            self,
+            rows=self.at(kept),
+            bounds=np.append(0, lengths.cumsum()),
+            points=kept[:0],
+            sampled=self.sampled[:0],
+        )
 
 
 def read_timeline(
@@ -83,12 +94,19 @@ def read_timeline(
     )
     refuse_misspelt(system, log, read, [time, runs, *learned])
     refuse_impossible_inputs(system, read)
+    return lay_out(system, read, learned)
+
+
+def lay_out(system: System, read: Log, learned: Sequence[str]) -> Timeline:
+    """The timeline of a log that has been read, with the dead times of `system`."""
+    given = [*system.inputs, *(name for name in system.logged_parameters(read.table) if name not in learned)]
     held = read.table[given].groupby(read.run).ffill().groupby(read.run).bfill()
     for row, column in np.argwhere(held.isna().to_numpy())[:1]:
         raise DataError(
             f"Column {given[column]!r} of log has no value in the run that has row {held.index[row]}."
         )
     known = system.values(held)[:, len(system.states) :]
+    refuse_varying(system, known[:, len(system.inputs) :], "log")
     readings = read.table.reindex(columns=list(system.measurements)).to_numpy()
     times = read.time if system.continuous else _whole_steps(read, system.dt)
 
@@ -100,7 +118,7 @@ def read_timeline(
     bounds = np.cumsum([0, *(len(rows.length) for rows, _ in pieces)])
     rows = FilterRows(*map(np.concatenate, zip(*(rows for rows, _ in pieces), strict=True)))
     points = np.concatenate([first + own for first, (_, own) in zip(bounds, pieces, strict=False)])
-    return Timeline(read, rows, bounds, points)
+    return Timeline(read, rows, bounds, points[:, 0], points[:, 1:])
 
 
 def _whole_steps(log: Log, dt: float) -> np.ndarray:
@@ -122,16 +140,22 @@ def _whole_steps(log: Log, dt: float) -> np.ndarray:
 def _run_points(
     system: System, times: np.ndarray, known: np.ndarray, readings: np.ndarray
 ) -> tuple[FilterRows, np.ndarray]:
-    """One run's points, and the point of each of its rows. The `times` count from its start."""
+    """One run's points, and those (rows, 1 + sensors) of each row and of its readings.
+
+    The `times` count from the run's start.
+    """
     dt, inputs, intervals = system.dt, list(system.inputs), np.diff(times)
     usual = float(np.median(intervals[intervals > 0])) if intervals.any() else dt
     moved = np.diff(known[:, : len(inputs)], axis=0) != 0
 
-    grid, slack = np.union1d(0, times), JITTER * min(usual, dt)
-    for name, delay in system.delays.items():
-        arrivals = times[1:][moved[:, inputs.index(name)]] + delay * dt
-        nearby = np.searchsorted(grid, arrivals + slack) - np.searchsorted(grid, arrivals - slack)
-        grid = np.union1d(grid, arrivals[(nearby == 0) & (arrivals < times[-1])])
+    grid, slack = np.union1d(0, times), _SAME_TIME * min(usual, dt)
+    for source, steps in system.arrivals.values() if system.continuous else ():
+        arrivals = _snapped(times[1:][moved[:, inputs.index(source)]] + steps * dt, grid, slack)
+        grid = np.union1d(grid, arrivals[arrivals < times[-1]])
+    samples = [times]
+    for steps in system.reading_anchors:
+        samples.append(_snapped(times - steps * dt, grid, slack))
+        grid = np.union1d(grid, samples[-1].clip(0))
     parts = np.maximum(np.ceil(np.diff(grid) / dt - JITTER), 1)
     if parts.sum() > MOST_POINTS:
         raise LimitError(
@@ -139,22 +163,54 @@ def _run_points(
             "Check that its times are in the units of dt."
         )
     grid = np.interp(np.arange(parts.sum() + 1), np.append(0, parts.cumsum()), grid)
-    grid = np.sort(np.append(grid, times[1:][intervals == 0]))
-    points = np.searchsorted(grid, times) + np.arange(len(times)) - np.searchsorted(times, times)
+    # Replicates get a point each.
+    ranks = [(np.arange(len(times)) - np.searchsorted(each, each)) * (each >= 0) for each in samples]
+    copies = np.ones(len(grid), int)
+    np.maximum.at(copies, np.searchsorted(grid, samples), np.add(ranks, 1))
+    grid = grid.repeat(copies)
+    places = (np.searchsorted(grid, samples) + ranks).T
+    points = places[:, 0]
 
-    # Before its first row, an input is taken to have had its first value.
-    acting = known[np.maximum(np.searchsorted(times, grid, side="right") - 1, 0)]
-    for name, delay in system.delays.items():
-        rows = np.maximum(np.searchsorted(times, grid - delay * dt + slack) - 1, 0)
-        acting[:, inputs.index(name)] = known[rows, inputs.index(name)]
     values, lost = np.full((len(grid), readings.shape[1]), np.nan), np.zeros(len(grid))
-    values[points] = readings
+    # The model says nothing of a sample from before the run.
+    rows, sensors = np.nonzero(np.transpose(samples[1:]) >= 0)
+    values[places[rows, 1 + sensors], sensors] = readings[rows, sensors]
     outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
     sampled = points[pd.notna(readings).any(axis=1)]
     following = np.searchsorted(sampled, points[1:][outage])
     lost[sampled[following[following < len(sampled)]]] = 1
     lengths = np.append(np.diff(grid), 0.0)
-    # A reading is taken before its row's inputs act.
+    acting, sensed = _inputs_at(system, times, known, grid)
+    return FilterRows(lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values)), places
+
+
+def _snapped(times: np.ndarray, grid: np.ndarray, slack: float) -> np.ndarray:
+    """`times`, moved to any point of `grid` within `slack`."""
+    nearest = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, times)]
+    return np.where(np.abs(nearest - times) <= slack, nearest, times)
+
+
+def _inputs_at(
+    system: System, times: np.ndarray, known: np.ndarray, grid: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """What is `known` as it acts from each point of `grid` on, and as the sensors see it there."""
+    names = system.names[len(system.states) :]
+    # Before its first row, an input is taken to have had its first value.
+    acting = known[np.maximum(np.searchsorted(times, grid, side="right") - 1, 0)]
+    ends = np.append(grid, grid[-1] + system.dt * (not system.continuous))[
+        np.searchsorted(grid, grid, side="right")
+    ]
+    columns = system.arrivals | system.taps
+    for name, (source, steps) in columns.items():
+        if steps or name != source:
+            shift = steps * system.dt
+            acting[:, names.index(name)] = held_means(
+                times, known[:, names.index(source)], grid - shift, ends - shift
+            )
+    # A reading is taken before its row's inputs act. One between a discrete model's steps needs the next.
+    felt = {*system.measurement_formula.arguments, *system.equations.arguments}
+    between = not system.continuous and system.compiled.lags.readings
+    earlier = [names.index(name) for name, (source, _) in columns.items() if source in felt or not between]
     sensed = acting.copy()
-    sensed[:, : len(inputs)] = acting[np.maximum(np.searchsorted(grid, grid) - 1, 0), : len(inputs)]
-    return FilterRows(lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values)), points
+    sensed[:, earlier] = acting[np.maximum(np.searchsorted(grid, grid) - 1, 0)][:, earlier]
+    return acting, sensed

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from bhmopt.solver.derivatives.batched import BatchedFunction
+from bhmopt.solver.dynamics.lags import Lags
 from bhmopt.solver.equations.elimination import unrolled_sweep
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import Equations, SquareSystem
@@ -131,15 +132,18 @@ class ModelFunction:
 class CompiledDynamics:
     """A model's `rates` (or next states), its `measurements`, and the parameters `held` over a step."""
 
-    def __init__(self, functions: Sequence[Equations], size: int, algebraic: AlgebraicVariables | None):
+    def __init__(
+        self, functions: Sequence[Equations], size: int, algebraic: AlgebraicVariables | None, lags: Lags
+    ):
         self.algebraic = algebraic
+        self.lags = lags
         #: Further functions of the same values, such as limits, kept here so that each is compiled once.
         self.others: dict[Any, ModelFunction] = {}
         self.rates, self.measurements, self.held = (ModelFunction(f, size, algebraic) for f in functions)
 
     def explicit(self, values: ca.SX) -> tuple[ca.SX, ca.SX]:
-        """The rates and the measurements as expressions of a column of `values`."""
-        return self._explicit[0](values), self._explicit[1](values)
+        """The rates and the measurements as expressions of a column of `values`, and of its dead times."""
+        return self.lags.applied(self._explicit[0], self._explicit[1], values)
 
     @cached_property
     def _explicit(self) -> list[ca.Function]:
