@@ -13,8 +13,8 @@ from pyomo.core.base.block import BlockData
 
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError
-from bhmopt.expressions import NUMBERS, Algebra, objects
-from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions import NUMBERS, Algebra, BlockAlgebra, objects
+from bhmopt.expressions.algebra import assign, is_number
 from bhmopt.predictors.glass_boxes.copies import EquationCopies
 from bhmopt.predictors.glass_boxes.equation_reader import (
     Equations,
@@ -28,6 +28,7 @@ from bhmopt.predictors.glass_boxes.profile import ProfileModel
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.solver.plugin.any_solver import available_solver, run_solver
 from bhmopt.storage import Immutable, stored
 from bhmopt.tables import listing, numeric_table
 
@@ -142,7 +143,27 @@ class EquationModel(Report, Immutable):
         equations, given = self.equations, self._given
         system = SquareSystem(equations.residuals, equations.lower[given:], equations.upper[given:], given)
         nominal = equations.start[:given]
-        return ImplicitFunction(system, self._start, nominal, len(self.parameters), equations.outputs)
+        function = ImplicitFunction(system, self._start, nominal, len(self.parameters), equations.outputs)
+        if function.reference is self._start and (start := self._solved_as_built()) is not None:
+            return ImplicitFunction(system, start, nominal, len(self.parameters), equations.outputs)
+        return function
+
+    def _solved_as_built(self) -> np.ndarray | None:
+        """The unknowns by the whole solver, which rescales and restarts where one run of Ipopt is lost."""
+        equations, given, model = self.equations, self._given, pyo.ConcreteModel()
+        if np.isnan(equations.start[:given]).any():
+            return None
+        model.x = pyo.Var(range(len(equations.names)))
+        p, z = np.split(objects(model.x.values()), [given])
+        for variable, value in zip(p, equations.start.tolist(), strict=False):
+            variable.fix(value)
+        for variable, *bounds in zip(z, equations.lower[given:], equations.upper[given:], strict=True):
+            variable.bounds = tuple(map(float, bounds))
+        assign(z, self._start)
+        residuals = equations.residuals(list(z), list(p), BlockAlgebra(model))
+        model.equations = pyo.ConstraintList(rule=[residual == 0 for residual in residuals])
+        solved = run_solver(available_solver("bhmopt_ipopt"), model).optimal
+        return np.array([variable.value for variable in z]) if solved else None
 
     def solve(self, X: Any, parameters: Mapping[str, float] | None = None) -> pd.DataFrame:
         """The outputs at each row of `X`. Parameters that are not given keep the values from `build`."""

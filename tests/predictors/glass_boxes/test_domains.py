@@ -1,7 +1,9 @@
 """A variable's domain limits it as its bounds do."""
 
+import numpy as np
 import pyomo.environ as pyo
 import pytest
+from scipy.optimize import brentq
 
 import bhmopt as bo
 
@@ -61,3 +63,14 @@ class Experiment:
 def test_parmest_experiments_may_have_both():
     box, X, Y = bo.EquationModel.from_parmest([Experiment(4), Experiment(9)])
     assert box.solve(X).to_numpy() == pytest.approx(Y.to_numpy())
+
+
+def test_a_membrane_with_a_tiny_flux_is_solved_from_a_cold_start():
+    m = pyo.ConcreteModel()
+    m.feed, m.k = pyo.Var(initialize=60), pyo.Var(initialize=1e-7)
+    m.flux = pyo.Var(domain=pyo.NonNegativeReals, bounds=(0, 1e-3), initialize=5e-6)
+    m.a = pyo.Var(domain=pyo.NonNegativeReals, initialize=1)
+    m.permeation = pyo.Constraint(expr=m.flux == m.k * (m.feed - m.a))
+    m.polarisation = pyo.Constraint(expr=m.a == 30 * pyo.exp(m.flux / 3e-6))
+    expected = brentq(lambda a: a - 30 * np.exp((60 - a) / 30), 30, 60)
+    assert read(m).solve({"feed": [60]})["a"].item() == pytest.approx(expected)
