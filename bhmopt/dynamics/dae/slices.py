@@ -11,6 +11,7 @@ from bhmopt.dynamics.dae.times import Times
 from bhmopt.errors import ModelError
 from bhmopt.predictors.glass_boxes.equation_reader import _Reader, bounds_of
 from bhmopt.solver.functions.calls import read_call
+from bhmopt.solver.pyomo_internals import given_lower, given_upper
 
 IF_IT_VARIES = (
     "Name whatever varies as an input or a parameter, or add a state whose rate is 1 to stand for the time."
@@ -100,6 +101,10 @@ class Slices(_Reader):
             if when not in self.times.gaps(copy):
                 holding.setdefault(tuple(map(self.record, bounds_of(copy, side))), []).append(when)
         between = [times for times in holding.values() if self.times.added.intersection(times)]
+        if len(holding) > 1 and len(self.times.own) == 2 and len(between) == 1:
+            ends = [copies[when] for when in self.times.ends & copies.keys()]
+            if all(self._is_as_declared(copy, side) for copy in ends):
+                return bounds_of(copies[between[0][0]], side)
         # Bounds that are set after the Var is declared are only at the own times.
         lasting = [times for times in holding.values() if len(holding) == 1 or self.times.throughout(times)]
         for times in between:
@@ -113,6 +118,16 @@ class Slices(_Reader):
                 "time. Or make the bound a mutable Param, and name that as a parameter."
             )
         return bounds_of(copies[lasting[0][0]], side)
+
+    def _is_as_declared(self, variable: Any, side: int) -> bool:
+        rule = variable.parent_component()._rule_bounds
+        if rule is None or self.clock.position(variable.parent_component()) is None:
+            return False
+        pair = (
+            rule(variable.parent_block(), variable.index())[side],
+            (given_lower, given_upper)[side](variable),
+        )
+        return len({None if bound is None else self.record(bound) for bound in pair}) == 1
 
     def _factored(self, step: int) -> tuple[float, int | None]:
         """`step` as a number times another step."""

@@ -240,6 +240,13 @@ def test_a_measurement_is_the_same_at_every_time(sensor, message):
         bo.System.from_pyomo(tank(used=used, y=sensor), **TANK, measurements={"y": "y"})
 
 
+@each_grid
+@pytest.mark.parametrize("ends", [{0: (0, 9), 10: (0, 9)}, {0: (1, 1), 10: (2, 2)}])
+def test_a_rule_may_give_other_bounds_at_the_ends(ends, times):
+    model = tank(times, from_d, d=timed(bounds=lambda m, t: ends.get(t, (0, 3))))
+    assert bo.System.from_pyomo(model, **TANK | {"inputs": {"q": "q", "d": "d"}}).inputs["d"] == (0, 3)
+
+
 def test_a_limit_over_a_part_of_the_time_set_lasts(capfd):
     model = tank(cap=lambda m: pyo.Constraint(m.t - {0}, rule=lambda m, t: m.h[t] <= 4))
     system = bo.System.from_pyomo(model, **TANK)

@@ -32,6 +32,8 @@ class Tanks:
         if self.changes:
             aspect = rng.choice(["feed", "feed", "balance", "cap", "cap"])
             self.form[aspect] = rng.choice(FORMS[aspect][1])
+        if self.form["feed"] == "pulse" and self.form["balance"] == "list":
+            self.form["balance"] = "rule"  # a list has only the grid's times, which the pulse misses
         by_hand = {"switched off", "midway"} & set(self.form.values())  # these need the time 2
         self.grid = GRIDS[rng.integers(bool(by_hand), 3)]
         self.domain = [pyo.Reals, pyo.NonNegativeReals][rng.integers(2)]
