@@ -282,7 +282,7 @@ def _every_path(equations: HybridEquations, found: Coefficients, factor: np.ndar
 @np.errstate(all="ignore")
 def _reduced(batch: Batch, steps: int) -> Batch:
     """The same with accurate elements, and with only the directions that matter to its outputs."""
-    low, high = np.transpose(list(batch.signature.data_bounds.values()))
+    low, high = np.reshape(list(batch.signature.data_bounds.values()), (-1, 2)).T
     rng, position = np.random.default_rng(0), np.arange(len(low))
     # From one to five levels of each input, as steps of equal length.
     levels = np.array(

@@ -112,4 +112,5 @@ def _sensitivity(mode: Mode) -> pd.DataFrame:
         / actual.var(axis=0)
         for i in range(len(system.inputs))
     ]
+    shares = np.reshape(shares, (len(system.inputs), len(system.measurements)))
     return pd.DataFrame(np.minimum(shares, 1), list(system.inputs), list(system.measurements))

@@ -110,7 +110,8 @@ def test_plots_show_one_run(reactor):
     [
         (lambda learned: learned.predict(NEW.drop(columns="T"), steps=1), bo.DataError, "no reading of 'T'"),
         (lambda learned: learned.predict(NEW, warm_up=-1), bo.ModelError, "warm_up"),
-        (lambda learned: learned.predict(NEW.assign(feed=1e300)), bo.FitError, "no finite prediction"),
+        (lambda learned: learned.predict(NEW.assign(feed=1e300)), bo.DataError, "far outside 0.4 to 1.6"),
+        (lambda learned: learned.predict(NEW, initial={"c": 1e300}), bo.FitError, "no finite prediction"),
         (lambda learned: learned.batch(5, at=[6]), bo.ModelError, "from 1 to 5"),
         (lambda learned: learned.batch(5, outputs=["x"]), bo.ModelError, "outputs must be"),
         (lambda learned: learned.batch(5, parameters={"k": 1}), bo.DataError, "parameters names 'k'"),

@@ -154,3 +154,12 @@ def test_neither_the_unit_of_time_nor_the_clocks_zero_changes_a_result(seed):
         predictions.append(plain_fit(table, lag(dt=scale, delays={"u": 1}), **options).predict(table))
     assert predictions[1].mean.to_numpy() == pytest.approx(predictions[0].mean.to_numpy(), abs=1e-3)
     assert predictions[1].std.to_numpy() == pytest.approx(predictions[0].std.to_numpy(), rel=0.01)
+
+
+def test_a_closed_batch_with_two_sensors_is_reported_and_predicted():
+    system = decay(measurements=lambda a: {"a": a, "product": 100 - a})
+    log = decay_log(range(10)).assign(product=100 - decay_log(range(10), seed=1)["a"])
+    learned = fit_decay(log, system, discrepancy=True)
+    assert not learned.report().findings
+    final = learned.batch(5, at=[5]).predict(pd.DataFrame(index=[0]))
+    assert final.mean["a[5]"].iloc[0] == pytest.approx(100 * 0.8**5, rel=0.02)
