@@ -1,6 +1,7 @@
 """A log cut down to a few steps, over which thousands of runs of a model are cheap."""
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.solver.dynamics.shooting import Steps
@@ -14,7 +15,7 @@ _SMOOTH = 0.1
 def sketch(timeline: Timeline, starts: np.ndarray, continuous: bool) -> Steps:
     """Steps through the early part of some runs, which begin at `starts` (runs, states)."""
     rows = timeline.rows
-    points = _telling_points(timeline) if continuous else np.arange(len(timeline))
+    points = _past_idle(timeline, _telling_points(timeline)) if continuous else np.arange(len(timeline))
     run = np.searchsorted(timeline.bounds, points, side="right") - 1
     following = np.minimum(np.append(points[1:], len(timeline)), timeline.bounds[run + 1] - 1)
     # A discrete model cannot skip steps, so those without a reading do not count.
@@ -50,6 +51,17 @@ def _telling_points(timeline: Timeline) -> np.ndarray:
         moves = moves[:: strides[np.argmax(rows.used.sum(axis=0))]]
     thinned = (points[::stride] for points, stride in zip(read, strides, strict=True))
     return np.unique(np.concatenate([timeline.bounds[:-1], moves, *thinned]))
+
+
+def _past_idle(timeline: Timeline, points: np.ndarray) -> np.ndarray:
+    """`points`, with only a few before a reading first moves far, lest an idle plant fill the sketch."""
+    rows = timeline.at(points)
+    readings = pd.DataFrame(np.where(rows.used, rows.readings, np.nan))
+    run = np.searchsorted(timeline.bounds, points, side="right")
+    moved = ((readings - readings.groupby(run).transform("first")).abs() > readings.std()).any(axis=1)
+    idle = ~moved.groupby(run).cummax() & moved.groupby(run).transform("any")
+    stride = 1 + idle.groupby(run).transform("sum") // (_STEPS // 2)
+    return points[~idle | (idle.groupby(run).cumcount() % stride == 0)]
 
 
 def _stride(readings: np.ndarray) -> int:

@@ -25,7 +25,7 @@ _START_SPREAD = 4.0
 _HEAT, _ROUND = 8, 4
 _ITERATIONS = 40
 #: A candidate has settled when a step gains less log density than this.
-_GAIN = 0.3
+_GAIN = 0.1
 #: No step is longer than this many e-folds, or standard deviations of a narrower prior.
 _LONGEST_STEP = 2.0
 #: Each iteration tries these multiples of the last damping.
@@ -69,9 +69,9 @@ def find_valley(
     )
     candidates = _candidates(free.priors, len(priors))
     # Runs that are pulled towards the readings have far fewer false valleys, but lean on the noise.
-    pulled = replace(free, pull=_PULL)
-    guided, guided_loss = pulled.best(candidates) if read else (candidates[0], np.inf)
-    best, loss = free.best(np.vstack([guided, candidates]))
+    guided, guided_loss = replace(free, pull=_PULL).best(candidates[::2])
+    nearby = _one_at_a_time(guided, candidates, free.priors)
+    best, loss = free.best(np.vstack([guided, candidates[1::2], nearby]))
     # No free run follows an unstable or chaotic plant, and a sluggish model would miss it least.
     if guided_loss < loss and np.mean(free.errors(guided[None])[0][free.used] ** 2) > np.arcsinh(1) ** 2:
         best = guided
@@ -125,7 +125,7 @@ def _candidates(priors: Sequence[Prior], parameters: int) -> np.ndarray:
     low, high = np.array([np.quantile(prior.quantiles, _CENTRAL) for prior in priors]).T
     low = np.where(depths > 0, -depths, low)
     width = np.sum((high - low) / [_unit(prior) for prior in priors])
-    count = int(np.clip(width**2 / 32, 24, 512))
+    count = 2 * _HEAT * int(np.clip(width**2 / 256, 3, 48))
     # Multiples of the roots of primes fill a cube evenly, however many are taken.
     primes = [n for n in range(2, 20 * len(priors) + 20) if all(n % k for k in range(2, int(n**0.5) + 1))]
     levels = (0.5 + np.outer(np.arange(count), np.sqrt(primes[: len(priors)]))) % 1
@@ -138,6 +138,13 @@ def _candidates(priors: Sequence[Prior], parameters: int) -> np.ndarray:
     candidates[::3, parameters:] = 0
     candidates[0] = 0
     return candidates
+
+
+def _one_at_a_time(point: np.ndarray, candidates: np.ndarray, priors: Sequence[Prior]) -> np.ndarray:
+    """A heat along each wide prior through `point`, of which one value alone may be stranded on a plateau."""
+    levels = np.quantile(candidates, (np.arange(_HEAT) + 0.5) / _HEAT, axis=0)
+    wide = np.ptp(levels, axis=0) > [2 * _LONGEST_STEP * _unit(prior) for prior in priors]
+    return np.where(np.eye(len(point), dtype=bool)[wide, None], levels, point).reshape(-1, len(point))
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,9 +192,10 @@ class _Runs:
         """The least loss that Levenberg–Marquardt reaches from the first candidate and the better others."""
         loss, errors = self.judged(candidates)
         points, damping = candidates.copy(), np.ones(len(candidates))
-        # Winners of heats, since the best overall would all lie on one plateau, where nothing happens.
+        # Heats, since the best overall would share one plateau. A wide prior would favour that plateau too.
         heats = np.array_split(np.arange(1, len(points)), len(points) // _HEAT)
-        moving = np.array([0, *(heat[loss[heat].argmin()] for heat in heats)])
+        misfit = np.log(self.variances(errors)) @ self.used.sum(axis=0)
+        moving = np.array([0, *(heat[misfit[heat].argmin()] for heat in heats)])
         for iteration in range(1, _ITERATIONS + 1):
             dampings = damping[moving, None] * _DAMPINGS
             trials = self._steps(points[moving], errors[moving], dampings).reshape(-1, points.shape[1])
