@@ -1,6 +1,5 @@
 """A plant's equations and limits as plain data, and what can be computed from them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -67,6 +66,7 @@ class DynamicModel:
     #: The parameters that hold an input on its way to one state, and that input.
     paths: dict[str, str] = field(default_factory=dict)
     #: While its dead time is learned, an input or a path is also kept at these others, as `taps`.
+    #: A measurement needs none.
     knots: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,9 +139,9 @@ class DynamicModel:
         return tuple(dict.fromkeys(steps for steps in self.delays.values() if isinstance(steps, str)))
 
     def dead_time(self, name: str) -> float:
-        """In steps, for an input, a path or a measurement."""
+        """In steps, for an input, a path or a measurement. One that is learned may fall just below 0."""
         steps = self.delays.get(name, 0.0)
-        return self.parameters[steps] if isinstance(steps, str) else steps
+        return max(self.parameters[steps], 0.0) if isinstance(steps, str) else steps
 
     @cached_property
     def arrivals(self) -> dict[str, tuple[str, float]]:
@@ -181,25 +181,17 @@ class DynamicModel:
 
     def _lags(self) -> Lags:
         column = {name: position for position, name in enumerate(self.names)}
-        inputs = []
-        for name, knots in self.knots.items():
-            own = self.dead_time(name)
-            others = [
-                (steps, column[f"{name}@{steps}"])
-                for steps in knots
-                if not math.isclose(steps, own, abs_tol=_SAME_KNOT)
-            ]
-            inputs.append(
-                InputLag(column[name], column[str(self.delays[name])], sorted([(own, column[name]), *others]))
-            )
-        readings = []
-        for sensor, (name, anchor) in enumerate(
-            zip(self.measurements, self.reading_anchors.tolist(), strict=True)
-        ):
-            steps = self.delays.get(name, 0.0)
-            if steps != anchor:
-                parameter = column[steps] if isinstance(steps, str) else None
-                readings.append(ReadingLag(sensor, anchor, parameter, self.dead_time(name)))
+        inputs, readings = [], []
+        for name, steps in self.delays.items():
+            default, learned = self.dead_time(name), name in self.knots
+            if name in self.arrivals and learned:
+                others = [knot for knot in self.knots[name] if abs(knot - default) > _SAME_KNOT]
+                knots = [(default, column[name]), *((knot, column[f"{name}@{knot}"]) for knot in others)]
+                inputs.append(InputLag(column[name], column[str(steps)], sorted(knots)))
+            elif name in self.measurements and (learned or not self.continuous):
+                sensor = self.measurements.index(name)
+                anchor = float(self.reading_anchors[sensor]) if learned else None
+                readings.append(ReadingLag(sensor, anchor, column.get(str(steps)), default))
         return Lags(inputs, readings, self.dt if self.continuous else None)
 
     def logged_parameters(self, log: Any) -> list[str]:

@@ -31,7 +31,15 @@ def one_step_errors(
         name for name in _sources(model, chosen) if name in model.states and name not in chosen
     ]
     columns = _columns(model, log, needed)
-    read = read_log(log, columns, dt=model.dt, unit_seconds=model.unit_seconds, time=time, runs=runs)
+    read = read_log(
+        log,
+        columns,
+        dt=model.dt,
+        unit_seconds=model.unit_seconds,
+        time=time,
+        runs=runs,
+        known=(*model.names, *model.measurements),
+    )
     refuse_misspelt(model, log, read, [time, runs])
     refuse_impossible_inputs(model, read)
     read.check_period(model.dt)
@@ -82,7 +90,15 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     """The table of `System.simulate`."""
     start = finite_vector(model.initial | by_name(initial, "initial"), list(model.states), "initial")
     columns = [*model.inputs, *model.logged_parameters(log)]
-    read = read_log(log, columns, dt=model.dt, unit_seconds=model.unit_seconds, time=time, role="inputs")
+    read = read_log(
+        log,
+        columns,
+        dt=model.dt,
+        unit_seconds=model.unit_seconds,
+        time=time,
+        role="inputs",
+        known=(*model.names, *model.measurements),
+    )
     refuse_misspelt(model, log, read, [time, *model.measurements], "inputs")
     read.check_period(model.dt, "inputs")
     _refuse_gaps(read)

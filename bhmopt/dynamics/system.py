@@ -158,18 +158,24 @@ class System(DynamicModel, Report):
 
     def with_parameters(self, parameters: Mapping[str, float] | None) -> Self:
         """A copy with more parameters, or other defaults."""
+        twin = self._with_defaults(parameters)
+        for name in twin.lags:
+            real_number(twin.parameters[name], f"The dead time {name!r}, in steps,", least=0)
+        return twin
+
+    def _with_defaults(self, parameters: Mapping[str, float] | None) -> Self:
         if not (given := _defaults(parameters)):
             return self
         twin = self._changed(parameters=self.parameters | given)
         _refuse_repeats([*twin.names, *twin.algebraic])
-        for name in twin.lags:
-            real_number(twin.parameters[name], f"The dead time {name!r}, in steps,", least=0)
         return twin
 
     def with_knots(self, knots: Mapping[str, Sequence[int]]) -> Self:
         """A copy in which a filter can vary some dead times, between the `knots` of each one's parameter."""
         by_column = {
-            name: tuple(knots[lag]) for name in self.arrivals if (lag := self.delays.get(name)) in knots
+            name: tuple(knots[lag]) if name in self.arrivals else ()
+            for name, lag in self.delays.items()
+            if isinstance(lag, str) and lag in knots
         }
         parameters = {name: value for name, value in self.parameters.items() if name not in self.taps}
         twin = self._changed(knots=by_column)
@@ -179,7 +185,7 @@ class System(DynamicModel, Report):
         self, formula: Formula, parameters: Mapping[str, float] | None = None, held: Formula = NO_FORMULA
     ) -> Self:
         """A copy with other rates, which may use more `parameters`, some of them `held` over each step."""
-        return self.with_parameters(parameters)._changed(formula=selected(formula, [*self.states]), held=held)
+        return self._with_defaults(parameters)._changed(formula=selected(formula, [*self.states]), held=held)
 
     def mismatch(
         self,

@@ -30,6 +30,7 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
         dt=system.dt,
         unit_seconds=system.unit_seconds,
         role="history",
+        known=(*system.names, *system.measurements),
     )
     refuse_misspelt(system, history, log, [], "history")
     refuse_impossible_inputs(system, log)

@@ -90,6 +90,7 @@ def read_timeline(
         time=time,
         runs=runs,
         start=start,
+        known=(*system.names, *system.measurements),
         readings=[name for name in measured if name not in given],
     )
     refuse_misspelt(system, log, read, [time, runs, *learned])

@@ -21,7 +21,8 @@ class ReadingLag(NamedTuple):
     """A `sensor` whose readings are placed `anchor` steps early, and led to their own time by the rates."""
 
     sensor: int
-    anchor: float
+    #: None for the whole number of steps that the dead time rounds up to.
+    anchor: float | None
     #: The column of the dead time, or else its number of `steps`.
     parameter: int | None
     steps: float
@@ -44,8 +45,9 @@ class Lags:
         states = slice(rates.numel())
         for lag in self.readings:
             steps = lag.steps if lag.parameter is None else values[lag.parameter]
+            anchor = ca.ceil(steps) if lag.anchor is None else lag.anchor
             moved = ca.SX(acting)
-            moved[states] += (lag.anchor - steps) * (rates * self.dt if self.dt else rates - acting[states])
+            moved[states] += (anchor - steps) * (rates * self.dt if self.dt else rates - acting[states])
             readings[lag.sensor] = measure(moved)[lag.sensor]
         return rates, readings
 
