@@ -111,3 +111,22 @@ def test_what_cannot_be_a_surrogate_is_refused():
         bo.idaes.as_surrogate(X)
     with pytest.raises(bo.ModelError, match="y_std"):
         bo.idaes.as_surrogate(mixture(("y", "y_std")))
+
+
+def test_a_surrogate_with_equations_of_its_own_starts_from_their_solution():
+    rng = np.random.default_rng(1)
+    vessel = bo.System(
+        lambda c, feed, k: {"c": feed - k * c**0.7},
+        states={"c": (0, 8)},
+        inputs={"feed": (0, 2)},
+        parameters={"k": 0.6},
+        dt=0.5,
+        continuous=True,
+    )
+    log = pd.DataFrame({"feed": rng.uniform(0.4, 1.6, 8).repeat(5)})
+    log["c"] = vessel.simulate({"c": 2}, log).c[:40] + rng.normal(0, 0.01, 40)
+    batch = bo.identify(vessel, log, priors={"k": (0.2, 2)}).batch(1, initial={"c": 2})
+    m = embedded(batch, feed=pyo.Var(initialize=1), mean=pyo.Var(), std=pyo.Var())
+    m.feed.fix(1.4)
+    solve(m)
+    assert m.mean.value == pytest.approx(batch.predict({"feed[0]": 1.4}).mean.iloc[0, 0], rel=1e-4)
