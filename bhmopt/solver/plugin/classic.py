@@ -4,8 +4,6 @@ import sys
 from typing import Any
 
 from pyomo.common.collections import Bunch
-from pyomo.common.errors import ApplicationError
-from pyomo.opt import SolverResults
 
 from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import IpoptConfig
@@ -27,15 +25,6 @@ class ClassicIpopt(LegacyIpopt):
             self.__dict__[name] = Bunch(**value)
         else:
             super().__setattr__(name, value)
-
-    def solve(self, model: Any, *arguments: Any, **settings: Any) -> SolverResults:
-        # IDAES learns that a linear solver is missing only from a solve that fails, so that one must not
-        # fall back. All others should: Pyomo and IDAES ask for HSL in many places without looking.
-        if sys._getframe(1).f_code.co_name == "ipopt_has_linear_solver":
-            name = self.options["linear_solver"]
-            if not self.has_linear_solver(name):
-                raise ApplicationError(f"Ipopt cannot load the linear solver {name}.")
-        return super().solve(model, *arguments, **settings)
 
     def executable(self) -> str:
         """The program in which Ipopt runs, which is this Python."""

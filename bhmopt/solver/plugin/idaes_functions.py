@@ -6,6 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from pyomo.opt import SolverFactory
+
 from bhmopt.solver.functions.native import NativeFunction
 
 
@@ -25,9 +27,16 @@ def _patch(undo: ExitStack) -> None:
         (cubic, "ExternalFunction", NativeFunction),
         (cubic, "cubic_so_path", cubic.cubic_so_path or "bhmopt"),  # IDAES only asks whether this is None
         (import_module("idaes.models.unit_models.heat_exchanger"), "ExternalFunction", NativeFunction),
+        (import_module("idaes.core.solvers"), "ipopt_has_linear_solver", _has_linear_solver),
+        (import_module("idaes.core.solvers.features"), "ipopt_has_linear_solver", _has_linear_solver),
     ):
         undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)
+
+
+def _has_linear_solver(linear_solver: str) -> bool:
+    """IDAES's own version waits for a solve to fail, but ours fall back on another linear solver."""
+    return bool(SolverFactory("ipopt").has_linear_solver(linear_solver))
 
 
 class _PatchOnImport:

@@ -74,7 +74,7 @@ def test_values_end_within_their_bounds(ipopt, m):
 
 
 def test_idaes_is_told_the_truth_about_hsl_and_others_still_fall_back(ipopt, m):
-    has = pytest.importorskip("idaes.core.solvers").ipopt_has_linear_solver.__wrapped__
+    has = pytest.importorskip("idaes.core.solvers").ipopt_has_linear_solver
     if ipopt.has_linear_solver("ma27"):
         pytest.skip("this Ipopt has MA27")
     assert (has("ma27"), has("mumps"), has("unheard_of")) == (False, True, False)
