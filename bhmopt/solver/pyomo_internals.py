@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import byref
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from pyomo.core import Constraint, Expression, Objective, Var
-from pyomo.core.base.external import _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
+from pyomo.core.base.external import _AMPLEXPORTS, _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
 from pyomo.repn import ampl
 
 PyomoUnit = _PyomoUnit
+#: AMPL's records for one call of a compiled function, and for the services that a library may use.
+AmplCall, AmplServices = _ARGLIST, _AMPLEXPORTS
 #: A Var's bounds as they were given (None, a number or an expression), and its domain.
 given_lower, given_upper, domain_of = map(attrgetter, ("_lb", "_ub", "_domain"))
 _VALUE = attrgetter("_value")
@@ -64,33 +65,6 @@ def external_definition(node: Any) -> tuple[str, dict[str, Any], Sequence[Any]]:
     given = {"function": called._fcn, "gradient": called._grad, "hessian": called._hess, "fgh": called._fgh}
     # Pyomo adds a last argument of its own.
     return called.name, {key: each for key, each in given.items() if each is not None}, node.args[:-1]
-
-
-def library_function(component: Any) -> Callable[[list[Any], int, list[bool]], Any]:
-    """(arguments, order, fixed) → the value, gradient or packed Hessian of a compiled `ExternalFunction`.
-
-    Pyomo's `evaluate_fgh` ignores the error that a library reports. Here it gives NaN.
-    """
-    component.load_library()
-    function = component._known_functions[component._function][0]
-
-    def call(arguments: list[Any], order: int, fixed: list[bool]) -> Any:
-        record = _ARGLIST(arguments, order, fixed)
-        value, count = function(byref(record)), record.nr
-        found = (
-            record.hes[: count * (count + 1) // 2]
-            if order == 2
-            else record.derivs[:count]
-            if order
-            else value
-        )
-        # In AMPL's convention, a message that begins with a double quote is only about the Hessian.
-        message = record.Errmsg
-        if message is not None and message[:1] == b'"':
-            return [0.0] if order == 2 else found
-        return found if message is None else np.multiply(found, np.nan)
-
-    return call
 
 
 class OwnEvaluation(AMPLExternalFunction):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
+from bhmopt.solver.functions.native import CBRT_SLOPE_AT_ZERO, CUBIC_ROOTS, cubic_root_derivatives
 from bhmopt.solver.translation.graph import at_each_row
 from bhmopt.solver.translation.operators import CONDITIONS, MX, OPERATORS, add, div, mask, mul, neg, sub
 from bhmopt.solver.translation.program import Group
@@ -38,7 +38,10 @@ _RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
     "cube": (lambda a, v: _times(3, square(a)), lambda a, v, d: _times(6, a)),
     "inverse": (lambda a, v: neg(square(v)), lambda a, v, d: _times(-2, mul(v, d))),
     "sqrt": (lambda a, v: div(MX(0.5), v), lambda a, v, d: _times(-0.5, div(d, a))),
-    "cbrt": (lambda a, v: div(MX(1 / 3), square(v)), lambda a, v, d: _times(-2 / 3, div(d, a))),
+    "cbrt": (
+        lambda a, v: OPERATORS["where"](a, div(MX(1 / 3), square(v)), MX(CBRT_SLOPE_AT_ZERO)),
+        lambda a, v, d: mask(a, _times(-2 / 3, div(d, a))),
+    ),
     "exp": (lambda a, v: v, lambda a, v, d: v),
     "log": (lambda a, v: inverse(a), lambda a, v, d: neg(square(d))),
     "log10": (lambda a, v: div(MX(1 / np.log(10)), a), lambda a, v, d: neg(div(d, a))),

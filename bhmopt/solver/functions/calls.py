@@ -1,7 +1,9 @@
 """Call an external function, compiled for AMPL or written in Python, with its own derivatives."""
 
-from collections.abc import Sequence
-from functools import cache, cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from types import NoneType
 from typing import Any
 
@@ -12,13 +14,27 @@ from pyomo.core.expr.numvalue import NonNumericValue
 
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.functions.callbacks import Derivative
+from bhmopt.solver.functions.libraries import load_library
 from bhmopt.solver.functions.native import NATIVE
-from bhmopt.solver.pyomo_internals import external_definition, library_function
+from bhmopt.solver.functions.rounding import resolution
+from bhmopt.solver.pyomo_internals import external_definition
 from bhmopt.solver.threads import SOLVER_LOCK
 
 # A central difference is most accurate at the cube root of the rounding error, relative to the argument.
 # Near zero an argument does not show its scale, so the step stops shrinking.
 _STEP, _LEAST_SIZE = 6e-6, 1e-3
+_ROUNDED: ContextVar[dict[str, float] | None] = ContextVar("rounded", default=None)
+
+
+@contextmanager
+def wide_differences() -> Iterator[dict[str, float]]:
+    """Meanwhile, differences span many of a rounded function's jumps. Yields those jumps, by function."""
+    rounded: dict[str, float] = {}
+    token = _ROUNDED.set(rounded)
+    try:
+        yield rounded
+    finally:
+        _ROUNDED.reset(token)
 
 
 def read_call(node: Any) -> tuple["str | ExternalCall", Sequence[Any]]:
@@ -118,6 +134,13 @@ class ExternalCall:
 
     def _difference(self, order: int, x: np.ndarray, i: int, varying: tuple[bool, ...]) -> np.ndarray:
         step = _STEP * max(abs(x[i]), _LEAST_SIZE)
+        if (rounded := _ROUNDED.get()) is not None and order == 0:
+            along = np.arange(len(x)) == i
+            jump, wide = resolution(
+                lambda shift: self.derivative(0, x + shift * along, varying)[0], step, max(abs(x[i]), 1.0)
+            )
+            if wide > step:
+                rounded[self.name], step = jump, wide
         above, below = (
             self.derivative(order, x + s * (np.arange(len(x)) == i), varying) for s in (step, -step)
         )
@@ -169,19 +192,12 @@ class ExternalCall:
             return None
         library, function = self.definition["library"], self.definition["function"]
         try:
-            return _loaded(library, function)
+            return load_library(library).function(function)
         except (OSError, AttributeError, LookupError) as error:
             raise UnsupportedModelError(
                 f"The external function '{self.name}' needs '{function}' from the library {library!r}, which "
                 f"does not load or does not provide it ({error}). IDAES's come with `idaes get-extensions`."
             ) from None
-
-
-@cache
-def _loaded(library: str | None, function: str) -> Any:
-    if not library:
-        raise OSError("no library was found")
-    return library_function(ExternalFunction(library=library, function=function))
 
 
 def elementwise(on_expressions: Any, on_numbers: Any, operands: Sequence[Any]) -> Any:

@@ -14,6 +14,8 @@ from bhmopt.solver.pyomo_internals import OwnEvaluation
 
 _TINY = 1e-150  # keeps a denominator off zero without overflow
 _FLAT = 1e-20  # (slope)² at which a Newton step is damped: that of a double root, found to 1e-10
+#: In place of infinity, so that a solve can start there. Ipopt loosens a constraint that is steeper.
+CBRT_SLOPE_AT_ZERO = 100.0
 _GRID = 2.0**80  # finer than any root's last digit
 
 
@@ -63,6 +65,8 @@ def native_values(name: str, arguments: Sequence[float]) -> tuple[float, list[fl
     with np.errstate(all="ignore"):
         if name == "cbrt":
             z = np.cbrt(numbers[0])
+            if z == 0:
+                return 0.0, [CBRT_SLOPE_AT_ZERO], [0.0]
             return float(z), [float(1 / (3 * z**2))], [float(-2 / (9 * z**5))]
         z = CUBIC_ROOTS[name](*numbers, xp=np)
         first, second = cubic_root_derivatives(z, *numbers[:2])

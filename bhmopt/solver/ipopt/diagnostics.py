@@ -1,12 +1,13 @@
 """Measure a point against the model's own, unscaled functions."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bhmopt.solver.derivatives.calls import BufferedFunction
 from bhmopt.solver.derivatives.nlp import NlpFunctions
-from bhmopt.solver.ipopt.solution import ArraySolution, excess
+from bhmopt.solver.ipopt.solution import ArraySolution, Run, excess
 
 
 class FirstDerivatives:
@@ -32,7 +33,7 @@ class FirstDerivatives:
         if size >= enough:
             return size
         hessian = self._source.hessian
-        rows, columns = (np.array(i, dtype=int) for i in hessian.function.sparsity_out(0).get_triplet())
+        rows, columns = self._source.hessian_entries
         curvatures = hessian(self._x, self._p, 1.0, 0.0)[0] * self._reach[rows] * self._reach[columns]
         return float(np.abs(curvatures).max(initial=size))
 
@@ -41,6 +42,33 @@ class FirstDerivatives:
         idle = self.gradient == 0
         idle[self._source.columns[self.entries != 0]] = False
         return idle
+
+    def singular_variables(self) -> np.ndarray:
+        """The variables in which a derivative is NaN or infinite."""
+        singular = ~np.isfinite(self.gradient)
+        singular[self._source.columns[~np.isfinite(self.entries)]] = True
+        return singular
+
+    def is_smooth(self) -> bool:
+        """Whether all first and second derivatives are finite."""
+        curvatures = self._source.hessian(self._x, self._p, 1.0, 1.0)[0]
+        return bool(np.isfinite(curvatures).all() and not self.singular_variables().any())
+
+    def matrix(self) -> Any:
+        """The Jacobian, as a sparse array."""
+        from scipy.sparse import csr_array
+
+        source = self._source
+        matrix = csr_array((self.entries, (source.rows, source.columns)), (len(self.g), len(self._x)))
+        matrix.eliminate_zeros()
+        return matrix
+
+    def pulls(self, multipliers: np.ndarray) -> np.ndarray:
+        """For each variable, the sum of the sizes of the terms in ∇f + Jᵀλ, or 0 if that is not finite."""
+        with np.errstate(all="ignore"):
+            terms = np.abs(self.entries * multipliers[self._source.rows])
+        sizes = np.abs(self.gradient) + np.bincount(self._source.columns, terms, len(self._x))
+        return np.where(np.isfinite(sizes), sizes, 0.0)
 
     def broken_rows(self) -> list[int]:
         """The constraints whose value or derivative is NaN or infinite."""
@@ -52,13 +80,32 @@ class FirstDerivatives:
         of_constraints = (violations[sized] / self.constraint_sizes[sized]).max(initial=0.0)
         return float((excess(self._x, *x_bounds) / self._reach).max(initial=of_constraints))
 
+    def drifts(
+        self, end: ArraySolution | Run, x_bounds: np.ndarray, g_bounds: np.ndarray, unit: float = 1.0
+    ) -> np.ndarray:
+        """The share of the objective, or of `unit`, that each variable could gain by a step of its own size.
+
+        Ipopt's absolute tolerance overlooks that in a huge variable. It also lets a tiny multiplier hold a
+        steep constraint from the side that has no bound, so such multipliers do not count here.
+        """
+        x_multipliers, g_multipliers = (
+            np.where(np.abs(np.where(multipliers > 0, upper, lower)) < 1e19, multipliers, 0.0)
+            for multipliers, (lower, upper) in ((end.x_multipliers, x_bounds), (end.g_multipliers, g_bounds))
+        )
+        floor = (unit + abs(self.f)) / self._reach
+        return self._residuals(x_multipliers, g_multipliers, x_bounds) / (floor + self.pulls(g_multipliers))
+
+    def _residuals(self, x_multipliers: np.ndarray, g_multipliers: np.ndarray, x_bounds: Any) -> np.ndarray:
+        """|∇f + Jᵀλg + λx|. A variable that is held has no such condition, and may sit on a singularity."""
+        with np.errstate(invalid="ignore"):
+            terms = self.entries * g_multipliers[self._source.rows]
+            total = self.gradient + np.bincount(self._source.columns, terms, len(self._x)) + x_multipliers
+        return np.where((x_bounds[0] == x_bounds[1]) | self.singular_variables(), 0.0, np.abs(total))
+
     def dual_error(self, solution: ArraySolution, x_bounds: np.ndarray, g_bounds: np.ndarray) -> float:
         """The largest relative residual of stationarity, ∇f + Jᵀλg + λx = 0, and of complementarity."""
-        terms = self.entries * solution.g_multipliers[self._source.rows]
-        total, size = (np.bincount(self._source.columns, t, len(self._x)) for t in (terms, np.abs(terms)))
-        residuals = np.abs(self.gradient + total + solution.x_multipliers) / (
-            1 + np.abs(self.gradient) + size
-        )
+        residuals = self._residuals(solution.x_multipliers, solution.g_multipliers, x_bounds)
+        residuals /= 1 + self.pulls(solution.g_multipliers)
         multipliers = np.concatenate([solution.x_multipliers, solution.g_multipliers])
         lower, upper = np.concatenate([x_bounds, g_bounds], axis=1)
         values = np.concatenate([self._x, self.g])
@@ -80,3 +127,8 @@ class OptimalityCheck:
     @cached_property
     def hessian(self) -> BufferedFunction:
         return BufferedFunction(self._functions.hessian)
+
+    @cached_property
+    def hessian_entries(self) -> np.ndarray:
+        """The rows and the columns of the entries that `hessian` returns."""
+        return np.array(self._functions.hessian.sparsity_out(0).get_triplet(), dtype=int)

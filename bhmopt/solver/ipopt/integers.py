@@ -1,143 +1,208 @@
-"""Choose the integer variables by Bonmin's branch and bound, which runs Ipopt at each node."""
+"""Choose the integer variables by branch and bound, with Ipopt at each node.
 
-import ctypes
-import io
-import signal
-import sys
-from collections.abc import Callable
-from typing import Any
+Ipopt's optimum bounds a node only if the model is convex there. Other nodes are not discarded but doubted:
+once the usual search has ended, they are split and solved from new starts for as long as that pays.
+"""
 
-import casadi as ca
+import heapq
+from itertools import count, cycle
+
 import numpy as np
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.nlp import NlpFunctions
-from bhmopt.solver.errors import SolverOptionError, UnsupportedModelError
-from bhmopt.solver.functions.callbacks import Derivative
-from bhmopt.solver.ipopt.bundled import displaced, nlpsol_settings
-from bhmopt.solver.ipopt.diagnostics import OptimalityCheck
-from bhmopt.solver.ipopt.external import Cyipopt, deferred_interrupts
-from bhmopt.solver.ipopt.options import BONMIN, TIME_LIMITS
-from bhmopt.solver.ipopt.scaling import Scaling
-from bhmopt.solver.ipopt.solution import NODE_FAILED, NODE_LIMIT, SUCCESS, Run
-from bhmopt.solver.threads import SOLVER_LOCK, stdout_to
+from bhmopt.solver.ipopt.relaxations import FAR, Node, Relaxations
+from bhmopt.solver.ipopt.solution import DIVERGED, NO_DESIGN, NODE_FAILED, NONE_FOUND, Run
 
-_STATUSES = {
-    "SUCCESS": SUCCESS,
-    "INFEASIBLE": "Infeasible_Problem_Detected",
-    "CONTINUOUS_UNBOUNDED": "Diverging_Iterates",
-    "LIMIT_EXCEEDED": NODE_LIMIT,
-}
-# Bonmin's own 1e-6 lets a big-M of a million switch a unit on for free, and its 1e-5 overlooks small gains.
-_DEFAULTS: dict[str, Any] = {"integer_tolerance": 1e-12, "cutoff_decr": 1e-8, "sb": "yes", "print_level": 0}
-# It would branch for ever on a value just outside its bounds.
-_DEFAULTS |= {"honor_original_bounds": "yes"}
-# Ipopt's other options are for the last solve alone. Bonmin takes a node that meets `max_iter` as infeasible.
-_AT_EACH_NODE = ("linear_solver", "hsllib", "pardisolib", "dependency_detector", "hessian_approximation")
-_NO_SOLUTION = 1e49  # Bonmin's objective is 1e50 or more if it has none
-
-_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
-    ("PyOS_setsig", ctypes.pythonapi)
-)
+_GAP = 1e-7  # the relative gain that Ipopt's tolerance can still tell from none
+_PATIENCE = 15  # solves in doubted nodes without a gain, for each integer variable
+_STARTS = 5  # for one doubted design
 
 
 class IntegerSearch:
-    """Bonmin chooses the integers. Ipopt then solves with them fixed, for multipliers and full accuracy."""
+    """One search, which overlooks gains below the share `gap` of the objective."""
 
-    def __init__(
-        self, scaled: NlpFunctions, check: OptimalityCheck, integers: np.ndarray, options: dict[str, Any]
-    ) -> None:
-        self._bonmin, self._check, self._integers = _Bonmin(scaled, integers, options), check, integers
-        self._objective_factor = options.get("obj_scaling_factor", 1.0)
-        counted = any(f"{BONMIN}{name}_limit" in options for name in ("node", "solution", "iteration"))
-        self._limit = NODE_LIMIT if counted else "Maximum_CpuTime_Exceeded"
+    def __init__(self, relaxations: Relaxations, *, gap: float, loud: bool) -> None:
+        self._relaxations = relaxations
+        self._integers = relaxations.integers
+        self._gap = max(gap, _GAP)
+        self._loud = loud
+        self._open: list[tuple[float, int, Node]] = []  # a heap, by value
+        self._order = count()
+        self._doubted: list[Node] = []
+        # Doubts are taken up in turn where the value is best, and where the box is largest.
+        self._priorities = cycle([lambda node: (node.starts, node.value), lambda node: node.depth])
+        self._fruitless = 0  # solves that no bound called for, since the last better design
+        self._best: Node | None = None
+        self._cutoff = np.inf
+        self._fenced = np.zeros_like(self._integers)  # the integers that were given the bound `FAR`
+        # Pseudo-costs: the sums and the numbers of the objective's rises for a unit step down, and up.
+        self._rises, self._trials = np.zeros((2, 2, len(self._integers)))
 
-    def solve(
-        self, ipopt: Callable[..., Run], arrays: tuple[np.ndarray, ...], scaling: Scaling | None
-    ) -> Run:
-        """`arrays` are the arguments of `ipopt`, in the model's own units."""
-        _, p, x_lower, x_upper, g_lower, g_upper, *multipliers = arrays
-        integers = self._integers
-        objective, x_factors, g_factors = scaling or (1.0, 1.0, np.ones(len(g_lower)))
-        scaling = Scaling(objective * self._objective_factor, np.where(integers, 1.0, x_factors), g_factors)
-        status, x = self._bonmin(*scaling.apply(*arrays))
-        status = self._limit if status == NODE_LIMIT else status
-        if x is None:
-            # The relaxed problem shows which constraints are in the way, or why Ipopt cannot start.
-            relaxed = ipopt(*arrays)
-            status = relaxed.status if status == NODE_FAILED and not relaxed.optimal else status
-            rounded = np.clip(np.round(relaxed.x), x_lower, x_upper) + 0.0
-            return relaxed._replace(status=status, x=np.where(integers, rounded, relaxed.x))
-        x = np.where(integers, np.round(x) + 0.0, x / scaling.x)
-        x_lower, x_upper = (np.where(integers, x, bound) for bound in (x_lower, x_upper))
-        # Ipopt would count an equation that the integers leave empty, and find no freedom left to optimise.
-        empty = self._empty_rows(x, p, x_lower < x_upper)
-        g_lower, g_upper = np.where(empty, -np.inf, g_lower), np.where(empty, np.inf, g_upper)
-        run = ipopt(x, p, x_lower, x_upper, g_lower, g_upper, *multipliers)
-        return run._replace(
-            status=run.status if status == SUCCESS else status, x=np.where(integers, x, run.x)
-        )
+    def run(self) -> Run:
+        """The best design, or else the rounded relaxed solution, with a status that says what is known."""
+        relaxations = self._relaxations
+        origin = Node(relaxations.box, relaxations.start, -np.inf)
+        box = relaxations.narrowed(origin.box)
+        # Even where no design can exist, the relaxed problem shows which constraints are in the way.
+        root = relaxations.solve(origin.box if box is None else box, origin)
+        status = NO_DESIGN if box is None else self._search(root)
+        note = f"The search over integers solved {relaxations.solves} subproblems."
+        if self._best is None:
+            run = root.run._replace(x=np.where(self._integers, root.run.x.round() + 0.0, root.run.x))
+        else:
+            run = self._best.run if status == DIVERGED else relaxations.last_solve(self._best)
+        if status is None and self._doubted:
+            note += " Not all were convex and solved, so this is a local optimum: a better design may exist."
+        elif status is None:
+            note += " This design is the best if the model is convex."
+        return run._replace(status=status or run.status, iterations=relaxations.iterations, note=note)
 
-    def _empty_rows(self, x: np.ndarray, p: np.ndarray, free: np.ndarray) -> np.ndarray:
-        """The constraints that no `free` variable moves, at `x` or at a point nearby."""
-        check, nudge = self._check, free * np.random.default_rng(0).uniform(1e-4, 1e-3, len(x))
-        (g, here), (_, nearby) = (check.jacobian(at, p) for at in (x, x + nudge * (1 + np.abs(x))))
-        moved = free[check.columns] & ((here != 0) | (nearby != 0))
-        return np.bincount(check.rows[moved], minlength=len(g)) == 0
+    def _search(self, root: Node) -> str | None:
+        """The status, unless the search ends with an optimum."""
+        start = self._relaxations.start
+        if not self._is_design(root) and (start.x == start.x.round())[self._integers].all():
+            self._try_design(Node(root.box, start, root.value))
+        dive = self._file([root])
+        while not self._is_unbounded():
+            if not (dive or self._open or (self._is_patient() and self._waiting())):
+                if any(node.failed and node.value < self._cutoff for node in self._doubted):
+                    return NODE_FAILED
+                return None if self._best else NONE_FOUND if self._doubted else NO_DESIGN
+            if limit := self._relaxations.limit_reached():
+                return limit
+            if dive or self._open:
+                dive = self._expand(dive or heapq.heappop(self._open)[-1])
+            else:
+                dive = self._revisit()
+        return DIVERGED
 
+    def _is_unbounded(self) -> bool:
+        """Whether a design has run off by itself, or has followed a relaxation that did."""
+        run = self._best.run if self._best else self._relaxations.start
+        return run.status == DIVERGED or bool(self._best and (np.abs(run.x[self._fenced]) > FAR / 2).any())
 
-class _Bonmin:
-    """One problem, with one choice of `integers` among x, and one set of checked Ipopt options."""
+    def _is_patient(self) -> bool:
+        """Doubts get as many solves as the search has had otherwise, and more in a small search."""
+        others = self._relaxations.solves - self._fruitless
+        return self._fruitless < max(others, _PATIENCE * int(self._integers.sum()))
 
-    def __init__(self, functions: NlpFunctions, integers: np.ndarray, options: dict[str, Any]) -> None:
-        if displaced():
-            raise UnsupportedModelError(
-                "Integer variables need CasADi's Bonmin, which cannot run on the Ipopt that cyipopt has "
-                "loaded. Solve this model in a process that does not import cyipopt."
-            )
-        Cyipopt.shadowed = True
-        self._loud, timed = options["print_level"] > 0, options.keys() & TIME_LIMITS
-        own = _DEFAULTS | {"bb_log_level": int(self._loud), "nlp_log_level": 0}
-        own |= {name: options[name] for name in _AT_EACH_NODE if name in options}
-        own |= {"time_limit": min(options[name] for name in timed)} if timed else {}
-        own |= {
-            name.removeprefix(BONMIN): value for name, value in options.items() if name.startswith(BONMIN)
-        }
-        self._during_search: list[Callable[[], float]] = []
-        hooks = self._during_search
-        self._hook = Derivative(lambda *_: np.array(sum(hook() for hook in hooks)), 1)
-        x, p = functions.f.mx_in()
-        settings = nlpsol_settings(functions) | {"bonmin": own, "discrete": integers.tolist()}
-        settings["cache"]["nlp_f"] = ca.Function("nlp_f", [x, p], [functions.f(x, p) + self._hook(x[0])])
-        # Only algorithms that are not used here need to know which constraints are linear.
-        settings |= {"calc_multipliers": False, "pass_nonlinear_constraints": False}
-        with SOLVER_LOCK:
-            self._solver = BufferedFunction(ca.nlpsol("bonmin", "bonmin", functions.nlp, settings))
+    def _waiting(self) -> list[Node]:
+        return [node for node in self._doubted if node.starts < _STARTS]
 
-    def __call__(self, *arrays: np.ndarray) -> tuple[str, np.ndarray | None]:
-        """The status, and the best point if any, from the arguments of `BundledIpopt`."""
-        log = io.StringIO()
-        with SOLVER_LOCK, stdout_to(log, *[sys.stdout] * self._loud), deferred_interrupts() as pressed:
-            # Bonmin takes over Ctrl-C for good: one press ends all later searches, and a second the process.
-            # So each evaluation hands it back, and after a press the objective is NaN, which ends the search.
-            handler = _get_handler(signal.SIGINT)
+    def _splittable(self, node: Node) -> np.ndarray:
+        return np.flatnonzero(self._integers & (node.box[0] < node.box[1]))
 
-            def hand_back() -> float:
-                _set_handler(signal.SIGINT, handler)
-                return np.nan if pressed else 0.0
+    def _is_design(self, node: Node) -> bool:
+        return not len(self._splittable(node))
 
-            self._during_search[:] = [hand_back]
-            try:
-                x, (objective,), *_ = self._solver(*arrays)
-            except RuntimeError as error:
-                if "BONMIN" in str(error):
-                    reason = f"{str(error).rpartition('.cpp:')[2].partition(' ')[2]} {log.getvalue()}"
-                    raise SolverOptionError(f"Bonmin refuses an option. {reason}".strip()) from None
-                if "Bonmin" not in str(error):
-                    raise
-                return NODE_FAILED, None
-            finally:
-                hand_back()
-        status = _STATUSES.get(self._solver.buffer.stats()["return_status"], NODE_FAILED)
-        return status, x if objective < _NO_SOLUTION else None
+    def _file(self, nodes: list[Node]) -> Node | None:
+        """Put each node where it belongs. The best one that is worth splitting is returned, for a dive."""
+        for node in filter(self._is_design, nodes):
+            self._offer(node)
+        dive = None
+        for node in sorted(nodes, key=lambda node: node.value):
+            if self._is_design(node) or node.value >= self._cutoff:
+                self._set_aside(node)
+            elif dive is None:
+                dive = node
+            else:
+                heapq.heappush(self._open, (node.value, next(self._order), node))
+        return dive
+
+    def _set_aside(self, node: Node) -> None:
+        if not self._relaxations.is_bound(node):
+            self._doubted.append(node)
+
+    def _offer(self, design: Node) -> None:
+        """Keep a design if it is the best so far."""
+        if self._is_unbounded():
+            return
+        if design.run.status == DIVERGED:
+            self._best = design
+        elif not design.failed and design.value < (self._best.value if self._best else np.inf):
+            if design.value < self._cutoff:
+                self._fruitless = 0
+            self._best = design
+            self._cutoff = design.value - self._gap * abs(design.value) - _GAP * self._relaxations.unit / 10
+            if self._loud:
+                print(f"Subproblem {self._relaxations.solves} gives a better design: {design.value:.8g}")
+
+    def _try_design(self, node: Node) -> None:
+        """Solve with the integers fixed at the whole numbers nearest to the node's point."""
+        rounded = np.clip(node.run.x, *node.box).round()
+        box = self._relaxations.narrowed(np.where(self._integers, rounded, node.box))
+        if box is not None:
+            self._offer(self._relaxations.solve(box, node))
+
+    def _expand(self, node: Node) -> Node | None:
+        """Split a node, unless a design has made that needless. Returns the child to dive into."""
+        if node.value < self._cutoff and node.failed and self._is_patient():
+            return self._split_blindly(node)
+        if node.value < self._cutoff and not node.failed:
+            if len(candidates := self._relaxations.fractional(node)):
+                return self._file(self._best_children(node, candidates))
+            self._try_design(node)
+            if node.value < self._cutoff:
+                # The design is worse than it promised, as when a big-M makes much of a tiny fraction.
+                places = self._splittable(node)
+                distances = np.abs(node.run.x - node.run.x.round())[places]
+                return self._file(self._children(node, places[distances.argmax()]))
+        self._set_aside(node)
+        return None
+
+    def _best_children(self, node: Node, candidates: np.ndarray) -> list[Node]:
+        """Split where the objective should rise most on both sides. Each variable is tried out once first."""
+        tried = {}
+        for i in candidates[~self._trials[:, candidates].any(axis=0)]:
+            tried[i] = children = self._children(node, i)
+            if sum(child.value < self._cutoff for child in children) < 2 or self._relaxations.limit_reached():
+                return children
+        fractions = node.run.x[candidates] % 1
+        rates = self._rises[:, candidates] / np.maximum(self._trials[:, candidates], 1)
+        # With the floor, one side still counts where the other does not rise, and the fraction where neither.
+        rises = (rates + 1e-6 * (rates.max() or 1.0)) * [fractions, 1 - fractions]
+        chosen = candidates[rises.prod(axis=0).argmax()]
+        return tried.get(chosen) or self._children(node, chosen)
+
+    def _children(self, node: Node, i: int, *, afresh: bool = False) -> list[Node]:
+        """Split the box between the whole numbers on either side of variable i, and solve both parts."""
+        x = node.run.x[i]
+        below = np.clip(np.floor(x), node.box[0, i], node.box[1, i] - 1)
+        children = []
+        for side, bound in enumerate((below, below + 1)):
+            box = node.box.copy()
+            box[1 - side, i] = bound
+            if (narrowed := self._relaxations.narrowed(box)) is None:
+                continue
+            children.append(self._relaxations.solve(narrowed, node, afresh=afresh))
+            value = min(children[-1].value, self._cutoff)
+            if not (afresh or node.failed) and bound != x and value < np.inf:
+                self._rises[side, i] += max(value - node.value, 0.0) / abs(bound - x)
+                self._trials[side, i] += 1
+        return children
+
+    def _split_blindly(self, node: Node, *, afresh: bool = False) -> Node | None:
+        """Split a node whose solution is no guide."""
+        relaxations = self._relaxations
+        solves = relaxations.solves
+        endless = self._integers & np.isinf(node.box)
+        fenced = np.where(endless, [[-FAR], [FAR]], node.box)
+        if node.run.status == DIVERGED and endless.any() and (fenced[0] <= fenced[1]).all():
+            self._fenced |= endless.any(axis=0)
+            children = [relaxations.solve(fenced, Node(fenced, relaxations.start, node.value))]
+        else:
+            children = self._children(node, relaxations.rng.choice(self._splittable(node)), afresh=afresh)
+        self._fruitless += relaxations.solves - solves
+        return self._file(children)
+
+    def _revisit(self) -> Node | None:
+        """Look again at one doubted node, from a random start."""
+        node = min(self._waiting(), key=next(self._priorities))
+        self._doubted.remove(node)
+        if not self._is_design(node):
+            return self._split_blindly(node, afresh=True)
+        self._fruitless += 1
+        again = self._relaxations.solve(node.box, node, afresh=True)
+        kept = again if not again.failed and (node.failed or again.value < node.value) else node
+        kept.starts = node.starts + 1
+        kept.depth = again.depth
+        return self._file([kept])

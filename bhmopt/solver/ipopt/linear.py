@@ -45,9 +45,7 @@ def _linear_equations(problem: CompiledProblem) -> tuple[Any, np.ndarray]:
     """(A, b) of the equality constraints that are A x = b at the present values of the parameters."""
     values = problem.parameter_values()
     lower, upper = problem.bounds(values)[1]
-    g, jacobian = problem.first_order_functions.jacobian(0, values)
-    right_side = np.where(lower == upper, upper, np.nan) - g.full().ravel()
-    linear = np.isfinite(right_side) & problem.linear_rows()
-    matrix = jacobian.sparse().tocsr()[linear]
-    matrix.eliminate_zeros()
-    return matrix, right_side[linear]
+    at_zero = problem.slopes(np.zeros(len(problem.variables)), values)
+    right_side = np.where(lower == upper, upper, np.nan) - at_zero.g
+    linear = np.isfinite(right_side) & problem.linear[1:]
+    return at_zero.matrix()[linear], right_side[linear]

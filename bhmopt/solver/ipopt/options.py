@@ -31,12 +31,16 @@ _MANY_EQUATIONS = 1000
 # step whose residual is poor. Systems of equations need more iterations with either, so they get neither.
 _MUMPS_OPTIMISING = {"mumps_permuting_scaling": 0, "min_refinement_steps": 0}
 TIME_LIMITS = ("max_wall_time", "max_cpu_time")
-#: Options that begin so are Bonmin's.
-BONMIN = "bonmin."
+#: These are for the search over integers, and do not reach Ipopt.
+SEARCH_OPTIONS = ("mip_gap", "node_limit")
 FILES = ("output_file", "option_file_name")
 _PUSHES = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
 _AMPL_ONLY = {"solver", "halt_on_ampl_error", "outlev", "wantsol"}
-_AMPL_NAMES = {"maxit": "max_iter"}
+_SYNONYMS = {
+    "maxit": "max_iter",
+    "bonmin.allowable_fraction_gap": "mip_gap",
+    "bonmin.node_limit": "node_limit",
+}
 _LINEAR_SOLVERS = ("ma27", "ma57", "ma77", "ma86", "ma97", "mumps", "pardiso", "pardisomkl", "spral", "wsmp")
 
 
@@ -47,7 +51,7 @@ def warm_start(push: float) -> dict[str, Any]:
 
 def clean_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Strip the OF_ prefix, drop options of the AMPL executable, and read numbers and Booleans."""
-    names = (_AMPL_NAMES.get(name, name.removeprefix("OF_")) for name in options)
+    names = (_SYNONYMS.get(name, name.removeprefix("OF_")) for name in options)
     return {
         name: str(value) if name in FILES + LIBRARIES else _parsed(value)
         for name, value in zip(names, options.values(), strict=True)
@@ -108,8 +112,15 @@ def _checked(backend: str, name: str, value: float | str) -> Any:
             raise SolverOptionError(f"The output_file '{value}' cannot be written: {error}.") from None
     if name in FILES + LIBRARIES:
         return value
-    if name.startswith(BONMIN):
-        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
+    if name.startswith("bonmin."):
+        raise SolverOptionError(
+            f"Remove the option '{name}': integers are not searched by Bonmin. The search takes mip_gap, "
+            "node_limit and a time limit."
+        )
+    if name in SEARCH_OPTIONS:
+        if not (isinstance(value, float) and value >= 0):
+            raise SolverOptionError(f"The option '{name}' must be a number of 0 or more, not {value!r}.")
+        return value
     if name in TIME_LIMITS and isinstance(value, float) and value >= 0:
         return min(max(value, 1e-9), 1e20)
     return _typed(backend, name, value)

@@ -11,12 +11,16 @@ from bhmopt.solver.ipopt.linear import linear_equations_contradict
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.solution import (
     CONTRADICTION,
+    NEARLY_CONVERGED,
+    NO_DESIGN,
     NO_VARIABLES,
     NODE_FAILED,
     NODE_LIMIT,
+    NONE_FOUND,
+    ROUNDED,
     ArraySolution,
 )
-from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, misfixed_variables
+from bhmopt.solver.ipopt.strategy import misfixed_variables
 
 _TERMINATIONS = {
     CONTRADICTION: TerminationCondition.provenInfeasible,
@@ -27,13 +31,20 @@ _TERMINATIONS = {
     "Maximum_CpuTime_Exceeded": TerminationCondition.maxTimeLimit,
     "Maximum_WallTime_Exceeded": TerminationCondition.maxTimeLimit,
     NODE_LIMIT: TerminationCondition.iterationLimit,
+    NO_DESIGN: TerminationCondition.locallyInfeasible,
+    NONE_FOUND: TerminationCondition.unknown,
     "User_Requested_Stop": TerminationCondition.interrupted,
 }
 _EXPLANATIONS = {
     CONTRADICTION: "The model cannot be met with its fixed values and bounds.",
     NODE_FAILED: "Ipopt failed for some values of the integers. Bound them to where the model is finite.",
+    NO_DESIGN: "No values of the integers meet the constraints.",
+    NONE_FOUND: "No design was found. The model is not convex, so one may exist: try another start.",
     NO_VARIABLES: "No variable is free.",
-    "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling.",
+    "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling, "
+    "and whether the objective can improve without end.",
+    ROUNDED: "An external function has too few digits for its slopes to be taken by differences, and Ipopt "
+    "stopped on one of its steps. Make it return more digits, or give it a gradient.",
     "Solved_To_Acceptable_Level": "Ipopt met only its looser tolerances, so the point may not be optimal.",
     "Feasible_Point_Found": "Ipopt met only its looser tolerances, so the point may not be the solution.",
     "Invalid_Number_Detected": "A value or a derivative is NaN or infinite. Change the start or the bounds.",
@@ -61,7 +72,7 @@ def judge(problem: CompiledProblem, solution: ArraySolution, attempts: AttemptLo
     """Classify a solution. Only one that is `optimal` gets Pyomo's status of that name."""
     converged = TerminationCondition.convergenceCriteriaSatisfied
     if solution.optimal:
-        message = f"Optimal ({solution.status})."
+        message = f"Optimal ({solution.status}). {solution.note}".strip()
         return Outcome(problem, solution, converged, SolutionStatus.optimal, message, [], attempts)
     termination = _TERMINATIONS.get(solution.status, TerminationCondition.error)
     status = SolutionStatus.feasible if solution.feasible else SolutionStatus.infeasible
@@ -73,6 +84,7 @@ def judge(problem: CompiledProblem, solution: ArraySolution, attempts: AttemptLo
     sentences = [
         f"The solve ended with {solution.status}.",
         _EXPLANATIONS.get(solution.status, ""),
+        solution.note,
         *_faults(problem, solution),
         _listing("Most violated", [f"{name} (by {amount:.3g})" for name, amount in violated]),
         f"The largest unscaled violation is {solution.violation:.3g}." if solution.feasible else "",

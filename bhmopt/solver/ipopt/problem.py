@@ -1,7 +1,7 @@
 """A Pyomo block compiled once, then solved from arrays as often as needed."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, count
 from typing import Any
 
@@ -18,7 +18,8 @@ from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import SUCCESS, Run
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.integers import IntegerSearch
-from bhmopt.solver.ipopt.options import BONMIN, FILES, ipopt_options
+from bhmopt.solver.ipopt.options import FILES, SEARCH_OPTIONS, clean_options, ipopt_options
+from bhmopt.solver.ipopt.relaxations import Relaxations
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
 from bhmopt.solver.pyomo_internals import given_lower, given_upper
@@ -96,6 +97,7 @@ class CompiledProblem:
         self._values = BufferedFunction(ca.Function("values", self._graph.arguments, self._graph.outputs))
         varies = program.depends_on_first_argument()[program.levels[-2].start :]
         self.has_objective = bool(varies[0])
+        self.has_calls = bool(program.calls())
         self.rows, self._constant_rows = np.flatnonzero(varies[1:]), np.flatnonzero(~varies[1:])
         self.constraints = [structure.constraints[i] for i in self.rows.tolist()]
         self._varying_places = np.array(list(varying), dtype=int)
@@ -103,7 +105,6 @@ class CompiledProblem:
         self.has_constant_bounds = not varying
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
         self._solvers: dict[Any, Any] = {}
-        self._search: tuple[Any, Any] = None, None
         self._folded: tuple[bytes | None, CompiledProblem | None] = None, None
 
     def _varying_bounds(self) -> dict[int, Any]:
@@ -157,10 +158,11 @@ class CompiledProblem:
         """Whether the variables that are fixed are still those that were when this was compiled."""
         return not any(v.fixed for v in self.variables) and all(leaf.is_fixed() for leaf in self.parameters)
 
-    def linear_rows(self) -> np.ndarray:
-        """Which entries of g are linear in x."""
+    @cached_property
+    def linear(self) -> np.ndarray:
+        """Whether the objective, and then each entry of g, is linear in x."""
         program = self._graph.program
-        return program.is_linear()[program.levels[-1].start + self.rows]
+        return program.is_linear()[program.levels[-2].start + np.append(0, 1 + self.rows)]
 
     def unused(self, variables: Iterable[Any]) -> list[Any]:
         """Those of `variables` that are in neither x nor p."""
@@ -233,7 +235,7 @@ class CompiledProblem:
 
         Bounds default to `bounds(p)`. Multipliers turn on Ipopt's `warm_start_init_point`; add a small
         `mu_init` and `warm_start_*_push` options to make the most of them. Each distinct set of
-        `options` is set up once and kept. Bonmin chooses the entries of x that are marked in `integers`.
+        `options` is set up once and kept. The entries of x that `integers` marks are made whole.
         Without `curvature`, Ipopt is given a Hessian of zeros.
         """
         own_x_bounds, all_g_bounds = self._all_bounds(p)
@@ -254,26 +256,33 @@ class CompiledProblem:
             return self.unsolved(x, p, NO_VARIABLES)
 
         warm = {} if x_multipliers is None and g_multipliers is None else {"warm_start_init_point": "yes"}
-        solver, settings = self._solver(backend, scaling is not None, curvature, {**warm, **(options or {})})
+        options = {**warm, **(options or {})}
         arrays = (
             *(np.asarray(x, dtype=float), p, x_lower, x_upper, g_lower, g_upper),
             np.zeros(len(x_lower)) if x_multipliers is None else x_multipliers,
             np.zeros(len(g_lower)) if g_multipliers is None else g_multipliers,
         )
+        set_up = partial(self._solver, backend, scaling is not None, curvature)
 
-        def run_ipopt(*arrays: np.ndarray) -> Run:
+        def run_ipopt(solver: Any, *arrays: np.ndarray) -> Run:
             return solver(*arrays) if scaling is None else scaling.undo(solver(*scaling.apply(*arrays)))
 
         if integers is None:
-            run = run_ipopt(*arrays)
+            solver, settings = set_up(options)
+            run = run_ipopt(solver, *arrays)
         else:
-            key = (integers.tobytes(), *settings.items())
-            if self._search[0] != key:
-                self._search = (
-                    key,
-                    IntegerSearch(self.scaled_functions, self._diagnostics, integers, settings),
-                )
-            run = self._search[1].solve(run_ipopt, arrays, scaling)
+            settings = ipopt_options(options, backend)
+            relaxations = Relaxations(
+                lambda options, *arrays: run_ipopt(set_up(options)[0], *arrays),
+                clean_options(options),
+                arrays,
+                OptimalityCheck(self.functions),
+                linear=self.linear,
+                integers=integers,
+                unit=1 / (settings.get("obj_scaling_factor", 1.0) * (scaling.objective if scaling else 1.0)),
+            )
+            loud = settings["print_level"] > 0
+            run = IntegerSearch(relaxations, gap=settings.get("mip_gap", 0.0), loud=loud).run()
         return self._checked(run, p, all_g_bounds, settings)
 
     def unsolved(self, x: np.ndarray, p: np.ndarray, status: str) -> ArraySolution:
@@ -292,12 +301,12 @@ class CompiledProblem:
         if key in self._solvers:
             return self._solvers[key]
         settings = ipopt_options(options, backend, optimising=self.has_objective, equations=len(self.rows))
-        own = {name: value for name, value in settings.items() if not name.startswith(BONMIN)}
+        for_ipopt = {name: value for name, value in settings.items() if name not in SEARCH_OPTIONS}
         if curvature:
             functions = self.scaled_functions if scaled else self.functions
         else:
             functions = scaled_functions(self._without_hessian) if scaled else self._without_hessian
-        solver = BACKENDS[backend](functions, own)
+        solver = BACKENDS[backend](functions, for_ipopt)
         # Ipopt opens its files when it is set up, so a solver that has any serves once.
         if not any(settings.get(name) for name in FILES):
             if len(self._solvers) == _MOST_KEPT_SOLVERS:
@@ -333,6 +342,7 @@ class CompiledProblem:
             iterations=run.iterations,
             linear_solver=settings["linear_solver"],
             violations=violations,
+            note=run.note,
         )
 
 

@@ -1,17 +1,26 @@
 """The end of a solve, as arrays, and the tests of whether its constraints hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 SUCCESS = "Solve_Succeeded"
-# Statuses of our own, for problems that never reach Ipopt.
+NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
+INFEASIBLE = "Infeasible_Problem_Detected"
+DIVERGED = "Diverging_Iterates"
+# Statuses of our own, for what Ipopt never sees.
 CONTRADICTION = "Bounds_Or_Constants_Contradict"
 NO_VARIABLES = "No_Free_Variables"
+ROUNDED = "External_Function_Is_Rounded"
 # And for a search over integer variables.
-NODE_LIMIT, NODE_FAILED = "Integer_Search_Limit_Reached", "Integer_Search_Failed"
+NODE_LIMIT = "Integer_Search_Limit_Reached"
+NODE_FAILED = "Integer_Search_Failed"
+NO_DESIGN = "Integer_Problem_Infeasible"
+NONE_FOUND = "Integer_Search_Found_Nothing"
 
+#: The relative error at which a point is rejected.
+VISIBLY_OFF = 1e-2
 # How far fixed values may miss a bound, relative to it: they often come from an earlier solve.
 _FIXED_TOLERANCE = 1e-6
 
@@ -24,6 +33,7 @@ class Run(NamedTuple):
     x: np.ndarray
     x_multipliers: np.ndarray
     g_multipliers: np.ndarray
+    note: str = ""  # for the user
 
     @property
     def optimal(self) -> bool:
@@ -50,6 +60,7 @@ class ArraySolution:
     iterations: int
     linear_solver: str
     violations: np.ndarray  # of every active constraint, in the order of `problem.structure.constraints`
+    note: str = field(default="", kw_only=True)  # what else the user should know of it
 
 
 def excess(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.functions.calls import wide_differences
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
@@ -18,22 +19,22 @@ from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import TINY_VARIABLE, Scaling, scale_factors
 from bhmopt.solver.ipopt.solution import (
     CONTRADICTION,
-    NODE_FAILED,
+    NEARLY_CONVERGED,
     NODE_LIMIT,
+    ROUNDED,
+    VISIBLY_OFF,
     ArraySolution,
     fixed_values_miss,
 )
 from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
 
-NEARLY_CONVERGED = ("Solved_To_Acceptable_Level", "Feasible_Point_Found")
 _BROKE_DOWN = ("Restoration_Failed", "Error_In_Step_Computation")
 _LOST = ("Infeasible_Problem_Detected", *_BROKE_DOWN)
 _TOO_LONG = "Maximum_Iterations_Exceeded"
 _STALLED = (*NEARLY_CONVERGED, "Search_Direction_Becomes_Too_Small")
 _FINAL = (CONTRADICTION, NODE_LIMIT, "Maximum_WallTime_Exceeded", "Maximum_CpuTime_Exceeded")
 _NOT_FINITE = "Invalid_Number_Detected"
-# Relative errors at which a point is solved again (1000 times Ipopt's tolerance), and rejected (visibly off).
-_INACCURATE, _WRONG = 1e-5, 1e-2
+_INACCURATE = 1e-5  # the relative error at which a point is solved again: 1000 times Ipopt's tolerance
 _TINY_OBJECTIVE = 1e-4  # under this, Ipopt's absolute tolerance of 1e-8 leaves fewer than four digits
 # A barrier this small keeps the first iterates near the start.
 _UNPUSHED = {"bound_push": 1e-10, "bound_frac": 1e-10, "mu_init": 1e-6}
@@ -105,6 +106,7 @@ def misfixed_variables(problem: CompiledProblem) -> list[Any]:
 class _Checked(ArraySolution):
     slopes: FirstDerivatives
     error: float  # relative, in the model's own units
+    drifts: np.ndarray
 
 
 class _Solve:
@@ -122,7 +124,7 @@ class _Solve:
         # Whoever loosens Ipopt's tolerances means it.
         asked = [request.options.get(name) for name in ("tol", "mu_target")]
         loosest = 100 * max((value for value in asked if isinstance(value, float)), default=0.0)
-        self.inaccurate, self.wrong = max(_INACCURATE, loosest), max(_WRONG, loosest)
+        self.inaccurate, self.wrong = max(_INACCURATE, loosest), max(VISIBLY_OFF, loosest)
         self.ending: tuple[str, int] | None = None  # the status and iterations of the run from the start
 
     def result(self, name: str, known_failure: tuple[str, int] | None = None) -> ArraySolution:
@@ -144,7 +146,7 @@ class _Solve:
             SolveAttempt(
                 "without dependent equations",
                 lambda _: self._run(start, scaling, {"dependency_detector": "mumps"}),
-                when=lambda kept: kept.status in ("Not_Enough_Degrees_Of_Freedom", NODE_FAILED),
+                when=lambda kept: kept.status == "Not_Enough_Degrees_Of_Freedom",
                 overrides=lambda kept: False,
             ),
             SolveAttempt("from a second start", self._restart, is_lost, overrides=lambda kept: False),
@@ -175,7 +177,10 @@ class _Solve:
             SolveAttempt("rescaled", self._rescale, lambda k: k.status == SUCCESS, lambda k: not k.feasible),
         ]
         kept: _Checked = self.request.log.run(attempts)
-        return self._without_drift(kept) if kept.optimal else kept
+        if not kept.optimal:
+            return kept
+        solution = self._without_drift(kept)
+        return self._despite_rounding(solution) if problem.has_objective and problem.has_calls else solution
 
     def _newton_attempts(self) -> list[SolveAttempt]:
         """Short runs for a system of equations, whose steps need no Hessian outside the restoration phase.
@@ -245,7 +250,9 @@ class _Solve:
             objective = float(scale_factors(np.max(sizes), below=_TINY_OBJECTIVE))
         if last.optimal and last.error <= self.inaccurate and objective == 1:
             return None
-        scaling = Scaling(objective, self.factors, scale_factors(last.slopes.constraint_sizes))
+        huge = (last.drifts > self.inaccurate) & (np.abs(last.x) > 1)
+        factors = np.where(huge, 1 / np.maximum(np.abs(last.x), 1.0), self.factors)
+        scaling = Scaling(objective, factors, scale_factors(last.slopes.constraint_sizes))
         extra: dict[str, Any] = {"nlp_scaling_method": "gradient-based"}
         if not last.optimal:
             # Ipopt divides the error in the slopes by its multipliers, so huge ones hide it.
@@ -288,18 +295,35 @@ class _Solve:
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
         error = slopes.primal_error(violations, self.bounds) if solution.feasible else np.inf
         optimal, feasible = solution.optimal and error <= self.wrong, error <= self.wrong
+        drifts = np.zeros(len(x))
         if optimal and problem.has_objective:
-            g_bounds = np.array(problem.bounds(self.p)[1])
-            error = max(
-                error, slopes.dual_error(solution, np.where(self.integers, solution.x, self.bounds), g_bounds)
-            )
-            optimal = scaling is None or error <= self.wrong
+            bounds = self._final_bounds(solution)
+            drifts = slopes.drifts(solution, *bounds)
+            error = max(error, slopes.dual_error(solution, *bounds), drifts.max())
+            optimal = (drifts.max() if scaling is None else error) <= self.wrong
         elif feasible and solution.status in _STALLED and not problem.has_objective:
             # With nothing to optimise, a point that meets the equations to rounding is the answer.
             allowed = np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
             optimal = bool((violations <= allowed).all())
         verdict = replace(solution, optimal=optimal, feasible=feasible)
-        return _Checked(**vars(verdict), slopes=slopes, error=error)
+        return _Checked(**vars(verdict), slopes=slopes, error=error, drifts=drifts)
+
+    def _final_bounds(self, solution: ArraySolution) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds of x, with the integers held, and of g."""
+        return np.where(self.integers, solution.x, self.bounds), np.array(self.problem.bounds(self.p)[1])
+
+    def _despite_rounding(self, solution: ArraySolution) -> ArraySolution:
+        """Reject an optimum that rests on differences too fine for the digits of an external function."""
+        with wide_differences() as rounded:
+            slopes = self.problem.slopes(solution.x, self.p)
+        if not rounded:
+            return solution
+        at_start = self.problem.evaluate(np.clip(self.start, *self.bounds), self.p)[0]
+        unit = np.fmin(abs(at_start) or 1.0, 1.0)
+        if slopes.drifts(solution, *self._final_bounds(solution), unit).max() <= self.wrong:
+            return solution
+        note = " ".join(f"'{name}' changes in steps of {jump:.2g}." for name, jump in rounded.items())
+        return replace(solution, optimal=False, status=ROUNDED, note=note)
 
     def _without_drift(self, solution: _Checked) -> ArraySolution:
         """Put back variables that have no effect, such as those multiplied by a parameter that is zero."""

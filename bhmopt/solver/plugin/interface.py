@@ -24,7 +24,8 @@ from bhmopt.solver.ipopt.backends import BACKENDS, logger
 from bhmopt.solver.ipopt.options import clean_options, has_linear_solver, with_option_file
 from bhmopt.solver.ipopt.outcome import Outcome, crossed_bounds, judge, with_linear_proof
 from bhmopt.solver.ipopt.problem import CompiledProblem
-from bhmopt.solver.ipopt.strategy import NEARLY_CONVERGED, Request, solve_model
+from bhmopt.solver.ipopt.solution import NEARLY_CONVERGED
+from bhmopt.solver.ipopt.strategy import Request, solve_model
 from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling, reverses_objective
 from bhmopt.solver.threads import SOLVER_LOCK, paused_gc
 from bhmopt.solver.translation.components import crossed_variables

@@ -8,7 +8,7 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.functions.native import CUBIC_ROOTS
+from bhmopt.solver.functions.native import CBRT_SLOPE_AT_ZERO, CUBIC_ROOTS
 
 #: An operator's name or an `ExternalCall`, and its arguments.
 Step = tuple[Any, tuple[int, ...]]
@@ -35,10 +35,17 @@ def operators(kind: Any) -> dict[str, Callable[..., Any]]:
         for name, code in codes.items()
     }
     mul, mask = table["multiply"], table["mask"]
+
+    def cbrt(a: Any) -> Any:
+        # At zero the root is taken of 1, where its derivatives are finite, and is then masked.
+        is_zero = table["equal"](a, kind(0))
+        root = mul(table["sign"](a), table["power"](table["add"](table["abs"](a), is_zero), kind(1 / 3)))
+        return table["where"](is_zero, mul(kind(CBRT_SLOPE_AT_ZERO), a), root)
+
     table |= {
         "log10": lambda a: mul(kind(1 / np.log(10)), table["log"](a)),
         "cube": lambda a: mul(a, table["square"](a)),
-        "cbrt": lambda a: mul(table["sign"](a), table["power"](table["abs"](a), kind(1 / 3))),
+        "cbrt": cbrt,
         # Masks, not products, so that a NaN in the branch not taken does no harm.
         "where": lambda test, a, b: table["add"](mask(test, a), mask(table["logical_not"](test), b)),
     }

@@ -226,3 +226,53 @@ def test_in_a_function(tmp_path):
     with pytest.raises(bo.ModelError, match="'kinetics' is code"):
         hybrid.save(tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("function", "right"), [("second_root", 0.25), ("fourth_root", 0.0625)])
+def test_a_compiled_function_gets_its_own_data_and_the_services_of_ampl(solver, library, function, right):
+    m = pyo.ConcreteModel()
+    m.root = pyo.ExternalFunction(library=library, function=function)
+    m.x = pyo.Var(initialize=30)  # the first step leaves the domain, and the function writes a message
+    m.half = pyo.Constraint(expr=m.root(m.x) == 0.5)
+    assert pyo.check_optimal_termination(solver.solve(m)) and m.x.value == pytest.approx(right)
+
+
+def least_of(function):
+    m = pyo.ConcreteModel()
+    m.duty = pyo.ExternalFunction(function)
+    m.t = pyo.Var(bounds=(0, 9), initialize=7)
+    m.y = pyo.Var()
+    m.tie = pyo.Constraint(expr=m.y == m.duty(m.t))
+    m.cost = pyo.Objective(expr=m.y)
+    return pyo.SolverFactory("bhmopt_ipopt").solve(m, options={"max_iter": 100}), m.t.value
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1, 1e4])
+@pytest.mark.parametrize("digits", [2, 3, 4, 5])
+def test_a_step_of_a_rounded_function_is_no_optimum(digits, unit):
+    results, _ = least_of(lambda t: float(f"{unit * (1 + (t - 3) ** 2):.{digits}g}"))
+    assert not pyo.check_optimal_termination(results)
+    assert "'duty' changes in steps" in results.solver.message
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        (lambda t: round((t - 3) ** 2, 11), 2.999, 3.001),
+        (lambda t: 5 + max(abs(t - 3) - 1, 0) ** 2, 1.999, 4.001),
+        (lambda t: 5 + max(4 - t, 0), 4, 9),
+    ],
+    ids=["many digits", "dead band", "hinge"],
+)
+def test_a_function_that_is_flat_without_jumps_has_its_optimum(function, low, high):
+    results, t = least_of(function)
+    assert pyo.check_optimal_termination(results) and low <= t <= high
+
+
+@pytest.mark.parametrize("size", [1, 400], ids=["by numbers", "by vectors"])
+def test_a_cube_root_can_start_at_zero(solver, size):
+    m = pyo.ConcreteModel()
+    m.cbrt = pyo.ExternalFunction(library=None, function="cbrt")
+    m.x = pyo.Var(range(size), initialize=0)
+    m.cost = pyo.Objective(expr=sum((m.cbrt(x) + 3) ** 2 for x in m.x.values()))
+    assert pyo.check_optimal_termination(solver.solve(m)) and m.x[0].value == pytest.approx(-27, rel=1e-4)

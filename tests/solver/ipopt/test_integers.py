@@ -10,6 +10,7 @@ import pyomo.environ as pyo
 import pytest
 from pyomo.gdp import Disjunction
 
+import bhmopt as bo
 from bhmopt.solver.errors import SolverOptionError, UnsupportedModelError
 
 
@@ -113,18 +114,132 @@ def test_failures_are_told_apart(solver):
     m.n.bounds = 0, 5
     m.x = pyo.Var()
     m.cost.set_value((m.n - 0.4) ** 2 + 1e-3 / m.n + (m.x - m.n) ** 2)
-    assert "Bound them to where the model is finite" in solver.solve(m).solver.message
+    assert pyo.check_optimal_termination(solver.solve(m)) and m.n.value == 1
+    m.cost.set_value(m.n + pyo.log(-1 - m.x**2))
+    details = solver.solve(m).solver
+    assert details.termination_condition == conditions.error
+    assert "Bound them to where the model is finite" in details.message
 
 
 def test_other_discrete_sets_and_unknown_options_are_refused(solver, m):
     m.x.value, m.x.domain = 1, pyo.Integers
-    with pytest.raises(SolverOptionError, match="nodes"):
-        solver.solve(m, options={"bonmin.nodes": 1})
+    for name, value in (("bonmin.algorithm", "B-OA"), ("mip_gap", -1), ("node_limit", "few")):
+        with pytest.raises(SolverOptionError, match=name):
+            solver.solve(m, options={name: value})
     m.sizes, m.halves = pyo.Set(initialize=[1, 2, 5]), pyo.Set(initialize=[0.5, 1.5, 2.5])
     for domain in (m.sizes, m.halves):
         m.x.domain = domain
         with pytest.raises(UnsupportedModelError, match="'x' is discrete"):
             solver.solve(m)
+
+
+@pytest.mark.parametrize(("seed", "power"), [*enumerate([0.6, 0.5, 0.8, 0.6, 0.7, 0.6])])
+def test_fixed_charges_with_economies_of_scale(solver, seed, power):
+    rng, units = np.random.default_rng(100 + seed), range(4)
+    fixed, price, most = rng.uniform([[1], [1], [5]], [[20], [8], [15]], (3, 4))
+    demand = rng.uniform(0.3, 0.7) * most.sum()
+    m = pyo.ConcreteModel()
+    m.on = pyo.Var(units, domain=pyo.Binary)
+    m.duty = pyo.Var(units, bounds=(0, None))
+    m.approach = pyo.Var(bounds=(0.1, 1))  # where a duty is 0, its cost has no slope in this either
+    m.link = pyo.Constraint(units, rule=lambda m, i: m.duty[i] <= most[i] * m.on[i])
+    m.demand = pyo.Constraint(expr=sum(m.duty.values()) >= demand)
+    costs = (fixed[i] * m.on[i] + price[i] * (m.duty[i] / m.approach) ** power for i in units)
+    m.cost = pyo.Objective(expr=sum(costs))
+    m.dual = pyo.Suffix(direction=pyo.Suffix.IMPORT)
+    # A concave cost is least at a vertex, where all units but one are full or off.
+    vertices = []
+    for full, last in itertools.product(itertools.product((0, 1), repeat=4), units):
+        if not full[last] and 0 < (rest := demand - most @ full) <= most[last]:
+            cost = (fixed + price * most**power) @ full + fixed[last] + price[last] * rest**power
+            vertices.append((cost, power * price[last] * rest ** (power - 1)))
+    results = solver.solve(m)
+    assert pyo.check_optimal_termination(results) and "local optimum" in results.solver.message
+    assert (pyo.value(m.cost), m.dual[m.demand]) == pytest.approx(min(vertices), rel=1e-5)
+
+
+@pytest.mark.parametrize("convex", [True, False])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_quadratics_in_whole_numbers(seed, convex):
+    rng = np.random.default_rng(seed)
+    root, slopes, row = rng.normal(size=(3, 3)), rng.normal(0, 4, 3), rng.integers(-3, 4, 3)
+    curvature = root @ root.T if convex else root
+    m = pyo.ConcreteModel()
+    m.n = pyo.Var(range(3), domain=pyo.Integers, bounds=(-2, 3))
+    n = np.array(list(m.n.values()), dtype=object)
+    m.limit = pyo.Constraint(expr=row @ n + n[0] ** 2 <= 2.5)
+    m.cost = pyo.Objective(expr=n @ curvature @ n + slopes @ n)
+    results = pyo.SolverFactory("bhmopt_ipopt").solve(m)
+    designs = map(np.array, itertools.product(range(-2, 4), repeat=3))
+    best = min(n @ curvature @ n + slopes @ n for n in designs if row @ n + n[0] ** 2 <= 2.5)
+    assert pyo.check_optimal_termination(results) and pyo.value(m.cost) == pytest.approx(best)
+    assert not (convex and "local optimum" in results.solver.message)
+
+
+def test_a_node_that_starts_outside_the_domain_is_solved_from_elsewhere(solver):
+    m = pyo.ConcreteModel()
+    m.trains = pyo.Var(domain=pyo.Integers, bounds=(0, 3))
+    m.flow = pyo.Var(bounds=(0, 30), initialize=1)
+    m.cost = pyo.Objective(expr=8 * (m.trains - 1.9) ** 2 + m.flow - pyo.sqrt(m.flow - 5 * m.trains - 2))
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.trains.value, m.flow.value) == pytest.approx((2, 12.25))
+
+
+def test_a_relaxation_that_runs_off_is_unbounded_only_if_a_design_follows(solver):
+    m = pyo.ConcreteModel()
+    m.n = pyo.Var(domain=pyo.NonNegativeIntegers)
+    m.on = pyo.Var(domain=pyo.Binary)
+    m.enough = pyo.Constraint(expr=m.n**2 >= 2)
+    m.gain = pyo.Objective(expr=3 * m.n - m.on, sense=pyo.maximize)
+    assert solver.solve(m, load_solutions=False).solver.termination_condition == "unbounded"
+    m.half = pyo.Constraint(expr=2 * m.on == 1)
+    assert solver.solve(m, load_solutions=False).solver.termination_condition == "infeasible"
+
+
+def test_a_tiny_fraction_of_a_switch_is_branched_on(solver):
+    m = pyo.ConcreteModel()
+    m.batches = pyo.Var(domain=pyo.NonNegativeIntegers)
+    m.on = pyo.Var(domain=pyo.Binary)
+    m.room = pyo.Constraint(expr=m.batches * m.on <= 9.5)
+    m.gain = pyo.Objective(expr=m.batches * m.on - 3 * m.on, sense=pyo.maximize)
+    assert pyo.check_optimal_termination(solver.solve(m, options={"node_limit": 500}))
+    assert (m.batches.value, m.on.value) == (9, 1)
+
+
+def test_a_constraint_with_no_interior_is_not_infeasible(solver):
+    m = pyo.ConcreteModel()
+    m.shifts = pyo.Var(domain=pyo.Integers, bounds=(0, 4))
+    m.staff = pyo.Var(range(2), bounds=(0, 9))
+    m.enough = pyo.Constraint(
+        range(2), rule=lambda m, i: bo.maximum(bo.maximum(m.staff[i], m.shifts), 2) <= m.staff[i]
+    )
+    m.cost = pyo.Objective(expr=sum(m.staff.values()) - 1.5 * m.shifts)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.shifts.value, pyo.value(m.cost)) == pytest.approx((2, 1), abs=1e-6)
+
+
+def test_local_infeasibility_is_no_verdict_on_a_model_that_is_not_convex(solver):
+    m = pyo.ConcreteModel()
+    m.on = pyo.Var(domain=pyo.Binary)
+    m.x = pyo.Var(bounds=(-4, 4), initialize=-2)
+    m.height = pyo.Param(initialize=1.5, mutable=True)
+    # Of the two peaks, only that at x = 2 is high enough.
+    peaks = pyo.exp(-((m.x + 2) ** 2)) + 2 * pyo.exp(-((m.x - 2) ** 2))
+    m.high = pyo.Constraint(expr=peaks >= m.height + m.on)
+    m.cost = pyo.Objective(expr=m.x - m.on)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.on.value, m.x.value) == pytest.approx((0, 2 - np.log(4 / 3) ** 0.5), abs=1e-4)
+    m.height = 3
+    details = solver.solve(m).solver
+    assert details.termination_condition == "unknown" and "one may exist" in details.message
+
+
+def test_a_gap_ends_the_search_early_and_within_it():
+    exec(HARD, names := {})
+    m = names["m"]
+    m.miss.set_value(m.miss.expr + 1)
+    results = pyo.SolverFactory("bhmopt_ipopt").solve(m, options={"mip_gap": 0.01, "node_limit": 2000})
+    assert pyo.check_optimal_termination(results) and pyo.value(m.miss) <= 1 / 0.99
 
 
 HARD = """
@@ -137,7 +252,12 @@ m.miss = pyo.Objective(expr=(sum(w * m.taken[i] for i, w in enumerate(weights)) 
 
 @pytest.mark.parametrize(
     ("settings", "condition"),
-    [({"timelimit": 0.2}, "maxTimeLimit"), ({"options": {"bonmin.node_limit": 5}}, "maxIterations")],
+    [
+        ({"timelimit": 0.2}, "maxTimeLimit"),
+        ({"options": {"max_cpu_time": 0.1}}, "maxTimeLimit"),
+        ({"options": {"node_limit": 5}}, "maxIterations"),
+        ({"options": {"bonmin.node_limit": 5}}, "maxIterations"),
+    ],
 )
 def test_a_search_that_is_cut_short_is_not_optimal(settings, condition):
     exec(HARD, names := {})
@@ -153,7 +273,7 @@ def test_ctrl_c_stops_the_search_each_time_and_later_ones_still_work():
 import os, signal, threading
 signal.signal(signal.SIGINT, signal.default_int_handler)
 solver = pyo.SolverFactory("bhmopt_ipopt")
-solver.solve(m, options={{"bonmin.node_limit": 0}}, load_solutions=False)
+solver.solve(m, options={{"node_limit": 0}}, load_solutions=False)
 for _ in range(2):
     try:
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()

@@ -283,3 +283,19 @@ def test_too_many_equations_are_reported_quietly(solver, m, capfd):
     results = solver.solve(m, load_solutions=False)
     assert not pyo.check_optimal_termination(results)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("gain", [lambda x: 2 * x, lambda x: pyo.log(x)], ids=["linear", "logarithm"])
+def test_a_variable_that_runs_off_is_not_optimal(solver, gain):
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(bounds=(0, None))
+    m.enough = pyo.Constraint(expr=m.x**2 >= 0.5)
+    m.gain = pyo.Objective(expr=gain(m.x), sense=pyo.maximize)
+    assert not pyo.check_optimal_termination(solver.solve(m, options={"max_iter": 200}))
+
+
+def test_a_huge_variable_is_not_optimal_just_because_its_slope_is_tiny(solver):
+    m = pyo.ConcreteModel()
+    m.joules = pyo.Var(initialize=1e10)
+    m.cost = pyo.Objective(expr=(m.joules / 1e10 - 4) ** 2)
+    assert pyo.check_optimal_termination(solver.solve(m)) and m.joules.value == pytest.approx(4e10)
