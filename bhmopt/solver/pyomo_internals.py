@@ -17,6 +17,9 @@ PyomoUnit = _PyomoUnit
 AmplCall, AmplServices = _ARGLIST, _AMPLEXPORTS
 #: A Var's bounds as they were given (None, a number or an expression), and its domain.
 given_lower, given_upper, domain_of = map(attrgetter, ("_lb", "_ub", "_domain"))
+#: The rule that a Var's bounds were declared with, or None; and a component's entries by index.
+declared_bounds = attrgetter("_rule_bounds")
+entries_of = attrgetter("_data")
 _VALUE = attrgetter("_value")
 _FIELDS = {
     Var: [given_lower, given_upper, domain_of, attrgetter("_fixed")],

@@ -11,7 +11,7 @@ from bhmopt.dynamics.dae.times import Times
 from bhmopt.errors import ModelError
 from bhmopt.predictors.glass_boxes.equation_reader import _Reader, bounds_of
 from bhmopt.solver.functions.calls import read_call
-from bhmopt.solver.pyomo_internals import given_lower, given_upper
+from bhmopt.solver.pyomo_internals import declared_bounds, given_lower, given_upper
 
 IF_IT_VARIES = (
     "Name whatever varies as an input or a parameter, or add a state whose rate is 1 to stand for the time."
@@ -120,7 +120,7 @@ class Slices(_Reader):
         return bounds_of(copies[lasting[0][0]], side)
 
     def _is_as_declared(self, variable: Any, side: int) -> bool:
-        rule = variable.parent_component()._rule_bounds
+        rule = declared_bounds(variable.parent_component())
         if rule is None or self.clock.position(variable.parent_component()) is None:
             return False
         pair = (

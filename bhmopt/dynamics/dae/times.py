@@ -11,6 +11,7 @@ from pyomo.common.log import LoggingIntercept
 from pyomo.dae import DerivativeVar
 
 from bhmopt.dynamics.dae.clock import Clock
+from bhmopt.solver.pyomo_internals import entries_of
 
 # A rule is any Python function, so only calling it shows whether it changes with time. This many equal
 # parts meet the round times. A large model gets fewer, since each time costs a copy of its constraints.
@@ -65,7 +66,7 @@ def refined(clock: Clock, constraints: int) -> Iterator[Times]:
         yield times
     finally:
         for component in _in_time(clock, None):
-            entries = component._data  # del refuses the entries of a Param that is not mutable
+            entries = entries_of(component)  # del refuses the entries of a Param that is not mutable
             for index in [index for index in entries if clock.time_in(component, index) in times.added]:
                 del entries[index]
         for when in times.added:
