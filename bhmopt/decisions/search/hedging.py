@@ -60,7 +60,9 @@ class ProgressiveHedging:
     def available(self, exception_flag: bool = True) -> bool:
         # Without mpi4py, mpi-sppy would quietly have every rank solve the whole problem.
         if not (find_spec("mpisppy") and find_spec("mpi4py")):
-            raise SolveError('ProgressiveHedging needs an MPI library, and pip install "bhmopt[mpi]".')
+            raise SolveError(
+                'ProgressiveHedging needs an MPI library, and pip install ".[mpi]" in the clone.'
+            )
         return True
 
     def solve(self, model: Any) -> SolverResults:
