@@ -9,12 +9,14 @@ import pandas as pd
 from bhmopt.errors import ModelError
 from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.tables import label_text, labelled, listing, numeric_table, paired_tables
 
 
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:
     """A histogram of one column of `hybrid.draws`, the first by default, with its median and interval."""
-    if not hasattr(hybrid, "draws"):
+    hybrid = hybrid.unwrapped()[0] if isinstance(hybrid, Predictor) else hybrid
+    if not isinstance(hybrid, HybridModel):
         raise ModelError(f"posterior needs a hybrid model, not {type(hybrid).__name__}.")
     name = _one_of(name, hybrid.draws.columns, "draws")
     draws, ax = hybrid.draws[name], _axes(ax)
@@ -76,7 +78,8 @@ def residuals(
     A calibrated model shows its own data unless given `X` and `Y`. It also shows the residuals of the
     physics alone, whose pattern is what the physics misses, and marks suspect rows at the edge of the plot.
     """
-    output, record = _one_of(output, predictor.outputs, "outputs"), getattr(predictor, "record", None)
+    output = _one_of(output, predictor.outputs, "outputs")
+    record = predictor.record if isinstance(predictor, HybridModel) else None
     levels = predictor.signature.levels
     if X is None and Y is None and record is not None:
         x, y, wild = record.x, record.y[output], record.wild[:, predictor.outputs.index(output)]

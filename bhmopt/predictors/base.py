@@ -2,8 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixtu
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import Immutable, Saveable, stored
+from bhmopt.tables import labelled, named_table
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 
@@ -24,7 +26,8 @@ CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 class Predictor(Report, Saveable, Immutable, ABC):
     """A learned model. Everything in bhmopt that decides or controls takes any predictor.
 
-    A subclass holds plain data and supplies `signature`, `weights` and `gaussians`.
+    A subclass holds plain data and supplies `signature`, `weights` and `gaussians`. Whatever else bhmopt
+    asks of any predictor is declared here with a default, and `Wrapper` passes it on.
     """
 
     signature: Signature
@@ -76,9 +79,68 @@ class Predictor(Report, Saveable, Immutable, ABC):
         """(y − mean) / std at any rows that the model kept out of all its learning: (rows, outputs)."""
         return None
 
+    @property
+    def ordered_scores(self) -> np.ndarray:
+        """The same at held-out rows in their order in time, which tells a sensor's noise from the plant's."""
+        return np.zeros((0, len(self.outputs)))
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for predictors that describe one plant with the same members, and so share their errors.
+
+        Units and the run play no part. A learned model is known by its numbers, so copies are one model.
+        """
+        if not is_dataclass(self):
+            return id(self)
+        return tuple(id(getattr(self, part.name)) for part in fields(self) if part.name != "signature")
+
+    @property
+    def input_ranges(self) -> dict[str, tuple[float, float]]:
+        """Where the model is meant to be used: the bounds that its fit was given, or else its data's."""
+        return self.signature.data_bounds
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        """What needs the user's action, in sentences."""
+        return ()
+
+    @property
+    def suspect_rows(self) -> list[Any]:
+        """The labels of the wild rows, which the fit left out."""
+        return []
+
+    @property
+    def can_update(self) -> bool:
+        return type(self).update is not Predictor.update
+
+    def update(self, X: Any, Y: Any) -> "Predictor":
+        """A new model that has also learned from the rows `X` and `Y`."""
+        raise ModelError(f"A {type(self).__name__} cannot be updated. Update the model that it came from.")
+
+    def report(self) -> Report:
+        """How well the model fits its data."""
+        raise ModelError(f"A {type(self).__name__} has no report. Print it to see what is known of its fit.")
+
+    def for_run(self, run: Any) -> "Predictor":
+        """This model for the run with that label in its data."""
+        raise ModelError(f"A {type(self).__name__} cannot continue a run. Use bo.calibrate or bo.fit_gp.")
+
+    def by_draw(self, errors: np.ndarray) -> np.ndarray:
+        """Members' shares of the sampling error, added up where they repeat one posterior draw."""
+        return errors
+
+    def check_inputs(self, X: pd.DataFrame) -> None:
+        """Refuse, by name, any row of this clean table that the model cannot speak for."""
+
     def predict(self, X: Any, *, noise: bool = True) -> Prediction:
         """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
-        return Prediction.of(self, self.signature.read(X), noise)
+        table = self.signature.read(X)
+        self.check_inputs(table)
+        return Prediction.of(self, table, noise)
+
+    def unwrapped(self) -> tuple["Predictor", dict[str, float]]:
+        """The predictor behind any calls of `given`, and the inputs that those hold."""
+        return self, {}
 
     def given(self, values: Mapping[str, Any]) -> "Predictor":
         """This model with some inputs held at `values`, such as `{"grade": "A"}`, and so no longer inputs."""
@@ -131,46 +193,105 @@ class Predictor(Report, Saveable, Immutable, ABC):
         return [f"{type(self).__name__}: {', '.join(self.inputs)} → {', '.join(self.outputs)}"]
 
 
+def _passed_on(name: str) -> Any:
+    return property(attrgetter(f"predictor.{name}"))
+
+
+class Wrapper(Predictor):
+    """Another view of `predictor`. A subclass overrides only what it changes."""
+
+    predictor: Predictor
+
+    @abstractmethod
+    def around(self, predictor: Predictor) -> Predictor:
+        """The same view of a changed `predictor`."""
+
+    def completed(self, x: np.ndarray) -> np.ndarray:
+        """The wrapped predictor's inputs, along the last axis."""
+        return x
+
+    def selected(self, members: np.ndarray | None) -> np.ndarray | None:
+        """The wrapped predictor's members."""
+        return members
+
+    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
+        return self.predictor.gaussians(self.completed(x), self.selected(members), xp)
+
+    def response_covariance(
+        self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
+    ) -> np.ndarray:
+        return self.predictor.response_covariance(self.completed(x), self.selected(members), xp)
+
+    weights = _passed_on("weights")
+    members_are_draws = _passed_on("members_are_draws")
+    needs_solve = _passed_on("needs_solve")
+    conformal_scores = _passed_on("conformal_scores")
+    ordered_scores = _passed_on("ordered_scores")
+    identity = _passed_on("identity")
+    findings = _passed_on("findings")
+    suspect_rows = _passed_on("suspect_rows")
+    can_update = _passed_on("can_update")
+    report = _passed_on("report")
+    by_draw = _passed_on("by_draw")
+    chunks = _passed_on("chunks")
+
+    @property
+    def input_ranges(self) -> dict[str, tuple[float, float]]:
+        return {name: ends for name, ends in self.predictor.input_ranges.items() if name in self.inputs}
+
+    def update(self, X: Any, Y: Any, **options: Any) -> Predictor:
+        return self.around(self.predictor.update(X, Y, **options))
+
+    def for_run(self, run: Any) -> Predictor:
+        return self.around(self.predictor.for_run(run))
+
+    def for_control(self, states: Collection[str], inputs: Collection[str]) -> Predictor:
+        planned = self.predictor.for_control(states, inputs)
+        return self if planned is self.predictor else self.around(planned)
+
+    def check_inputs(self, X: pd.DataFrame) -> None:
+        columns = list(self.predictor.inputs)
+        self.predictor.check_inputs(pd.DataFrame(self.completed(X.to_numpy()), X.index, columns))
+
+    def predict(self, X: Any, *, noise: bool = True, run: Any = None) -> Prediction:
+        return super().predict(X, noise=noise) if run is None else self.for_run(run).predict(X, noise=noise)
+
+    def _report(self) -> list[str | pd.DataFrame]:
+        return [*super()._report(), *self.predictor._report()]
+
+
 @stored("PartlyGiven", "signature predictor fixed")
 @dataclass(frozen=True, repr=False, eq=False)
-class PartlyGiven(Predictor):
+class PartlyGiven(Wrapper):
     """A predictor with some of its inputs held at known values. `Predictor.given` makes one."""
 
     signature: Signature
     predictor: Predictor
     fixed: dict[str, float]
 
-    @property
-    def weights(self) -> np.ndarray:
-        return self.predictor.weights
+    def around(self, predictor: Predictor) -> Predictor:
+        # An update may add a level, and so move the held one.
+        held = labelled(pd.DataFrame([self.fixed]), self.predictor.signature.levels).to_dict("records")
+        return predictor.given(held[0] if held else {}).with_units(self.signature.units)
 
-    @property
-    def members_are_draws(self) -> bool:
-        return self.predictor.members_are_draws
+    def completed(self, x: np.ndarray) -> np.ndarray:
+        columns = dict(zip(self.inputs, np.moveaxis(x, -1, 0), strict=True))
+        columns |= {name: np.full(x.shape[:-1], value) for name, value in self.fixed.items()}
+        return np.stack([columns[name] for name in self.predictor.inputs], axis=-1)
 
-    @property
-    def needs_solve(self) -> bool:
-        return self.predictor.needs_solve
+    def unwrapped(self) -> tuple[Predictor, dict[str, float]]:
+        whole, fixed = self.predictor.unwrapped()
+        return whole, fixed | self.fixed
 
-    @property
-    def conformal_scores(self) -> np.ndarray | None:
-        return self.predictor.conformal_scores
-
-    def for_control(self, states: Collection[str], inputs: Collection[str]) -> Predictor:
-        return replace(self, predictor=self.predictor.for_control(states, inputs))
-
-    def chunks(self, points: int) -> Iterator[slice]:
-        return self.predictor.chunks(points)
-
-    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        return self.predictor.gaussians(self._completed(x), members, xp)
+    def update(self, X: Any, Y: Any, **options: Any) -> Predictor:
+        """A held input that `X` does not have is taken at its held value."""
+        table = named_table(X, "X")
+        held = pd.DataFrame(
+            {name: value for name, value in self.fixed.items() if name not in table}, table.index
+        )
+        return super().update(table.assign(**labelled(held, self.predictor.signature.levels)), Y, **options)
 
     def linearize(self, x: np.ndarray) -> Linearization:
-        whole = self.predictor.linearize(self._completed(x))
+        whole = self.predictor.linearize(self.completed(x))
         free = [name not in self.fixed for name in self.predictor.inputs]
         return replace(whole, jacobian=whole.jacobian[..., free])
-
-    def _completed(self, x: np.ndarray) -> np.ndarray:
-        columns = dict(zip(self.inputs, x.T, strict=True))
-        columns |= {name: np.full(len(x), value) for name, value in self.fixed.items()}
-        return np.stack([columns[name] for name in self.predictor.inputs], axis=1)

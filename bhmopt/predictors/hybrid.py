@@ -1,7 +1,7 @@
 """A glass box with uncertain parameters, plus a Gaussian process for what it gets wrong."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -20,7 +20,6 @@ from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
-from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.process import Process, of_members, stacked
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.variation import ParameterVariation
@@ -223,14 +222,22 @@ class HybridModel(Updatable):
         vars(twin).update(signature=with_own_units(twin.signature, self.glass_box))
         return twin
 
-    def predict(self, X: Any, *, noise: bool = True, run: Any = None) -> Prediction:
-        """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response.
+    @property
+    def identity(self) -> Hashable:
+        # Two models made from one table of draws may well stand for two things, such as two feeds.
+        return id(self.samples) if self.diagnostics is None else (self.outputs, self.samples.tobytes())
 
-        If the model has runs, that is for a new one. `run` is the label of one in the data, to continue it.
-        """
+    @property
+    def findings(self) -> tuple[str, ...]:
+        return calibration_findings(self)
+
+    @property
+    def suspect_rows(self) -> list[Any]:
+        return [] if self.record is None else self.record.y.index[self.record.wild.any(axis=1)].tolist()
+
+    def check_inputs(self, X: pd.DataFrame) -> None:
         if isinstance(self.glass_box, SelfChecking):
-            self.glass_box.check_inputs(self.signature.read(X))
-        return super().predict(X, noise=noise, run=run)
+            self.glass_box.check_inputs(X)
 
     def report(self) -> FitReport:
         """The least-squares fit, and what the data and priors can and cannot say, in plain sentences."""
@@ -354,7 +361,7 @@ class HybridModel(Updatable):
             parts.append(
                 "The parameters tune an imperfect model, and are not estimates of physical constants."
             )
-        return [*parts, *calibration_findings(self)]
+        return [*parts, *self.findings]
 
     @property
     def has_discrepancy(self) -> bool:

@@ -1,10 +1,12 @@
 """A predictor's scenarios and probabilities, worked out beforehand on a uniform grid."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +27,8 @@ MAX_ENTRIES = 100_000_000
 MAX_EVALUATIONS = 500_000_000
 # Fixed, so that the pieces and their results are the same on every executor.
 _PIECE = 4096
+
+_TABLES = ("mean", "model_covariance", "noise_covariance", "probabilities")
 
 
 @stored(
@@ -88,14 +92,27 @@ class ScenarioGrid(Predictor):
         firsts = range(0, size, _PIECE)
         pieces = (executor.map if executor else map)(work, firsts)
         done = list(tqdm(pieces, total=len(firsts), desc="Tabulating", disable=None, leave=False))
-        names = ("mean", "model_covariance", "noise_covariance", "probabilities")
-        vars(self).update(zip(names, map(np.concatenate, zip(*done, strict=True)), strict=True))
+        vars(self).update(zip(_TABLES, map(np.concatenate, zip(*done, strict=True)), strict=True))
         signature = replace(predictor.signature, log_outputs=())
         vars(self).update(signature=signature, shape=shape, low=low, spacing=spacing, branches=branches)
 
     @property
     def weights(self) -> np.ndarray:
         return np.ones(1)
+
+    def given(self, values: Mapping[str, Any]) -> "ScenarioGrid":
+        """The part of the table that is nearest to these values of some inputs."""
+        fixed = super().given(values).unwrapped()[1]
+        free = np.array([name not in fixed for name in self.inputs])
+        corner = np.array([fixed.get(name, low) for name, low in zip(self.inputs, self.low, strict=True)])
+        nearest = zip(free, np.unravel_index(self._nearest(corner), self.shape), strict=True)
+        index = tuple(slice(None) if is_free else position for is_free, position in nearest)
+        rows = np.arange(len(self.mean)).reshape(self.shape)[index]
+        part = copy.copy(self)
+        vars(part).update({name: getattr(self, name)[rows.ravel()] for name in _TABLES})
+        vars(part).update(signature=self.signature.without(fixed), shape=rows.shape)
+        vars(part).update(low=self.low[free], spacing=self.spacing[free])
+        return part
 
     def lookup(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The scenarios (branches, outputs) and probabilities of the grid point nearest `x` (inputs,)."""

@@ -1,6 +1,6 @@
 """A Bayesian neural network that needs only NumPy."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -96,6 +96,14 @@ class Network(Predictor):
     @property
     def conformal_scores(self) -> np.ndarray:
         return self.held_out_scores if self.reserved_scores is None else self.reserved_scores
+
+    @property
+    def ordered_scores(self) -> np.ndarray:
+        return self.held_out_scores
+
+    @property
+    def identity(self) -> Hashable:
+        return self.inputs, self.outputs, self.last.mean.tobytes(), self.last.factor.tobytes()
 
     @property
     def weights(self) -> np.ndarray:
@@ -267,8 +275,8 @@ class Network(Predictor):
         return replace(self, hidden=self.hidden.of_members(members), last=drawn)
 
     def with_formulation(self, formulation: str) -> "Network":
-        """A copy that enters Pyomo blocks in `"reduced"` space, as expressions alone, or in `"full"` space,
-        with a variable and an equality for every hidden unit."""
+        """A copy that enters Pyomo blocks in `"reduced"` space, where the solver sees no new variable, or
+        in `"full"` space, with a variable and an equality for every hidden unit."""
         if formulation not in FORMULATIONS:
             raise ModelError(f"formulation must be one of {listing(FORMULATIONS)}, not {formulation!r}.")
         return replace(self, formulation=formulation)
