@@ -20,6 +20,7 @@ from bhmopt.decisions.source import Source, current_values
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import ancestors
+from bhmopt.expressions.shared import shortened
 from bhmopt.solver.threads import paused_gc
 
 
@@ -111,6 +112,7 @@ class Risk(ABC):
 
     def formula(self, number: Any) -> Any:
         """The body of `expression`, for this pure number."""
+        shortened([number])
         return self.factor * (number + self.tag)
 
     def install(self) -> None:

@@ -63,7 +63,7 @@ class Source:
                 if max(low, least - reach) < min(high, most + reach):
                     low, high = max(low, least - reach), min(high, most + reach)
             found.append(finite_range(expression, (low, high)))
-        return np.transpose(found)
+        return np.reshape(found, (-1, 2)).T
 
     def no_value(self, x: np.ndarray, what: str) -> ModelError:
         at = dict(zip(self.predictor.inputs, x.tolist(), strict=False))
@@ -129,7 +129,7 @@ def free_variables(expressions: Sequence[Any]) -> list[Any]:
 
 def _variables(expressions: Sequence[Any]) -> list[Any]:
     # `identify_variables` shares one walker among all threads.
-    leaves = (leaf for e in expressions for leaf in leaves_of(e, into_measures=True) if not is_number(leaf))
+    leaves = (leaf for leaf in leaves_of(*expressions, into_measures=True) if not is_number(leaf))
     return list(ComponentSet(leaf for leaf in leaves if leaf.is_variable_type()))
 
 

@@ -15,7 +15,7 @@ import pyomo.environ as pyo
 from pyomo.core.expr import MonomialTermExpression, ProductExpression, SumExpression
 from scipy.special import ndtr
 
-from bhmopt.expressions.shared import SharedPart, SharedParts
+from bhmopt.expressions.shared import PartVariable, SharedPart, SharedParts, shortened
 
 Algebra = Any
 _SCALARS = (float, int, np.number, np.bool_)
@@ -51,16 +51,19 @@ def ancestors(component: Any) -> Iterator[Any]:
         yield component
 
 
-def leaves_of(expression: Any, *, into_measures: bool = False) -> Iterator[Any]:
-    """The numbers, units, Vars and Params in `expression`. By default a risk measure counts as one leaf."""
-    stack, seen = [expression], {}
+def leaves_of(*expressions: Any, into_measures: bool = False) -> Iterator[Any]:
+    """The numbers, units, Vars and Params in `expressions`. By default a risk measure is one leaf."""
+    stack = list(reversed(expressions))
+    seen = {}
     while stack:
         node = stack.pop()
         if is_number(node):
             yield node
         elif id(node) not in seen and not isinstance(node, str):  # An external function may take text.
             seen[id(node)] = node
-            if node.is_expression_type() and (into_measures or not hasattr(node, "risk")):
+            if node.__class__ is PartVariable:
+                stack.append(node.definition)
+            elif node.is_expression_type() and (into_measures or not hasattr(node, "risk")):
                 stack += reversed(node.args)
             else:
                 yield node
@@ -281,6 +284,7 @@ class BlockAlgebra:
         return self.add(label, SharedParts.of(bodies))
 
     def _variables(self, label: str, bodies: list[Any]) -> Any:
+        shortened(bodies)
         variables = self.add(label, pyo.Var(range(len(bodies)), initialize=0.0))
         equations = {position: variables[position] == body for position, body in enumerate(bodies)}
         self.add(f"{label}_definition", pyo.Constraint(range(len(bodies)), rule=equations))

@@ -1,35 +1,37 @@
-"""Named Expressions that stay quick in `pyo.value` and in unit checks, however often they are mentioned.
+"""The parts of a block's formulas, kept short for whatever walks them.
 
-Solvers compute a named Expression once. Pyomo's evaluation and its unit check walk it again at every mention,
-which for a network or a GP comes to millions of nodes. Both take these classes for leaves instead.
+Solvers compute a named Expression once. Most of Pyomo's walkers enter it again at every mention, which for
+a network or a GP comes to millions of nodes. So a part whose mentions add up becomes a variable with an
+equation. That variable follows the inputs by itself, and `bhmopt_ipopt` writes it out again.
 """
 
-import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_types
+from pyomo.core.base.constraint import IndexedConstraint
 from pyomo.core.base.expression import ExpressionData, IndexedExpression
+from pyomo.core.base.var import IndexedVar
 from pyomo.core.expr import Expr_ifExpression, ProductExpression, SumExpression
 
-from bhmopt.solver.pyomo_internals import REPEATING_WALKERS, operate, set_members
+from bhmopt.solver.pyomo_internals import add_member, held_values, operate, set_members
 from bhmopt.solver.threads import paused_gc
+from bhmopt.solver.translation.defined import Abbreviation, Definition
 
 #: Levels of an expression that are entered at once. With two frames each, far below Python's limit.
 _DEEPEST = 150
+#: The nodes that walkers may visit again on account of one part. Fewer would take more variables.
+_MOST_REPEATED = 300
+#: The size of a part that holds only a variable.
+_SHORTEST = 2
 
 
 class EvaluatedOnce:
-    """For a named Expression that works out its own value, and whose class says what its units are."""
+    """For a named Expression whose value takes one pass, however its parts are shared."""
 
     __slots__ = ()
-
-    def is_expression_type(self, expression_system: Any = None) -> bool:
-        # Every walker asks through this one method, so only the caller tells them apart.
-        if sys._getframe(1).f_code.co_qualname in REPEATING_WALKERS:
-            return False
-        return expression_system is None or expression_system == ExpressionData.EXPRESSION_SYSTEM
 
     def __call__(self, exception: Any = True) -> Any:
         try:
@@ -43,10 +45,102 @@ class EvaluatedOnce:
 class SharedPart(EvaluatedOnce, ExpressionData):
     """A pure number in a block's formulas."""
 
-    __slots__ = ()
+    __slots__ = ("mentions", "size")
 
-    def get_units(self) -> None:
-        return None
+    def __init__(self, body: Any = None, component: Any = None, size: int = 1) -> None:
+        super().__init__(body, component)
+        #: The nodes that a walk from here visits, at most.
+        self.size = size
+        self.mentions = 0
+
+
+class PartVariable(Abbreviation):
+    """Unless it is fixed, it has its definition's value, whatever it was set to."""
+
+    __slots__ = ("group", "version")
+
+    def __init__(self, component: Any = None) -> None:
+        super().__init__(component)
+        # Pyomo's own reference is a weak one, and an expression may outlive its block.
+        self.group = component
+        #: The group's version when the value was computed.
+        self.version: int | None = None
+
+    def __call__(self, exception: Any = True) -> Any:
+        return self.value
+
+    @property
+    def value(self) -> Any:
+        if self.is_outdated():
+            try:
+                value_of(self, remember=True)
+            except (ArithmeticError, TypeError, ValueError):
+                self.set_value(None)
+        return super().value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self.set_value(value)
+
+    def set_value(self, val: Any, skip_validation: bool = False) -> None:
+        super().set_value(val, skip_validation)
+        self.version = None
+
+    def fix(self, *value: Any, **options: Any) -> None:
+        self()  # with no value given, the present one is held
+        super().fix(*value, **options)
+
+    def is_outdated(self) -> bool:
+        return not self.fixed and self.version != self.group.present_version()
+
+    def remember(self, value: Any) -> None:
+        super().set_value(value, skip_validation=True)
+        self.version = self.group.version
+
+
+class PartVariables(IndexedVar):
+    """They keep their values until something changes that any of them is made of."""
+
+    _ComponentDataClass = PartVariable
+
+    def __init__(self) -> None:
+        super().__init__(pyo.Any, dense=False)
+        self.version = 0
+        #: Vars and Params, and the user's named Expressions with their bodies. None until they are needed.
+        self.sources: tuple[list[Any], list[tuple[Any, Any]]] | None = None
+        self.source_values: list[Any] = []
+
+    def present_version(self) -> int:
+        if (values := held_values(self._sources()[0])) != self.source_values:
+            self.source_values = values
+            self.version += 1
+        return self.version
+
+    def _sources(self) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        if self.sources is None or any(named.arg(0) is not body for named, body in self.sources[1]):
+            self.version += 1
+            self.sources = self._search()
+        return self.sources
+
+    def _search(self) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        leaves, bodies, seen = [], [], {id(self)}
+        waiting = [variable.definition for variable in self.values()]
+        for node in waiting:
+            node = node.group if node.__class__ is PartVariable else node
+            if node.__class__ in native_types or id(node) in seen:
+                continue
+            seen.add(id(node))
+            if node.__class__ is PartVariables:
+                earlier_leaves, earlier_bodies = node._sources()
+                waiting += earlier_leaves
+                bodies += earlier_bodies
+            elif node.is_expression_type():
+                waiting += node.args
+                if node.is_named_expression_type() and node.__class__ is not SharedPart:
+                    bodies.append((node, node.arg(0)))
+            elif node.is_variable_type() or node.is_parameter_type():
+                leaves.append(node)
+        return leaves, list({id(pair[0]): pair for pair in bodies}.values())
 
 
 class SharedParts(IndexedExpression):
@@ -57,13 +151,51 @@ class SharedParts(IndexedExpression):
         """Several times quicker than a rule, which checks each index and each body."""
         parts = cls(pyo.RangeSet(0, len(bodies) - 1), initialize={})
         parts.construct()
-        set_members(parts, (SharedPart(body, parts) for body in bodies))
+        pairs = zip(bodies, shortened(bodies), strict=True)
+        set_members(parts, (SharedPart(body, parts, size) for body, size in pairs))
         return parts
 
-    @property
-    def active(self) -> bool:
-        """Has a unit check of the whole block pass them over. Expressions work whether active or not."""
-        return False
+    def abbreviate(self, part: SharedPart) -> None:
+        """Move the part's body to an equation, beside these parts, and leave a variable in its place."""
+        block, name = self.parent_block(), self.local_name
+        if block.component(f"{name}_value") is None:
+            block.add_component(f"{name}_value", PartVariables())
+            block.add_component(f"{name}_value_definition", IndexedConstraint(pyo.Any))
+        variables = block.component(f"{name}_value")
+        equations = block.component(f"{name}_value_definition")
+        variable = PartVariable(variables)
+        variable.definition = part.arg(0)
+        variables.sources = None
+        add_member(variables, part.index(), variable)
+        add_member(equations, part.index(), Definition.of(variable, equations))
+        variable.domain = pyo.Reals
+        part.set_value(variable)
+        part.size = _SHORTEST
+
+
+def shortened(bodies: Iterable[Any]) -> list[int]:
+    """Abbreviate the parts that these new expressions mention too often. Returns the expressions' sizes."""
+    outlines = [_outline(body) for body in bodies]
+    mentioned = [part for _, parts in outlines for part in parts]
+    counts = Counter(map(id, mentioned))
+    for key, part in dict(zip(map(id, mentioned), mentioned, strict=True)).items():
+        part.mentions += counts[key]
+        # A part of a block that was deleted has nowhere to put an equation.
+        if part.mentions * (part.size - _SHORTEST) > _MOST_REPEATED and part.parent_block() is not None:
+            part.parent_component().abbreviate(part)
+    return [size + sum(part.size for part in parts) for size, parts in outlines]
+
+
+def _outline(body: Any) -> tuple[int, list[SharedPart]]:
+    """The number of nodes above the shared parts, and each mention of one of those."""
+    nodes, parts = [body], []
+    for node in nodes:
+        kind = node.__class__
+        if kind is SharedPart:
+            parts.append(node)
+        elif kind is ProductExpression or (kind not in native_types and node.is_expression_type()):
+            nodes += node.args
+    return len(nodes) - len(parts) + 1, parts
 
 
 class _TooDeep(Exception):
@@ -72,8 +204,11 @@ class _TooDeep(Exception):
 
 # Nothing in it is garbage, and a collection can take longer than the evaluation.
 @paused_gc()
-def value_of(root: Any) -> Any:
-    """As `pyo.value`, but with each node computed once, and only the branch of an `Expr_if` that is taken."""
+def value_of(root: Any, *, remember: bool = False) -> Any:
+    """As `pyo.value`, but with each node computed once, and only the branch of an `Expr_if` that is taken.
+
+    To `remember` is to use the values that parts' variables hold, and to bring them up to date.
+    """
     known: dict[int, Any] = {}
 
     def visit(node: Any, depth: int) -> Any:
@@ -98,6 +233,10 @@ def value_of(root: Any) -> Any:
             value = visit(left, depth) * visit(right, depth)
         elif kind is SharedPart:
             value = visit(node.args[0], depth)
+        elif kind is PartVariable and (node.is_outdated() if remember else not node.fixed):
+            value = visit(node.definition, depth)
+            if remember:
+                node.remember(value)
         elif kind is Expr_ifExpression:
             value = visit(node.args[1 if visit(node.args[0], depth) else 2], depth)
         elif node.is_expression_type():

@@ -122,7 +122,6 @@ def test_entries_with_their_own_inputs_hold_over_their_ranges_on_shared_candidat
 @pytest.mark.parametrize("level", [0.001, 0.3, 0.95])
 @pytest.mark.parametrize("gap", [0.5, 3, 30])
 def test_a_quantile_is_right_however_far_apart_the_members_lie(gap, level):
-    """Newton's steps suffice for members that overlap, and an equation takes over where they do not."""
     centres, m = gap * np.array([0, 1, 1.2, 3]), pyo.ConcreteModel()
     m.x = pyo.Var(bounds=(0.5, 2), initialize=1)
     lumps = bo.HybridModel(lambda x, k: k * x, draws={"k": centres}, noise_variance=1.0)

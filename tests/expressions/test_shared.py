@@ -39,6 +39,38 @@ def test_other_walkers_see_inside_and_a_missing_value_is_named():
         pyo.value(m.limit.body)
 
 
+def chained(x, links):
+    for _ in range(links):
+        x = math.sin(x) + 0.5 * x
+    return x
+
+
+def test_the_variables_of_parts_follow_whatever_they_are_made_of():
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(initialize=0.3)
+    m.z = pyo.Var(initialize=-0.2)
+    m.gain = pyo.Param(initialize=1e-6, mutable=True)
+    m.feed = pyo.Expression(expr=m.gain * m.x)
+    part = m.feed
+    for _ in range(30):
+        part = BlockAlgebra(m).named("link", pyo.sin(part) + 0.5 * part)
+    m.twice = pyo.Expression(expr=2 * part)
+    assert m.nconstraints() > 0
+    changes = [
+        lambda m: None,
+        lambda m: m.x.set_value(0.5),
+        lambda m: m.gain.set_value(2e-6),
+        lambda m: m.feed.set_value(m.gain * m.z),
+        lambda m: m.z.set_value(0.1),
+        lambda m: [v.set_value(7.0) for v in m.component_data_objects(pyo.Var) if "link" in v.name],
+    ]
+    for change in changes:
+        before, earlier = pyo.value(m.twice), m
+        change(m := m.clone())
+        assert pyo.value(m.twice) == pytest.approx(2 * chained(pyo.value(m.feed), 30), rel=1e-12)
+        assert pyo.value(earlier.twice) == before
+
+
 def test_a_branch_that_is_not_taken_is_not_evaluated():
     m = chain(0)
     xp = BlockAlgebra(m)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from bhmopt.decisions.integration.integrals import FINEST_RESOLUTION, Integrals, Rule, steepest_rotation
-from bhmopt.decisions.integration.measures import Estimate, Measure, Quantile, location_and_spread
-from bhmopt.decisions.integration.newton import MOST_STEPS, TO_CONVERGENCE, as_linear
+from bhmopt.decisions.integration.measures import Estimate, Measure, location_and_spread
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.sampling import SampledValue, sampled
 from bhmopt.decisions.integration.smoothing import Draws, Smoothing, needs_smoothing
@@ -32,8 +31,6 @@ class Approximation:
         self.source, self.measure = source, measure
         self.candidates, self.candidate_weights = rows, weights
         self.rule, self.smoothing = Rule(), Smoothing()
-        #: The block's own, where `rule` goes on to convergence. With none, the block holds an equation.
-        self.newton_steps = 0
         #: For members that need smoothing: their true measure, and the last point where it was matched.
         self.draws: Draws | None = None
         self.target: tuple[np.ndarray, float, float] | None = None
@@ -59,7 +56,7 @@ class Approximation:
 
     def estimate(self, normals: Normals, leaves: Sequence[Any], unknowns: Unknowns, **parts: Any) -> Estimate:
         """The measure as the block has it, which may hold `parts` of the rule as Params."""
-        rule = replace(self.rule, newton_steps=self.newton_steps, **parts)
+        rule = replace(self.rule, **parts)
         return self.smoothing.estimate(self.measure, normals, rule, leaves, unknowns)[0]
 
     def sampled(self, value: float, scale: float) -> SampledValue:
@@ -90,7 +87,8 @@ class Approximation:
         weights, leaves = self.source.weights[rows] / self.source.weights[rows].sum(), self._leaves(probes)
         if not np.isfinite(self._normals(probes, rows, weights).mean).all(axis=(0, 2)).any():
             raise self.source.no_value(probes[0], self.measure.name)
-        self.rule, self.newton_steps, self.matched = Rule(), 0, []
+        self.rule = Rule()
+        self.matched = []
         if self._makes_stairs(normals):
             self.draws = Draws(self.measure, normals, leaves, len(normals.mean) / len(self.source.weights))
             self.smoothing = self.draws.first_smoothing
@@ -103,9 +101,6 @@ class Approximation:
         )
         if self.draws:
             self.draws.measure = self.measure
-        is_smooth_quantile = isinstance(self.measure, Quantile) and not (self.draws or self.is_discrete)
-        if is_smooth_quantile and as_linear(self.measure.function(leaves), Integrals(normals, self.rule)):
-            self.rule, self.newton_steps = Rule(newton_steps=TO_CONVERGENCE), 1
         estimate, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
         if not (np.isfinite(estimate.value).any() or (self.draws and not self.draws.on_values)):
             raise self.source.no_value(probes[0], self.measure.name)
@@ -220,17 +215,6 @@ class Approximation:
             if not (np.abs(coarse.value - fine.value) > tolerance * scale).any():
                 return
             self.rule = replace(self.rule, resolution=self.rule.resolution + 1)
-
-    def _fit_newton_steps(self, points: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
-        """Add steps until they leave a fifth of the tolerance at most, or give up on them."""
-        normals, leaves = self._normals(points, rows, weights), self._leaves(points)
-        exact = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())[0]
-        scale = np.minimum(self._scale(exact.value, exact.influence(), weights, False), exact.largest_scale())
-        while self.newton_steps:
-            errors = np.abs(self.estimate(normals, leaves, Numbers()).value - exact.value) / scale
-            if not (errors > self.measure.tolerance / 5).any():
-                return
-            self.newton_steps = (self.newton_steps + 1) % (MOST_STEPS + 1)
 
     def _normals(self, points: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
         x = points[:, : len(self.source.inputs)]

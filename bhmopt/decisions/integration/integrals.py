@@ -37,13 +37,11 @@ class Rule:
     rotation: np.ndarray | None = None
     #: The r of a joint probability (see joint.py).
     joint_factor: Any = 1.0
-    #: For the quantile of a linear function (see newton.py). With none, the solver finds it.
-    newton_steps: int = 0
 
     @property
     def form(self) -> Hashable:
         """Equal for rules that give the same expressions, but for the joint factor."""
-        return self.resolution, self.rotation is None or self.rotation.tobytes(), self.newton_steps
+        return self.resolution, self.rotation is None or self.rotation.tobytes()
 
 
 class Integrals:

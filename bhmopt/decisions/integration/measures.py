@@ -12,7 +12,6 @@ from scipy.special import logit, ndtri
 from bhmopt.decisions.integration.closed_form import is_log_output
 from bhmopt.decisions.integration.integrals import Function, Integrals, Rule
 from bhmopt.decisions.integration.joint import Limits, as_extreme
-from bhmopt.decisions.integration.newton import as_linear, newton_quantile
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
 from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm
 from bhmopt.decisions.integration.unknowns import Unknowns
@@ -260,13 +259,6 @@ class Quantile(Measure):
             location, spread = location_and_spread(function, normals)
             value = location + float(ndtri(self.level)) * spread
             return self._from_quantile(Estimate(value, lambda: np.zeros((1, len(value)))), integrals, leaves)
-        if integrals.rule.newton_steps and (line := as_linear(function, integrals)):
-            found = newton_quantile(line, normals, self.level, integrals.rule.newton_steps)
-            if found is not None:
-                estimate = Estimate(
-                    found.value, found.influence, (), (), found.largest_scale, lambda: found.densities
-                )
-                return self._from_quantile(estimate, integrals, leaves)
         # Every member meets the threshold, and the threshold every member: variables keep that short.
         integrals.normals = normals.lifted(unknowns, self.output_scales)
         return self._from_quantile(self._pinned(integrals, leaves, unknowns), integrals, leaves)
@@ -357,7 +349,14 @@ class CVaR(Quantile):
 
 
 def _is_gaussian(function: Function, integrals: Integrals) -> bool:
-    return not integrals.normals.logarithmic.any() and as_linear(function, integrals) is not None
+    """Whether it is linear in outputs that have no log link."""
+    if integrals.normals.logarithmic.any() or as_extreme(function, integrals.normals):
+        return False
+    try:
+        (_, first), *others = integrals.pieces(function).merged()
+    except NoClosedForm:
+        return False
+    return not (others or first.products or first.affine.direction is None)
 
 
 def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -> list[Any]:

@@ -121,7 +121,7 @@ class Selection(Approximation):
     @property
     def form(self) -> Hashable:
         """Equal for selections whose blocks differ only in their Params: the weights and the joint factor."""
-        return self.rule.form, self.smoothing, self.newton_steps, self.rows.tobytes(), self.guards.tobytes()
+        return self.rule.form, self.smoothing, self.rows.tobytes(), self.guards.tobytes()
 
     @_quietly
     def on_scenarios(self) -> tuple[float, list[np.ndarray]]:
@@ -149,7 +149,7 @@ class Selection(Approximation):
         slope_error = np.abs(self.weights @ _slopes(influence)[self.rows]).max(initial=0) / slope_scale
         settled = self._is_close(in_model, value, scale) and slope_error <= 4 * self.measure.tolerance
         noise = weights * influence[:, 0] * self.source.predictor.members_are_draws
-        noise = getattr(self.source.predictor, "by_draw", np.asarray)(noise)
+        noise = self.source.predictor.by_draw(noise)
         return Assessment(float(value), float(in_model), float(error), bool(settled), noise, float(scale))
 
     def _is_close(self, in_model: float, value: float, scale: float) -> bool:
@@ -171,8 +171,6 @@ class Selection(Approximation):
             self._refit(point, self.assess())
         if self.by_rule:
             self._fit_rule(point, self.rows, self.weights, self.measure.tolerance / 2, 10_000)
-        if self.newton_steps:
-            self._fit_newton_steps(point, self.rows, self.weights)
         self._match_features()
 
     def _refit(self, point: np.ndarray, before: Assessment) -> None:
@@ -199,7 +197,7 @@ class Selection(Approximation):
         weights, value_scale = self.source.weights, min(scale, np.ravel(estimate.largest_scale())[0])
         features = [influence[:, :1] / value_scale, 0.1 * _slopes(influence) / scale]
         features += [0.1 * companion()[:, :1] / scale for companion in estimate.companions]
-        if estimate.densities and not (self.newton_steps or self.draws):
+        if estimate.densities and not self.draws:
             # Narrow scenarios leave gaps, anywhere in which the threshold would have the right probability.
             densities = np.broadcast_to(estimate.densities(), influence.shape)[:, :1]
             features += (
@@ -220,11 +218,8 @@ class Selection(Approximation):
 
     @_quietly
     def choose(self) -> None:
-        rows = self.rows
         if len(self.candidates) > FEW_MEMBERS and not self._reweighted():
             self._compress()
-        if self.newton_steps and (self.rows is not rows or len(rows) <= FEW_MEMBERS):
-            self._fit_newton_steps(np.vstack([self.point(), self._survey(0, 32)]), self.rows, self.weights)
         if self.target is not None:
             point, exact, least = self.target
             self.smoothing = replace(self.smoothing, correction=0.0)

@@ -11,6 +11,7 @@ import pyomo.environ as pyo
 
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import assign
+from bhmopt.expressions.shared import shortened
 
 
 class Unknowns(Protocol):
@@ -54,6 +55,7 @@ class Variables:
         return objects(self.variables[-1].values())
 
     def _require(self, label: str, residuals: np.ndarray) -> None:
+        shortened(residuals)
         equations = {position: residual == 0 for position, residual in enumerate(residuals)}
         self.xp.add(label, pyo.Constraint(range(len(residuals)), rule=equations))
 
@@ -104,19 +106,29 @@ class Numbers:
         moved = [function(values + 1e-6 * sizes * axis) - values - gap for axis in axes]
         # Of −gap, in units of `sizes`.
         jacobian = axes - np.nan_to_num(np.stack(moved, axis=-1) / (1e-6 * sizes[..., None]))
-        # A loop that closes at all takes about five steps.
-        for _ in range(30):
+        caution = np.ones(1)
+        # A loop that closes at all takes about five steps, and one more each time that its streams double.
+        for _ in range(40):
             is_stable = np.linalg.det(jacobian) > 1e-9
-            step = np.linalg.solve(
-                np.where(is_stable[..., None, None], jacobian, axes), (gap / sizes)[..., None]
-            )
-            values = values + step[..., 0] * sizes
-            gap = function(values) - values
+            slopes = np.where(is_stable[..., None, None], jacobian, axes)
+            step = np.linalg.solve(slopes, (gap / sizes)[..., None])[..., 0]
+            reach = np.maximum(np.maximum(np.abs(values), np.abs(gap)) / sizes, 1.0)
+            length = np.max(np.abs(step) / reach, axis=-1, keepdims=True) + 1e-300
+            # A loop that is still filling goes the way of plain substitution, as far as one step may.
+            step *= caution / np.where(is_stable[..., None], np.maximum(length, 1.0), length)
+            trial = values + step * sizes
+            trial_gap = function(trial) - trial
+            is_taken = np.isfinite(trial_gap).all(axis=-1, keepdims=True)
+            caution = np.where(is_taken, 1.0, caution / 4)
+            miss = (gap - trial_gap) / sizes - (jacobian @ step[..., None])[..., 0]
+            values = np.where(is_taken, trial, values)
+            gap = np.where(is_taken, trial_gap, gap)
             is_open = (np.abs(gap) > 1e-7 * sizes).any(axis=-1)
             if not is_open.any():
                 break
-            change = (gap / sizes)[..., None] * step.mT / ((step**2).sum(axis=-2, keepdims=True) + 1e-300)
-            jacobian -= np.nan_to_num(change) * is_open[..., None, None]
+            change = miss[..., None] * (step / ((step**2).sum(axis=-1, keepdims=True) + 1e-300))[..., None, :]
+            jacobian += np.nan_to_num(change) * is_open[..., None, None]
+        is_open |= ~is_taken[..., 0]
         if (is_open | ~is_stable).any():
             function(values := np.where((is_open | ~is_stable)[..., None], np.nan, values))
         self.define(label, values)

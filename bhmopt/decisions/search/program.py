@@ -1,6 +1,6 @@
 """A user's model seen as a stochastic program: its decisions, its risk measures, and its state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,9 @@ from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import ancestors, assign, leaves_of
+from bhmopt.expressions.shared import PartVariables
 from bhmopt.solver.ipopt.solution import fixed_values_miss
+from bhmopt.solver.translation.defined import is_implied
 
 _BOX = "bhmopt_step_limits"
 
@@ -65,14 +67,17 @@ class StochasticProgram:
         integers = [v for v in variables if v.is_integer() and not (v.fixed or _inside_uncertain_block(v))]
         if not integers:
             return []
-        rows = [row.body for row in self.model.component_data_objects(pyo.Constraint, active=True)]
+        constraints = self.model.component_data_objects(pyo.Constraint, active=True)
+        rows = [row.body for row in constraints if not is_implied(row)]
         used = ComponentSet(
             free_variables(rows + ([self.objective.expr] if self.objective is not None else []))
         )
         return [variable for variable in integers if variable in used]
 
     def state(self) -> State:
-        variables = list(ComponentSet([*self.decisions, *self.model.component_data_objects(pyo.Var)]))
+        components = self.model.component_objects(pyo.Var)
+        held = [v for each in components if not isinstance(each, PartVariables) for v in each.values()]
+        variables = list(ComponentSet([*self.decisions, *held]))
         suffixes = [
             s for s in self.model.component_objects(pyo.Suffix, descend_into=False) if s.import_enabled()
         ]
@@ -138,19 +143,19 @@ class StochasticProgram:
         """Measures of one predictor share its draws, so their errors add draw by draw."""
         values = {risk: found.whole_posterior for risk, found in assessments.items()}
         centre = self.objective_value(values)
-        by_sample: dict[tuple[int, int], Any] = {}
+        by_sample: dict[Hashable, Any] = {}
         for risk in self.in_objective:
             found = assessments[risk]
             step = float(np.linalg.norm(found.noise)) or 1e-6 * (abs(values[risk]) or 1)
             if change := self.objective_value(values | {risk: values[risk] + step}) - centre:
-                key = (id(risk.owner.source.predictor), len(found.noise))
+                key = (risk.owner.source.predictor.identity, len(found.noise))
                 by_sample[key] = by_sample.get(key, 0.0) + found.noise * change / step
         return float(np.linalg.norm(np.concatenate(list(by_sample.values())))) if by_sample else np.nan
 
     def own_constraints(self) -> list[Any]:
         """The active constraints that the user wrote."""
         constraints = self.model.component_data_objects(pyo.Constraint, active=True)
-        return [constraint for constraint in constraints if not _inside_uncertain_block(constraint)]
+        return [row for row in constraints if not (is_implied(row) or _inside_uncertain_block(row))]
 
     def violations(self, values: Mapping[Risk, float]) -> list[tuple[float, str]]:
         """The user's violated constraints, worst first: the relative amount, and a description."""

@@ -12,6 +12,7 @@ from scipy import integrate, stats
 import bhmopt as bo
 from bhmopt.expressions import Formula
 from bhmopt.solver.derivatives.expressions import compile_expressions
+from bhmopt.solver.translation.defined import is_implied
 from tests.mixtures import mixture
 
 X = 0.4
@@ -76,7 +77,8 @@ def test_measures_match_sampling(predictor, function):
     assert value(m.u.cvar(function, level=0.9)) == pytest.approx(samples[-tenth:].mean(), **close)
     assert uses_a_rule(m) == any(function is other for _, other in OTHERS)
     for constraint in m.component_data_objects(pyo.Constraint):
-        assert value(constraint.body) == pytest.approx(0, abs=1e-4)
+        gap = pyo.value(constraint.body) if is_implied(constraint) else value(constraint.body)
+        assert gap == pytest.approx(0, abs=1e-4)
 
 
 @pytest.mark.parametrize(("predictor", "function"), [CLOSED_FORMS[i] for i in (0, 1, 8, 12)])

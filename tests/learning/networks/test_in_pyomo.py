@@ -7,6 +7,8 @@ import torch
 import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.solver.derivatives.expressions import compile_expressions
+from bhmopt.solver.translation.defined import Abbreviation
+from bhmopt.solver.translation.structure import active_parts
 
 
 def torch_means(network, x):
@@ -33,9 +35,10 @@ def test_the_embedded_network_matches_torch_and_numpy(method, formulation, reque
     m.x = pyo.Var([0, 1], initialize=1.0)
     xp = BlockAlgebra(m)
     symbolic = network.gaussians(objects(m.x.values())[None], xp=xp)
-    variables = list(m.component_data_objects(pyo.Var))
+    # As a solver gets them, with the abbreviations written out.
+    variables = [v for v in m.component_data_objects(pyo.Var) if not isinstance(v, Abbreviation)]
     units = len(network.weights) * sum(network.hidden.widths)
-    assert len(variables) - 2 == m.nconstraints() == (units if formulation == "full" else 0)
+    assert len(variables) - 2 == len(active_parts(m)[1]) == (units if formulation == "full" else 0)
     compiled = {
         name: compile_expressions(list(part.flat), variables) for name, part in vars(symbolic).items()
     }
