@@ -15,6 +15,7 @@ from bhmopt.decisions.source import current_point, current_values
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
 from bhmopt.expressions.algebra import assign
+from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.scenarios.quadrature import gauss_hermite
 
 MAX_SCENARIOS = 500_000
@@ -28,8 +29,8 @@ class ExtensiveForm:
 
     def __init__(self, block: Any, nodes: int, combine: Callable[..., Any] | None) -> None:
         self.block, self.source = block, block.source
-        hybrid = self.source.predictor
-        self.discrepancy: Any = getattr(hybrid, "shared_discrepancy", None)
+        hybrid = self.source.predictor.unwrapped()[0]
+        self.discrepancy: Any = hybrid.shared_discrepancy if isinstance(hybrid, HybridModel) else None
         if self.discrepancy is None or len(hybrid.outputs) > 1:
             raise ModelError(
                 'formulation="extensive" needs a hybrid model with one output, and one discrepancy that all '
@@ -75,7 +76,9 @@ class ExtensiveForm:
         return pyo.Constraint(self.block.samples, self.block.nodes, rule={key: a == b for key, a, b in sides})
 
     def _parts(self, x: np.ndarray, xp: Any) -> tuple[Any, Any, np.ndarray]:
-        hybrid = self.source.predictor
+        hybrid, fixed = self.source.predictor.unwrapped()
+        values = dict(zip(self.source.predictor.inputs, x[0], strict=True)) | fixed
+        x = objects(values[name] for name in hybrid.inputs).astype(x.dtype)[None]
         gp = self.discrepancy.gaussians(x[:, : len(self.discrepancy.inputs)], None, xp)
         eta = hybrid.glass_box_values(x, np.arange(len(self.source.weights)), xp)[:, 0, 0]
         return gp.mean.item(), xp.sqrt(gp.covariance(self.source.noise).item() + 1e-60), eta

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import erf
 
 from bhmopt.errors import ModelError
-from bhmopt.predictors.base import PartlyGiven, Predictor
+from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.residuals.runs import WithRuns
 
@@ -212,15 +212,6 @@ def representatives(predictor: Predictor, count: int) -> tuple[np.ndarray, np.nd
     if len(weights) <= count:
         return np.arange(len(weights)), weights
     return np.searchsorted(np.cumsum(weights), (np.arange(count) + 0.5) / count), np.full(count, 1 / count)
-
-
-def unwrapped(predictor: Predictor) -> tuple[Predictor, dict[str, float]]:
-    """The predictor behind any calls of `given`, and the inputs that those hold."""
-    fixed: dict[str, float] = {}
-    while isinstance(predictor, PartlyGiven):
-        fixed |= predictor.fixed
-        predictor = predictor.predictor
-    return predictor, fixed
 
 
 def require_learnable(predictor: Predictor) -> None:

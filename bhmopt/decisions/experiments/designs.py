@@ -1,5 +1,6 @@
 """The user's decision, restated on a growing set of designs, so that it can be solved under many beliefs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,8 @@ from scipy.spatial.distance import cdist
 
 from bhmopt.decisions.experiments.belief import JointBelief, require_learnable
 from bhmopt.decisions.experiments.optimum import Optima, cost_of_staying, optima
-from bhmopt.decisions.experiments.outputs import Beliefs, BlockOutputs, block_outputs
+from bhmopt.decisions.experiments.outputs import Beliefs, BlockOutputs, block_outputs, set_inputs
+from bhmopt.decisions.experiments.projection import FEASIBLE, OfDesigns, projected
 from bhmopt.decisions.experiments.rows import Rows, Values
 from bhmopt.decisions.integration.integrals import Integrals, Rule
 from bhmopt.decisions.integration.normals import Normals
@@ -26,7 +28,8 @@ Scenario = Mapping[Any, tuple[np.ndarray, np.ndarray]]
 
 # A design at which a row has no value loses to every other.
 _UNUSABLE = 1e6
-_FEASIBLE, _IMPOSSIBLE = 1e-7, 1e-2
+#: With a smaller share of possible designs than this, the search adds some.
+_ENOUGH_POSSIBLE = 0.25
 
 
 class Designs:
@@ -62,7 +65,13 @@ class Designs:
         #: Each row's spread over the designs.
         self.scales = np.where(high - low > 1e-9 * sizes, high - low, np.where(sizes > 0, sizes, 1.0))
         self._worst = rows[0].max() / self.scales[0]
+        # Any values of the measures will do for the rows that hold none.
+        measures = self._measures(self.values, self.as_believed(), 1)
+        self._any_measures = {name: value[:, :1] for name, value in measures.items()}
+        self._is_possible = np.zeros(0, dtype=bool)
         self._link()
+        if self.is_possible().mean() < _ENOUGH_POSSIBLE:
+            self._add_possible(rng)
 
     def add(self, points: np.ndarray) -> None:
         points = self.allowed(points)
@@ -93,7 +102,7 @@ class Designs:
         if not (finite := np.isfinite(rows)).all():
             rows = np.where(finite.all(axis=0), rows, _UNUSABLE + abs(self._worst))
         found = optima(rows, self.rows.is_equality[1:], self.neighbours)
-        excess = np.where(found.excess > _FEASIBLE, found.excess, 0.0)
+        excess = np.where(found.excess > FEASIBLE, found.excess, 0.0)
         cost = np.where(excess > 0, np.minimum(found.cost, self._worst + excess), found.cost)
         if now is not None and not now.excess[0]:
             cost = np.minimum(cost, cost_of_staying(rows, self.rows.is_equality[1:], now))
@@ -107,24 +116,50 @@ class Designs:
         x = np.array([each.x for outputs in self.outputs.values() for each in outputs.responses])
         return x if found is None else np.einsum("bn,ubni->ubi", found.weights, x[:, found.designs])
 
-    def is_possible(self) -> np.ndarray:
-        """Whether each design keeps the inequalities that hold no measure."""
-        rows, is_equality = self._certain_rows()
-        return (rows[~is_equality] <= _FEASIBLE).all(axis=(0, 1))
+    def set_inputs(self, points: np.ndarray) -> np.ndarray:
+        """The inputs that designs (..., decisions) set, as (..., uses, inputs). One fed by a block is 0."""
+        count = math.prod(points.shape[:-1])
+        values, uses = self.rows.values(points.reshape(count, points.shape[-1])), []
+        for block in self.blocks:
+            uses += set_inputs(block, self._fed(block, values, count), self.beliefs, self.belief)
+        return np.stack(uses, axis=1).reshape(*points.shape[:-1], len(uses), -1)
 
-    def require_possible(self) -> None:
-        rows, is_equality = self._certain_rows()
-        no_cost = np.zeros((1, *rows.shape[1:]))
-        if optima(np.vstack([no_cost, rows]), is_equality, self.neighbours).excess[0] > _IMPOSSIBLE:
+    def plain_limits(self, points: np.ndarray) -> np.ndarray:
+        """The rows that hold no measure at designs (..., decisions), as (..., rows). None may be above 0."""
+        count = math.prod(points.shape[:-1])
+        values = self.rows.values(points.reshape(count, points.shape[-1]))
+        values |= {name: value.repeat(count, axis=1) for name, value in self._any_measures.items()}
+        certain = 1 + np.flatnonzero(~self.rows.is_uncertain[1:])
+        rows = self.rows.at(values, exact=True)[certain, 0] / self.scales[certain, None]
+        rows = np.vstack([rows, -rows[self.rows.is_equality[certain]]])
+        return rows.T.reshape(*points.shape[:-1], len(rows))
+
+    def is_possible(self) -> np.ndarray:
+        """Whether each design keeps the constraints that hold no measure."""
+        if len(self._is_possible) < len(self.points):
+            self._is_possible = (self.plain_limits(self.points) <= FEASIBLE).all(axis=1)
+        return self._is_possible
+
+    def projected(self, points: np.ndarray, gaps: OfDesigns) -> tuple[np.ndarray, np.ndarray]:
+        """Designs with small `gaps` and the integers of `points`, and whether each is possible."""
+        return projected(points, gaps, self.plain_limits, self.far, self.spans * ~self.rows.is_integer)
+
+    def _add_possible(self, rng: np.random.Generator) -> None:
+        """The possible design nearest to each other one, which lies on a limit, and mixtures of those."""
+        outside = self.points[~self.is_possible()]
+        edge, is_possible = self.projected(outside, lambda points: (points - outside) / self.spans)
+        edge = np.vstack([edge[is_possible], self.points[self.is_possible()]])
+        if not len(edge):
             raise SolveError(
                 "No decision was found that keeps the constraints which hold no risk measure, and no "
                 "experiment can change that. bo.solve names the constraints that conflict."
             )
+        corners = edge[rng.integers(len(edge), size=(len(outside), 3))]
+        inner = self.allowed(np.einsum("pc,pcd->pd", rng.dirichlet(np.ones(3), len(corners)), corners))
+        self.add(np.vstack([edge[::-3], inner]))
 
-    def _certain_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        certain = 1 + np.flatnonzero(~self.rows.is_uncertain[1:])
-        rows = self._rows(self.as_believed(), 1) / self.scales[:, None, None]
-        return rows[certain], self.rows.is_equality[certain]
+    def _fed(self, block: Any, values: Values, count: int) -> np.ndarray:
+        return np.reshape(self.rows.feed(block, values, (count,)), (-1, count)).T
 
     def _taught(self, predictor: Any) -> JointBelief:
         found = {belief: block.name for block in self.blocks[::-1] for belief in self.beliefs.behind(block)}
@@ -166,8 +201,7 @@ class Designs:
         values = {name: np.broadcast_to(value, count) for name, value in self.rows.values(points).items()}
         outputs = {}
         for block in self.blocks:
-            x = np.reshape(self.rows.feed(block, values, (count,)), (-1, count)).T
-            outputs[block] = block_outputs(block, x, self.beliefs, self.belief)
+            outputs[block] = block_outputs(block, self._fed(block, values, count), self.beliefs, self.belief)
         return values, outputs
 
     def _usable(self, points: np.ndarray) -> tuple[np.ndarray, Values, dict[Any, BlockOutputs]]:

@@ -12,6 +12,7 @@ from bhmopt.decisions.experiments.information import finite
 from bhmopt.decisions.experiments.optimum import Optima
 from bhmopt.decisions.experiments.region import RunRegion
 from bhmopt.decisions.experiments.safety import SafeRuns
+from bhmopt.decisions.experiments.ties import with_ties
 
 #: Rounds that add designs where simulated readings put the optimum, and the runs that each simulates.
 _ROUNDS, _PILOT_RUNS = 3, 8
@@ -33,13 +34,16 @@ class KnowledgeGradient:
         self._modelled = self._modelled_range()
         self.region = RunRegion.of(self.belief.predictor.signature, self._modelled, bounds, candidates)
         self._is_default = bounds is None and candidates is None
+        if candidates is None:
+            spread = self.region.fill(_MORE, rng.spawn(1)[0])
+            self.region = with_ties(
+                self.region, designs, [str(name).strip() for name in bounds or ()], spread
+            )
 
     def best_runs(self, count: int) -> tuple[np.ndarray, list[float]]:
         """The runs, each the best after those before it; and the gain from the first one, two, and so on."""
         near = self._explore()
         now = self.designs.solved(self.designs.as_believed())
-        if now.excess[0]:
-            self.designs.require_possible()
         best, safety = self._sample(self.designs.inputs(now), 4), None
         if self.level is not None:
             safety = SafeRuns(self.designs, self.level, self.rng)
@@ -144,7 +148,7 @@ class KnowledgeGradient:
 
     def _spread(self, count: int) -> np.ndarray:
         """Points all over the region. By default, only those that the model's plain constraints allow."""
-        if self._is_default and not (possible := self.designs.is_possible()).all() and possible.any():
+        if self._is_default and not (possible := self.designs.is_possible()).all():
             return self._sample(self.designs.inputs()[:, possible], count)
         if self._is_default and len(self.designs.spans) < np.count_nonzero(
             self.region.high > self.region.low

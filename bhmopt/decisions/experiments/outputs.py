@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.decisions.experiments.belief import JointBelief, Marginals, unwrapped
+from bhmopt.decisions.experiments.belief import JointBelief, Marginals
 from bhmopt.decisions.flowsheets.predictor import Flowsheet
-from bhmopt.decisions.flowsheets.wiring import posterior_key
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS
 from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.residuals.runs import WithRuns
 
 # The step of a finite difference, in standard deviations.
 _STEP = 0.1
@@ -24,8 +24,9 @@ class Beliefs:
         self.found: dict[Any, JointBelief] = {}
 
     def of(self, predictor: Predictor) -> JointBelief:
-        predictor = unwrapped(predictor)[0]
-        if (key := posterior_key(predictor)) not in self.found:
+        predictor = predictor.unwrapped()[0]
+        key = predictor.identity, predictor.run if isinstance(predictor, WithRuns) else None
+        if key not in self.found:
             self.found[key] = JointBelief(predictor)
         return self.found[key]
 
@@ -79,11 +80,28 @@ def block_outputs(block: Any, x: np.ndarray, beliefs: Beliefs, taught: JointBeli
     if isinstance(predictor, Flowsheet):
         return _joined(predictor, x, beliefs.behind(block), taught)
     belief = beliefs.of(predictor)
-    columns = dict(zip(predictor.inputs, x.T, strict=True)) | unwrapped(predictor)[1]
-    found = belief.at(_stacked([columns[name] for name in belief.predictor.inputs], len(x)))
+    found = belief.at(_completed(predictor, x))
     outputs = BlockOutputs(found.mean, found.covariance + block.source.noise * found.noise, (), ())
     slopes = np.broadcast_to(np.eye(found.mean.shape[1]), found.covariance.shape)
     return replace(outputs, responses=(found,), slopes=(slopes,)) if belief is taught else outputs
+
+
+def set_inputs(block: Any, x: np.ndarray, beliefs: Beliefs, taught: JointBelief) -> list[np.ndarray]:
+    """The inputs of each of the block's uses of `taught`, with 0 for those that other units feed."""
+    predictor, behind = block.source.predictor, beliefs.behind(block)
+    if not isinstance(predictor, Flowsheet):
+        return [_completed(predictor, x)] if taught in behind else []
+    units = (unit for unit, belief in zip(predictor.units, behind, strict=True) if belief is taught)
+    return [
+        _stacked([0.0 if link.streams else np.ravel(link.at({}, x, NUMBERS)) for link in unit.inputs], len(x))
+        for unit in units
+    ]
+
+
+def _completed(predictor: Predictor, x: np.ndarray) -> np.ndarray:
+    whole, fixed = predictor.unwrapped()
+    columns = dict(zip(predictor.inputs, x.T, strict=True)) | fixed
+    return _stacked([columns[name] for name in whole.inputs], len(x))
 
 
 def _joined(
@@ -95,8 +113,7 @@ def _joined(
     streams: dict[tuple[int, int], Any] = {}
     found, steps = [], np.empty((len(x), ends[-1]))
     for position, (unit, belief) in enumerate(zip(flowsheet.units, beliefs, strict=True)):
-        columns = [link.at(streams, x, NUMBERS) for link in unit.inputs]
-        inputs = np.stack(np.broadcast_arrays(np.zeros((1, len(x))), *columns)[1:], axis=-1)
+        inputs = unit.fed(streams, x, NUMBERS)
         found.append(belief.at(inputs[0]))
         means = np.repeat(found[-1].mean[None], 1 + ends[-1], axis=0)
         for i in np.flatnonzero((inputs != inputs[0]).any(axis=(1, 2))):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import real_number, whole_number
-from bhmopt.decisions.experiments.belief import require_learnable, unwrapped
+from bhmopt.decisions.experiments.belief import require_learnable
 from bhmopt.decisions.experiments.designs import Designs
 from bhmopt.decisions.experiments.gain import KnowledgeGradient
 from bhmopt.decisions.experiments.information import ParameterGoal, PredictionGoal, most_informative
@@ -39,7 +39,8 @@ def suggest(
         goal: For a predictor, `"prediction"` (the default) or `"parameters"`. For a model, `"decision"`.
         bounds: Where experiments may go. For any of the predictor's inputs: `(low, high)`, one value, a set
             of values, or a list of levels. The others keep their range in the Pyomo model or, for a
-            predictor, that of its `input_bounds` or its data.
+            predictor, that of its `input_bounds` or its data. Inputs that a model's constraints tie together
+            keep those constraints.
         candidates: A table of the only experiments that can be run. Each row is chosen at most once.
         safe: For a Pyomo model, the least probability with which each experiment keeps all of the model's
             limits, such as 0.95. By default experiments may break them.
@@ -69,7 +70,7 @@ def suggest(
         _refuse("a Pyomo model", safe=safe, predictor=predictor)
         if goal == "parameters":
             _refuse('goal="prediction"', region=region)
-        whole, fixed = unwrapped(model)
+        whole, fixed = model.unwrapped()
         require_learnable(whole)
         default = _known_ranges(whole) | {name: (value, value) for name, value in fixed.items()}
         allowed = _enough(RunRegion.of(whole.signature, default, bounds, candidates), count)
@@ -116,10 +117,10 @@ def _enough(region: RunRegion, count: int) -> RunRegion:
 
 
 def _known_ranges(predictor: Predictor) -> dict[str, Any]:
-    signature, options = predictor.signature, getattr(getattr(predictor, "recipe", None), "options", {})
+    levels = {name: np.arange(len(labels), dtype=float) for name, labels in predictor.signature.categories}
+    options = getattr(getattr(predictor, "recipe", None), "options", {})
     stated = {name.strip(): tuple(ends) for name, ends in (options.get("input_bounds") or {}).items()}
-    levels = {name: np.arange(len(own), dtype=float) for name, own in signature.categories}
-    return signature.data_bounds | stated | levels
+    return predictor.input_ranges | stated | levels
 
 
 def _wanted(predictor: Predictor, default: Mapping[str, Any], region: Any) -> RunRegion:

@@ -33,7 +33,7 @@ def at_own_points(
     pieces = []
     for rows in np.split(order, cuts[1:]):
         own, local = np.unique(position[rows], return_inverse=True)
-        parts = evaluate(x[rows].reshape(-1, *x.shape[2:]), used[own])
+        parts = evaluate(x[rows].reshape(len(rows) * points, *x.shape[2:]), used[own])
         which, where = local.repeat(points), np.arange(len(rows) * points)
         picked = (part[which % part.shape[0], where % part.shape[1]] for part in parts)
         pieces.append([part.reshape(len(rows), points, *part.shape[1:]) for part in picked])

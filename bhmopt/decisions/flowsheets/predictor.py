@@ -62,7 +62,7 @@ class Unit:
         columns = np.broadcast_arrays(
             np.zeros((1, len(x))), *(link.at(values, x, xp) for link in self.inputs)
         )
-        return xp.named("unit_input", np.stack(columns[1:], axis=-1, dtype=x.dtype))
+        return xp.named("unit_input", np.stack(columns, axis=-1, dtype=x.dtype)[..., 1:])
 
     @cached_property
     def ranks(self) -> np.ndarray:
@@ -123,7 +123,6 @@ class Flowsheet(Predictor):
         return len(self.units) > 3 or any(unit.is_drawn or unit.predictor.needs_solve for unit in self.units)
 
     def by_draw(self, errors: np.ndarray) -> np.ndarray:
-        """Members' shares of the sampling error, added up where they repeat one posterior draw."""
         family = next((unit.family for unit in self.units if unit.predictor.members_are_draws), None)
         return errors if family is None else np.bincount(self._design[1][:, family], errors)
 

@@ -28,7 +28,7 @@ def added_up(
     units have noise.
     """
     points, units = x.shape[:2]
-    distinct, places = x.reshape(points * units, -1), np.arange(points * units)
+    distinct, places = x.reshape(points * units, x.shape[2]), np.arange(points * units)
     if xp.symbolic:
         return _at_inputs(predictor, members, distinct, places.reshape(points, units), slopes, noisy, xp)
     # Points that differ in one decision share nearly all their units' inputs.

@@ -1,8 +1,8 @@
 """From Pyomo expressions of other blocks' outputs to one `Flowsheet`, and the expressions that feed it."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import conversion, pint_unit, unit_text
-from bhmopt.predictors.base import PartlyGiven, Predictor
+from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.signature import Signature
 from bhmopt.tables import listing
 
@@ -186,6 +187,7 @@ def combined(quantities: Mapping[str, Any]) -> tuple[Predictor, list[Any]]:
 
 def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predictor, list[Any]]:
     nodes, drawn = _ordered(results)
+    _require_one_run(nodes)
     position = {node: i for i, node in enumerate(nodes)}
     inputs: dict[int, tuple[str, Any]] = {}
     bounds: dict[str, tuple[float, float]] = {}
@@ -208,13 +210,11 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
             name: link(wire, node, data.get(name))
             for name, wire in zip(predictor.inputs, node.inputs, strict=True)
         }
-        while isinstance(predictor, PartlyGiven):
-            links |= {
-                name: Link(Formula((("constant", value),), {"": 0}), (), ())
-                for name, value in predictor.fixed.items()
-            }
-            predictor = predictor.predictor
-        family = families.setdefault(posterior_key(predictor), len(families))
+        predictor, fixed = predictor.unwrapped()
+        links |= {
+            name: Link(Formula((("constant", value),), {"": 0}), (), ()) for name, value in fixed.items()
+        }
+        family = families.setdefault(predictor.identity, len(families))
         parts.append(
             Unit(
                 predictor, family, node.noise, tuple(links[name] for name in predictor.inputs), node in drawn
@@ -297,8 +297,18 @@ def _nonlinear_arguments(formula: Formula) -> set[str]:
     return found
 
 
-def posterior_key(predictor: Predictor) -> Any:
-    """Equal for one predictor and its copies with other units."""
-    if not is_dataclass(predictor):
-        return id(predictor)
-    return tuple(id(getattr(predictor, part.name)) for part in fields(predictor) if part.name != "signature")
+def _require_one_run(nodes: list[Node]) -> None:
+    """Two runs of one model share its parameters and part of its error, and a family must share all."""
+    runs: dict[Hashable, int | None] = {}
+    for predictor in (node.predictor.unwrapped()[0] for node in nodes):
+        if (
+            isinstance(predictor, WithRuns)
+            and runs.setdefault(predictor.identity, predictor.run) != predictor.run
+        ):
+            pair = runs[predictor.identity], predictor.run
+            names = ["a new run" if run is None else f"the run {predictor.run_labels[run]!r}" for run in pair]
+            raise ModelError(
+                f"This joins blocks for {' and '.join(names)} of one model. They share only part of their "
+                "error, which joined blocks cannot describe. Use one run for all, or fit the model with the "
+                "run as a categorical input and give each block its level."
+            )
