@@ -19,8 +19,8 @@ from bhmopt.solver.dynamics.shooting import Shooting
 _CENTRAL = (0.02, 0.98)
 #: A prior that keeps its density towards zero is searched this many decades further down.
 _DECADES = 8
-#: The log standard deviation of a positive start that nobody has given.
-_START_SPREAD = 4.0
+#: The log standard deviation of a positive start that nobody has given: it may be six decades from its guess.
+_START_SPREAD = 7.0
 #: The best of each so many candidates is improved. The worse half is dropped after each round of iterations.
 _HEAT, _ROUND = 8, 4
 _ITERATIONS = 40
