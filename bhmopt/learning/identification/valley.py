@@ -88,19 +88,22 @@ def _start_priors(
         if kind == "given" and initial.sd[state]:
             priors[state] = Prior.normal(guess, initial.sd[state])
         elif kind == "learned":
-            priors[state] = _of_any_size(guess) if guess > 0 else Prior.normal(guess, -guess or signal.max())
+            priors[state] = (
+                _lognormal(guess, _START_SPREAD) if guess > 0 else Prior.normal(guess, -guess or signal.max())
+            )
         elif kind == "reading":
             # A reading that is lost in its noise does not tell a few cells from a thousand times as many.
             sd = noise[system.measurements.index(initial.sources[state])]
-            priors[state] = _of_any_size(sd) if abs(guess) < 3 * sd else Prior.normal(guess, sd)
+            below_noise = _lognormal(sd / 30, _START_SPREAD / 2)
+            priors[state] = below_noise if abs(guess) < 3 * sd else Prior.normal(guess, sd)
     return priors
 
 
-def _of_any_size(guess: float) -> Prior:
+def _lognormal(median: float, spread: float) -> Prior:
     def log_pdf(value: np.ndarray) -> np.ndarray:
-        return -0.5 * (np.log(value / guess) / _START_SPREAD) ** 2 - np.log(value)
+        return -0.5 * (np.log(value / median) / spread) ** 2 - np.log(value)
 
-    return Prior(0.0, np.inf, np.log(guess), _START_SPREAD, log_pdf, Prior.normal(0, 1).quantiles)
+    return Prior(0.0, np.inf, np.log(median), spread, log_pdf, Prior.normal(0, 1).quantiles)
 
 
 def _unit(prior: Prior) -> float:
