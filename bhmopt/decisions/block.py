@@ -222,6 +222,7 @@ class UncertainBlockData(BlockData):
             self.members = pyo.Block()
             rows = np.arange(len(self.source.weights))
             self._shared = self.source.expressions(rows, self.source.weights, BlockAlgebra(self.members))
+            self._shared.xp.initialize()
         return self._shared
 
     def _connect(self, node: Node, surveys: Surveys, extensive: Any) -> None:

@@ -116,6 +116,13 @@ def test_so_are_joint_limits_and_products():
     require_quick(model("two outputs", lambda u, _: u.quantile(lambda y, z: y * z, level=0.9)))
 
 
+def test_a_blocks_variables_start_where_its_equations_hold():
+    m = model("batch", MEASURES["mean"])
+    assert (
+        max(abs(pyo.value(row.body - row.upper)) for row in m.component_data_objects(pyo.Constraint)) < 1e-6
+    )
+
+
 def test_the_walkers_give_the_right_answers():
     m = model("gp", MEASURES["std"])
     for c in (0.4, 0.9):
