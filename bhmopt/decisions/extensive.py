@@ -153,6 +153,8 @@ class ExtensiveExpectation(Risk):
     def value(self) -> float:
         return float(self.form.source.weights @ self._by_sample(self._numbers(self.measure.formula)))
 
+    true_value = value  # every draw is a scenario
+
     def assess(self) -> Assessment:
         weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.measure.formula))
         value, in_model = weights @ by_sample, weights @ self._by_sample(current_values([*self.u.values()]))

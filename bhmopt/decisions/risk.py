@@ -87,6 +87,11 @@ class Risk(ABC):
     def assess(self) -> Assessment:
         """Compare with the whole posterior at the current point, in pure numbers."""
 
+    def true_value(self) -> float:
+        """The pure number at the current point, with no error from the choice of scenarios."""
+        self.initialize()
+        return self.assess().whole_posterior
+
     def match_here(self) -> None:  # noqa: B027 (where every sample is a scenario, there is nothing to do)
         """Have the next `rebuild` be exact at the current point."""
 
@@ -206,6 +211,9 @@ class CompactRisk(Risk):
 
     def assess(self) -> Assessment:
         return self.selection.assess()
+
+    def true_value(self) -> float:
+        return self.selection.true_value()
 
     def match_here(self) -> None:
         selection = copy(self._next)

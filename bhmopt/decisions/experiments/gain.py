@@ -167,13 +167,7 @@ class KnowledgeGradient:
         designs, signature = self.designs, self.belief.predictor.signature
         found: dict[str, Any] = {}
         for name, values in zip(signature.inputs, designs.inputs().T, strict=True):
-            found[name] = values.min(), values.max()
-            is_whole = designs.rows.is_integer.any() and (values == values.round()).all()
-            if name in signature.levels:
-                found[name] = np.unique(values)
-            elif is_whole and np.ptp(values) < 1000:
-                step = np.gcd.reduce((values - values.min()).astype(int), axis=None) or 1
-                found[name] = np.arange(values.min(), values.max() + 1, step)
+            found[name] = np.unique(values) if name in signature.levels else (values.min(), values.max())
         return found
 
 

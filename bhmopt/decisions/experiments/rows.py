@@ -56,9 +56,7 @@ class Rows:
     def __init__(self, program: StochasticProgram) -> None:
         if program.objective is None:
             raise ModelError("suggest improves the model's objective, and the model has no active one.")
-        for ctype in program.model.collect_ctypes(active=True):
-            if ctype.__name__ in ("Disjunction", "LogicalConstraint", "SOSConstraint", "Complementarity"):
-                raise ModelError(f"suggest cannot follow a {ctype.__name__}. Transform it into constraints.")
+        program.require_algebraic("suggest")
         self._names: Any = ComponentMap()
         self.variables: dict[str, Any] = {}
         self._symbols = {risk: pyo.Var() for risk in program.risks}
@@ -184,6 +182,12 @@ class Rows:
         variables = [self.variables[name] for name in self.decisions]
         if not (variables or self._slacks):
             raise ModelError("The model has nothing left to decide: its variables are fixed, or defined.")
+        for variable in self.variables.values():
+            if not (variable.is_continuous() or variable.is_integer()):
+                raise ModelError(
+                    f"suggest cannot search the domain of '{variable.name}'. Write it as an expression of an "
+                    "integer variable, or of binary ones."
+                )
         for variable in variables:
             if variable not in self._near and not np.isfinite(variable_bounds(variable)).all():
                 raise ModelError(f"suggest searches over '{variable.name}', so give it both bounds.")

@@ -43,7 +43,8 @@ class TiedRegion(RunRegion):
         possible = np.flatnonzero(designs.is_possible())
         known = designs.inputs()[:, possible]
         weights = np.where(self.is_bounded, _BOUNDED_WEIGHT, 1.0) / self.spans
-        closest = cdist(x * weights, known.reshape(-1, x.shape[1]) * weights).argmin(axis=1)
+        nearness = weights * self.is_tied.any(axis=0)
+        closest = cdist(x * nearness, known.reshape(-1, x.shape[1]) * nearness).argmin(axis=1)
         use, start = np.unravel_index(closest, known.shape[:2])
 
         def fed(points: np.ndarray) -> np.ndarray:
@@ -74,7 +75,7 @@ def with_ties(region: RunRegion, designs: Designs, bounded: Collection[str], x: 
 
 
 def _tied_inputs(designs: Designs, is_bounded: np.ndarray) -> np.ndarray:
-    """Inputs that share a decision or a limit with another, and unbounded ones that a limit confines."""
+    """Those that share a decision or a limit, and those not in `bounds` that a limit or integer confines."""
     points = designs.points[:: 1 + len(designs.points) // 16]
     sizes = np.abs(designs.inputs()).max(axis=(0, 1)) * FEASIBLE + np.ptp(designs.inputs(), axis=(0, 1))
 
@@ -89,4 +90,5 @@ def _tied_inputs(designs: Designs, is_bounded: np.ndarray) -> np.ndarray:
     groups = connected_components(limits.T @ limits, directed=False)[1]
     reached = (feeds @ (groups[:, None] == groups)).reshape(-1, len(is_bounded), len(groups))
     is_shared = (reached & (reached.sum(axis=1, keepdims=True) > 1)).any(axis=2)
-    return is_shared | ((reached & limits.any(axis=0)).any(axis=2) & ~is_bounded)
+    is_confined = (reached & (limits.any(axis=0) | designs.rows.is_integer)).any(axis=2)
+    return is_shared | (is_confined & ~is_bounded)

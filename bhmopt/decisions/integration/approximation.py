@@ -1,5 +1,6 @@
 """How one risk measure is integrated: its rule, its smoothing, and the constants fitted at a point."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ FEW_MEMBERS = 12
 _LARGEST_BIAS = 25
 #: A sample checks a 5% risk to a tenth of itself in a few milliseconds. A rule, which can fail, gets more.
 _SAMPLE, _SAMPLE_BY_RULE = 2**16, 2**19
+#: Of members that are dear, this many give a probability to within 0.01.
+_MOST_DEAR_MEMBERS = 2**12
 
 
 class Approximation:
@@ -67,6 +70,23 @@ class Approximation:
             _SAMPLE_BY_RULE if self.by_rule else _SAMPLE,
         )
         return sampled(self.measure, normals, self._leaves(point), value, slack, count)
+
+    @np.errstate(all="ignore")
+    def true_value(self) -> float:
+        """The measure at the current point, with no scenarios or smoothing. NaN if a member has no value."""
+        point, weights = self.point()[None], self.source.weights
+        stride = math.ceil(len(weights) / _MOST_DEAR_MEMBERS) if self.source.predictor.needs_solve else 1
+        rows = np.arange(0, len(weights), stride)
+        normals = self._normals(point, rows, weights[rows] / weights[rows].sum())
+        if not np.isfinite(normals.mean).all():
+            return np.nan
+        rule = _finer(self.rule) if self.by_rule else self.rule
+        rule = self._joint_rule(point, normals, rule) if self.is_joint else rule
+        if self.draws:
+            return self.draws.true_value(normals, rule, self._leaves(point), np.inf)[0]
+        return self.smoothing.estimate(self.measure, normals, rule, self._leaves(point), Numbers())[0].value[
+            0
+        ]
 
     def _measure_ranges(self) -> None:
         self.low, self.high = coordinate_ranges(self.source, self.measure)
@@ -124,9 +144,9 @@ class Approximation:
     def _fit_to(self, point: np.ndarray) -> None:
         """Fit the joint factor and the smoothing at `point`, and note the true value there."""
         weights, leaves = self.source.weights, self._leaves(point)
-        if self.is_joint:
-            self.rule = self._joint_rule(point, self.rule)
         normals = self._normals(point, None, weights)
+        if self.is_joint:
+            self.rule = self._joint_rule(point, normals, self.rule)
         if self.draws is None or not np.isfinite(normals.mean).all():
             return
         current, self.target = replace(self.smoothing, correction=0.0), None
@@ -170,9 +190,8 @@ class Approximation:
             else np.sign(side.get(self.measure.name, 0)) * self.measure.tolerance * scale / 2
         )
 
-    def _joint_rule(self, point: np.ndarray, rule: Rule) -> Rule:
+    def _joint_rule(self, point: np.ndarray, normals: Normals, rule: Rule) -> Rule:
         """The rule with the joint factor of this point."""
-        normals = self._normals(point, None, self.source.weights)
         # A quantile's threshold moves a little with the factor, and so is found twice.
         for _ in range(1 if self.measure.name == "probability" else 2):
             limits = self.smoothing.estimate(self.measure, normals, rule, self._leaves(point), Numbers())[
@@ -186,7 +205,7 @@ class Approximation:
         weights, rule = self.source.weights, _finer(self.rule) if self.by_rule else self.rule
         scale = min(scale, np.ravel(estimate.largest_scale())[0])
         if self.is_joint:
-            rule = self._joint_rule(point, rule)
+            rule = self._joint_rule(point, self._normals(point, None, weights), rule)
         if self.draws:
             return self.draws.true_value(
                 self._normals(point, None, weights), rule, self._leaves(point), scale

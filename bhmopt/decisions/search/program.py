@@ -152,6 +152,12 @@ class StochasticProgram:
                 by_sample[key] = by_sample.get(key, 0.0) + found.noise * change / step
         return float(np.linalg.norm(np.concatenate(list(by_sample.values())))) if by_sample else np.nan
 
+    def require_algebraic(self, caller: str) -> None:
+        """For whatever reads the limits from `own_constraints` alone."""
+        for ctype in self.model.collect_ctypes(active=True):
+            if ctype.__name__ in ("Disjunction", "LogicalConstraint", "SOSConstraint", "Complementarity"):
+                raise ModelError(f"{caller} cannot follow a {ctype.__name__}. Transform it into constraints.")
+
     def own_constraints(self) -> list[Any]:
         """The active constraints that the user wrote."""
         constraints = self.model.component_data_objects(pyo.Constraint, active=True)

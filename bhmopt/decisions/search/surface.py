@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import variable_bounds
 from bhmopt.errors import LimitError, ModelError
+from bhmopt.expressions.algebra import assign, is_number, leaves_of
 
 MAX_POINTS = 250_000
 
@@ -16,11 +18,13 @@ MAX_POINTS = 250_000
 def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (40, 40)) -> pd.DataFrame:
     """The objective on an even grid over the bounds of the variables `x` (columns) and `y` (rows).
 
-    Nothing is solved: every other variable keeps its value. Points that break a constraint are NaN.
-    Values come from the blocks' scenarios, and so are within about 1% of the whole posterior's.
+    Every other decision keeps its value. Points that break a constraint, or have no value, are NaN.
+    Each measure is taken on the whole posterior, and not on a block's scenarios. Joined blocks and equation
+    models use at most 4,096 members, which give a probability to about 0.01.
     """
     program = StochasticProgram(model)
     require_intact(program)
+    program.require_algebraic("objective_surface")
     if program.objective is None:
         raise ModelError("The model has no active objective to map.")
     if tied := [constraint.name for constraint in program.own_constraints() if constraint.equality]:
@@ -34,17 +38,25 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
     for variable in (x, y):
         if not np.isfinite(variable_bounds(variable)).all():
             raise ModelError(f"'{variable.name}' needs both bounds to span a grid.")
+    bodies = [program.objective.expr, *(constraint.body for constraint in program.own_constraints())]
+    bodies += [
+        part for risk in program.risks for part in (*risk.owner.source.inputs, *risk.measure.formula.leaves)
+    ]
+    for leaf in leaves_of(*bodies):
+        is_other = not (is_number(leaf) or leaf is x or leaf is y) and leaf.is_variable_type()
+        if is_other and leaf.value is None:
+            raise ModelError(f"'{leaf.name}' has no value, and the grid gives it none. Set or fix it.")
     columns, rows = (
         pd.Index(np.linspace(*variable_bounds(variable), count), name=variable.name)
         for variable, count in zip((x, y), points, strict=True)
     )
     surface, state = np.full((len(rows), len(columns)), np.nan), program.state()
     try:
-        for i, j in np.ndindex(surface.shape):
-            x.set_value(float(columns[j]))
-            y.set_value(float(rows[i]))
-            values = {risk: risk.value() for risk in program.risks}
-            if not program.violations(values):
+        cells = np.ndindex(surface.shape)
+        for i, j in tqdm(cells, total=surface.size, desc="Points", disable=None, leave=False, delay=2):
+            assign((x, y), [columns[j], rows[i]])
+            values = {risk: risk.true_value() for risk in program.risks}
+            if np.isfinite([*values.values()]).all() and not program.violations(values):
                 surface[i, j] = program.objective_value(values)
     finally:
         program.recover(state)

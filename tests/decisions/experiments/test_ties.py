@@ -54,6 +54,22 @@ def test_inputs_that_follow_from_one_decision_stay_on_its_curve():
     assert runs.x1.tolist() == pytest.approx((runs.x0**3).tolist(), abs=1e-6)
 
 
+@pytest.mark.parametrize(("step", "most"), [(0.5, 100), (0.01, 5000)])
+def test_an_input_that_an_integer_sets_takes_only_its_values(step, most):
+    m, _ = blend(2, 1)
+    m.n = pyo.Var(domain=pyo.Integers, bounds=(0, most))
+    m.notches = pyo.Constraint(expr=300 + step * m.n == m.T)
+    notches = (bo.suggest(m, 4)["T"] - 300) / step
+    assert notches.tolist() == pytest.approx(notches.round().tolist(), abs=1e-6)
+
+
+def test_a_domain_with_gaps_is_not_taken_for_a_range():
+    m, _ = blend(2, 1)
+    m.T.domain = pyo.RangeSet(300, 350, 25)
+    with pytest.raises(bo.ModelError, match="domain of 'T'"):
+        bo.suggest(m)
+
+
 def test_bounds_that_leave_no_mixture_are_refused():
     m, _ = blend(3, 0)
     m.whole = pyo.Constraint(expr=sum(m.x.values()) == 1)

@@ -1,0 +1,47 @@
+"""The map of an objective against closed forms."""
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from pyomo.gdp import Disjunction
+from scipy import stats
+
+import bhmopt as bo
+
+GAINS = stats.lognorm(0.2).ppf((np.arange(500) + 0.5) / 500)
+
+
+def model(feed_sd):
+    """log y = log(a · feed · k), whose distribution is known, must lie within ±b."""
+    m = pyo.ConcreteModel()
+    m.a = pyo.Var(bounds=(0.5, 2), initialize=1)
+    m.b = pyo.Var(bounds=(0.05, 0.6), initialize=0.3)
+    feed = 1.0
+    if feed_sd:
+        m.feed = bo.UncertainBlock(bo.HybridModel(lambda c: c, draws={"c": GAINS ** (feed_sd / 0.2)}), {})
+        feed = m.feed.output("y")
+    unit = bo.HybridModel(lambda x, k: pyo.log(k * x), draws={"k": GAINS})
+    m.unit = bo.UncertainBlock(unit, {"x": m.a * feed})
+    m.good = pyo.Objective(expr=m.unit.probability(lambda y: pyo.inequality(-m.b, y, m.b)))
+    return m
+
+
+@pytest.mark.parametrize("feed_sd", [0, 0.1])
+def test_a_map_of_smoothed_draws_is_right_far_from_where_they_were_matched(feed_sd):
+    m = model(feed_sd)
+    surface = bo.objective_surface(m, m.a, m.b, points=(5, 4))
+    y = stats.norm(np.log(surface.columns.to_numpy()), np.hypot(0.2, feed_sd))
+    b = surface.index.to_numpy()[:, None]
+    assert surface.to_numpy() == pytest.approx(y.cdf(b) - y.cdf(-b), abs=0.01)
+
+
+def test_a_limit_that_cannot_be_judged_is_not_passed_over():
+    m = model(0)
+    m.room = pyo.Var()
+    m.fits = pyo.Constraint(expr=m.a <= m.room)
+    with pytest.raises(bo.ModelError, match="'room' has no value"):
+        bo.objective_surface(m, m.a, m.b)
+    m.room = 1
+    m.either = Disjunction(expr=[[m.b <= 0.1], [m.b >= 0.5]])
+    with pytest.raises(bo.ModelError, match="cannot follow a Disjunction"):
+        bo.objective_surface(m, m.a, m.b)
