@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 TOPICS = ["decisions", "calibration", "gp", "equation_model", "network", "control", "solver", "sizes"]
-TOPICS += ["identification", "emulation", "hda", "measures", "experiments"]
+TOPICS += ["identification", "kinetics", "emulation", "hda", "measures", "experiments"]
 
 for topic in TOPICS:
     print(f"## {topic}\n", flush=True)
