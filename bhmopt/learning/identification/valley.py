@@ -31,7 +31,7 @@ _LONGEST_STEP = 2.0
 #: Each iteration tries these multiples of the last damping.
 _DAMPINGS = np.array([0.03, 1.0, 30.0])
 _DIFFERENCE = 1e-6
-#: The share of a reading's error that corrects its state, where free runs cannot follow the plant.
+#: The share of a reading's error that corrects its state, in runs that are not free.
 _PULL = 0.5
 #: The error of a run that has no value, as the inverse hyperbolic sine of a multiple of the signal.
 _LOST = 20.0
@@ -58,12 +58,8 @@ def find_valley(
     unknown = _start_priors(system, timeline, initial, centre)
     if not (priors or unknown) or not steps.used.any():
         return Valley(np.zeros(len(priors)), centre)
-    read = {
-        system.names.index(state): system.measurements.index(name)
-        for name, state in system.measured_states.items()
-    }
     learned = [system.names.index(name) for name in priors]
-    shooting = Shooting(system.compiled.explicit, system.continuous, learned, read, steps)
+    shooting = Shooting(system.compiled.explicit, system.continuous, learned, steps)
     free = _Runs(
         shooting, steps.used > 0, sensor_sizes(timeline)[0], [*priors.values()], unknown, centre, pull=0.0
     )
@@ -127,7 +123,9 @@ def _candidates(priors: Sequence[Prior], parameters: int) -> np.ndarray:
     depths = np.array([_depth(prior) for prior in priors])
     low, high = np.array([np.quantile(prior.quantiles, _CENTRAL) for prior in priors]).T
     low = np.where(depths > 0, -depths, low)
-    width = np.sum((high - low) / [_unit(prior) for prior in priors])
+    widths = (high - low) / [_unit(prior) for prior in priors]
+    # Runs are nearly linear in their starts, so several unknown ones are little harder than one.
+    width = widths[:parameters].sum() + widths[parameters:].max(initial=0)
     count = 2 * _HEAT * int(np.clip(width**2 / 256, 3, 48))
     # Multiples of the roots of primes fill a cube evenly, however many are taken.
     primes = [n for n in range(2, 20 * len(priors) + 20) if all(n % k for k in range(2, int(n**0.5) + 1))]
@@ -203,19 +201,16 @@ class _Runs:
             dampings = damping[moving, None] * _DAMPINGS
             trials = self._steps(points[moving], errors[moving], dampings).reshape(-1, points.shape[1])
             trial_loss, trial_errors = self.judged(trials)
-            chosen = trial_loss.reshape(dampings.shape).argmin(axis=1) + len(_DAMPINGS) * np.arange(
-                len(moving)
-            )
+            chosen = trial_loss.reshape(dampings.shape).argmin(axis=1)
+            chosen += len(_DAMPINGS) * np.arange(len(moving))
             gain = loss[moving] - trial_loss[chosen]
             better, taken = moving[gain > 0], chosen[gain > 0]
-            damping[moving] = np.where(
-                gain > 0, dampings.ravel()[chosen], dampings[:, -1] * _DAMPINGS[-1] ** 2
-            )
-            points[better], loss[better], errors[better] = (
-                trials[taken],
-                trial_loss[taken],
-                trial_errors[taken],
-            )
+            # After a failure, all the next dampings exceed those that were tried.
+            damping[moving] *= _DAMPINGS[-1] ** 3
+            damping[better] = dampings.ravel()[taken]
+            points[better] = trials[taken]
+            loss[better] = trial_loss[taken]
+            errors[better] = trial_errors[taken]
             moving = moving[np.where(gain > 0, gain > _GAIN, damping[moving] < 1e7)]
             if iteration % _ROUND == 0:
                 survivors = max(len(heats) >> (iteration // _ROUND), 2)

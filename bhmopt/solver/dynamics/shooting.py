@@ -1,6 +1,6 @@
 """Runs of a model along one log, for many sets of parameters and starts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import casadi as ca
@@ -25,14 +25,13 @@ class Steps(NamedTuple):
 
 
 class Shooting:
-    """`learned` are positions in the model's values, and `read` maps a state to the sensor that reads it."""
+    """`explicit` gives the rates and measurements of a model's values, some of which are `learned`."""
 
     def __init__(
         self,
         explicit: Callable[[ca.SX], tuple[ca.SX, ca.SX]],
         continuous: bool,
         learned: Sequence[int],
-        read: Mapping[int, int],
         steps: Steps,
     ) -> None:
         self._table = np.column_stack(steps).ravel()
@@ -53,8 +52,11 @@ class Shooting:
 
         states = ca.if_else(step.begins, step.start + shift, carried)
         errors = ca.if_else(step.used, step.readings - equations(states, step.sensed)[1], 0)
-        for state, sensor in read.items():
-            states[state] += pull * errors[sensor]
+        slopes = ca.substitute(ca.jacobian(equations(carried, step.sensed)[1], carried), carried, states)
+        for sensor, slope in enumerate(ca.vertsplit(slopes)):
+            if slope.nnz() == 1:
+                (state,) = slope.sparsity().get_col()
+                states[state] += ca.if_else(pull * slope[state] != 0, pull * errors[sensor] / slope[state], 0)
         if continuous:
             after = rosenbrock(rates, states, step.length, 1)
         else:
@@ -69,7 +71,7 @@ class Shooting:
     def errors(self, parameters: np.ndarray, shifts: np.ndarray, pull: float) -> np.ndarray:
         """Readings less predictions (sets, steps, sensors), with each set's `shifts` added to every start.
 
-        After each reading, a state that is read moves by the share `pull` of its error. 0 gives free runs.
+        A sensor that sees one state alone moves it by the share `pull` of each error. 0 gives free runs.
         """
         sets = np.column_stack([parameters, shifts, np.full(len(shifts), pull)])
         return np.reshape([self._run(self._table, each)[0] for each in sets], (len(sets), *self._shape))

@@ -104,18 +104,19 @@ def test_an_unstable_plant_under_feedback_is_not_taken_for_a_stable_one(seed):
     for target in rng.normal(size=15).repeat(20):
         reading = level + rng.normal(0, 0.01)
         move = target - 2 * reading
-        rows.append((reading, move))
+        rows.append((4 - 2 * reading, move))
         level = np.exp(0.15) * level + np.expm1(0.15) / 0.15 * 0.3 * move
     system = bo.System(
         lambda x, u, pole, gain: {"x": pole * x + gain * u},
         states={"x": None},
         inputs={"u": None},
         parameters={"pole": 0, "gain": 1},
+        measurements=lambda x: {"volts": 4 - 2 * x},
         dt=1,
         continuous=True,
     )
     priors = {"pole": stats.norm(0, 1), "gain": (0, 10)}
-    estimates = valley(system, pd.DataFrame(rows, columns=["x", "u"]), priors, {"x": 0})
+    estimates = valley(system, pd.DataFrame(rows, columns=["volts", "u"]), priors, {"x": 0})
     assert estimates == pytest.approx({"pole": 0.15, "gain": 0.3}, rel=0.1)
 
 
