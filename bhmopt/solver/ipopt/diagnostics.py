@@ -80,7 +80,7 @@ class FirstDerivatives:
         of_constraints = (violations[sized] / self.constraint_sizes[sized]).max(initial=0.0)
         return float((excess(self._x, *x_bounds) / self._reach).max(initial=of_constraints))
 
-    def drifts(
+    def gains(
         self, end: ArraySolution | Run, x_bounds: np.ndarray, g_bounds: np.ndarray, unit: float = 1.0
     ) -> np.ndarray:
         """The share of the objective, or of `unit`, that each variable could gain by a step of its own size.

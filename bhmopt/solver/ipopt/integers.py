@@ -81,9 +81,10 @@ class IntegerSearch:
         return run.status == DIVERGED or bool(self._best and (np.abs(run.x[self._fenced]) > FAR / 2).any())
 
     def _is_patient(self) -> bool:
-        """Doubts get as many solves as the search has had otherwise, and more in a small search."""
+        """Doubts get as many solves as the search has had otherwise, and more if it is small or has no design."""
         others = self._relaxations.solves - self._fruitless
-        return self._fruitless < max(others, _PATIENCE * int(self._integers.sum()))
+        least = _PATIENCE * int(self._integers.sum()) * (1 if self._best else _STARTS)
+        return self._fruitless < max(others, least)
 
     def _waiting(self) -> list[Node]:
         return [node for node in self._doubted if node.starts < _STARTS]

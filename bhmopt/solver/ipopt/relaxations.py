@@ -58,7 +58,7 @@ class Node:
     value: float
     depth: int = 0
     failed: bool = False
-    #: Whether the box is one point, whose value holds for any model.
+    #: Whether the value holds for any model, as that of a single point does.
     exact: bool = False
     starts: int = 1
 
@@ -136,14 +136,17 @@ class Relaxations:
             attempts = warm + cold + attempts
         for options, start in attempts:
             run = self._run(options | self._node_options, start, bounds)
+            if run.status not in (SUCCESS, INFEASIBLE, DIVERGED):
+                run = self._on_singular_bounds(run, bounds)
             slopes = self._slopes(run.x)
             if run.status == DIVERGED:
                 break
-            missed = self._missed(slopes).any()
-            if run.optimal or (run.status in NEARLY_CONVERGED and not missed):
+            missed = self._missed(slopes)
+            if run.optimal or (run.status in NEARLY_CONVERGED and not missed.any()):
                 return Node(box, run, slopes.f, depth)
-            if run.status == INFEASIBLE and missed:
-                return Node(box, run, np.inf, depth)
+            if run.status == INFEASIBLE and missed.any():
+                movable = np.bincount(self._check.rows, ~pinned[self._check.columns], len(slopes.g)) > 0
+                return Node(box, run, np.inf, depth, exact=bool((missed & ~movable).any()))
             if self.limit_reached():
                 break
         return Node(box, run, parent.value, depth, failed=True)
@@ -151,7 +154,7 @@ class Relaxations:
     def last_solve(self, design: Node) -> Run:
         """Solve with the user's options and only the integers fixed, so that the duals are the model's."""
         x = design.run.x
-        held = self.integers | (self._pinned(design.box) & self._slopes(x).singular_variables())
+        held = self.integers | ((x == design.box).any(axis=0) & self._slopes(x).singular_variables())
         run = self._run(_LAST | self._options, design.run, np.where(held, x, self.box))
         as_good = self._slopes(run.x).f <= design.value + _MISS * (self.unit + abs(design.value))
         return run if run.optimal and as_good else design.run
@@ -184,6 +187,16 @@ class Relaxations:
         weights = np.where(has_upper, 1.0, -1.0 * has_lower) * self.rng.lognormal(0, 3, len(has_lower))
         return seems_convex(self._check, self._p, points, 0.0, weights)
 
+    def _on_singular_bounds(self, failure: Run, bounds: np.ndarray) -> Run:
+        """Try again with the variables pinned that have run into a bound where their slope is infinite."""
+        touching = np.abs(failure.x - bounds) < _MISS
+        x = np.select(list(touching), list(bounds), failure.x)
+        stuck = touching.any(axis=0) & (bounds[0] < bounds[1]) & self._slopes(x).singular_variables()
+        if not stuck.any():
+            return failure
+        run = self._run(_COLD | self._node_options, failure, np.where(stuck, x, bounds))
+        return run if run.optimal else failure
+
     def _run(self, options: dict[str, Any], start: Run, bounds: np.ndarray) -> Run:
         """Run Ipopt, on a problem that is cleared of what pinned variables do to it."""
         free = bounds[0] < bounds[1]
@@ -208,7 +221,7 @@ class Relaxations:
         self.iterations += run.iterations
         x = np.clip(np.where(np.isfinite(run.x), run.x, x), *bounds)
         end = self._slopes(x)
-        if run.optimal and end.drifts(run, bounds, limits, self.unit).max() > VISIBLY_OFF:
+        if run.optimal and end.gains(run, bounds, limits, self.unit).max() > VISIBLY_OFF:
             run = run._replace(status=NODE_FAILED)
         if run.status == DIVERGED or (not run.optimal and (np.abs(x[self.integers & free]) > FAR).any()):
             holds = (excess(end.g, *self._limits) <= _MISS * (1 + end.constraint_sizes)).all()

@@ -106,7 +106,7 @@ def misfixed_variables(problem: CompiledProblem) -> list[Any]:
 class _Checked(ArraySolution):
     slopes: FirstDerivatives
     error: float  # relative, in the model's own units
-    drifts: np.ndarray
+    gains: np.ndarray
 
 
 class _Solve:
@@ -250,7 +250,7 @@ class _Solve:
             objective = float(scale_factors(np.max(sizes), below=_TINY_OBJECTIVE))
         if last.optimal and last.error <= self.inaccurate and objective == 1:
             return None
-        huge = (last.drifts > self.inaccurate) & (np.abs(last.x) > 1)
+        huge = (last.gains > self.inaccurate) & (np.abs(last.x) > 1)
         factors = np.where(huge, 1 / np.maximum(np.abs(last.x), 1.0), self.factors)
         scaling = Scaling(objective, factors, scale_factors(last.slopes.constraint_sizes))
         extra: dict[str, Any] = {"nlp_scaling_method": "gradient-based"}
@@ -295,18 +295,18 @@ class _Solve:
         violations, sizes = solution.violations[problem.rows], slopes.constraint_sizes
         error = slopes.primal_error(violations, self.bounds) if solution.feasible else np.inf
         optimal, feasible = solution.optimal and error <= self.wrong, error <= self.wrong
-        drifts = np.zeros(len(x))
+        gains = np.zeros(len(x))
         if optimal and problem.has_objective:
             bounds = self._final_bounds(solution)
-            drifts = slopes.drifts(solution, *bounds)
-            error = max(error, slopes.dual_error(solution, *bounds), drifts.max())
-            optimal = (drifts.max() if scaling is None else error) <= self.wrong
+            gains = slopes.gains(solution, *bounds)
+            error = max(error, slopes.dual_error(solution, *bounds), gains.max())
+            optimal = (gains.max() if scaling is None else error) <= self.wrong
         elif feasible and solution.status in _STALLED and not problem.has_objective:
             # With nothing to optimise, a point that meets the equations to rounding is the answer.
             allowed = np.maximum(options.get("tol", 1e-8) * np.minimum(sizes, 1.0), 1e-12 * sizes)
             optimal = bool((violations <= allowed).all())
         verdict = replace(solution, optimal=optimal, feasible=feasible)
-        return _Checked(**vars(verdict), slopes=slopes, error=error, drifts=drifts)
+        return _Checked(**vars(verdict), slopes=slopes, error=error, gains=gains)
 
     def _final_bounds(self, solution: ArraySolution) -> tuple[np.ndarray, np.ndarray]:
         """The bounds of x, with the integers held, and of g."""
@@ -320,7 +320,7 @@ class _Solve:
             return solution
         at_start = self.problem.evaluate(np.clip(self.start, *self.bounds), self.p)[0]
         unit = np.fmin(abs(at_start) or 1.0, 1.0)
-        if slopes.drifts(solution, *self._final_bounds(solution), unit).max() <= self.wrong:
+        if slopes.gains(solution, *self._final_bounds(solution), unit).max() <= self.wrong:
             return solution
         note = " ".join(f"'{name}' changes in steps of {jump:.2g}." for name, jump in rounded.items())
         return replace(solution, optimal=False, status=ROUNDED, note=note)

@@ -133,7 +133,7 @@ def test_other_discrete_sets_and_unknown_options_are_refused(solver, m):
             solver.solve(m)
 
 
-@pytest.mark.parametrize(("seed", "power"), [*enumerate([0.6, 0.5, 0.8, 0.6, 0.7, 0.6])])
+@pytest.mark.parametrize(("seed", "power"), [*enumerate([0.6, 0.5, 0.8, 0.6, 0.4, 0.3])])
 def test_fixed_charges_with_economies_of_scale(solver, seed, power):
     rng, units = np.random.default_rng(100 + seed), range(4)
     fixed, price, most = rng.uniform([[1], [1], [5]], [[20], [8], [15]], (3, 4))
@@ -183,6 +183,16 @@ def test_a_node_that_starts_outside_the_domain_is_solved_from_elsewhere(solver):
     m.cost = pyo.Objective(expr=8 * (m.trains - 1.9) ** 2 + m.flow - pyo.sqrt(m.flow - 5 * m.trains - 2))
     assert pyo.check_optimal_termination(solver.solve(m))
     assert (m.trains.value, m.flow.value) == pytest.approx((2, 12.25))
+
+
+def test_a_size_can_end_at_zero_without_a_switch(solver):
+    m = pyo.ConcreteModel()
+    m.lines = pyo.Var(domain=pyo.Integers, bounds=(1, 4))
+    m.spare = pyo.Var(bounds=(0, 5), initialize=1)
+    m.speed = pyo.Var()
+    m.cost = pyo.Objective(expr=(m.lines - 2.3) ** 2 + 2 * m.spare**0.4 + (m.speed - m.lines) ** 2)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert (m.lines.value, m.spare.value, m.speed.value) == pytest.approx((2, 0, 2))
 
 
 def test_a_relaxation_that_runs_off_is_unbounded_only_if_a_design_follows(solver):
