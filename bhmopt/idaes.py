@@ -87,7 +87,6 @@ class Surrogate:
                 )
                 if not variable.fixed and np.isfinite(value := risk.value()):
                     variable.set_value((value - offset) / slope, skip_validation=True)
-        prediction.initialize()
 
 
 def _conversion(variable: Any, unit: str | None, label: str) -> tuple[float, float]:

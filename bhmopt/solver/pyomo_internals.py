@@ -77,10 +77,6 @@ class OwnEvaluation(AMPLExternalFunction):
         return self.compute(self._function, args)
 
 
-#: The methods by which `pyo.value` and the unit check enter a named Expression anew at every mention.
-REPEATING_WALKERS = {"_EvaluationVisitor.visiting_potential_leaf", "PintUnitExtractionVisitor.beforeChild"}
-
-
 def set_members(component: Any, entries: Iterable[Any]) -> None:
     """Make these the entries 0, 1, ... of `component`, unchecked."""
     for position, entry in enumerate(entries):

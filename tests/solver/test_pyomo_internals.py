@@ -8,13 +8,10 @@ import numpy as np
 import pyomo.environ as pyo
 import pytest
 from pyomo.core import SymbolMap
-from pyomo.core.base.units_container import PintUnitExtractionVisitor
-from pyomo.core.expr.visitor import _EvaluationVisitor
 from pyomo.opt import Solution, SolverResults
 
 import bhmopt
 from bhmopt.solver import pyomo_internals as internals
-from bhmopt.solver.pyomo_internals import REPEATING_WALKERS
 
 
 @pytest.fixture
@@ -92,8 +89,3 @@ def test_the_solver_names_them_nowhere_else():
     private = re.compile(r"""(?<!self)[."]_(value|lb|ub|data|expr|domain|fixed|fcn|smap)\b|_PyomoUnit""")
     files = (Path(bhmopt.__file__).parent / "solver").rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text("utf-8"))] == ["pyomo_internals.py"]
-
-
-def test_the_walkers_that_repeat_named_expressions_keep_their_names():
-    walkers = _EvaluationVisitor.visiting_potential_leaf, PintUnitExtractionVisitor.beforeChild
-    assert {walker.__code__.co_qualname for walker in walkers} == REPEATING_WALKERS

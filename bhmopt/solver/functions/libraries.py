@@ -35,7 +35,7 @@ class Library:
         services.Tempmem = ctypes.cast(self._lender, ctypes.c_void_p)
         c = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
         for name in _FROM_C:
-            setattr(services, name, ctypes.cast(getattr(c, name.lower(), None), ctypes.c_void_p))
+            setattr(services, name, ctypes.cast(getattr(c, name.lower(), 0), ctypes.c_void_p))
         fdopen = getattr(c, "_fdopen" if sys.platform == "win32" else "fdopen")
         fdopen.restype = ctypes.c_void_p
         services.StdOut, services.StdErr = fdopen(1, b"w"), fdopen(2, b"w")

@@ -81,7 +81,7 @@ class IntegerSearch:
         return run.status == DIVERGED or bool(self._best and (np.abs(run.x[self._fenced]) > FAR / 2).any())
 
     def _is_patient(self) -> bool:
-        """Doubts get as many solves as the search has had otherwise, and more if it is small or has no design."""
+        """Doubts get as many solves as the rest of the search, or more if that is small or has no design."""
         others = self._relaxations.solves - self._fruitless
         least = _PATIENCE * int(self._integers.sum()) * (1 if self._best else _STARTS)
         return self._fruitless < max(others, least)

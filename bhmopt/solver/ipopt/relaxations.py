@@ -108,7 +108,8 @@ class Relaxations:
         matrix = slopes.matrix()[linear]
         with np.errstate(invalid="ignore"):
             offsets = slopes.g[linear] - matrix @ origin
-            self.narrowed = Propagation(matrix, *(self._limits[:, linear] - offsets), integers).narrowed
+            lower, upper = self._limits[:, linear] - offsets
+        self.narrowed = Propagation(matrix, lower, upper, integers).narrowed
 
     def limit_reached(self) -> str | None:
         """The status for a limit of the user's that has been reached."""
@@ -251,4 +252,5 @@ class Relaxations:
 
     def _random_point(self, box: np.ndarray, near: np.ndarray) -> np.ndarray:
         reach = 10 * np.maximum(np.abs(near), 1.0)
-        return self.rng.uniform(*np.where(np.isfinite(box), box, [near - reach, near + reach]))
+        lower, upper = np.where(np.isfinite(box), box, [near - reach, near + reach])
+        return lower + (upper - lower) * self.rng.random(len(near))

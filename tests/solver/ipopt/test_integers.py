@@ -294,4 +294,6 @@ m.miss.set_value((m.taken[0] - 0.7) ** 2)
 print(solver.solve(m).solver.termination_condition)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert (run.stdout.split(), run.stderr) == (["stopped", "stopped", "optimal"], "")
+    assert run.stdout.split() == ["stopped", "stopped", "optimal"]
+    # CasADi itself reports an interrupt that arrives inside Ipopt, as in any solve.
+    assert all("KeyboardInterruptException" in line for line in run.stderr.splitlines())
