@@ -202,7 +202,8 @@ class ScenarioTreeMPC(Report):
             f"ScenarioTreeMPC ({type(self._planner.treatment).__name__.lower()}): horizon {tree.horizon}, "
             f"robust horizon {tree.robust_horizon}, {len(tree) - tree.decisions} scenarios, {len(tree)} nodes"
         )
-        findings = getattr(self._planner.treatment.tracker.trained, "findings", ())
+        trained = self._planner.treatment.tracker.trained
+        findings = () if trained is None else trained.findings
         return [line, *(self.risk._report() if self.risk else []), *map(str, findings)]
 
 

@@ -151,9 +151,10 @@ def _learned(
             raise ModelError(
                 "update_every needs the states as they are, so no measurement may have a dead time."
             )
-        if not hasattr(predictor, "update"):
+        if not predictor.can_update:
             raise ModelError(
-                f"update_every needs a network, and a {type(predictor).__name__} cannot be updated."
+                f"update_every needs a model that was fitted to data, as by bo.fit_bnn, and this "
+                f"{type(predictor).__name__} cannot be updated."
             )
     if frozen:
         estimator = _estimator(system, predictor, given, bias_gain=0, widen=False, split=False, gate=False)
@@ -168,7 +169,8 @@ def _learned(
     )
     if frozen:
         bounds = _mismatch_bounds(outputs, given.get("mismatch_bounds", {}))
-        return Frozen(tracker, getattr(predictor, "branches", branches), bounds), None
+        branches = predictor.branches if isinstance(predictor, ScenarioGrid) else branches
+        return Frozen(tracker, branches, bounds), None
     return (Embedded if treatment == "embedded" else Linearized)(tracker, branches), risk
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import qmc
 
-from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.base import Predictor, Wrapper
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.compression import compress
@@ -18,22 +17,25 @@ _BEYOND = 0.1  # how far the probes reach past the data on each side, as a share
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ReducedPosterior(Predictor):
+class ReducedPosterior(Wrapper):
     signature: Signature
-    whole: Predictor
+    predictor: Predictor
     kept: np.ndarray
     probabilities: np.ndarray
+    limits: np.ndarray
+
+    # So few members fit in larger chunks than the whole posterior's.
+    chunks = Predictor.chunks
 
     @property
     def weights(self) -> np.ndarray:
         return self.probabilities
 
-    @property
-    def members_are_draws(self) -> bool:
-        return True
+    def around(self, predictor: Predictor) -> Predictor:
+        return reduced(predictor, self.limits)
 
-    def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        return self.whole.gaussians(x, self.kept if members is None else self.kept[members], xp)
+    def selected(self, members: np.ndarray | None) -> np.ndarray:
+        return self.kept if members is None else self.kept[members]
 
 
 def reduced(predictor: Predictor, limits: np.ndarray) -> Predictor:
@@ -61,7 +63,7 @@ def reduced(predictor: Predictor, limits: np.ndarray) -> Predictor:
     kept, probabilities = compress(
         errors, errors[:, :0], enough=lambda _, error: error < _TOLERANCE, limit=_MOST_MEMBERS
     )
-    return ReducedPosterior(predictor.signature, predictor, kept, probabilities)
+    return ReducedPosterior(predictor.signature, predictor, kept, probabilities, limits)
 
 
 def _moment_errors(gaussians: Gaussians, weights: np.ndarray) -> np.ndarray:

@@ -143,7 +143,7 @@ class Tracker:
                 pd.DataFrame(x[whole], columns=predictor.inputs),
                 pd.DataFrame(y[whole], columns=predictor.outputs),
             )
-            predictor, mean = predictor.update(*tables), belief.mean.copy()  # type: ignore[attr-defined]
+            predictor, mean = predictor.update(*tables), belief.mean.copy()
             # The predictor now holds what the bias stood for.
             left = (y[whole] - predictor.moments(x[whole]).mean).mean(axis=0)
             mean[self.estimator.biases] = left * self.estimator.has_bias

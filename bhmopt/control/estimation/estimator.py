@@ -105,7 +105,7 @@ def _share_out(estimator: Estimator, predictor: Predictor, unstated: np.ndarray,
         mean = np.append(values[:states], estimator.resting[states:])
         step = estimator.step(mean, record, np.zeros((estimator.size, estimator.size)))
     slopes, variance = np.nan_to_num(step.slopes[:states, :states]), np.diagonal(total).clip(1e-300)
-    scores = getattr(predictor, "held_out_scores", ()) if split else ()
+    scores = predictor.ordered_scores if split else ()
     shares = split_noise(np.asarray(scores), np.diagonal(inverse @ slopes @ matrix))
 
     direct = sensed >= 0
