@@ -108,7 +108,7 @@ class Checkpoint(Saveable):
             # Any value may be an old default, which must not stand in for a new limit.
             given = differs
             doubtful = np.isin(names, [name for limit in goals.formulas for name in limit.arguments])
-            doubtful |= np.isin(names, [bound for pair in system.inputs.values() for bound in pair])
+            doubtful |= np.isin(names, [str(bound) for pair in system.inputs.values() for bound in pair])
         else:
             given = np.isin(names, memory.given)
             doubtful = given & (self.defaults != system.defaults)

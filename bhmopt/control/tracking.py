@@ -10,7 +10,6 @@ from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.features import Features
 from bhmopt.control.planning.growth import Growth, PredictorErrors
-from bhmopt.dynamics.delays import interpolated
 from bhmopt.errors import BhmoptError
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Linearization
@@ -88,19 +87,11 @@ class Tracker:
 
     def _as_commanded(self, effects: np.ndarray) -> np.ndarray:
         """The effects of inputs when they are sent, from those (ages, states, arrivals) when they act."""
-        inputs, horizon = list(self.system.inputs), len(effects)
+        inputs, ages = list(self.system.inputs), np.arange(len(effects))
         total = np.zeros((*effects.shape[:2], len(inputs)))
-        for effect, (source, steps) in zip(
-            np.moveaxis(effects, 2, 0), self.system.arrivals.values(), strict=True
-        ):
-            total[..., inputs.index(source)] += (
-                interpolated(
-                    lambda late, effect=effect: np.pad(effect, ((late, 0), (0, 0)))[:horizon],
-                    steps,  # type: ignore[misc]
-                )
-                if steps
-                else effect
-            )
+        for column, (source, steps) in enumerate(self.system.arrivals.values()):
+            shares = np.maximum(1 - np.abs(ages[:, None] - steps - ages), 0)
+            total[..., inputs.index(source)] += shares @ effects[..., column]
         return total
 
     def errors(self, model: Linearization) -> PredictorErrors:

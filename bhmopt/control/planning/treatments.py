@@ -168,8 +168,10 @@ class Tightened(Fixed):
     def _natural_limits(self, plan: np.ndarray) -> np.ndarray:
         """The limits (2, states) that the physics keeps at every stage and in every scenario."""
         estimator, block = self.tracker.estimator, self.block
-        stages = plan[block.tree.paths()[0]]
-        stages = stages[np.unique(stages[:, block.system.input_columns.stop :], axis=0, return_index=True)[1]]
+        first = block.system.input_columns.stop
+        plan = plan.copy()
+        plan[:, block.uncertain] = plan[0, block.uncertain]
+        stages = np.array(list({row[first:].tobytes(): row for row in plan}.values()))
         rows = stages.repeat(len(self.table), axis=0)
         rows[:, block.uncertain[: self.table.shape[1]]] = np.tile(self.table, (len(stages), 1))
         natural = np.all([estimator.natural_limits(row, self.tracker.belief.crossed) for row in rows], axis=0)

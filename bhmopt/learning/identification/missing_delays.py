@@ -49,14 +49,22 @@ def missing_dead_times(plain: Mode) -> Iterator[str]:
         return explained(errors + columns @ step) if step[-1] > 0 else 0.0
 
     def refitted(start: Mode, delayed: Timeline) -> Mode:
-        return find_mode(replace(posterior, timeline=delayed), start.trial.vector, iterations=10, gain=0.3)
+        return find_mode(replace(posterior, timeline=delayed), start.trial.vector, iterations=5, gain=0.3)
 
     for name in system.inputs:
         promises = [promise(_delayed(system, timeline, name, steps)) for steps in tried]
-        if max(promises) < _EXPLAINED / 2:
+        if max(promises) < _EXPLAINED:
             continue
-        near = tried[np.argmax(promises)] * _FACTORS
-        fits = {steps: refitted(plain, _delayed(system, timeline, name, steps)) for steps in near}
+        lags = (_delayed(system, timeline, name, mean * _LAG_MIXTURE) for mean in tried[::2])
+        if max(map(promise, lags)) > max(promises):
+            continue
+        likeliest = tried[np.argmax(promises)]
+        rough = refitted(plain, _delayed(system, timeline, name, likeliest))
+        if explained(posterior.errors(rough.trial, trial)) < _EXPLAINED / 2:
+            continue
+        fits = {
+            steps: refitted(rough, _delayed(system, timeline, name, steps)) for steps in likeliest * _FACTORS
+        }
         steps, best = min(fits.items(), key=lambda pair: pair[1].objective)
         if explained(posterior.errors(best.trial, trial)) < _EXPLAINED:
             continue
