@@ -80,6 +80,9 @@ class ControlLoop:
 
     def step(self, measured: Any, parameters: Any, applied: Any, began: float) -> Step:
         memory, system, tracker = self.memory, self.system, self.tracker
+        if type(measured) is not dict or measured.keys() != self._sensors.keys():
+            measured = by_name(measured, "The state")
+            parameters = self._with_recorded(measured, parameters)
         schedule = memory.schedule(system, parameters, self.planner.treatment.uncertain)
         if parameters is not None:
             memory = changed(memory, given=tuple({*memory.given, *by_name(parameters, "parameters")}))
@@ -112,13 +115,20 @@ class ControlLoop:
             memory, schedule, "bad measurement", fault or f"{listing(gaps)} has no finite value."
         )
 
+    def _with_recorded(self, row: dict[str, Any], parameters: Any) -> Any:
+        """`parameters`, and those to which a `row` of readings gives a new value, as a log's columns do."""
+        fixed = (*self._internal, *self.planner.treatment.uncertain)
+        present = dict(zip(self.system.parameters, self.memory.parameters[0], strict=True))
+        names = [name for name in present if name in row and name not in fixed]
+        values = zip(names, vector(row, names, "The state"), strict=True)
+        recorded = {name: value for name, value in values if value != present[name] and not math.isnan(value)}
+        return recorded | by_name({} if parameters is None else parameters, "parameters") or None
+
     def _read(self, measured: Any) -> tuple[np.ndarray, int, str]:
         """The readings, how many are finite, and the reason for any that is absent, infinite or no number."""
-        if type(measured) is not dict or measured.keys() != self._sensors.keys():
-            measured = by_name(measured, "The state")
         readings: list[float] = []
         faults: list[str] = []
-        aliases = self.system.measured_states
+        aliases = self.system.prompt_states
         for name in self._sensors:
             key = name if name in measured or aliases.get(name) not in measured else aliases[name]
             value = measured.get(key)

@@ -176,9 +176,9 @@ class ScenarioTreeMPC(Report):
         """Plan from the measurements in `state`, and return the inputs to apply until the next step.
 
         NaN means that a measurement was not sampled. `parameters` gives one value, or one a stage, for any
-        parameter; they stay in force until changed. `applied` gives the inputs that were really sent in the
-        last step, if not those that it returned. A failure returns the fallback with `ok=False`, and raises
-        only if there is nothing to fall back on.
+        parameter; they stay in force until changed. So does a parameter that `state` names. `applied` gives
+        the inputs that were really sent in the last step, if not those that it returned. A failure returns
+        the fallback with `ok=False`, and raises only if there is nothing to fall back on.
         """
         began = time.perf_counter()
         # A wild reading may overflow on its way to a failed solve, which is then reported.

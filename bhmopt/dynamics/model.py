@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from bhmopt.checks import by_name
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
 from bhmopt.dynamics.formulas import guarded, passed_through, positional, selected, substituted
@@ -103,6 +104,20 @@ class DynamicModel:
         return {
             name: step[1] for name, step in steps.items() if step[0] == "argument" and step[1] in self.states
         }
+
+    def by_sensor(self, given: Any, role: str) -> dict[str, Any]:
+        """`given`, in which a state's name stands for each of its sensors that has no entry of its own."""
+        named = by_name(given, role)
+        stood_for = {sensor: state for sensor, state in self.measured_states.items() if state in named}
+        others = {
+            n: value for n, value in named.items() if n in self.measurements or n not in stood_for.values()
+        }
+        return {sensor: named[state] for sensor, state in stood_for.items()} | others
+
+    @cached_property
+    def prompt_states(self) -> dict[str, str]:
+        """Those of `measured_states` that have no dead time, so that the state's value is the reading."""
+        return {sensor: state for sensor, state in self.measured_states.items() if not self.dead_time(sensor)}
 
     @property
     def input_columns(self) -> slice:

@@ -177,7 +177,9 @@ def _earlier(column: pd.Series, joined: np.ndarray, lag: float) -> np.ndarray:
 def _columns(model: DynamicModel, log: Any, names: list[str]) -> list[str]:
     """The log's column for each name: its own, or that of the sensor that reads it."""
     present = column_names(log)
-    sensors = {state: name for name, state in model.measured_states.items() if name in present}
+    # Of a state's sensors, the least late one comes last and counts.
+    by_delay = sorted(model.measured_states, key=model.dead_time, reverse=True)
+    sensors = {model.measured_states[name]: name for name in by_delay if name in present}
     columns = [name if name in present else sensors.get(name, name) for name in names]
     hidden = [n for n in columns if n not in present and n in model.states]
     if hidden := [name for name in hidden if name not in model.measured_states.values()]:

@@ -122,3 +122,18 @@ def test_a_dead_time_is_not_for_a_step_or_a_scenario_to_change():
         bo.ScenarioTreeMPC(system, **options).step({"x": 1}, parameters={"lag": 3})
     with pytest.raises(bo.ModelError, match="'lag' is a dead time"):
         bo.ScenarioTreeMPC(system, bo.FixedScenarios({"lag": [1, 3]}), **options)
+
+
+def test_a_states_name_gives_the_noise_of_all_its_sensors_but_no_late_reading():
+    system = bo.System(
+        lambda x, u: {"x": 0.9 * x + u},
+        states={"x": None},
+        inputs={"u": (0, 1)},
+        measurements=lambda x: {"fast": x, "lab": x},
+        delays={"lab": 3},
+        dt=1,
+    )
+    mpc = bo.ScenarioTreeMPC(system, horizon=3, stage_cost=lambda x: x, sensor_noise={"x": 0.1})
+    with pytest.raises(bo.DataError, match="lacks 'lab'"):
+        mpc.step({"x": 1})
+    assert mpc.step({"x": 1, "lab": np.nan}).state_std["x"] == pytest.approx(0.1, rel=0.01)

@@ -114,3 +114,11 @@ def test_restore_refuses_to_choose_between_two_things_that_the_user_said(tmp_pat
         oven(60, process_noise={"T": 0.1}).restore(tmp_path / "run")
     with pytest.raises(bo.DataError, match="process noise"):
         oven(80, process_noise={"T": 1.0}).restore(tmp_path / "run")
+
+
+def test_a_parameter_among_the_readings_is_read_as_a_logs_column_is():
+    mpc = oven(80)
+    step = mpc.step({"T": 59, "hottest": 60})
+    assert 0.8 * 59 + step.inputs["Q"] == pytest.approx(60)
+    assert mpc.step({"T": 59, "hottest": np.nan}).parameters["hottest"] == 60
+    assert mpc.step({"T": 59, "hottest": 70}, parameters={"hottest": 65}).parameters["hottest"] == 65

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.checks import by_name, deviations, real_number
+from bhmopt.checks import deviations, real_number
 from bhmopt.control.estimation.horizon import MovingHorizonEstimator
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.estimation.plant import LEAST_PROCESS_SHARE
@@ -84,10 +84,7 @@ def build_estimator(
 def _sensor_variance(system: System, given: Any, noise: NoiseModel | None) -> np.ndarray:
     """By measurement, and NaN where nobody has said. A sensor may go by its state's name."""
     names = system.measurements
-    aliases = {state: name for name, state in system.measured_states.items() if state not in names}
-    named = {
-        aliases.get(n, n): sd for n, sd in by_name({} if given is None else given, "sensor_noise").items()
-    }
+    named = system.by_sensor({} if given is None else given, "sensor_noise")
     default = np.nan if noise is None else noise.sensor
     return np.where([name in named for name in names], deviations(named, names, "sensor_noise"), default) ** 2
 

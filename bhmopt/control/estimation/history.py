@@ -22,7 +22,7 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     Across a gap in time or in a column, the inputs and parameters keep their values.
     """
     system, present = estimator.system, column_names(history)
-    sensors = [n if n in present else system.measured_states.get(n, n) for n in system.measurements]
+    sensors = [n if n in present else system.prompt_states.get(n, n) for n in system.measurements]
     known = [*system.inputs, *system.logged_parameters(history)]
     log = read_log(
         history,

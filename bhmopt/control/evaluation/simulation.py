@@ -76,9 +76,7 @@ def closed_loop(
     system, names = mpc.system, list(mpc.system.states)
     whole_number(steps, "steps", least=1)
     sensors = system.measurements
-    aliases = {state: name for name, state in system.measured_states.items() if state not in sensors}
-    noise = {aliases.get(name, name): size for name, size in by_name(noise or {}, "noise").items()}
-    std = deviations(noise, sensors, "noise")
+    std = deviations(system.by_sensor(noise or {}, "noise"), sensors, "noise")
     finite_vector(start, names, "start")
     if not callable(plant):
         raise ModelError(f"plant must be a function of (state, inputs), not {type(plant).__name__}.")

@@ -165,7 +165,7 @@ def test_a_gp_works_in_place_of_the_network(jet_data):
         (pd.DataFrame({"x": [0]}), {}, "FixedScenarios"),
         (known(["x"], {"x": 1}), {"branches": 2}, "odd"),
         (known(["x"], {"x": 1}), {"mismatch_bounds": {"x": 1}}, "mismatch_bounds"),
-        (known(["x"], {"x": 1}), {"update_every": 5}, "network"),
+        (known(["x"], {"x": 1}), {"update_every": 5}, "cannot be updated"),
         (known(["x"], {"x": 1}), {"risk": 0.1}, "calibrate_risk"),
         (known(["x"], {"x": 1}), {"risk": 0.1, "sensor_noise": {"x": 1}}, "would not hold"),
     ],
