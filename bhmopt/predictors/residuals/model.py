@@ -339,7 +339,7 @@ class ResidualModel:
             factors.append(self._exact_factor(j))
             if support is not None:
                 root, features = self._features(j, support)
-                factors[j] = solve_triangular(root, features @ factors[j], lower=True, trans="T")
+                factors[j] = _solve_lower(root, features @ factors[j], trans="T")
         if all(support is None for support in self.supports):
             return factors
         if self.conditions_jointly:
@@ -355,7 +355,7 @@ class ResidualModel:
         )
         square = np.take_along_axis(across, support[:, None, :], axis=2)
         root = np.linalg.cholesky(square * (1 + JITTER * np.eye(support.shape[1])))
-        return root, solve_triangular(root, across, lower=True)
+        return root, _solve_lower(root, across)
 
     def _support(self, j: int, probes: np.ndarray, most: int) -> np.ndarray | None:
         rows, h = self.rows[j], self.hyperparameters[:, j]
@@ -371,9 +371,7 @@ class ResidualModel:
         # A low rank is usually enough, and far cheaper to try than the highest.
         for top in (3 * _LEAST_RANK, most):
             root, features = self._features(j, support[:, :top])
-            at_probes = solve_triangular(
-                root, np.take_along_axis(k, support[:, None, :top], axis=2).mT, lower=True
-            ).mT
+            at_probes = _solve_lower(root, np.take_along_axis(k, support[:, None, :top], axis=2).mT).mT
             features = features @ self._exact_factor(j)
             while rank < min(top, most, len(rows.u) / _RANK_STEP):
                 variance = prior - np.sum((at_probes[..., :rank] @ features[:, :rank]) ** 2, axis=2)
@@ -386,6 +384,11 @@ class ResidualModel:
             if rank >= len(rows.u) / _RANK_STEP:
                 break
         return support if len(rows.u) > most else None
+
+
+def _solve_lower(roots: np.ndarray, sides: np.ndarray, trans: str = "N") -> np.ndarray:
+    """`solve_triangular` for each set. SciPy takes a stack of matrices only from 1.16 on."""
+    return np.array([solve_triangular(*pair, trans, lower=True) for pair in zip(roots, sides, strict=True)])
 
 
 def _triangular(factors: np.ndarray) -> np.ndarray:
