@@ -1,9 +1,0 @@
-"""Print the oldest version of each dependency that pyproject.toml allows, as requirements for pip."""
-
-import tomllib
-from pathlib import Path
-
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-for requirement in project["dependencies"]:
-    name, oldest = requirement.split(">=")
-    print(f"{name}=={oldest}")
