@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
+from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, largest_r_hat, mixing
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.ridge_walk import RidgeWalk
 from bhmopt.learning.sampling.tangent import Tangent
@@ -75,6 +75,6 @@ def _checked(z: np.ndarray, sampler: str) -> tuple[np.ndarray, Diagnostics] | No
     z = z[:, z.shape[1] // 4 :]
     groups = z.reshape(_GROUPS, _GROUP, *z.shape[1:])
     effective = mixing((groups - groups.mean(axis=(0, 2), keepdims=True)).reshape(z.shape))[0]
-    r_hat = float(np.sqrt(z.var(axis=(0, 1)) / groups.var(axis=(1, 2)).mean(axis=0)).max())
+    r_hat = largest_r_hat(z.reshape(_GROUPS, -1, z.shape[2]))
     passed = r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE
     return (z, Diagnostics(sampler, effective, r_hat=r_hat)) if passed else None

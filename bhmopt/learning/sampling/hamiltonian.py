@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
+from scipy.stats import rankdata
 from tqdm.auto import tqdm
 
 #: The log density and its gradient at each row.
@@ -103,7 +105,20 @@ def mixing(draws: np.ndarray) -> tuple[float, float]:
     # Geyer's rule: sum the autocorrelations in pairs, for as long as those are positive and fall.
     pairs = (1 - np.array(variogram) / (2 * total)).reshape(length // 2, 2, -1).sum(axis=1)
     time = 2 * np.minimum.accumulate(np.maximum(pairs, 0)).sum(axis=0) - 1
-    return float(len(halves) * length / max(time.max(), 1)), float(np.sqrt(total / within).max())
+    return float(len(halves) * length / max(time.max(), 1)), largest_r_hat(halves)
+
+
+def largest_r_hat(draws: np.ndarray) -> float:
+    """The rank-normalised R̂ of Vehtari et al. (2021), for (chains, length, coordinates) draws.
+
+    Distances from the median are compared as well, since chains can agree in place and differ in spread.
+    """
+    both = np.dstack([draws, np.abs(draws - np.median(draws, axis=(0, 1)))])
+    ranks = rankdata(np.concatenate(both), axis=0)
+    scores = ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(both.shape)
+    within = scores.var(axis=1, ddof=1).mean(axis=0) + 1e-300
+    between = scores.mean(axis=1).var(axis=0, ddof=1)
+    return float(np.sqrt(1 - 1 / draws.shape[1] + between / within).max())
 
 
 def _power(matrix: np.ndarray, power: float) -> np.ndarray:

@@ -11,6 +11,7 @@ import bhmopt as bo
 from bhmopt.learning.calibration import joint
 from bhmopt.learning.posterior import marginal
 from bhmopt.learning.posterior.likelihood import Derivatives
+from bhmopt.learning.pymc_library import arviz
 from bhmopt.learning.sampling import grouped_chains, laplace
 from bhmopt.learning.sampling.hamiltonian import Chains, mixing
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
@@ -125,6 +126,23 @@ def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_di
         draws[:, step] = 0.6 * draws[:, step - 1] + 0.8 * draws[:, step]
     assert mixing(draws)[0] == pytest.approx(80_000 * 0.4 / 1.6, rel=0.1)
     assert mixing(draws + np.arange(200)[:, None, None] % 2)[1] > 1.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_r_hat_is_arvizs_and_sees_a_narrow_chain_or_one_that_heavy_tails_hide(seed):
+    rng = np.random.default_rng(seed)
+    narrow = rng.normal(size=(4, 400)) * [[0.3], [1], [1], [1]]
+    hidden = rng.standard_cauchy((4, 400)) + np.array([[2], [0], [0], [0]])
+    for draws in (narrow, hidden):
+        assert mixing(draws[..., None])[1] == pytest.approx(arviz.rhat(draws))
+        assert mixing(draws[..., None])[1] > 1.02
+
+
+def test_groups_of_chains_that_differ_only_in_spread_do_not_pass():
+    draws = np.random.default_rng(0).normal(size=(96, 40, 2))
+    assert grouped_chains._checked(draws, "metropolis") is not None
+    draws[:24, :, 1] *= 0.3
+    assert grouped_chains._checked(draws, "metropolis") is None
 
 
 def test_representative_rows_have_the_mean_of_all():
