@@ -88,6 +88,8 @@ def cross_validate(
     if isinstance(glass_box, System):
         # With the inputs and the measurements in two tables, as for any other glass box.
         log, readings = named_table(X, "X"), named_table(Y, "Y")
+        if len(unmatched := readings.index.difference(log.index)):
+            raise DataError(f"Y has the row {unmatched[0]}, which X lacks. Give both tables the same index.")
         X, Y, glass_box = glass_box, log.assign(**dict(readings.items())), None
     if not isinstance(X, System):
         trials = _TableTrials.of(X, Y, runs, glass_box, models, seed, options)

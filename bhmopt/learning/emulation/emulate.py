@@ -80,6 +80,10 @@ def emulate(
     returned = tuple(dict.fromkeys(name for own in outcomes if not isinstance(own, str) for name in own))
     if returned and (absent := [name for name in wanted or () if name not in returned and returned != ("",)]):
         raise ModelError(f"outputs names {listing(absent)}, but the simulator returns {listing(returned)}.")
+    if returned == ("",) and len(wanted or ()) > 1:
+        raise ModelError(
+            f"outputs names {listing(wanted or ())}, but the simulator returns one number. Return a dict."
+        )
     kept = returned if wanted is None or returned == ("",) else wanted
     results, failure = results_table(outcomes, kept), first_failure(outcomes, kept)
     if (good := int(np.isfinite(results).sum(axis=0).min()) if kept else 0) < least:

@@ -284,6 +284,7 @@ def test_an_untraceable_glass_box_points_to_emulate(function):
         (decay, {"inputs": {"k": (1, 3)}}, "'k' names more than one"),
         (decay, {"max_runs": 3}, "max_runs"),
         (lambda t, k: {"c": t}, {"outputs": ["d"]}, "outputs names 'd'"),
+        (decay, {"outputs": ["c", "d"]}, "returns one number"),
         (table_of(decay, 4), {}, "has 4 runs"),
         (table_of(decay, 9).assign(k=1), {}, "'k' is the same in every run"),
         (table_of(decay, 9)[["t", "k"]], {}, "holds no output"),
