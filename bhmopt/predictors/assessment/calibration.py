@@ -1,5 +1,6 @@
 """What a calibrated model keeps of its calibration, and the report that is made from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +9,11 @@ import pandas as pd
 
 from bhmopt.errors import ModelError
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
-from bhmopt.predictors.assessment.least_squares import LeastSquares
+from bhmopt.predictors.assessment.least_squares import ROUNDING, LeastSquares
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.assessment.sensitivity import total_effects
+from bhmopt.predictors.glass_boxes.function import SelfChecking
 from bhmopt.storage import stored
 
 # Least squares keeps a wild value within this many of its typical errors, so that it agrees with other tools.
@@ -63,19 +65,23 @@ def _assessment(hybrid: Any) -> FitReport:
 
 def _assess(hybrid: Any) -> FitReport:
     record, box = hybrid.record, hybrid.glass_box
-    draws, problem = hybrid.draws[list(box.parameters)].to_numpy(), _least_squares(record, box)
+    draws = hybrid.draws[list(box.parameters)].to_numpy()
+    problem, first, _ = _least_squares(record, box).settled(record.optima[0])
     some = draws[:: -(-len(draws) // 8)]
-    starts = [record.optima[: 2 if box.needs_solve else 4], some[problem.sums_of_squares(some).argmin()]]
-    best, *others = problem.optima(np.vstack(starts))
+    rivals = record.optima[1 : 2 if box.needs_solve else 4]
+    best, *others = problem.optima(np.vstack([first, rivals, some[problem.sums_of_squares(some).argmin()]]))
+    problem, best, settled = problem.settled(best)
     jacobian = problem.jacobian(best)
     estimates = Estimates(
         box.parameters, best, jacobian.T @ jacobian / problem.variance(best), draws, record.priors
     )
     plain = not (hybrid.has_discrepancy or hybrid.run_labels)
     return estimates.report(
-        other_fits=others,
+        # Descents that an edge stopped at different places are no separate modes.
+        other_fits=[fit for fit in others if not len(problem.blocked_moves(fit))],
         suspects=record.y.index[record.wild.any(axis=1)],
         findings=[
+            *_stall_findings(problem, best, settled),
             *record.findings,
             *lack_of_fit(hybrid, record.x, record.y.mask(record.wild), independent=plain),
         ],
@@ -83,18 +89,39 @@ def _assess(hybrid: Any) -> FitReport:
     )
 
 
+def _stall_findings(problem: LeastSquares, best: np.ndarray, settled: bool) -> Iterator[str]:
+    box = problem.box
+    for beyond in best + problem.blocked_moves(best)[:1]:
+        failed = ~np.isfinite(box.values(problem.x, beyond[None])[0]) & (problem.weights > 0)
+        row = problem.x[failed.any(axis=1).argmax()]
+        reason = f" ({box.explain(row, beyond)})" if isinstance(box, SelfChecking) else ""
+        yield (
+            f"The data press the best fit against an edge, beyond which the glass box has no value{reason}. "
+            "Widen the model's bounds, if the physics allows. Unless the edge is a bound of one parameter, "
+            "a better fit may lie along it."
+        )
+    if not settled:
+        yield (
+            "The search for the best fit was still improving when it stopped, so use the posterior in its "
+            "place. Narrow the priors, or fix a parameter that the data leave open."
+        )
+
+
 def _least_squares(record: CalibrationRecord, box: Any) -> LeastSquares:
-    """As in parmest, readings count alike unless the noise of all of them is known."""
+    """Each reading is weighed by its known noise or, to start with, by the spread of its output."""
     fitted = pd.DataFrame(
         box.values(record.x[list(box.inputs)].to_numpy(), record.optima[:1])[0], columns=box.outputs
     )
     misfit = (record.y - fitted[record.y.columns].to_numpy()).abs()
     typical = (misfit.mask(record.wild) ** 2).mean() ** 0.5
     used = record.y.notna().to_numpy() & (~record.wild | (misfit <= _RUINOUS * typical).to_numpy())
-    sd = np.where(used, record.noise_sd, 1.0)
-    known = bool((sd > 0).all())
-    weights = pd.DataFrame(used / sd if known else 1.0 * used, columns=record.y.columns)
+    readings = record.y.where(used)
+    size = readings.abs().max().replace(0, 1)
+    spread = readings.std().where(readings.std() > ROUNDING * size, size)
+    known = ((record.noise_sd > 0) | ~used).all(axis=0)
+    weights = pd.DataFrame(used / np.where(known & used, record.noise_sd, spread), columns=record.y.columns)
     y, weights = (
         table.reindex(columns=list(box.outputs)).fillna(0).to_numpy() for table in (record.y, weights)
     )
-    return LeastSquares(box, record.x[list(box.inputs)].to_numpy(), y, weights, record.priors, known)
+    known_noise = tuple(map(box.outputs.index, record.y.columns[known]))
+    return LeastSquares(box, record.x[list(box.inputs)].to_numpy(), y, weights, record.priors, known_noise)

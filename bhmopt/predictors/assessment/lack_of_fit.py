@@ -33,7 +33,7 @@ def lack_of_fit(
         if size > 1.5 and chdtrc(seen.sum(), seen.sum() * size**2) < _FALSE_ALARM:
             yield (
                 f"The errors in {output!r} are {size:.3g} times what the model allows, so its intervals are "
-                "too narrow. Check noise_sd, and let the model have a discrepancy."
+                "too narrow. Check any noise_sd that you gave, and let a glass box have a discrepancy."
             )
         elif independent and _neighbours_agree(points[seen], own[seen]):
             yield (

@@ -1,7 +1,8 @@
 """The least-squares fits of a glass box alone, as a tool that takes the physics as right would find them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -9,12 +10,18 @@ from scipy.optimize import least_squares
 from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.function import GlassBox
 
+#: Rounding leaves a computed value uncertain by up to this share of its size.
+ROUNDING = 1e-14
 # A fit is "about as good" while its χ² exceeds the best by less than this: a likelihood ratio of 90.
 _AS_GOOD = 9.0
 # Screening takes about a tenth of a second at this many Jacobian entries.
 _SCREENED_ENTRIES = 3_000_000
 # The share of the parameters that each round of the search draws anew. It ends early if two gain nothing.
 _REDRAWN = (1.0, 0.3, 0.5, 0.3, 0.5, 0.3, 0.5)
+# A fit has settled when a fresh descent lowers χ² by less than this: a hundredth of a standard error.
+_SETTLED, _MOST_DESCENTS = 1e-4, 10
+# The share of a parameter's Newton step at which to look for a value.
+_NUDGE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +32,8 @@ class LeastSquares:
     y: np.ndarray
     weights: np.ndarray
     priors: PriorRanges
-    #: Whether the weights are the reciprocals of known standard deviations.
-    known_noise: bool = False
+    #: The outputs whose weights are the reciprocals of known standard deviations.
+    known_noise: tuple[int, ...] = ()
 
     @cached_property
     def _used(self) -> np.ndarray:
@@ -51,9 +58,50 @@ class LeastSquares:
         if self.known_noise:
             return 1.0
         freedom = self._used.sum() - np.linalg.matrix_rank(_unit_columns(self.jacobian(best)), tol=1e-7)
+        return self._mean_square(self.residuals(best[None])[0], self._used, freedom) if freedom else np.inf
+
+    def _mean_square(self, residuals: np.ndarray, readings: np.ndarray, freedom: float) -> float:
         # Rounding sets a floor, so that a perfect fit has finite information.
-        floor = np.mean((self.y * self.weights)[self._used] ** 2) * 1e-24 + 1e-300
-        return max(self.sums_of_squares(best[None])[0] / freedom, floor) if freedom > 0 else np.inf
+        floor = np.mean((ROUNDING * self.y * self.weights)[readings] ** 2) or ROUNDING**2
+        return max(residuals @ residuals / freedom, floor)
+
+    def settled(self, theta: np.ndarray) -> tuple[Self, np.ndarray, bool]:
+        """Descend from `theta`, and weigh each output by the noise that the fit leaves in it, in turn.
+
+        Returns the problem with its last weights, the fit, and whether that has stopped moving.
+        """
+        problem = self
+        for descent in range(_MOST_DESCENTS):
+            # A descent stalls where the glass box ends, unless it is told of that edge as a bound.
+            blocked = problem.blocked_moves(theta).sum(axis=0)
+            low = np.where(blocked < 0, theta, self.priors.low)
+            high = np.where(blocked > 0, theta, self.priors.high)
+            within = replace(problem, priors=replace(self.priors, low=low, high=high))
+            start, theta = theta, within._descend(theta, closely=True)
+            before, after = problem.sums_of_squares(np.array([start, theta]))
+            if descent and before - after <= _SETTLED * problem.variance(theta):
+                return problem, theta, True
+            problem = problem._reweighted(theta)
+        return problem, theta, False
+
+    def blocked_moves(self, theta: np.ndarray) -> np.ndarray:
+        """Small moves of one parameter (rows) that the data ask for, but after which there is no value."""
+        slopes = self.jacobian(theta)
+        steps = -self.residuals(theta[None])[0] @ slopes / (np.sum(slopes**2, axis=0) + 1e-300)
+        moves = np.diag(_NUDGE * np.clip(steps, self.priors.low - theta, self.priors.high - theta))
+        return moves[np.isinf(self.sums_of_squares(theta + moves))]
+
+    def _reweighted(self, theta: np.ndarray) -> Self:
+        """Outputs share the parameters, so the degrees of freedom each loses are the sum of its leverages."""
+        directions, sizes, _ = np.linalg.svd(_unit_columns(self.jacobian(theta)), full_matrices=False)
+        spare = 1 - np.sum(directions[:, sizes > 1e-7] ** 2, axis=1)
+        residuals, weights = self.residuals(theta[None])[0], self.weights.copy()
+        for output in np.setdiff1d(np.arange(weights.shape[1]), self.known_noise):
+            readings = self._used & (np.arange(weights.shape[1]) == output)
+            rows = readings[self._used]
+            if (freedom := spare[rows].sum()) > 0.5:
+                weights[:, output] /= np.sqrt(self._mean_square(residuals[rows], readings, freedom))
+        return replace(self, weights=weights)
 
     def optima(self, starts: np.ndarray) -> list[np.ndarray]:
         """The best fit, sought from `starts` and all over the priors, then others about as good."""
@@ -140,10 +188,15 @@ class LeastSquares:
         # SciPy's tolerances are partly absolute, so the start and its residuals are scaled to about 1.
         unit = np.maximum(np.abs(start), 1e-12 * np.ptp(self.priors.at(0.16, 0.84), axis=0))
         low, high = self.priors.low / unit, self.priors.high / unit
+
+        def unscaled(scaled: np.ndarray) -> np.ndarray:
+            # Rounding must not take it past a bound, where the glass box may end.
+            return np.clip(scaled * unit, self.priors.low, self.priors.high)
+
         found = least_squares(
-            lambda scaled: self.residuals(scaled[None] * unit)[0] / size,
+            lambda scaled: self.residuals(unscaled(scaled)[None])[0] / size,
             np.clip(start / unit, low, high),
-            lambda scaled: self.jacobian(scaled * unit) * unit / size,
+            lambda scaled: self.jacobian(unscaled(scaled)) * unit / size,
             bounds=(low, high),
             x_scale="jac",
             ftol=tolerance,
@@ -151,7 +204,7 @@ class LeastSquares:
             gtol=None,
             max_nfev=evaluations // (5 if self.box.needs_solve else 1),
         )
-        return found.x * unit
+        return unscaled(found.x)
 
 
 def _unit_columns(matrix: np.ndarray) -> np.ndarray:

@@ -93,14 +93,16 @@ def test_the_best_fit_is_parmests(make, inputs, outputs, priors):
     experiments = make()
     box, X, Y = from_parmest(experiments)
     assert (list(X), list(Y), list(box.parameters)) == (inputs, outputs, list(priors))
-    best = bo.calibrate(box, X, Y, priors=priors, discrepancy=False, draws=200).report().best_fit
+    # parmest's "SSE" takes all outputs to have the same noise.
+    options = {"noise_sd": Y.std().max() / 10 if len(outputs) > 1 else None, "draws": 200}
+    best = bo.calibrate(box, X, Y, priors=priors, discrepancy=False, **options).report().best_fit
     # The semibatch model has that sum of squares as its own objective, and parmest then refuses another.
     objective = None if make is semibatch else "SSE"
     with bo.use_as_ipopt():
         theta = parmest.Estimator(experiments, obj_function=objective).theta_est()[1]
     # Ipopt's barrier keeps parmest a little short of a flat optimum.
     assert best.to_dict() == pytest.approx(dict(theta), rel=1e-3)
-    own, theirs = (np.square(box.solve(X, fit) - Y).sum(axis=None) for fit in (best, theta))
+    own, theirs = (np.square(box.solve(X, fit) - Y).sum().sum() for fit in (best, theta))
     assert own <= theirs * (1 + 1e-8)
 
 
