@@ -10,6 +10,7 @@ import pandas as pd
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
@@ -162,6 +163,9 @@ class GaussianProcess(Updatable):
         findings = [*suspect_finding(pd.Index(self.suspect_rows))]
         if self.residual_model and self.residual_model.edges:
             findings.append(self.residual_model.edges.finding)
+        if self.recipe is not None and self.run is None:
+            kept = ~self.recipe.y.index.isin(self.suspect_rows)
+            findings += lack_of_fit(self, self.recipe.x[kept], self.recipe.y[kept], independent=False)
         return [*super()._report(), size, self.hyperparameters, *findings]
 
 

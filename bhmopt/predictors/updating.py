@@ -3,12 +3,18 @@
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
+import pandas as pd
+
 from bhmopt.errors import ModelError
 from bhmopt.predictors.residuals.runs import WithRuns
 
 
 class Refit(ABC):
     """How a model was fitted. The fitting code, which predictors never import, supplies the subclasses."""
+
+    #: The inputs and outputs that it was fitted to, as numbers.
+    x: pd.DataFrame
+    y: pd.DataFrame
 
     @abstractmethod
     def with_rows(self, model: Any, X: Any, Y: Any, runs: Any, noise_sd: Any, options: dict[str, Any]) -> Any:

@@ -180,7 +180,9 @@ class Joint:
     def _rows(self) -> tuple[OutputRows, ...]:
         found, setting, levels = [], self.fit.setting_of_row, self.readings.y
         if self.terms.correlated and None in self.readings.known:
-            levels = levels - screen(self.readings, *self.fit.linearized(self.readings), strictness=np.inf)[1]
+            # Only the other rows set a row's level, or low readings would count as exact and high as noise.
+            smoothed = screen(self.readings, *self.fit.linearized(self.readings), strictness=np.inf)
+            levels = levels - smoothed.errors
         for j, (data, residuals) in enumerate(
             zip(self.fit.data, self.fit.posterior.residuals(self.fit.optima[:1]), strict=True)
         ):

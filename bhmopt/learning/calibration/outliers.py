@@ -48,8 +48,8 @@ class Screening(NamedTuple):
     """Each is (rows, outputs)."""
 
     suspects: np.ndarray
-    #: How far each value lies from the smoother.
-    noise: np.ndarray
+    #: How far each value lies from what the smoother predicts without it.
+    errors: np.ndarray
     #: The suspects that have no row beyond them.
     at_edge: np.ndarray
     #: Values that stand out but are no suspects, since nothing can check them or a neighbour bears them out.
@@ -61,7 +61,8 @@ def screen(
 ) -> Screening:
     """Judge `values` by a smoother that may add any multiple of `slopes` (rows, outputs, parameters)."""
     suspects, at_edge, odd = np.zeros((3, *values.shape), dtype=bool)
-    noise, u = np.zeros(values.shape), (readings.x - readings.x[0]) / (np.ptp(readings.x, axis=0) + 1e-300)
+    left_out_errors = np.zeros(values.shape)
+    u = (readings.x - readings.x[0]) / (np.ptp(readings.x, axis=0) + 1e-300)
     for j, typical in enumerate(readings.known):
         seen = np.flatnonzero(np.isfinite(values[:, j]))
         # Copies of a row count once, and the order of the rows not at all.
@@ -88,8 +89,9 @@ def screen(
                 spared[row] |= leverages[row] > _DECISIVE or _is_borne_out(row, u[rows], runs, scores)
         own = copies.ravel()
         suspects[seen, j], odd[seen, j] = (flagged & ~spared)[own], spared[own]
-        noise[seen, j], at_edge[seen, j] = errors[own], (outermost & ~spared)[own]
-    return Screening(suspects, noise, at_edge, odd)
+        left_out_errors[seen, j] = errors[own]
+        at_edge[seen, j] = (outermost & ~spared)[own]
+    return Screening(suspects, left_out_errors, at_edge, odd)
 
 
 def without_wild_values(
@@ -168,9 +170,9 @@ class _Smoother:
         self.trend = 1e3 * len(u) * directions @ directions.T
 
     def screen(self, y: np.ndarray, total: int, strictness: float) -> tuple[np.ndarray, ...]:
-        """The suspects, each value's distance from the smoother, and its standard score if left out."""
+        """The suspects, and each value's error and standard score when it is left out."""
         suspects = np.zeros(len(y), dtype=bool)
-        covariance, ratio = self._fitted(~suspects)
+        covariance = self._fitted(~suspects)
         # Gross values hide lesser ones, until the smoother is fitted without them.
         for _ in range(4):
             if np.isinf(strictness):
@@ -178,12 +180,10 @@ class _Smoother:
             before, suspects = suspects, self._suspects(covariance, y, total, strictness)
             if (before == suspects).all():
                 break
-            covariance, ratio = self._fitted(~suspects)
+            covariance = self._fitted(~suspects)
         errors, sds = self._left_out(covariance, suspects)
         scores = errors / sds
-        # A kept row pulls the smoother towards itself.
-        noise = np.where(suspects, errors, ratio * scores / sds)
-        return suspects, noise * self.sd, scores / np.sqrt(np.mean(scores[~suspects] ** 2) + 1e-300)
+        return suspects, errors * self.sd, scores / np.sqrt(np.mean(scores[~suspects] ** 2) + 1e-300)
 
     def _left_out(self, covariance: np.ndarray, suspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's error when the other rows that are no `suspects` predict it, and its sd."""
@@ -196,8 +196,8 @@ class _Smoother:
         variances[suspects] = np.diag(covariance)[suspects] - np.sum(weights * across, axis=0)
         return errors, np.sqrt(np.abs(variances))
 
-    def _fitted(self, kept: np.ndarray) -> tuple[np.ndarray, float]:
-        """The covariance of all rows, and its noise, that make the `kept` ones likeliest."""
+    def _fitted(self, kept: np.ndarray) -> np.ndarray:
+        """The covariance of all rows that makes the `kept` ones likeliest."""
         options = []
         for length in _LENGTHS:
             kernel = correlation("matern52", self.r2 / length**2) * (1 + self.same) / 2 + self.trend
@@ -208,7 +208,7 @@ class _Smoother:
             costs = max(kept.sum() - self.free, 1) * np.log(misfit) + np.log(variances).sum(axis=1)
             options.append((costs.min(), _RATIOS[costs.argmin()], kernel))
         _, ratio, kernel = min(options, key=lambda option: option[0])
-        return kernel + ratio * np.eye(len(kernel)), ratio
+        return kernel + ratio * np.eye(len(kernel))
 
     def _suspects(self, covariance: np.ndarray, y: np.ndarray, total: int, strictness: float) -> np.ndarray:
         """Rosner's test: remove the worst in turn, and leave removed those up to the last that stood out."""

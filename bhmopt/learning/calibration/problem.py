@@ -11,7 +11,6 @@ import pandas as pd
 from bhmopt.errors import FitError
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.hyperpriors import RESOLUTION
 from bhmopt.learning.posterior.likelihood import Observations, ProfiledNoise
 from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.priors import Prior
@@ -58,7 +57,7 @@ def fit_glass_box(
     """Least squares within the priors, from many starts."""
     rows, setting_of_row, data = readings.merged()
     settings, outputs = readings.tables.x.iloc[rows], readings.signature.outputs
-    floors = [RESOLUTION * own.spread for own in data]
+    floors = [output.least_noise for output in data]
     likelihoods = tuple(map(ProfiledNoise, data, floors))
     columns = tuple(map(box.outputs.index, outputs))
     posterior = Posterior(box, settings[list(box.inputs)].to_numpy(), tuple(priors), columns, likelihoods)
@@ -109,9 +108,12 @@ def _scales(posterior: Posterior, modes: Modes) -> list[float]:
     residuals, jacobians = zip(
         *((r[0], j[0]) for r, j in posterior.linearized(modes.points[:1])), strict=True
     )
-    stack = np.vstack(
-        [j * np.sqrt(own.counts)[:, None] / own.spread for j, own in zip(jacobians, data, strict=True)]
-    )
+    # These are the fit's own weights, so an output that it met exactly shows as having no freedom left.
+    weights = [
+        output.counts / (output.sum_of_squares(r) / output.total + output.least_noise**2)
+        for output, r in zip(data, residuals, strict=True)
+    ]
+    stack = np.vstack(jacobians) * np.sqrt(np.concatenate(weights))[:, None]
     left, singular, _ = np.linalg.svd(stack / (np.linalg.norm(stack, axis=0) + 1e-300), full_matrices=False)
     leverages = np.sum(left[:, singular > 1e-8] ** 2, axis=1)
     lost = [part.sum() for part in np.split(leverages, np.cumsum([len(own.y) for own in data])[:-1])]

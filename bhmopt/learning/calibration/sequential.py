@@ -9,7 +9,6 @@ from scipy.optimize import minimize
 from bhmopt.errors import FitError
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
-from bhmopt.learning.posterior.hyperpriors import RESOLUTION
 from bhmopt.learning.posterior.likelihood import Observations, WhiteNoise
 from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.sampling.draws import sample
@@ -32,9 +31,9 @@ def sequential_model(
         # Here the noise stands for the whole misfit, so a known sensor noise goes to the kriging instead.
         if known is None or kernel:
             # After a perfect fit, the noise would shrink until rounding errors rule the likelihood.
-            likelihoods.append(WhiteNoise(data, scale, learned=bool(scale > RESOLUTION * data.spread)))
+            likelihoods.append(WhiteNoise(data, scale, learned=bool(scale > data.least_noise)))
         else:
-            likelihoods.append(WhiteNoise(data, max(known, RESOLUTION * data.spread)))
+            likelihoods.append(WhiteNoise(data, max(known, data.least_noise)))
     posterior = replace(fit.posterior, likelihoods=tuple(likelihoods))
     starts = np.pad(fit.points, ((0, 0), (0, posterior.dimension - fit.points.shape[1])))
     z, theta, diagnostics = sample(

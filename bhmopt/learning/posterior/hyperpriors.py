@@ -14,8 +14,6 @@ from scipy.special import expit
 from bhmopt.learning.posterior.likelihood import Observations
 from bhmopt.predictors.residuals.covariance import Hyperparameters
 
-#: A fit closer than this share of an output's spread counts as perfect. Below, rounding errors would rule.
-RESOLUTION = 1e-6
 #: What follows each output's length scales and two tilts: logarithms of sizes, and logits of shares.
 SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
     slice(-9, -7),
@@ -94,7 +92,8 @@ class HyperPrior:
         """
         inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
         centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
-        ceilings, floors = np.full(centre.shape, np.inf), RESOLUTION * spreads
+        ceilings = np.full(centre.shape, np.inf)
+        floors = np.array([output.least_noise for output in data])
         # Distances grow with the root of the number of inputs, and so must length scales.
         reach = math.sqrt(max(1, inputs / 2))
         for j, (scale, noise) in enumerate(zip(scales, known, strict=True)):

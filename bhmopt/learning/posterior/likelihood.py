@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bhmopt.predictors.assessment.least_squares import ROUNDING
+
+# A fit closer than this share of an output's spread counts as perfect. Below, covariances are singular.
+_RESOLUTION = 1e-6
+
 
 class Derivatives(NamedTuple):
     """A log density at several points, its gradients, and positive definite stand-ins for −Hessian."""
@@ -59,13 +64,20 @@ class Observations:
 
     @cached_property
     def spread(self) -> float:
-        """A scale for this output that does not depend on any fit."""
-        size = 1.0 if self.logarithmic else float(np.abs(self.y).max()) or 1.0
+        """A scale for this output that does not depend on any fit. A constant has none but its size."""
         squares = (self.y - self.y.mean()) ** 2 @ self.readings + self.scatters @ (
             self.readings / self.counts
         )
         deviation = np.sqrt(squares / max(self.total - 1, 1))
-        return float(deviation) if deviation > 1e-9 * size else size
+        return float(deviation) if deviation > ROUNDING * self._size else self._size
+
+    @property
+    def least_noise(self) -> float:
+        return max(_RESOLUTION * self.spread, ROUNDING * self._size)
+
+    @property
+    def _size(self) -> float:
+        return 1.0 if self.logarithmic else float(np.abs(self.y).max()) or 1.0
 
     def sum_of_squares(self, residuals: np.ndarray) -> np.ndarray:
         return residuals**2 @ self.counts + self.scatters.sum()

@@ -104,3 +104,10 @@ def test_from_pysmo_reads_a_saved_surrogate_with_several_outputs(in_empty_folder
     stream.seek(0)
     gp = from_pysmo(PysmoSurrogate.load(stream))
     pd.testing.assert_frame_equal(gp.predict(NEW).mean, surrogate.evaluate_surrogate(NEW), rtol=1e-6)
+
+
+def test_errors_far_above_a_stated_noise_are_named():
+    x = np.tile(np.linspace(0, 1, 10), 3)
+    y = np.sin(3 * x) + np.random.default_rng(0).normal(0, 0.1, 30)
+    assert "times what the model allows" in repr(bo.fit_gp({"x": x}, {"y": y}, noise_sd=0.01, robust=False))
+    assert "times what the model allows" not in repr(bo.fit_gp({"x": x}, {"y": y}))
