@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.dynamics.collocation import radau_matrix
+from bhmopt.dynamics.delays import interpolated
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, RateErrors, Uncertainty
 from bhmopt.dynamics.hybrid.running import error_names, with_added_errors
 from bhmopt.dynamics.model import columns_of
@@ -94,7 +96,6 @@ class Batch(Predictor):
     def simulate(self, x: np.ndarray, advance: Any, xp: Algebra = NUMBERS) -> np.ndarray:
         """The outputs (points, paths, outputs). `advance` takes values (points, paths, names) a step on."""
         system, paths = self.system, self.paths
-        found: dict[tuple[str, int], np.ndarray] = {}
         given, steps = columns_of(x[:, None], self.inputs), paths.errors.shape[1] - 1
         values = np.empty((len(x), len(paths.start), len(system.names)), dtype=x.dtype)
         values[..., : len(system.states)], values[..., system.input_columns.stop :] = (
@@ -104,25 +105,36 @@ class Batch(Predictor):
         for i, name in enumerate(self.start_inputs):
             values[..., i] += given[name] if name else 0
 
+        def earlier(name: str, step: int) -> np.ndarray:
+            """The step, in each path, whose value of an input, a path or a measurement counts at `step`."""
+            lag = system.delays.get(name, 0)
+            if isinstance(lag, str):
+                return step - paths.parameters[:, list(system.parameters).index(lag)].clip(0)
+            return np.array(step - lag)
+
         def act(step: int) -> None:
-            for name in system.inputs:
-                late = max(step - system.delays.get(name, 0), 0)
-                values[..., system.names.index(name)] = given[f"{name}[{late}]"]
+            for name, (source, _) in system.arrivals.items():
+                profile = [given[f"{source}[{k}]"] for k in range(step + 1)]
+                values[..., system.names.index(name)] = interpolated(profile.__getitem__, earlier(name, step))
+
+        visited: list[np.ndarray] = []
+
+        @cache
+        def readings(step: int) -> dict[str, np.ndarray]:
+            return system.evaluate(system.measurement_formula, self._held(visited[step], step, xp), xp)
+
+        def output(name: str, step: int) -> np.ndarray:
+            if name in system.states:
+                return visited[step][..., system.names.index(name)]
+            return interpolated(lambda sample: readings(sample)[name], earlier(name, step))
 
         act(0)
-        for step in range(steps + 1):
-            if names := [name for name, at in self.wanted if at == step]:
-                results = columns_of(values.copy(), list(system.states))
-                if not set(names) <= set(results):
-                    results = (
-                        system.evaluate(system.measurement_formula, self._held(values, step, xp), xp)
-                        | results
-                    )
-                found |= {(name, step): results[name] for name in names}
-            if step < steps:
-                act(step)
-                values[..., : len(system.states)] = advance(self._held(values, step, xp))
-        return np.stack([found[key] for key in self.wanted], axis=-1)
+        for step in range(steps):
+            visited.append(values.copy())
+            act(step)
+            values[..., : len(system.states)] = advance(self._held(values, step, xp))
+        visited.append(values)
+        return np.stack([output(*key) for key in self.wanted], axis=-1)
 
     def _held(self, values: np.ndarray, step: int, xp: Algebra) -> np.ndarray:
         """`values` with the errors in the parameters that they belong to."""

@@ -23,28 +23,39 @@ _LEAST_INFORMATION = 0.02
 
 
 def ahead(
-    filtered: FilterPass, timeline: Timeline, origins: np.ndarray, targets: np.ndarray, arriving: np.ndarray
+    filtered: FilterPass,
+    timeline: Timeline,
+    origins: np.ndarray,
+    targets: np.ndarray,
+    arriving: np.ndarray,
+    last: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Sensitivities]]:
     """The estimates at the points `targets` of `timeline`, each given the readings up to its origin.
 
     `arriving` holds the filter's slopes at the origins. Yields positions in `targets`, nearest first.
+    `last` (targets, sensors) lets some sensors be read up to a later point.
     """
-    items, at, use, carries = np.arange(len(origins)), origins, 1.0, filtered.carries[origins]
+    items, at, carries = np.arange(len(origins)), origins, filtered.carries[origins]
+    last = origins[:, None] if last is None else last
     while len(items):
-        rows = timeline.at(at)
+        rows, use = timeline.at(at), at[:, None] <= last[items]
         found, arriving = filtered.stepped(carries, arriving, rows._replace(used=use * rows.used))
         if (done := at == targets[items]).any():
             own = FilterSlopes(*(part[done] for part in found.slopes))
             yield items[done], Sensitivities(own, found.predicted[done], found.filtered[done])
-        items, at, use = items[~done], at[~done] + 1, 0.0
+        items, at = items[~done], at[~done] + 1
         carries, arriving = found.slopes.next_carry[~done, :, 0], arriving[~done]
 
 
 @np.errstate(all="ignore")
 def forecast(
-    filtered: FilterPass, uncertainty: Uncertainty, origins: np.ndarray, targets: np.ndarray
+    filtered: FilterPass, uncertainty: Uncertainty, last: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean (targets, states + measurements), its variance from the posterior, and the filter's own."""
+    """The mean (targets, states + measurements), its variance from the posterior, and the filter's own.
+
+    Each is given the readings up to the points `last` (targets, sensors).
+    """
+    origins = np.minimum(last.min(axis=1), targets)
     kalman, system, factor = filtered.equations.filter, filtered.equations.physics, uncertainty.seen
     refinement, used = _Refinement(filtered, factor), uncertainty.read
     read = [system.measured_states.get(name) for name in compress(system.measurements, used)]
@@ -56,7 +67,7 @@ def forecast(
             (rows,) = np.nonzero((points.start <= origins) & (origins < points.stop))
             local = origins[rows] - points.start
             for items, found in ahead(
-                filtered, filtered.timeline, origins[rows], targets[rows], arriving[local]
+                filtered, filtered.timeline, origins[rows], targets[rows], arriving[local], last[rows]
             ):
                 slopes = found.of_estimates(kalman.states)[..., : len(factor)]
                 unseen = np.sum((slopes[:, hidden] @ uncertainty.unseen) ** 2, axis=2)

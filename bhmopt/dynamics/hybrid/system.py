@@ -108,14 +108,20 @@ class HybridSystem(Report, Saveable, Immutable):
         rows = np.arange(len(timeline.points))
         first = np.searchsorted(timeline.log.run, timeline.log.run)
         if steps is None:
-            timeline, origins = _without(timeline, timeline.points[rows - first >= warm_up]), rows
+            timeline, origins = _without(timeline, rows - first >= warm_up), rows
         else:
             origins = np.minimum(np.maximum(rows - steps, first + max(warm_up - 1, 0)), rows)
         filtered = self._filtered(timeline, starts)
-        found = forecast(filtered, self.uncertainty.given(starts), timeline.points[origins], timeline.points)
-
         n, order = len(system.states), timeline.log.order
-        mean, learned, own = (part[order, :n] if states else part[order, n:] for part in found)
+        # A late sensor's column is predicted at the time of its sample.
+        wanted = timeline.points[:, None].repeat(n, axis=1) if states else timeline.sampled
+        targets, group = np.unique(wanted, axis=1, return_inverse=True)
+        last = np.broadcast_to(targets.reshape(-1, 1), (targets.size, len(system.measurements)))
+        if steps is not None:
+            last = timeline.sampled[origins].repeat(targets.shape[1], axis=0)
+        found = forecast(filtered, self.uncertainty.given(starts), last, targets.ravel())
+        columns = np.arange(len(group)) + (0 if states else n)
+        mean, learned, own = (part.reshape(*targets.shape, -1)[order][:, group, columns] for part in found)
         index = timeline.log.index
         for row in np.flatnonzero(~np.isfinite(mean + learned + own).all(axis=1))[:1]:
             raise FitError(
@@ -166,7 +172,11 @@ class HybridSystem(Report, Saveable, Immutable):
         times = sorted({whole_number(step, "Each step in at", least=1, most=steps) for step in times})
         if not times:
             raise ModelError("at must hold at least one step.")
-        free = [name for name in physics.parameters if name not in self.equations.learned]
+        free = [
+            name
+            for name in physics.parameters
+            if name not in (*self.equations.learned, *physics.paths, *physics.taps)
+        ]
         physics = physics.with_parameters(
             by_name({} if parameters is None else parameters, "parameters", free)
         )
@@ -224,7 +234,7 @@ class HybridSystem(Report, Saveable, Immutable):
         return [*parts, *self.findings.findings]
 
 
-def _without(timeline: Timeline, points: np.ndarray) -> Timeline:
+def _without(timeline: Timeline, rows: np.ndarray) -> Timeline:
     used = timeline.rows.used.copy()
-    used[points] = 0
+    np.put_along_axis(used, timeline.sampled[rows], 0, axis=0)
     return timeline.with_rows(used=used)

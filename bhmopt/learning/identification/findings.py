@@ -1,6 +1,6 @@
 """The fit report of an identified system."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,15 @@ _FEW_RUNS = 3
 _UNSETTLED = 2.0
 
 
-def fit_report(mode: Mode, best: Laplace, draws: np.ndarray, whole: Timeline) -> FitReport:
+def fit_report(
+    mode: Mode, best: Laplace, draws: np.ndarray, whole: Timeline, more: Iterable[str]
+) -> FitReport:
     """`mode` is the model's own fit, and `best` the least-squares fit of the physics alone."""
     posterior = mode.posterior
-    wild = (whole.rows.used != posterior.timeline.rows.used).any(axis=1)[whole.points]
+    wild = whole.rows.used != posterior.timeline.rows.used
+    wild = np.take_along_axis(wild, whole.sampled, axis=0).any(axis=1)
     suspects = whole.log.table.index[wild]
-    findings = [*_excitation(mode), *_convergence(mode)]
+    findings = [*more, *_excitation(mode), *_convergence(mode)]
     notes = list(_notes(mode))
     if not posterior.priors:
         table = pd.DataFrame(columns=["best fit", "standard error", "5%", "median", "95%"], dtype=float)
@@ -106,11 +109,12 @@ def _sensitivity(mode: Mode) -> pd.DataFrame:
         return kalman.slopes(carries, rows, filtered.constants).estimate[:, kalman.states :, 0]
 
     known = timeline.rows.known
-    actual, columns = free_run(known), np.arange(known.shape[1])
+    actual, held = free_run(known), system.arrivals | system.taps
+    sources = np.array([held.get(name, ("",))[0] for name in system.names[len(system.states) :]])
     shares = [
-        np.var(actual - free_run(np.where(columns == i, known.mean(axis=0), known)), axis=0)
+        np.var(actual - free_run(np.where(sources == name, known.mean(axis=0), known)), axis=0)
         / actual.var(axis=0)
-        for i in range(len(system.inputs))
+        for name in system.inputs
     ]
-    shares = np.reshape(shares, (len(system.inputs), len(system.measurements)))
-    return pd.DataFrame(np.minimum(shares, 1), list(system.inputs), list(system.measurements))
+    table = np.reshape(shares, (len(system.inputs), len(system.measurements)))
+    return pd.DataFrame(np.minimum(table, 1), list(system.inputs), list(system.measurements))

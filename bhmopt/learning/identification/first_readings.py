@@ -37,7 +37,7 @@ def refuse_late_start(
     ]
     is_late = (log.clock > 0) & (log.clock <= np.maximum.reduceat(log.time, firsts))
     for sensor, name in enumerate(system.measurements):
-        if name not in log.table:
+        if name not in log.table or name in system.delays:
             continue
         column = log.table[name].mask(is_code(log.table[name]))
         means = column.groupby([log.run, log.time]).mean().dropna()

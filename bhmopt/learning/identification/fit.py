@@ -15,9 +15,11 @@ from bhmopt.dynamics.hybrid.timeline import Timeline, read_timeline
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, FitError, ModelError
+from bhmopt.learning.identification.dead_times import with_dead_times
 from bhmopt.learning.identification.findings import fit_report
 from bhmopt.learning.identification.first_readings import refuse_late_start
 from bhmopt.learning.identification.laplace import Laplace
+from bhmopt.learning.identification.missing_delays import missing_dead_times
 from bhmopt.learning.identification.scales import input_ranges
 from bhmopt.learning.identification.search import Mode
 from bhmopt.learning.identification.stages import Stages
@@ -71,7 +73,8 @@ def identify(
     refuse_late_start(system, timeline, starts, learned)
 
     with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
-        stages = Stages(system, timeline, learned, starts, bar.update)
+        stages = with_dead_times(Stages(system, timeline, learned, starts, bar.update))
+        system, timeline = stages.system, stages.timeline
         first = stages.first()
         mode = stages.with_errors(first, names, varying) if names else stages.plain(first)
         _check_fit(mode)
@@ -81,7 +84,9 @@ def identify(
             # An unstable plant may have no finite free run.
             best = Laplace(stages.least_squares(plain)) if np.isfinite(plain.objective) else posterior
         draws = posterior.draws(seed)
-        report = fit_report(mode, best, draws, timeline)
+        report = fit_report(
+            mode, best, draws, timeline, missing_dead_times(best.mode) if learned or not names else ()
+        )
         uncertainty = posterior.uncertainty()
     given = (getattr(option, "name", option) for option in (time, runs))
     columns = [name if isinstance(name, str) else None for name in given]
@@ -104,7 +109,7 @@ def _read_priors(system: System, priors: Mapping[str, Any] | None) -> dict[str, 
             f"priors names {listing(unknown)}, but the system's parameters are {listing(system.parameters)}. "
             "Declare it in parameters=, or describe a state's start in initial=."
         )
-    _refuse_idle(system, list(given), "priors")
+    _refuse_idle(system, [name for name in given if name not in system.lags], "priors")
     return {name: read_prior(name, prior) for name, prior in given.items()}
 
 
@@ -155,7 +160,7 @@ def _check_readings(system: System, log: Any, timeline: Timeline) -> None:
     absent = [name for name in system.measurements if name not in column_names(log)]
     if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
         raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
-    later = timeline.rows.used[timeline.points[timeline.log.time > 0]]
+    later = timeline.rows.used[np.setdiff1d(timeline.sampled, timeline.points[timeline.log.time == 0])]
     if later.sum() < 2:
         raise DataError(
             f"log has fewer than two readings of {listing(system.measurements)} after the first rows of its "

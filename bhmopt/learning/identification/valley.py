@@ -64,6 +64,10 @@ def find_valley(
         shooting, steps.used > 0, sensor_sizes(timeline)[0], [*priors.values()], unknown, centre, pull=0.0
     )
     candidates = _candidates(free.priors, len(priors))
+    for column, (name, prior) in enumerate(priors.items()):
+        if name in system.lags:
+            # Its valley is too narrow for draws, and has been found already.
+            candidates[:, column] = prior.coordinate(np.array(system.parameters[name]))
     # Runs that are pulled towards the readings have far fewer false valleys, but lean on the noise.
     guided, guided_loss = replace(free, pull=_PULL).best(candidates[::2])
     nearby = _one_at_a_time(guided, candidates, free.priors)
