@@ -240,18 +240,15 @@ class Quantile(Measure):
     """
 
     level: float = 0.5
-    #: Typical standard deviations of the function and of each output.
+    #: A typical standard deviation of the function.
     scale: float = 1.0
-    output_scales: tuple[float, ...] = ()
     name = "quantile"
 
     def scaled_to(self, integrals: Integrals, leaves: Sequence[Any]) -> "Measure":
         matched = integrals.normals.matched()
-        stds = np.sqrt(np.diagonal(matched.covariance[0], axis1=1, axis2=2))
         _, spread = location_and_spread(self.function(leaves), matched)
         scale = np.nanmax(spread) if plateaus_of(self, integrals, leaves) else np.nanmedian(spread)
-        output_scales = tuple(float(std) or 1.0 for std in np.nanmedian(stds, axis=0))
-        return replace(self, scale=float(scale) if scale > 1e-25 else 1.0, output_scales=output_scales)
+        return replace(self, scale=float(scale) if scale > 1e-25 else 1.0)
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         function, normals = self.function(leaves), integrals.normals
@@ -259,8 +256,6 @@ class Quantile(Measure):
             location, spread = location_and_spread(function, normals)
             value = location + float(ndtri(self.level)) * spread
             return self._from_quantile(Estimate(value, lambda: np.zeros((1, len(value)))), integrals, leaves)
-        # Every member meets the threshold, and the threshold every member: variables keep that short.
-        integrals.normals = normals.lifted(unknowns, self.output_scales)
         return self._from_quantile(self._pinned(integrals, leaves, unknowns), integrals, leaves)
 
     def _from_quantile(self, quantile: Estimate, integrals: Integrals, leaves: Sequence[Any]) -> Estimate:
@@ -268,12 +263,10 @@ class Quantile(Measure):
 
     def _pinned(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         xp, average, function = integrals.xp, integrals.normals.average, self.function(leaves)
-        matched = integrals.normals.matched().lifted(unknowns, self.output_scales)
+        matched = integrals.normals.matched()
         plateaus = plateaus_of(self, integrals, leaves)
         # Deep inside a plateau the function has no spread of its own.
         location, spread = location_and_spread(function, matched, 0.05 * self.scale * bool(plateaus))
-        location = self.scale * unknowns.define("scaled_location", location / self.scale)
-        spread = xp.exp(unknowns.define("log_spread", xp.log(spread)))
 
         def threshold(score: Any) -> tuple[Any, Any]:
             # Where f is constant the CDF jumps. The threshold waits there, for one unit of the

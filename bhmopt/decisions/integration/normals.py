@@ -1,6 +1,5 @@
 """The Gaussians that a risk measure integrates over, as numbers or as Pyomo expressions."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bhmopt.decisions.integration.piecewise import Direction
-from bhmopt.decisions.integration.unknowns import Unknowns
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_zero, plus, times
 from bhmopt.predictors.gaussians import Gaussians, mixture_moments
 from bhmopt.predictors.signature import Signature
@@ -71,23 +69,6 @@ class Normals:
         centre, between, within = self.moments
         covariance = self.xp.named("mixture_covariance", between + within)
         return replace(self, weights=np.ones(1), mean=centre[None], covariance=covariance[None])
-
-    def lifted(self, unknowns: Unknowns, scales: Sequence[float]) -> "Normals":
-        """The same Gaussians, with means (in units of `scales`) and log variances as variables."""
-        xp, outputs = self.xp, np.arange(len(self.outputs))
-        mean = unknowns.define("scaled_mean", self.mean / np.array(scales)) * np.array(scales)
-        variance = self.covariance[..., outputs, outputs] + VARIANCE_FLOOR
-        log_variance = unknowns.define("log_variance", xp.log(variance))
-        if not xp.symbolic:
-            return self
-        covariance = np.zeros(self.covariance.shape, dtype=object)
-        for i, j in itertools.product(range(len(outputs)), repeat=2):
-            correlation = (
-                1.0 if i == j else times(self.entry(i, j), (variance[..., i] * variance[..., j]) ** -0.5)
-            )
-            exponent = log_variance[..., i] if i == j else (log_variance[..., i] + log_variance[..., j]) / 2
-            covariance[..., i, j] = times(correlation, xp.exp(exponent))
-        return replace(self, mean=mean, covariance=covariance)
 
     def smoothed(self, bandwidth: float) -> "Normals":
         """Widen each member by `bandwidth` of the members' spread, and draw them in to keep the variance."""

@@ -24,6 +24,8 @@ _STEP = 2e-3
 _MATCHED_POINTS = 8
 #: Scenarios beyond one for each decision, with which new weights can nearly always match an optimum.
 _SPARE_SCENARIOS = 8
+#: Members are narrow if, in effect, under one in this many has any density at a threshold.
+_NARROW = 4
 # A model may have no value in part of the box. What is not finite is dropped or reported, not warned of.
 _quietly = np.errstate(all="ignore")
 
@@ -200,9 +202,9 @@ class Selection(Approximation):
         if estimate.densities and not self.draws:
             # Narrow scenarios leave gaps, anywhere in which the threshold would have the right probability.
             densities = np.broadcast_to(estimate.densities(), influence.shape)[:, :1]
-            features += (
-                [0.1 * (densities / (weights @ densities) - 1)] if weights @ densities > 1e-100 else []
-            )
+            ratios = densities / (weights @ densities)
+            if weights @ densities > 1e-100 and weights @ ratios**2 > _NARROW:
+                features.append(0.1 * (ratios - 1))
         here = np.column_stack(features + [moment[:, :1] for moment in _kernel_moments(estimate, weights)])
         if not np.isfinite(here).all():
             return

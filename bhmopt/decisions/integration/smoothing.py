@@ -114,7 +114,7 @@ class Smoothing:
         xp, (function,), (width,) = normals.xp, functions, self.widths
         scaled, kernels = self._kernels(function, width, normals)
         integrals = Integrals(kernels, Rule())
-        inner = Quantile(_IDENTITY, measure.level, output_scales=(1.0,)).estimate(integrals, [], unknowns)
+        inner = Quantile(_IDENTITY, measure.level).estimate(integrals, [], unknowns)
         threshold = self.centre + width * xp.sinh(inner.value)
         if measure.name == "quantile":
             slope = None if xp.symbolic else width * np.cosh(inner.value)
