@@ -64,7 +64,10 @@ def measure(folder, name, **options):
     """Seconds to calibrate, and the best fit's largest error in certified standard deviations."""
     X, Y, priors, certified = read(folder, name)
     start = time.process_time()
-    hybrid = bo.calibrate(MODELS[name], X, Y, priors=priors, **options)
+    try:
+        hybrid = bo.calibrate(MODELS[name], X, Y, priors=priors, time_limit=60, **options)
+    except bo.LimitError:
+        return np.inf, np.nan
     seconds = time.process_time() - start
     return seconds, float(((hybrid.report().best_fit - certified["value"]) / certified["sd"]).abs().max())
 

@@ -134,11 +134,7 @@ def _in_fold(fold: int, model: str) -> Iterator[None]:
 
 
 def _suspects(model: Any) -> list[Any]:
-    if isinstance(model, HybridSystem):
-        return model.report().suspect_rows
-    if (record := getattr(model, "record", None)) is not None:
-        return record.y.index[record.wild.any(axis=1)].tolist()
-    return getattr(model, "suspect_rows", [])
+    return (model.report() if isinstance(model, HybridSystem) else model).suspect_rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """A Gaussian process, with hyperparameters that were given or learned."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -100,6 +100,16 @@ class GaussianProcess(Updatable):
         return np.ones(1)
 
     @property
+    def identity(self) -> Hashable:
+        if (model := self.residual_model) is None:
+            return super().identity
+        return self.inputs, self.outputs, model.residuals.tobytes(), model.hyperparameters.lengths.tobytes()
+
+    @property
+    def can_update(self) -> bool:
+        return super().can_update or bool(self.processes)
+
+    @property
     def hyperparameters(self) -> pd.DataFrame:
         """A row for each output: mean, variance, noise variance, and the length scale of each input.
 
@@ -120,6 +130,16 @@ class GaussianProcess(Updatable):
     def suspect_rows(self) -> list[Any]:
         """The labels of the rows with a wild value, which `bo.fit_gp` left out."""
         return [] if self.suspects is None else self.suspects.tolist()
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        findings = suspect_finding(pd.Index(self.suspect_rows))
+        if self.residual_model and self.residual_model.edges:
+            findings.append(self.residual_model.edges.finding)
+        if self.recipe is not None and self.run is None:
+            kept = ~self.recipe.y.index.isin(self.suspect_rows)
+            findings += lack_of_fit(self, self.recipe.x[kept], self.recipe.y[kept], independent=False)
+        return tuple(findings)
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
         x = self.signature.with_indicators(x, xp)
@@ -160,13 +180,7 @@ class GaussianProcess(Updatable):
             else (self.processes[0].kernel, self.processes)
         )
         size = f"{kernel} kernel on {max(len(own.counts) for own in outputs)} distinct rows"
-        findings = [*suspect_finding(pd.Index(self.suspect_rows))]
-        if self.residual_model and self.residual_model.edges:
-            findings.append(self.residual_model.edges.finding)
-        if self.recipe is not None and self.run is None:
-            kept = ~self.recipe.y.index.isin(self.suspect_rows)
-            findings += lack_of_fit(self, self.recipe.x[kept], self.recipe.y[kept], independent=False)
-        return [*super()._report(), size, self.hyperparameters, *findings]
+        return [*super()._report(), size, self.hyperparameters, *self.findings]
 
 
 def numbers_by_name(

@@ -15,6 +15,8 @@ class Refit(ABC):
     #: The inputs and outputs that it was fitted to, as numbers.
     x: pd.DataFrame
     y: pd.DataFrame
+    #: The fit's keywords, as far as they are plain data.
+    options: dict[str, Any]
 
     @abstractmethod
     def with_rows(self, model: Any, X: Any, Y: Any, runs: Any, noise_sd: Any, options: dict[str, Any]) -> Any:
@@ -23,6 +25,15 @@ class Refit(ABC):
 
 class Updatable(WithRuns):
     recipe: Refit | None
+
+    @property
+    def can_update(self) -> bool:
+        return self.recipe is not None
+
+    @property
+    def input_ranges(self) -> dict[str, tuple[float, float]]:
+        stated = self.recipe.options.get("input_bounds") if self.recipe else None
+        return super().input_ranges | {name.strip(): tuple(ends) for name, ends in (stated or {}).items()}
 
     def update(self, X: Any, Y: Any, *, runs: Any = None, noise_sd: Any = None, **options: Any) -> Self:
         """A new model, fitted to this one's data and the rows `X` and `Y`. This one stays as it is.
