@@ -190,4 +190,5 @@ if __name__ == "__main__":
     problems = [pinene(), *map(boehm, sys.argv[1:])]
     header = ["Problem", "discrepancy", "Objective", "Successes", "identify, CPU s"]
     header += ["SciPy's successes a start", "Its starts", "SciPy, CPU s", "Speed-up"]
-    print_table(header, [row for problem in problems for row in compare(problem)])
+    for problem in problems:
+        print_table(header, list(compare(problem)))
