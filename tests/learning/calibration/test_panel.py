@@ -48,7 +48,7 @@ def short_of_target(*values, reason):
         ("batches", "energy", 0.85, 0),
         ("drift", "", 0.75, 0.35),
         ("uneven_noise", "(60 rows|shared noise)", 0.92, 0.85),
-        short_of_target("uneven_noise", "20 rows", 0.92, 0.85, reason="91.5%, and 80% in one set of ten"),
+        short_of_target("uneven_noise", "20 rows", 0.92, 0.85, reason="91.7%, and 81% in one set of ten"),
         ("wild_values", "named", 0.9, 0.6),
     ],
 )
@@ -63,7 +63,7 @@ def test_plant_data_are_covered(study, columns, least, low):
     ("study", "column", "most", "high"),
     [
         ("wild_values", "calibrate: error ratio", 1.2, 1.5),
-        short_of_target("wild_values", "fit_gp: error ratio", 1.2, 1.5, reason="1.203"),
+        short_of_target("wild_values", "fit_gp: error ratio", 1.2, 1.5, reason="1.211"),
         ("clean_data", "60 rows: CRPS ratio", 1.05, 1.2),
         short_of_target("clean_data", "20 rows: CRPS ratio", 1.05, 1.2, reason="1.065, from one set in 70"),
     ],
