@@ -118,9 +118,7 @@ def _enough(region: RunRegion, count: int) -> RunRegion:
 
 def _known_ranges(predictor: Predictor) -> dict[str, Any]:
     levels = {name: np.arange(len(labels), dtype=float) for name, labels in predictor.signature.categories}
-    options = getattr(getattr(predictor, "recipe", None), "options", {})
-    stated = {name.strip(): tuple(ends) for name, ends in (options.get("input_bounds") or {}).items()}
-    return predictor.input_ranges | stated | levels
+    return predictor.input_ranges | levels
 
 
 def _wanted(predictor: Predictor, default: Mapping[str, Any], region: Any) -> RunRegion:
