@@ -20,7 +20,7 @@ from bhmopt.decisions.source import Source, current_values
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import ancestors
-from bhmopt.expressions.shared import shortened
+from bhmopt.expressions.shared import PartVariables, shortened
 from bhmopt.solver.threads import paused_gc
 
 
@@ -206,7 +206,8 @@ class CompactRisk(Risk):
         if not source.predictor.needs_solve or self.expression.expr is not self.formulation.body:
             return None
         is_set = not np.isnan(current_values([*source.inputs, *self.measure.formula.leaves])).any()
-        has_variables = any(block.component_map(pyo.Var) for block in self.own_blocks())
+        variables = (each for block in self.own_blocks() for each in block.component_map(pyo.Var).values())
+        has_variables = not all(isinstance(each, PartVariables) for each in variables)
         return pyo.value(self.factor) * self.value() if is_set and not has_variables else None
 
     def assess(self) -> Assessment:

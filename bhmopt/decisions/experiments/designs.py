@@ -137,7 +137,7 @@ class Designs:
     def is_possible(self) -> np.ndarray:
         """Whether each design keeps the constraints that hold no measure."""
         if len(self._is_possible) < len(self.points):
-            self._is_possible = (self.plain_limits(self.points) <= FEASIBLE).all(axis=1)
+            self._is_possible = np.asarray((self.plain_limits(self.points) <= FEASIBLE).all(axis=1))
         return self._is_possible
 
     def projected(self, points: np.ndarray, gaps: OfDesigns) -> tuple[np.ndarray, np.ndarray]:

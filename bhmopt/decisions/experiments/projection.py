@@ -50,4 +50,4 @@ def projected(
             break
         points = points - spans * step / np.maximum(length, 1.0)
     points = points.clip(*box)
-    return points, (limits(points) <= FEASIBLE).all(axis=1)
+    return points, np.asarray((limits(points) <= FEASIBLE).all(axis=1))
