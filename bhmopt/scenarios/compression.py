@@ -1,6 +1,6 @@
-"""A few weighted members that have the same averages as many."""
+"""A few weighted members for many: chosen to have the same averages, or as a plain subsample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.optimize import nnls
@@ -39,6 +39,30 @@ def compress(
     return chosen[order], weights[order] / weights.sum()
 
 
+def keeping_moments(
+    means: np.ndarray, covariances: Sequence[np.ndarray], weights: np.ndarray, *, tolerance: float, limit: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """`compress` a mixture, keeping its mean and covariance at some points. None if it has no value at any.
+
+    `means` is (members, points, outputs). Each of `covariances` is one way to count the members' own spread,
+    the narrowest last. The mean may err by `tolerance` of a standard deviation, and so may that deviation.
+    """
+    gaps = means - np.tensordot(weights, means, 1)
+    rows, columns = np.triu_indices(means.shape[-1])
+    parts = []
+    with np.errstate(all="ignore"):
+        for covariance in covariances:
+            second = gaps[..., None] * gaps[..., None, :] + covariance
+            average = np.tensordot(weights, second, 1)
+            std = np.sqrt(np.diagonal(average, axis1=1, axis2=2))
+            parts.append((second - average)[..., rows, columns] / (2 * std[:, rows] * std[:, columns]))
+        errors = np.hstack([part.reshape(len(weights), -1) for part in (gaps / std, *parts)])
+    errors = errors[:, np.isfinite(errors).all(axis=0)]
+    if not errors.size:
+        return None
+    return compress(errors, errors[:, :0], enough=lambda _, error: error < tolerance, limit=limit)
+
+
 def rebalance(loose: np.ndarray, exact: np.ndarray, tolerance: float) -> np.ndarray | None:
     """Weights as `compress` gives, for all of these members, if the `loose` features keep to `tolerance`."""
     features, target = _least_squares(loose, exact)
@@ -57,6 +81,18 @@ def _least_squares(loose: np.ndarray, exact: np.ndarray) -> tuple[np.ndarray, np
 def _fit(residual: np.ndarray, loose: int) -> tuple[bool, float]:
     """Whether the exact features hold, and the worst error of the first `loose` ones."""
     return np.abs(residual[loose:]).max() < _EXACT_WEIGHT * 1e-5, np.abs(residual[:loose]).max(initial=0)
+
+
+def even_subsample(weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of at most `count` members, evenly spaced, and their weights among themselves."""
+    kept = np.unique(np.linspace(0, len(weights) - 1, count).astype(int))
+    return kept, weights[kept] / weights[kept].sum()
+
+
+def stratified(weights: np.ndarray, count: int, offset: float = 0.5) -> np.ndarray:
+    """`count` positions, each as often as its weight says. A uniform `offset` makes them a random sample."""
+    total = np.cumsum(weights)
+    return np.searchsorted(total, (offset + np.arange(count)) / count * total[-1])
 
 
 def thin(responses: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

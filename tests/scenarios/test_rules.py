@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bhmopt as bo
-from bhmopt.scenarios.compression import compress, reweight, thin
+from bhmopt.scenarios.compression import compress, even_subsample, keeping_moments, reweight, stratified, thin
 from bhmopt.scenarios.quadrature import sparse_grid
 
 
@@ -44,3 +44,23 @@ def test_thinning_keeps_the_tails_and_ignores_probes_with_no_value():
     assert len(kept) <= 2001
     assert weights @ excess[kept] == pytest.approx(excess.mean(), rel=0.02)
     assert reweight(weights, draws[kept, None] - 0.1) @ draws[kept] == pytest.approx(0.1)
+
+
+def test_a_few_members_keep_a_mixtures_moments():
+    rng = np.random.default_rng(3)
+    means = rng.normal(size=(2000, 3, 2)) * [1.0, 50.0]
+    weights = rng.dirichlet(np.ones(2000))
+    kept, shares = keeping_moments(means, [np.zeros((2, 2))], weights, tolerance=1e-3, limit=40)
+    for point in range(3):
+        whole = np.cov(means[:, point].T, aweights=weights, ddof=0)
+        few = np.cov(means[kept, point].T, aweights=shares, ddof=0)
+        assert np.diag(few) == pytest.approx(np.diag(whole), rel=3e-3)
+    assert keeping_moments(means * np.nan, [np.zeros((2, 2))], weights, tolerance=1e-3, limit=40) is None
+
+
+def test_plain_subsamples():
+    weights = np.array([1.0, 2.0, 0.0, 4.0, 3.0])
+    assert np.bincount(stratified(weights, 10)).tolist() == weights.tolist()
+    kept, shares = even_subsample(weights, 3)
+    assert (kept.tolist(), shares.tolist()) == ([0, 2, 4], [0.25, 0.0, 0.75])
+    assert even_subsample(weights, 99)[0].tolist() == [0, 1, 2, 3, 4]
