@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import DataError, ModelError, listing
 
 
 def whole_number(value: Any, name: str, *, least: int, most: float = math.inf) -> int:

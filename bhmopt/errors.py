@@ -1,8 +1,20 @@
 """The errors that bhmopt raises. Each message says what happened, to what, and what to try."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from bhmopt.solver.errors import BhmoptError, SolveError, printable
 
-__all__ = ["BhmoptError", "DataError", "FitError", "LimitError", "ModelError", "SolveError", "printable"]
+__all__ = [
+    "BhmoptError",
+    "DataError",
+    "FitError",
+    "LimitError",
+    "ModelError",
+    "SolveError",
+    "listing",
+    "printable",
+]
 
 
 class DataError(BhmoptError, ValueError):
@@ -19,3 +31,8 @@ class LimitError(BhmoptError, ValueError):
 
 class FitError(BhmoptError, RuntimeError):
     """Learning ended without a result that can be trusted."""
+
+
+def listing(names: Iterable[Any]) -> str:
+    """Names as they appear in error messages."""
+    return ", ".join(repr(name) for name in names) or "none"

@@ -10,13 +10,12 @@ import pyomo.environ as pyo
 
 from bhmopt.decisions.block import UncertainBlock
 from bhmopt.decisions.source import require_predictor
-from bhmopt.errors import DataError, ModelError
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions.units import conversion, magnitude, pint_unit, units_of
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.process import Process, check_rows
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import listing
 
 __all__ = ["as_surrogate", "from_pysmo"]
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import ModelError
+from bhmopt.data.cells import label_text, labelled
+from bhmopt.data.tables import numeric_table, paired_tables
+from bhmopt.errors import ModelError, listing
 from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.tables import label_text, labelled, listing, numeric_table, paired_tables
 
 
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:

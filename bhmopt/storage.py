@@ -16,8 +16,7 @@ from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import BhmoptError, DataError, ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import BhmoptError, DataError, ModelError, listing
 
 FORMAT = "bhmopt predictor"
 VERSION = 2

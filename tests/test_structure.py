@@ -11,12 +11,12 @@ import pytest
 import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
-BASICS = {"errors", "display", "tables", "checks", "deadline", "storage", "expressions"}
+BASICS = {"errors", "display", "tables", "data", "checks", "deadline", "storage", "expressions"}
 BELOW = BASICS | {"scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "solver": set(),
     "errors": {"solver"},
-    **dict.fromkeys(["display", "tables", "checks", "deadline", "storage"], BASICS),
+    **dict.fromkeys(["display", "tables", "data", "checks", "deadline", "storage"], BASICS),
     "expressions": BASICS | {"solver"},
     **dict.fromkeys(["predictors", "scenarios", "dynamics"], BELOW),
     **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),

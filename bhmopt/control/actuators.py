@@ -8,8 +8,7 @@ from scipy.optimize import minimize
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.control.goals import Goals
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import ModelError, listing
 
 # A solved plan meets a constraint to 1e-8 of its scale, and must pass unchanged.
 _ROUNDING = 1e-7

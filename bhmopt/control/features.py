@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import ModelError, listing
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,9 @@ import numpy as np
 
 from bhmopt.dynamics.formulas import guarded, positional
 from bhmopt.dynamics.system import Bound, System
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Algebra, Formula
 from bhmopt.solver.dynamics.model import ModelFunction
-from bhmopt.tables import listing
 
 Function = Callable[..., Any] | None
 _SIDES = "lower", "upper"

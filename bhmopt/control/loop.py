@@ -21,9 +21,8 @@ from bhmopt.control.planning.optimizer import OutOfTime
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.survey import FAILURES, holding_inputs
 from bhmopt.control.step import Status, Step
-from bhmopt.errors import DataError, SolveError
+from bhmopt.errors import DataError, SolveError, listing
 from bhmopt.storage import load
-from bhmopt.tables import listing
 
 # Of the time limit: kept back from the solver, which stops only between iterations, and to choose the inputs.
 _LEAST_RESERVE, _MOST_RESERVE = 0.25, 0.75

@@ -12,11 +12,10 @@ from bhmopt.control.goals import Goals
 from bhmopt.control.planning.survey import Survey
 from bhmopt.dynamics.delays import refuse_varying
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError
+from bhmopt.errors import DataError, listing
 from bhmopt.expressions import Formula
 from bhmopt.predictors.base import Predictor
 from bhmopt.storage import Saveable, stored
-from bhmopt.tables import listing
 
 
 @stored("Plan", "values probabilities past cost")

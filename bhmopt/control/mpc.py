@@ -20,12 +20,12 @@ from bhmopt.control.planning.tree import Tree
 from bhmopt.control.risk import RiskCalibration
 from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.step import Step
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import numeric_table
 
 
 class ScenarioTreeMPC(Report):

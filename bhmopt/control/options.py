@@ -19,11 +19,10 @@ from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.tracking import Tracker, Tuning
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.branches import Branches, corner_branches, sigma_branches
 from bhmopt.scenarios.grid import ScenarioGrid
-from bhmopt.tables import listing
 
 _ESTIMATION = ("estimator", "sensor_noise", "process_noise", "bias_gain", "offset_free", "widen")
 _TREE = ("branches", "multiplier")

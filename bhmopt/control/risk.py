@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import real_number, whole_number
+from bhmopt.data.tables import paired_tables
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import paired_tables
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
-from bhmopt.errors import DataError
-from bhmopt.tables import listing, numeric_table
+from bhmopt.errors import DataError, listing
 
 
 class FixedScenarios(Report):

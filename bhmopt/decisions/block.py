@@ -24,13 +24,12 @@ from bhmopt.decisions.recourse.second_stage import Recourse, StageQuantity
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.source import Source, Surveys, require_predictor
 from bhmopt.decisions.tracing import trace_outputs
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import BlockAlgebra, Formula
 from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import difference_unit, pint_unit, pyomo_unit
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
-from bhmopt.tables import listing
 
 Function = Callable[..., Any] | str | StageQuantity
 

@@ -11,14 +11,13 @@ import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.units import magnitude
 from bhmopt.predictors.base import Predictor
 from bhmopt.scenarios.quadrature import stretched_points
 from bhmopt.solver.derivatives.expressions import compile_expressions
-from bhmopt.tables import listing
 
 #: Four measures' surveys, at 16 pieces each.
 _REMEMBERED = 64

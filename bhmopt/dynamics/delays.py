@@ -13,8 +13,7 @@ import numpy as np
 from bhmopt.checks import real_number
 from bhmopt.dynamics.formulas import merged, passed_through, selected, substituted
 from bhmopt.dynamics.model import DynamicModel
-from bhmopt.errors import DataError, ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import DataError, ModelError, listing
 
 
 def read_delays(model: DynamicModel, given: Any) -> dict[str, Any]:

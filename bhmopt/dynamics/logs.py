@@ -8,12 +8,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
+from bhmopt.data.cells import is_blank, is_code
+from bhmopt.data.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
+from bhmopt.data.columns import as_frame
+from bhmopt.data.dataset import number_runs, split_runs
+from bhmopt.data.replicates import refuse_mixed_runs
+from bhmopt.data.stamps import elapsed, is_clock, parse_stamps, read_start
+from bhmopt.data.tables import numeric_table
 from bhmopt.dynamics.model import DynamicModel, column_names
-from bhmopt.dynamics.replicates import refuse_mixed_runs
-from bhmopt.dynamics.stamps import elapsed, is_clock, parse_stamps, read_start
 from bhmopt.errors import DataError
-from bhmopt.tables import as_frame, is_blank, is_code, number_runs, numeric_table, split_runs
 
 # A period that is off by this share puts the same error into every gain, which is less than a fit's own.
 _PERIOD_TOLERANCE = 0.02

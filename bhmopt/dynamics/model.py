@@ -9,15 +9,14 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name
+from bhmopt.data.time_units import SECONDS
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
 from bhmopt.dynamics.formulas import guarded, passed_through, positional, selected, substituted
-from bhmopt.dynamics.units import SECONDS
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.solver.dynamics.lags import InputLag, Lags, ReadingLag
 from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics, ModelFunction
-from bhmopt.tables import listing
 
 #: A number, the name of a parameter, or None for no limit.
 Bound = float | str | None

@@ -14,8 +14,7 @@ from bhmopt.dynamics.delays import interpolated, refuse_varying
 from bhmopt.dynamics.formulas import selected
 from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import DynamicModel, column_names
-from bhmopt.errors import DataError, ModelError, SolveError
-from bhmopt.tables import listing
+from bhmopt.errors import DataError, ModelError, SolveError, listing
 
 
 def lagged_name(name: str, lag: int) -> str:

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, real_number, whole_number
+from bhmopt.data.tables import numeric_table
+from bhmopt.data.time_units import unit_symbol
 from bhmopt.display import Report
 from bhmopt.dynamics.dae.reader import read_pyomo
 from bhmopt.dynamics.delays import read_delays
 from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.dynamics.model import Bound, DynamicModel
 from bhmopt.dynamics.replay import free_run, one_step_errors
-from bhmopt.dynamics.units import unit_symbol
-from bhmopt.errors import DataError, ModelError
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number
 from bhmopt.storage import stored
-from bhmopt.tables import listing, numeric_table
 
 __all__ = ["Bound", "System"]
 

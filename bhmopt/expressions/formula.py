@@ -12,7 +12,7 @@ import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
 from pyomo.core.expr import ExternalFunctionExpression
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.functions.calls import ExternalCall, elementwise, read_call
@@ -21,7 +21,6 @@ from bhmopt.solver.pyomo_internals import PyomoUnit
 from bhmopt.solver.translation.operators import CONDITIONS, UNARY_FUNCTIONS
 from bhmopt.solver.translation.tape import operator_of
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 #: An operation, then the positions of the earlier steps that are its operands. The three SOURCES
 #: hold a name, a number, and a position in `Formula.leaves` instead.

@@ -13,11 +13,14 @@ from scipy.special import bdtr
 from tqdm.auto import tqdm
 
 from bhmopt.checks import whole_number
+from bhmopt.data.cells import labelled
+from bhmopt.data.columns import named_table, split_column
+from bhmopt.data.dataset import training_rows
+from bhmopt.data.stamps import read_stamps
 from bhmopt.display import Report
 from bhmopt.dynamics.hybrid.system import HybridSystem
-from bhmopt.dynamics.stamps import read_stamps
 from bhmopt.dynamics.system import System
-from bhmopt.errors import BhmoptError, DataError, ModelError
+from bhmopt.errors import BhmoptError, DataError, ModelError, listing
 from bhmopt.learning.calibration.gp_fit import fit_gp
 from bhmopt.learning.calibration.hybrid_fit import calibrate
 from bhmopt.learning.identification.trials import LogTrials
@@ -25,7 +28,6 @@ from bhmopt.learning.networks.fit import fit_affine, fit_bnn
 from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction, check_level
-from bhmopt.tables import labelled, listing, named_table, split_column, training_rows
 
 Fitter = Callable[[pd.DataFrame, pd.DataFrame], Predictor]
 #: A change in RMSE or CRPS counts if it is this large, and larger than its standard error over the folds.

@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
+from bhmopt.data.cells import labelled
+from bhmopt.data.columns import named_table
 from bhmopt.display import Report
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
@@ -18,7 +20,6 @@ from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixtu
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import Immutable, Saveable, stored
-from bhmopt.tables import labelled, named_table
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
 

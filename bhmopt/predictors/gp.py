@@ -8,7 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import ModelError
+from bhmopt.data.dataset import training_rows
+from bhmopt.data.tables import numeric_table
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.parameters import suspect_finding
@@ -19,7 +21,6 @@ from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import stored
-from bhmopt.tables import listing, numeric_table, training_rows
 
 
 @stored("GaussianProcess", "signature processes residual_model means suspects run_labels run recipe")

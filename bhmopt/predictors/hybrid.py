@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.calibration import (
     CalibrationRecord,
@@ -27,7 +27,6 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
 from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 
 @stored(

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.tables import listing
 
 KERNELS = ("matern52", "squared_exponential")
 # Keeps the derivatives of sqrt(r²) finite at a training point, and moves the kernel by under 1e-14.

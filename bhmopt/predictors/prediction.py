@@ -10,12 +10,13 @@ import pandas as pd
 from scipy.constants import golden
 from scipy.special import ndtr, ndtri
 
+from bhmopt.data.cells import labelled
+from bhmopt.data.tables import paired_tables
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
 from bhmopt.predictors.gaussians import Gaussians, Moments
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import labelled, paired_tables
 
 # The CRPS is exact up to 90 members, and within about 0.2% beyond.
 _PAIRS, _LEAST_PARTNERS = 8192, 12

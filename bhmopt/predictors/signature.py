@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import ModelError
+from bhmopt.data.cells import Levels, label_text
+from bhmopt.data.tables import numeric_table, positive_outputs
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.expressions.units import unit_text
 from bhmopt.storage import stored
-from bhmopt.tables import Levels, label_text, listing, numeric_table, positive_outputs
 
 
 @stored("Signature", "inputs outputs data_bounds log_outputs units categories")

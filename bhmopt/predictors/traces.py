@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.predictors.glass_boxes.function import GlassBox
-from bhmopt.tables import numeric_table
 
 _SAMPLE_DIMENSIONS = ("chain", "draw", "sample")
 

@@ -13,7 +13,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from bhmopt.checks import whole_number
-from bhmopt.errors import DataError, LimitError, ModelError
+from bhmopt.errors import DataError, LimitError, ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gaussians import Gaussians, Linearization, mixture_moments
@@ -21,7 +21,6 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.branches import Branches, sigma_branches
 from bhmopt.scenarios.moments import Weights, matching_probabilities, moment_costs
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 MAX_ENTRIES = 100_000_000
 MAX_EVALUATIONS = 500_000_000

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
-from bhmopt.errors import DataError, LimitError, ModelError, SolveError
+from bhmopt.errors import DataError, LimitError, ModelError, SolveError, listing
 from bhmopt.scenarios.branches import MAX_BRANCHES
 from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs, moments_of
 from bhmopt.solver.plugin.any_solver import run_solver
-from bhmopt.tables import listing, numeric_table
 
 MAX_TERMS = 1_000_000
 #: Ten times HiGHS's feasibility tolerance.

@@ -13,9 +13,8 @@ from bhmopt.control.estimation.splitting import split_noise
 from bhmopt.control.features import Features
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import listing
 
 #: A bias that drifts is followed within about ten steps, and adds only 5% to the variance of the errors.
 BIAS_GAIN = 0.1

@@ -9,11 +9,12 @@ import pandas as pd
 
 from bhmopt.checks import finite_vector, whole_number
 from bhmopt.control.features import Features, record_depth, roll_out
+from bhmopt.data.columns import named_table
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, LimitError, ModelError
+from bhmopt.errors import DataError, LimitError, ModelError, listing
 from bhmopt.predictors.base import Predictor
-from bhmopt.tables import listing, named_table, numeric_table
 
 MAX_ENTRIES = 100_000_000
 _MEMBERS_A_STEP = 10  # each costs a call, and they are drawn anew at every step

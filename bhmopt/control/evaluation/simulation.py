@@ -14,9 +14,8 @@ from bhmopt.checks import by_name, deviations, finite_vector, vector, whole_numb
 from bhmopt.control.mpc import ScenarioTreeMPC
 from bhmopt.dynamics.delays import interpolated
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.formula import call_by_name
-from bhmopt.tables import listing
 
 Plant = Callable[..., Mapping[str, Any]]
 Schedule = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None

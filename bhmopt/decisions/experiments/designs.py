@@ -19,9 +19,8 @@ from bhmopt.decisions.integration.unknowns import Numbers
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import require_predictor
-from bhmopt.errors import ModelError, SolveError
+from bhmopt.errors import ModelError, SolveError, listing
 from bhmopt.scenarios.quadrature import spread_points
-from bhmopt.tables import listing
 
 #: For each block: the means, as (beliefs, designs, outputs), and the covariances that go with them.
 Scenario = Mapping[Any, tuple[np.ndarray, np.ndarray]]

@@ -9,10 +9,12 @@ import pandas as pd
 from scipy.spatial.distance import cdist
 
 from bhmopt.checks import by_name, real_number
-from bhmopt.errors import DataError, ModelError
+from bhmopt.data.cells import labelled
+from bhmopt.data.columns import named_table
+from bhmopt.data.tables import numeric_table
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.quadrature import spread_points
-from bhmopt.tables import labelled, listing, named_table, numeric_table
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,7 @@ from scipy.spatial.distance import cdist
 from bhmopt.decisions.experiments.designs import Designs
 from bhmopt.decisions.experiments.projection import FEASIBLE, slopes_of
 from bhmopt.decisions.experiments.region import RunRegion
-from bhmopt.errors import SolveError
-from bhmopt.tables import listing
+from bhmopt.errors import SolveError, listing
 
 #: An input that the user has bounded is matched before the others.
 _BOUNDED_WEIGHT = 1e4

@@ -11,7 +11,7 @@ from pyomo.core.expr import replace_expressions
 from bhmopt.decisions.flowsheets.predictor import Flowsheet, Link, Unit
 from bhmopt.decisions.source import Source, current_values, input_expression, named_inputs
 from bhmopt.decisions.tracing import output_symbols, pure_formula
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.formula import call_by_name
@@ -19,7 +19,6 @@ from bhmopt.expressions.units import conversion, pint_unit, unit_text
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import listing
 
 _ARGUMENT = Formula((("argument", "0"),), {"": 0})
 #: A week by the hour. Each pair of blocks has terms of its own, and this many take over 10 GB to solve.

@@ -11,7 +11,7 @@ from pyomo.common.collections import ComponentSet
 from pyomo.network import Arc
 
 from bhmopt.decisions.source import finite_range
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
@@ -21,7 +21,6 @@ from bhmopt.solver.ipopt.problem import ArraySolution, CompiledProblem
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.translation.components import integer_variables
 from bhmopt.solver.translation.structure import Structure, active_parts
-from bhmopt.tables import listing
 
 _ROLE = "The function given to recourse"
 # A second stage is small. From a neighbour's solution it takes a few iterations, or will not converge.

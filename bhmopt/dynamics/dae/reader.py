@@ -15,12 +15,11 @@ from bhmopt.dynamics.dae.slices import IF_IT_VARIES, SliceReader, Slices
 from bhmopt.dynamics.dae.start import read_start
 from bhmopt.dynamics.dae.times import Times, refined
 from bhmopt.dynamics.formulas import as_conditions, positional, selected
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.predictors.glass_boxes.equation_reader import MOST_EQUATIONS, bounds_of, refuse_discrete
 from bhmopt.solver.dynamics.reduction import reduce_equations
 from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.tables import listing
 
 
 class PyomoDynamics(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.clocks import JITTER
+from bhmopt.data.clocks import JITTER
 from bhmopt.dynamics.delays import held_means, refuse_varying
 from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
 from bhmopt.dynamics.model import column_names

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from bhmopt.errors import listing
 from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.tables import listing
 
 # Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
 _LEAST_DRAWS = 8

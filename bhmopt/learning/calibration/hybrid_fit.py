@@ -9,7 +9,7 @@ import pandas as pd
 
 from bhmopt.checks import whole_number
 from bhmopt.deadline import time_limited
-from bhmopt.errors import DataError, LimitError, ModelError
+from bhmopt.errors import DataError, LimitError, ModelError, listing
 from bhmopt.learning.calibration.findings import findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
 from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
@@ -31,7 +31,6 @@ from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
 from bhmopt.predictors.process import check_rows
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
 # A few runs cannot show the shape of their differences, so every parameter may vary. Beyond this many values,

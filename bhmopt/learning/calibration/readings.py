@@ -8,21 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
+from bhmopt.data.cells import is_code
+from bhmopt.data.columns import named_table, split_column
+from bhmopt.data.dataset import TrainingRows, training_rows
+from bhmopt.data.tables import numeric_table, positive_outputs
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.learning.posterior.likelihood import Observations
 from bhmopt.predictors.gp import numbers_by_name
 from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.quadrature import spread_points
-from bhmopt.tables import (
-    TrainingRows,
-    is_code,
-    listing,
-    named_table,
-    numeric_table,
-    positive_outputs,
-    split_column,
-    training_rows,
-)
 
 # Enough to tell sets of hyperparameters apart in a few inputs, at less cost than one step of their sampler.
 _PROBES = 64

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import whole_number
+from bhmopt.data.columns import named_table
+from bhmopt.data.tables import numeric_table
 from bhmopt.deadline import time_limited
-from bhmopt.errors import DataError, FitError, LimitError, ModelError
+from bhmopt.errors import DataError, FitError, LimitError, ModelError, listing
 from bhmopt.learning.emulation.design import fitted_emulator, joined, spread_over
 from bhmopt.learning.emulation.fit import MOST_RUNS
 from bhmopt.learning.emulation.simulator import Simulator, first_failure, results_table
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
-from bhmopt.tables import listing, named_table, numeric_table
 
 _RUNS_PER_COORDINATE = 10  # the usual size of a first design
 # A table's ranges reach this many average gaps past its last runs, as a random design's nominal ones do.

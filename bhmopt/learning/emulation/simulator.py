@@ -9,8 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from bhmopt.deadline import seconds_left
-from bhmopt.errors import ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import ModelError, listing
 
 #: A run's outputs by name, or why it has none.
 Outcome = dict[str, float] | str

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bhmopt.data.cells import is_code
+from bhmopt.data.replicates import scatter
 from bhmopt.dynamics.hybrid.initial import InitialStates
 from bhmopt.dynamics.hybrid.timeline import Timeline
-from bhmopt.dynamics.replicates import scatter
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
 from bhmopt.learning.posterior.priors import Prior
-from bhmopt.tables import is_code
 
 #: A contradiction is over this many times the noise, and over this share of the sensor's range, by which
 #: rough physics may miss. One stray reading is only 8 times the scatter that it causes among `_EARLY_TIMES`.

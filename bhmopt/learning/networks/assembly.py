@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.data.tables import positive_outputs
 from bhmopt.errors import DataError
 from bhmopt.learning.networks.autocorrelation import input_memory
 from bhmopt.learning.networks.data import TrainingData
@@ -17,7 +18,6 @@ from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.networks.outliers import linked_with_codes, without_negative_codes
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import positive_outputs
 
 # A large table can spare a fifth of its rows. One of 150 rows spares a tenth, which costs it about 3% in
 # error, and so does a log of 50 operating points.

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.constants import golden
 
-from bhmopt.dynamics.stamps import holds_times, read_stamps
-from bhmopt.tables import split_column, training_rows
+from bhmopt.data.columns import split_column
+from bhmopt.data.dataset import training_rows
+from bhmopt.data.stamps import holds_times, read_stamps
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from scipy.spatial import KDTree
 from scipy.special import stdtr
 from scipy.stats import false_discovery_control
 
+from bhmopt.data.cells import is_code
 from bhmopt.learning.networks.last_layer import fit_last_layer
 from bhmopt.predictors.networks.layers import HiddenLayers, Noise, mixture_at
 from bhmopt.predictors.networks.outliers import unshared
-from bhmopt.tables import is_code
 
 _FALSE_DISCOVERIES = 0.01  # so one clean table in a hundred has a row named
 _TAIL = 0.15  # of the rows at either end of a column: three times the wild ones that a usable log has

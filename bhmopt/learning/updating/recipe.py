@@ -9,12 +9,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
+from bhmopt.data.cells import label_text, labelled
+from bhmopt.data.columns import named_table
+from bhmopt.data.dataset import split_runs
+from bhmopt.data.tables import numeric_table
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.updating.plain import plain, plain_prior, restored_prior
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit
-from bhmopt.tables import label_text, labelled, listing, named_table, numeric_table, split_runs
 
 #: The fields of a `Recipe`, for `@stored`.
 RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved"

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
+from bhmopt.errors import listing
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 _LEVELS = np.linspace(0, 1, 1001)[1:-1]
 # Parameters that cancel all but a tenth of each other's effect count as collinear (Brun et al., 2001).

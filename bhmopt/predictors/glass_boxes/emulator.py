@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.errors import DataError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.glass_boxes.emulator_process import EmulatedOutput, EmulatorError
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
 from bhmopt.storage import Immutable, Saveable, stored
-from bhmopt.tables import numeric_table
 
 _BATCH_ENTRIES = 500_000  # of the draws' correlations with the runs: 4 MB
 _FOCUS_DRAWS = 32  # average a variance to about a fifth, which is as well as it is known

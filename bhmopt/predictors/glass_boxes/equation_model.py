@@ -11,8 +11,9 @@ import pandas as pd
 import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
 
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
-from bhmopt.errors import DataError, LimitError, ModelError, SolveError
+from bhmopt.errors import DataError, LimitError, ModelError, SolveError, listing
 from bhmopt.expressions import NUMBERS, Algebra, BlockAlgebra, objects
 from bhmopt.expressions.algebra import assign, is_number
 from bhmopt.predictors.glass_boxes.copies import EquationCopies
@@ -30,7 +31,6 @@ from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.plugin.any_solver import available_solver, run_solver
 from bhmopt.storage import Immutable, stored
-from bhmopt.tables import listing, numeric_table
 
 # Solvers end slightly outside a bound, and finite differences step across it.
 _INPUT_SLACK = 1e-4

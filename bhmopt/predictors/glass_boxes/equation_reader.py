@@ -13,7 +13,7 @@ from pyomo.dae import ContinuousSet
 from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
-from bhmopt.errors import LimitError, ModelError
+from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.algebra import is_number
 from bhmopt.expressions.formula import SOURCES, _Recorder, apply
@@ -21,7 +21,6 @@ from bhmopt.expressions.units import unit_text, units_of
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.translation.structure import active_parts
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 MOST_EQUATIONS = 20_000
 

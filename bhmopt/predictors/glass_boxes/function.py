@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.derivatives import values_and_gradients
 from bhmopt.expressions.formula import SOURCES
@@ -17,7 +17,6 @@ from bhmopt.expressions.units import magnitude, pyomo_unit
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 
 @runtime_checkable

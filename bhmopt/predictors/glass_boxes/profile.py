@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from scipy.interpolate import CubicSpline
 
+from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.glass_boxes.function import GlassBox
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
 from bhmopt.storage import stored
-from bhmopt.tables import numeric_table
 
 
 @stored("ProfileModel", "model axis grid outputs columns")

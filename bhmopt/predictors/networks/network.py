@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import whole_number
-from bhmopt.errors import ModelError
+from bhmopt.data.cells import is_code
+from bhmopt.data.tables import paired_tables
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
@@ -20,7 +22,6 @@ from bhmopt.predictors.networks.update import RecentRows, updated, wild_after_ch
 from bhmopt.predictors.signature import Signature
 from bhmopt.solver.threads import paused_gc
 from bhmopt.storage import stored
-from bhmopt.tables import is_code, listing, paired_tables
 
 FORMULATIONS = ("reduced", "full")
 

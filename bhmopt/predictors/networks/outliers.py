@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
 
+from bhmopt.data.cells import is_code
 from bhmopt.predictors.signature import Signature
-from bhmopt.tables import is_code
 
 # With one row in twenty wild, four of a row's eight neighbours are so by chance once in 2,700.
 NEIGHBOURS, _WITNESSES = 8, 4

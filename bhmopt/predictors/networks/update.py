@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from bhmopt.data.cells import is_code
 from bhmopt.predictors.networks.holdout import Blocks, calibrated_noise
 from bhmopt.predictors.networks.layers import (
     HiddenLayers,
@@ -17,7 +18,6 @@ from bhmopt.predictors.networks.layers import (
 )
 from bhmopt.predictors.networks.outliers import NEIGHBOURS, unshared
 from bhmopt.storage import stored
-from bhmopt.tables import is_code
 
 # How far each weight may have moved, in noise standard deviations, and what the noise may have become.
 _DRIFTS = np.r_[0.0, 10.0 ** np.arange(-1.5, 7.1, 0.5)]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from bhmopt.errors import listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 # Enough neighbours to enclose a row on its inner side, in a few inputs.
 _NEIGHBOURS = 6

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import pandas as pd
 
-from bhmopt.errors import DataError, ModelError
+from bhmopt.data.cells import label_text
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.residuals.model import AVERAGE_RUN, ResidualModel
-from bhmopt.tables import label_text, listing
 
 
 class WithRuns(Predictor):

@@ -13,13 +13,12 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Formula
 from bhmopt.expressions.formula import SOURCES
 from bhmopt.predictors.glass_boxes.equation_reader import Equations, read_equations, read_units
 from bhmopt.predictors.glass_boxes.parmest.labels import LabelledModel, labelled_model
 from bhmopt.predictors.glass_boxes.parmest.outputs import OutputLayout, find_in, output_layout, readings_table
-from bhmopt.tables import listing
 
 # A template fails where one of its numbers equals another by chance, which a few tries get past.
 _TEMPLATES = 8

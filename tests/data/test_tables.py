@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 import bhmopt as bo
-from bhmopt.tables import labelled, numeric_table, paired_tables, training_rows
+from bhmopt.data.cells import labelled
+from bhmopt.data.dataset import training_rows
+from bhmopt.data.tables import numeric_table, paired_tables
 
 
 def read(text):

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from bhmopt.errors import ModelError
-from bhmopt.tables import listing
+from bhmopt.errors import ModelError, listing
 
 #: Months and years are missing because their length varies.
 SECONDS = {"ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0, "week": 604800.0}

@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import bhmopt as bo
-from bhmopt.tables import training_rows
+from bhmopt.data.dataset import training_rows
 
 _rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"level": _rng.uniform(1, 3, 40), "flow": _rng.uniform(0, 1, 40)}).round(2)

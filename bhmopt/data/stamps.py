@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from bhmopt.data.cells import as_text, is_blank
+from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError
-from bhmopt.tables import as_text, is_blank, numeric_table
 
 DAY = 86_400.0
 _NUMBER = r"[-+\N{MINUS SIGN}]?\d*[.,]?\d*([eE][-+]?\d+)?"

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.stamps import holds_times, is_clock, is_day, read_stamps
-from bhmopt.dynamics.units import SECONDS
-from bhmopt.errors import DataError
-from bhmopt.tables import as_text, is_blank, listing, split_column
+from bhmopt.data.cells import as_text, is_blank
+from bhmopt.data.columns import split_column
+from bhmopt.data.stamps import holds_times, is_clock, is_day, read_stamps
+from bhmopt.data.time_units import SECONDS
+from bhmopt.errors import DataError, listing
 
 #: An interval this near the period is one sample: loggers jitter by less, and a lost sample adds a whole one.
 JITTER = 0.25
