@@ -33,9 +33,29 @@ def test_a_loop_settles_where_substitution_does(name, seed):
     assert pyo.value(m.loop.mean("y")) == pytest.approx(size * expected.mean(), rel=2e-3)
 
 
-def test_a_loop_that_runs_away_is_refused():
+@pytest.mark.parametrize("seed", range(8))
+def test_two_streams_that_feed_each_other(seed):
+    rng = np.random.default_rng(seed)
+    k = rng.normal(4, 0.05, 20)
+    feed = 10.0 ** rng.uniform(-3, 0.5)
+    shares = rng.uniform(0.3, 0.9, 2)
+
+    def unit(a, b, k):
+        return {"p": k * a / (1 + a + 0.2 * b), "q": 0.6 * b + a**2 / (1 + a)}
+
+    streams = {"p": 0 * k, "q": 0 * k}
+    for _ in range(2000):
+        streams = unit(feed + shares[0] * streams["p"], shares[1] * streams["q"], k)
     m = pyo.ConcreteModel()
-    model = bo.HybridModel(lambda c, k: k * c, draws={"k": np.linspace(2.5, 3, 20)})
+    inputs = {"a": lambda p: feed + shares[0] * p, "b": lambda q: shares[1] * q}
+    m.loop = bo.UncertainBlock(bo.HybridModel(unit, draws={"k": k}), inputs)
+    assert pyo.value(m.loop.mean("q")) == pytest.approx(streams["q"].mean(), rel=2e-3)
+
+
+@pytest.mark.parametrize("unit", [lambda c, k: k * c, lambda c, k: pyo.exp(k * c)])
+def test_a_loop_that_runs_away_is_refused(unit):
+    m = pyo.ConcreteModel()
+    model = bo.HybridModel(unit, draws={"k": np.linspace(2.5, 3, 20)})
     m.loop = bo.UncertainBlock(model, inputs={"c": lambda y: 1 + 0.5 * y})
     with pytest.raises(bo.ModelError, match="not finite"):
         m.loop.mean("y")

@@ -99,23 +99,27 @@ class Numbers:
 
         The last call is at v. It is NaN where there is no solution that the loop would settle on by itself.
         """
-        values, axes = start(), np.eye(shape[-1])
-        values = np.where(np.isfinite(values), values, 1.0)
+        axes = np.eye(shape[-1])
+        values = np.where(np.isfinite(first := start()), first, 1.0)
         gap = function(values) - values
         sizes = np.abs(values) + np.nanmedian(np.abs(values + gap), axis=0) + 1e-300
-        moved = [function(values + 1e-6 * sizes * axis) - values - gap for axis in axes]
-        # Of −gap, in units of `sizes`.
-        jacobian = axes - np.nan_to_num(np.stack(moved, axis=-1) / (1e-6 * sizes[..., None]))
         caution = np.ones(1)
+        is_far = True
         # A loop that closes at all takes about five steps, and one more each time that its streams double.
         for _ in range(40):
-            is_stable = np.linalg.det(jacobian) > 1e-9
-            slopes = np.where(is_stable[..., None, None], jacobian, axes)
+            if is_far:
+                sizes = np.fmax(sizes, np.abs(values))
+                moved = [function(values + 1e-6 * sizes * axis) - values - gap for axis in axes]
+                # Of −gap, in units of `sizes`.
+                jacobian = axes - np.nan_to_num(np.stack(moved, axis=-1) / (1e-6 * sizes[..., None]))
+            jacobian = np.nan_to_num(jacobian).clip(-1e12, 1e12)  # a runaway can overflow
+            growth = 1e-9 - np.linalg.eigvals(jacobian).real.min(axis=-1)
+            # While a loop is filling, Newton's step leads back to empty. This shift turns it round.
+            slopes = jacobian + 2 * growth.clip(0)[..., None, None] * axes
             step = np.linalg.solve(slopes, (gap / sizes)[..., None])[..., 0]
             reach = np.maximum(np.maximum(np.abs(values), np.abs(gap)) / sizes, 1.0)
-            length = np.max(np.abs(step) / reach, axis=-1, keepdims=True) + 1e-300
-            # A loop that is still filling goes the way of plain substitution, as far as one step may.
-            step *= caution / np.where(is_stable[..., None], np.maximum(length, 1.0), length)
+            length = np.max(np.abs(step) / reach, axis=-1, keepdims=True)
+            step *= caution / np.maximum(length, 1.0)
             trial = values + step * sizes
             trial_gap = function(trial) - trial
             is_taken = np.isfinite(trial_gap).all(axis=-1, keepdims=True)
@@ -126,9 +130,9 @@ class Numbers:
             is_open = (np.abs(gap) > 1e-7 * sizes).any(axis=-1)
             if not is_open.any():
                 break
-            change = miss[..., None] * (step / ((step**2).sum(axis=-1, keepdims=True) + 1e-300))[..., None, :]
-            jacobian += np.nan_to_num(change) * is_open[..., None, None]
-        is_open |= ~is_taken[..., 0]
-        if (is_open | ~is_stable).any():
-            function(values := np.where((is_open | ~is_stable)[..., None], np.nan, values))
+            is_far = bool((is_open & ((growth > 0) | (length[..., 0] > 1))).any())
+            direction = step / ((step**2).sum(axis=-1, keepdims=True) + 1e-300)
+            jacobian += np.nan_to_num(miss[..., None] * direction[..., None, :]) * is_open[..., None, None]
+        if (has_failed := is_open | (growth > 0) | ~is_taken[..., 0]).any():
+            function(values := np.where(has_failed[..., None], np.nan, values))
         self.define(label, values)
