@@ -20,8 +20,9 @@ from bhmopt.decisions.source import Source, current_values
 from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import ancestors
-from bhmopt.expressions.shared import PartVariables, shortened
+from bhmopt.expressions.shared import PartVariable, PartVariables, shortened
 from bhmopt.solver.threads import paused_gc
+from bhmopt.solver.translation.defined import Definition
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +148,8 @@ class Risk(ABC):
                 if getattr(part, "fixed", False) or not part.active:
                     change = "fixed" if part.active else "deactivated"
                     raise self.rewritten(f"'{part.name}', a part of '{self.expression.name}', is {change}")
+                if isinstance(part, Definition) and not isinstance(part.variable, PartVariable):
+                    raise self.rewritten(f"'{part.name}', a part of '{self.expression.name}', was rewritten")
 
     def rewritten(self, finding: str) -> ModelError:
         return ModelError(

@@ -57,7 +57,7 @@ class SharedPart(EvaluatedOnce, ExpressionData):
 class PartVariable(Abbreviation):
     """Unless it is fixed, it has its definition's value, whatever it was set to."""
 
-    __slots__ = ("group", "version")
+    __slots__ = ()
 
     def __init__(self, component: Any = None) -> None:
         super().__init__(component)

@@ -154,6 +154,21 @@ def test_the_ipopt_executable_takes_few_steps_to_our_optimum(ipopt_executable):
     assert pyo.value(m.cost) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_model_that_a_transformation_has_rewritten_means_what_its_equations_say(is_ours, request):
+    m = model("gp", MEASURES["mean"])
+    m.x["t"].fix(0.5)
+    m.read = pyo.Constraint(expr=m.goal.expr == 0.9)
+    m.goal.deactivate()
+    m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+    m.scaling_factor[m.x["c"]] = 1.25
+    scaled = pyo.TransformationFactory("core.scale_model").create_using(m, rename=False)
+    options = {} if is_ours else {"executable": request.getfixturevalue("ipopt_executable")}
+    pyo.SolverFactory("bhmopt_ipopt" if is_ours else "ipopt", **options).solve(scaled)
+    found = predictor("gp").predict({"c": scaled.x["c"].value / 1.25, "t": 0.5}).mean.y.item()
+    assert 2 * found == pytest.approx(0.9, abs=1e-5)
+
+
 @pytest.mark.parametrize("is_inverse", [False, True])
 def test_a_square_model_is_solved_one_group_of_equations_at_a_time(is_inverse):
     """Each group holds the variables of earlier groups fixed, whether or not they are abbreviations."""

@@ -16,11 +16,17 @@ from pyomo.core.expr import EqualityExpression, MonomialTermExpression
 from bhmopt.solver.pyomo_internals import nl_constant, nl_variable, teach_nl_writer
 
 
-class Abbreviation(VarData):
-    """It stands for its `definition`, unless it is fixed."""
+class _OrdinaryVariable(VarData):
+    """What an abbreviation turns into. Python changes the class only between those with the same slots."""
 
-    __slots__ = ("definition",)
+    __slots__ = ("definition", "group", "version")
     definition: Any
+
+
+class Abbreviation(_OrdinaryVariable):
+    """It stands for its `definition`, unless it is fixed. A subclass adds no slots."""
+
+    __slots__ = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -47,6 +53,12 @@ class Definition(ConstraintData):
         equation.variable = right.variable = variable
         return equation
 
+    def set_value(self, expr: Any) -> None:
+        super().set_value(expr)
+        # Once a transformation has rewritten the equation, only that says what the variable is.
+        if hasattr(self, "variable"):
+            self.variable.__class__ = _OrdinaryVariable
+
 
 class _RightSide(ExpressionData):
     __slots__ = ("variable",)
@@ -59,12 +71,16 @@ class _RightSide(ExpressionData):
 
 def is_implied(constraint: Any) -> bool:
     """Whether it holds by itself once the abbreviations are written out."""
-    return constraint.__class__ is Definition and not constraint.variable.fixed
+    return constraint.__class__ is Definition and _stands_for_definition(constraint.variable)
+
+
+def _stands_for_definition(variable: Any) -> bool:
+    return isinstance(variable, Abbreviation) and not variable.fixed
 
 
 def _is_written_out(visitor: Any, variable: Abbreviation) -> bool:
     # Without named expressions, as in Pyomo's incidence analysis, every mention would be a copy.
-    return visitor.use_named_exprs and not variable.fixed
+    return visitor.use_named_exprs and _stands_for_definition(variable)
 
 
 def _before_abbreviation(visitor: Any, variable: Abbreviation) -> tuple[bool, Any]:
