@@ -12,9 +12,10 @@ from bhmopt.decisions.block import UncertainBlock
 from bhmopt.decisions.source import require_predictor
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions.units import conversion, magnitude, pint_unit, units_of
+from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
-from bhmopt.predictors.process import Process, check_rows
+from bhmopt.predictors.process import Process
 from bhmopt.predictors.signature import Signature
 
 __all__ = ["as_surrogate", "from_pysmo"]

@@ -12,13 +12,13 @@ import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
 BASICS = {"errors", "display", "tables", "data", "checks", "deadline", "storage", "expressions"}
-BELOW = BASICS | {"scenarios", "predictors", "solver"}
+BELOW = BASICS | {"gp", "scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "solver": set(),
     "errors": {"solver"},
     **dict.fromkeys(["display", "tables", "data", "checks", "deadline", "storage"], BASICS),
     "expressions": BASICS | {"solver"},
-    **dict.fromkeys(["predictors", "scenarios", "dynamics"], BELOW),
+    **dict.fromkeys(["gp", "predictors", "scenarios", "dynamics"], BELOW),
     **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),
     **dict.fromkeys(["idaes", "plots"], BELOW | {"dynamics", "decisions"}),
 }

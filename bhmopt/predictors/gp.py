@@ -12,11 +12,13 @@ from bhmopt.data.dataset import training_rows
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.gp.arrays import stacked
+from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.parameters import suspect_finding
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
-from bhmopt.predictors.process import Process, check_rows, stacked
+from bhmopt.predictors.process import Process
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit, Updatable

@@ -10,6 +10,7 @@ import pandas as pd
 
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.gp.arrays import of_members, stacked
 from bhmopt.predictors.assessment.calibration import (
     CalibrationRecord,
     calibration_findings,
@@ -20,7 +21,7 @@ from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
-from bhmopt.predictors.process import Process, of_members, stacked
+from bhmopt.predictors.process import Process
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.variation import ParameterVariation
 from bhmopt.predictors.signature import Signature

@@ -1,29 +1,23 @@
 """A Gaussian process for one output, conditioned on data: the formula behind GPs and hybrid models."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
-from scipy.linalg.lapack import dtrtri
 
-from bhmopt.errors import LimitError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.gp.arrays import _CACHE_ENTRIES, batches, invert_lower, of_members
+from bhmopt.gp.limits import MAX_RANK, check_rows, check_terms
 from bhmopt.predictors.kernels import correlation, correlations_between, diagonal, squared_distances
 from bhmopt.storage import stored
 
-MAX_ROWS = 4000  # one factorisation takes a second, and 128 MB
-MAX_RANK = 240  # 29,000 Pyomo terms, which a solver gets through in a few milliseconds
-MAX_TERMS = 3_000_000  # about 1 GB of Pyomo expressions
 _ALWAYS_EXACT = 100  # 5,000 terms are too few to be worth an approximation
 # The share by which a low rank may add to the typical leave-one-out variance.
 _RANK_TOLERANCE = 0.3
 # The least noise, as a share of the kernel's variance. It keeps the covariance positive definite.
 JITTER = 1e-9
-# Work arrays of this many numbers stay in the processor's cache.
-_CACHE_ENTRIES = 40_000
 
 
 @stored("Process", "kernel x counts residuals length_scales variance noise_variance prior_mean support")
@@ -195,42 +189,3 @@ class Process:
         if len(factor) == 1:
             return centred @ factor[0] @ factor[0].T
         return (centred[:, None, :] @ factor @ factor.transpose(0, 2, 1))[:, 0]
-
-
-def of_members(array: np.ndarray, members: Any) -> np.ndarray:
-    """The rows of `array` for `members`, or its one row if they share it."""
-    return array if members is None or len(array) == 1 else array[members]
-
-
-def batches(count: int, entries_each: int) -> Iterator[slice]:
-    """Slices of `count` items, each small enough to be worked on in the processor's cache."""
-    size = max(1, _CACHE_ENTRIES // max(1, entries_each))
-    return (slice(start, start + size) for start in range(0, count, size))
-
-
-def invert_lower(factors: np.ndarray) -> np.ndarray:
-    """Invert a stack of lower triangular matrices, in place."""
-    for factor in factors:
-        factor[...] = dtrtri(factor.T, lower=False, overwrite_c=True)[0].T
-    return factors
-
-
-def check_terms(terms: int) -> None:
-    if terms > MAX_TERMS:
-        raise LimitError(
-            f"This GP's variance would take {terms:,} Pyomo terms, and the limit is {MAX_TERMS:,}. Learn it "
-            'with bo.fit_gp, which lowers its rank, or with bo.calibrate and hyperparameters="shared".'
-        )
-
-
-def check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise LimitError(
-            f"A Gaussian process takes at most {MAX_ROWS:,} distinct rows, and these data have {rows:,}. "
-            "Thin or average the rows, or use bo.fit_bnn."
-        )
-
-
-def stacked(columns: Any, xp: Algebra = NUMBERS) -> np.ndarray:
-    """One (members, points, outputs) array from a (members, points) array for each output."""
-    return np.stack(np.broadcast_arrays(*columns), axis=-1, dtype=object if xp.symbolic else float)

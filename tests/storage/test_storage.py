@@ -6,6 +6,7 @@ import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -118,7 +119,7 @@ def test_damage_anywhere_is_an_error_or_harmless(made, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (b'"version": 2', b'"version": 3', "version 3.*Upgrade"),
+        (b'"version": 3', b'"version": 4', "version 4.*Upgrade"),
         (b'"HybridModel"', b'"Path"', "damaged"),
         (b'"sample_names"', b'"predict"', "damaged"),
         (b'"sin"', b'"loadtxt"', "not arithmetic"),
@@ -196,8 +197,9 @@ def test_a_glass_box_that_is_not_formulas_is_asked_for(made, tmp_path):
 
 
 @pytest.fixture
-def own_schema(monkeypatch):
-    monkeypatch.setattr(storage, "SCHEMA", dict(storage.SCHEMA))
+def own_schema():
+    with patch.dict(storage.SCHEMA), patch.dict(storage.schema.READERS):
+        yield
 
 
 def test_a_file_outlives_renaming_its_class_and_fields(own_schema, tmp_path):
@@ -218,6 +220,43 @@ def test_a_file_outlives_renaming_its_class_and_fields(own_schema, tmp_path):
         storage.stored("Tank", "level area")(After)
     storage.stored("Tank", "level area", level="height")(After)
     assert bo.load(tmp_path / "model") == After(2.5, 1.0)
+
+
+def test_readers_turn_retired_classes_and_keys_of_older_files_into_todays(own_schema, tmp_path):
+    @storage.stored("Circle", "radius")
+    @dataclass
+    class Circle:
+        radius: float
+
+    @storage.stored("Tank", "level base")
+    @dataclass
+    class Before(storage.Saveable):
+        level: float
+        base: Circle
+
+    Before(2.5, Circle(2.0)).save(tmp_path / "today")
+    older = rewritten(
+        tmp_path / "today", tmp_path / "older", lambda _, text: text.replace(b'"version": 3', b'"version": 2')
+    )
+    del storage.SCHEMA[Before], storage.SCHEMA[Circle]
+
+    @storage.stored("Tank", "level volume")
+    @dataclass
+    class After(storage.Saveable):
+        level: float
+        volume: float
+
+    @storage.reader("Circle", last_version=2)
+    def area(radius: float):
+        return 3 * radius**2
+
+    @storage.reader("Tank", last_version=2)
+    def tank(base: float, **kept):
+        return After(volume=base * kept["level"], **kept)
+
+    assert bo.load(older) == After(2.5, 30.0)
+    with pytest.raises(bo.DataError, match="Tank has no 'base'"):
+        bo.load(tmp_path / "today")
 
 
 @pytest.mark.parametrize(

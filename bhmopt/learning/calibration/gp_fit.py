@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.gp.limits import check_rows
 from bhmopt.learning.calibration.joint import Joint
 from bhmopt.learning.calibration.outliers import screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit
@@ -18,7 +19,6 @@ from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
-from bhmopt.predictors.process import check_rows
 from bhmopt.storage import stored
 
 # Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a

@@ -10,6 +10,7 @@ import pandas as pd
 from bhmopt.checks import whole_number
 from bhmopt.deadline import time_limited
 from bhmopt.errors import DataError, LimitError, ModelError, listing
+from bhmopt.gp.limits import check_rows
 from bhmopt.learning.calibration.findings import findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
 from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
@@ -29,7 +30,6 @@ from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import KERNELS
-from bhmopt.predictors.process import check_rows
 from bhmopt.storage import stored
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bhmopt.errors import FitError
+from bhmopt.gp.limits import MAX_ROWS
 from bhmopt.learning.calibration.outliers import screen
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
@@ -32,7 +33,6 @@ from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.hybrid import Diagnostics
-from bhmopt.predictors.process import MAX_ROWS
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.whitening import output_slices

@@ -1,6 +1,7 @@
 """Where to run the simulator: all over its ranges, then where runs most reduce the error that matters."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -60,7 +61,7 @@ def refitted(box: Emulator, theta: np.ndarray | None) -> Emulator:
         check_time()
         earlier = box.processes[j] if box.processes else None
         processes.append(fit_output(shares, results, len(box.inputs), warps, focus, earlier))
-    box = box.with_changes(processes=tuple(processes))
+    box = replace(box, processes=tuple(processes))
     return box if theta is None else box.focused(theta)
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,9 +95,8 @@ def emulate(
             f"Only {good} of the simulator's {size} runs gave a value, and an emulator needs {least}. The "
             f"first failure was {failure}. Try one run by hand, or narrow the ranges."
         )
-    box = fitted_emulator(*ranges, kept, np.array(list(done)), results, failure).with_changes(
-        simulator=runner
-    )
+    box = fitted_emulator(*ranges, kept, np.array(list(done)), results, failure)
+    box = replace(box, simulator=runner)
     return box.called(wanted[0]) if wanted else box
 
 

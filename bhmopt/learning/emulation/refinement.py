@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,8 @@ def refined(
                 done, budget = simulator.run(chosen), budget - len(chosen)
         if done:
             outcomes = list(done.values())
-            box = box.with_changes(
+            box = replace(
+                box,
                 points=np.vstack([box.points, list(done)]),
                 results=np.vstack([box.results, results_table(outcomes, box.returned)]),
                 failure=box.failure or first_failure(outcomes, box.returned),

@@ -1,7 +1,7 @@
 """A glass box that stands in for a simulator, and knows how far off it may be."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,7 @@ from bhmopt.errors import DataError
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.glass_boxes.emulator_process import EmulatedOutput, EmulatorError
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
-from bhmopt.storage import Immutable, Saveable, stored
+from bhmopt.storage import UNSAVED, Caching, Immutable, Saveable, stored
 
 _BATCH_ENTRIES = 500_000  # of the draws' correlations with the runs: 4 MB
 _FOCUS_DRAWS = 32  # average a variance to about a fifth, which is as well as it is known
@@ -23,7 +23,7 @@ _FOCUS_DRAWS = 32  # average a variance to about a fifth, which is as well as it
 
 @stored("Emulator", "input_ranges parameter_ranges outputs returned points results processes focus failure")
 @dataclass(frozen=True, repr=False, eq=False)
-class Emulator(Report, Saveable, Immutable):
+class Emulator(Report, Saveable, Immutable, Caching):
     """A Gaussian process through a simulator's runs. `bo.emulate` makes one, and `bo.calibrate` takes it."""
 
     input_ranges: InputRanges
@@ -39,12 +39,9 @@ class Emulator(Report, Saveable, Immutable):
     focus: np.ndarray
     #: Why the first failed run failed.
     failure: str
+    #: What makes more runs.
+    simulator: Any = field(default=None, metadata=UNSAVED)
     needs_solve: ClassVar[bool] = False
-    #: What makes more runs. Files and pickles leave it out.
-    simulator: ClassVar[Any] = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -75,23 +72,13 @@ class Emulator(Report, Saveable, Immutable):
             raise DataError(f"The parameter {breach}, the range over which the simulator was emulated.")
         return pd.DataFrame(self.values(table.to_numpy(), theta[None])[0], table.index, list(self.outputs))
 
-    def with_changes(self, **changes: Any) -> Self:
-        simulator = changes.pop("simulator", self.simulator)
-        twin = replace(self, **changes)
-        vars(twin).update(simulator=simulator)
-        return twin
-
     def called(self, name: str) -> Self:
         """This emulator with `name` for its output, if the simulator returns a bare number."""
-        return (
-            self.with_changes(outputs=(name,)) if self.returned == ("",) and self.outputs != (name,) else self
-        )
+        return replace(self, outputs=(name,)) if self.returned == ("",) and self.outputs != (name,) else self
 
     def focused(self, theta: np.ndarray) -> Self:
         """This emulator, with the error that it has at the draws `theta`."""
-        return self.with_changes(
-            focus=theta[np.unique(np.linspace(0, len(theta) - 1, _FOCUS_DRAWS, dtype=int))]
-        )
+        return replace(self, focus=theta[np.unique(np.linspace(0, len(theta) - 1, _FOCUS_DRAWS, dtype=int))])
 
     def check_inputs(self, X: pd.DataFrame) -> None:
         self.input_ranges.check(X, "the simulator was emulated")

@@ -4,9 +4,8 @@ Coordinates are the inputs x, then the parameters θ, as shares of their ranges.
 k(x, x′) · k(θ, θ′), so that all posterior draws share the first factor, and the second is a number.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, qr, solve_triangular
@@ -15,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.kernels import correlation, correlations_between, decay
-from bhmopt.storage import stored
+from bhmopt.storage import Caching, stored
 
 # The error is exact at this many settings of the inputs, and cautious beyond. Each adds as many Pyomo terms.
 _MOST_SETTINGS = 200
@@ -30,7 +29,7 @@ def warped(shares: np.ndarray, warps: np.ndarray, xp: Algebra = NUMBERS) -> np.n
 
 @stored("EmulatedOutput", "kernel inputs shares responses logarithmic warps lengths nugget nuggets variance")
 @dataclass(frozen=True, eq=False)
-class EmulatedOutput:
+class EmulatedOutput(Caching):
     kernel: str
     #: How many of the coordinates are inputs.
     inputs: int
@@ -44,9 +43,6 @@ class EmulatedOutput:
     nugget: float
     nuggets: np.ndarray
     variance: float
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """(draws, points)"""

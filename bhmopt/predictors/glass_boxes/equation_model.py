@@ -30,7 +30,7 @@ from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.plugin.any_solver import available_solver, run_solver
-from bhmopt.storage import Immutable, stored
+from bhmopt.storage import Caching, Immutable, stored
 
 # Solvers end slightly outside a bound, and finite differences step across it.
 _INPUT_SLACK = 1e-4
@@ -39,7 +39,7 @@ _FEWEST_TO_SORT = 10_000
 
 @stored("EquationModel", "inputs parameters outputs units equations")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class EquationModel(Report, Immutable):
+class EquationModel(Report, Immutable, Caching):
     """A glass box whose outputs come from solving r(z, x, θ) = 0 within the variables' bounds.
 
     Give it to `bo.calibrate` or `bo.HybridModel` in place of a function. The equations are read once and
@@ -122,9 +122,6 @@ class EquationModel(Report, Immutable):
         places = {name: position for position, name in enumerate(box.outputs)}
         columns = np.array([[places[each.name] for each in column] for column in layout.columns.values()])
         return ProfileModel(box, layout.axis, layout.grid, tuple(layout.columns), columns), shared.X, shared.Y
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def _given(self) -> int:

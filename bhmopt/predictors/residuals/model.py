@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -12,9 +12,10 @@ from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpstrf
 
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.gp.arrays import batches, stacked
+from bhmopt.gp.limits import MAX_RANK, check_terms
 from bhmopt.predictors.gaussians import Gaussians, mixture_moments
 from bhmopt.predictors.kernels import correlation, correlations_between
-from bhmopt.predictors.process import MAX_RANK, batches, check_terms, stacked
 from bhmopt.predictors.residuals.covariance import JITTER, Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.edges import EdgeReadings
 from bhmopt.predictors.residuals.whitening import (
@@ -24,7 +25,7 @@ from bhmopt.predictors.residuals.whitening import (
     noise_whitening,
     output_slices,
 )
-from bhmopt.storage import stored
+from bhmopt.storage import Caching, stored
 
 AVERAGE_RUN = -1
 # The root mean square change in standard deviations that a lower rank may bring.
@@ -43,7 +44,7 @@ _CANDIDATE_ROWS = 3 * MAX_RANK
     "reference variance_limits supports run edges",
 )
 @dataclass(frozen=True, eq=False)
-class ResidualModel:
+class ResidualModel(Caching):
     """For each member, with K the data's covariance and k(x) the response's covariance with the data:
 
         mean(x) = k(x)ᵀ K⁻¹ residuals,      covariance(x, x′) = prior(x, x′) − k(x)ᵀ K⁻¹ k(x′).
@@ -81,10 +82,6 @@ class ResidualModel:
     run: int | None = None
     #: Readings that were left out although no row beyond them could show that they are wrong.
     edges: EdgeReadings | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The factors are far larger than the data they come from.
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def summary(self, inputs: Sequence[str], *, runs: bool) -> dict[str, np.ndarray]:
         """Each set's main hyperparameters in physical units. An sd is a root mean square over the data."""

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from bhmopt.errors import FitError
-from bhmopt.predictors.process import batches
+from bhmopt.gp.arrays import batches
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 
 

@@ -336,15 +336,14 @@ def test_the_horizon_does_not_hide_a_limit_that_is_really_broken():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_belief_goes_through_a_file(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "SCHEMA", dict(storage.SCHEMA))
-
+def test_a_belief_goes_through_a_file(kind, tmp_path, request):
     @storage.stored("Holder", "system belief")
     @dataclass
     class Holder(storage.Saveable):
         system: bo.System
         belief: Belief
 
+    request.addfinalizer(lambda: storage.SCHEMA.pop(Holder))
     _, u, y = heater_run(0, 6)
     y[-1] = 99
     estimator = build_estimator(heater(), kind=kind, **NOISE)

@@ -1,4 +1,4 @@
-"""Models in files: a zip archive of one JSON description and NumPy arrays, with no pickle and no code.
+"""The format: a zip archive of one JSON description and NumPy arrays, with no pickle and no code.
 
 A file can only ever yield classes marked `@stored`, with fields of the types that they declare.
 """
@@ -8,46 +8,22 @@ import os
 import secrets
 import zipfile
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.errors import BhmoptError, DataError, ModelError, listing
+from bhmopt.storage.schema import READERS, SCHEMA, assembled, stored
 
 FORMAT = "bhmopt predictor"
-VERSION = 2
+VERSION = 3
 _DESCRIPTION = "predictor.json"
-_Class = TypeVar("_Class", bound=type)
-#: For each stored class, its name in files and the attribute that each of its keys fills.
-SCHEMA: dict[type, tuple[str, dict[str, str]]] = {}
-
-
-def stored(name: str, keys: str, **renamed: str) -> Callable[[_Class], _Class]:
-    """Let files hold a dataclass as `name`, with its fields under `keys`, separated by spaces.
-
-    These names belong to the format and never change. If a field is renamed, say so: `key="new_field"`.
-    A field that is added needs a default, which older files get.
-    """
-
-    def register(kind: _Class) -> _Class:
-        attributes = {key: renamed.get(key, key) for key in keys.split()}
-        if unmatched := set(attributes.values()) ^ {field.name for field in fields(kind)}:
-            raise TypeError(f"@stored and the fields of {kind.__name__} differ in {listing(unmatched)}.")
-        SCHEMA[kind] = name, attributes
-        return kind
-
-    return register
-
-
-class Immutable:
-    """What never changes, so that clones of a Pyomo model can share it."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
 
 class Saveable:
@@ -118,7 +94,8 @@ def load(path: str | os.PathLike[str], *, glass_box: Any = None) -> Any:
                     f"{name} has format version {description['version']}, but this bhmopt reads up to "
                     f"version {VERSION}. Upgrade bhmopt."
                 )
-            predictor = _Decoder(archive, glass_box).decode(description["predictor"], Saveable)
+            decoder = _Decoder(archive, description["version"], glass_box)
+            predictor = decoder.decode(description["predictor"], Saveable)
     except BhmoptError:
         raise
     except Exception as error:
@@ -183,15 +160,17 @@ def _decode_label(label: Any) -> Any:
 @dataclass(frozen=True)
 class _Decoder:
     archive: zipfile.ZipFile
+    version: int
     glass_box: Any
 
     def decode(self, value: Any, annotation: Any) -> Any:
         """`value` as the one of the types in `annotation` that it says it is."""
         tag = value["type"] if isinstance(value, dict) else type(value).__name__
-        named = [kind for kind, (name, _) in SCHEMA.items() if name == tag]
-        instance = self._instance(named[0], value["fields"]) if named else None
+        is_object = isinstance(value, dict) and "fields" in value
+        instance = self._instance(tag, value["fields"]) if is_object else None
         for option in _options(annotation):
-            kind, arguments = get_origin(option) or option, get_args(option)
+            kind = get_origin(option) or option
+            arguments = get_args(option)
             if tag == "list" and kind in (tuple, Any):
                 kinds = [*arguments[:1], Any][:1] * len(value) if arguments[1:] in ((), (...,)) else arguments
                 return tuple(self.decode(*pair) for pair in zip(value, kinds, strict=True))
@@ -204,7 +183,7 @@ class _Decoder:
                 return pd.DataFrame(*map(self.decode, value["parts"], (np.ndarray, pd.Index, pd.Index)))
             if tag == "index" and kind is pd.Index:
                 return pd.Index([_decode_label(label) for label in value["labels"]])
-            if named and kind is not Any and isinstance(instance, kind):
+            if is_object and kind is not Any and isinstance(instance, kind):
                 return instance
             if type(value) is kind or (kind is float and tag == "int"):
                 return value
@@ -218,21 +197,35 @@ class _Decoder:
                 raise ValueError(f"{name} is not an array of numbers")
         return array
 
-    def _instance(self, kind: Any, given: dict[str, Any]) -> Any:
-        hints, (name, attributes) = get_type_hints(kind), SCHEMA[kind]
+    def _instance(self, name: str, given: dict[str, Any]) -> Any:
+        make, attributes, hints = self._maker(name)
         if unknown := [key for key in given if key not in attributes]:
             raise ValueError(f"{name} has no {listing(unknown)}")
         values = {attributes[key]: self.decode(value, hints[attributes[key]]) for key, value in given.items()}
-        for field in fields(kind):
-            if field.name not in values and field.default_factory is not MISSING:
-                values[field.name] = field.default_factory()
-            if field.name not in values and field.default is MISSING:
-                raise ValueError(f"{name} lacks {field.name!r}")
-        instance = kind.__new__(kind)
-        vars(instance).update(values)
+        instance = make(**values)
         if hasattr(instance, "check_loaded"):
             instance.check_loaded()
         return self._supplied(instance) if isinstance(instance, ExternalModel) else instance
+
+    def _maker(self, name: str) -> tuple[Callable[..., Any], dict[str, str], dict[str, Any]]:
+        """What makes the objects called `name`, the argument that each key fills, and their types."""
+        make: Callable[..., Any] | None = None
+        attributes: dict[str, str] = {}
+        hints: dict[str, Any] = {}
+        for kind, (stored_name, keys) in SCHEMA.items():
+            if stored_name == name:
+                make = partial(assembled, kind)
+                attributes = keys
+                hints = get_type_hints(kind)
+        if name in READERS and self.version <= READERS[name].last_version:
+            make = READERS[name].function
+            named = [each for each in signature(make).parameters.values() if each.kind != each.VAR_KEYWORD]
+            older = {each.name: each.annotation for each in named}
+            attributes = attributes | {key: key for key in older}
+            hints |= older
+        if make is None:
+            raise ValueError(f"it holds a {name}")
+        return make, attributes, hints
 
     def _supplied(self, saved: ExternalModel) -> Any:
         box, names = self.glass_box, ("inputs", "parameters", "outputs")
