@@ -17,8 +17,9 @@ from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.options import warm_start
-from bhmopt.solver.ipopt.problem import ArraySolution, CompiledProblem
+from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import scale_factors
+from bhmopt.solver.ipopt.solution import ArraySolution
 from bhmopt.solver.translation.components import integer_variables
 from bhmopt.solver.translation.structure import Structure, active_parts
 

@@ -38,6 +38,9 @@ def seems_convex(
         entries *= spans[rows] * spans[columns] * np.where(rows == columns, 0.5 + 1e-9, 1.0)
         if not entries.any():
             continue
+        if not weight:
+            # With no objective there is no scale, and the far tail of a bump is as concave as its flank.
+            entries /= min(np.abs(entries).max(), 1.0)
         values = np.concatenate([entries, entries, np.full(len(x), _NOISE)])
         places = np.concatenate([rows, columns, diagonal]), np.concatenate([columns, rows, diagonal])
         try:

@@ -30,6 +30,7 @@ class IntegerSearch:
         self._doubted: list[Node] = []
         # Doubts are taken up in turn where the value is best, and where the box is largest.
         self._priorities = cycle([lambda node: (node.starts, node.value), lambda node: node.depth])
+        self._has_false_bounds = False  # whether a part of a box has beaten the whole
         self._fruitless = 0  # solves that no bound called for, since the last better design
         self._best: Node | None = None
         self._cutoff = np.inf
@@ -50,10 +51,14 @@ class IntegerSearch:
             run = root.run._replace(x=np.where(self._integers, root.run.x.round() + 0.0, root.run.x))
         else:
             run = self._best.run if status == DIVERGED else relaxations.last_solve(self._best)
-        if status is None and self._doubted:
+        if status is None and (self._doubted or self._has_false_bounds):
             note += " Not all were convex and solved, so this is a local optimum: a better design may exist."
         elif status is None:
             note += " This design is the best if the model is convex."
+        elif status == NO_DESIGN and relaxations.has_sampled:
+            note += " None exists if the constraints are convex."
+        elif status == NO_DESIGN:
+            note += " None exists."
         return run._replace(status=status or run.status, iterations=relaxations.iterations, note=note)
 
     def _search(self, root: Node) -> str | None:
@@ -174,8 +179,14 @@ class IntegerSearch:
             box[1 - side, i] = bound
             if (narrowed := self._relaxations.narrowed(box)) is None:
                 continue
-            children.append(self._relaxations.solve(narrowed, node, afresh=afresh))
-            value = min(children[-1].value, self._cutoff)
+            child = self._relaxations.solve(narrowed, node, afresh=afresh)
+            children.append(child)
+            noise = 10 * _GAP * (self._relaxations.unit + abs(child.value))
+            self._has_false_bounds |= child.value + noise < node.value
+            if child.value < min(node.value, self._cutoff) and np.isinf(narrowed[:, i]).any():
+                # On a flat tail each split gains a little more, and only a design ends the dive.
+                self._try_design(child)
+            value = min(child.value, self._cutoff)
             if not (afresh or node.failed) and bound != x and value < np.inf:
                 self._rises[side, i] += max(value - node.value, 0.0) / abs(bound - x)
                 self._trials[side, i] += 1

@@ -38,7 +38,7 @@ _TERMINATIONS = {
 _EXPLANATIONS = {
     CONTRADICTION: "The model cannot be met with its fixed values and bounds.",
     NODE_FAILED: "Ipopt failed for some values of the integers. Bound them to where the model is finite.",
-    NO_DESIGN: "No values of the integers meet the constraints.",
+    NO_DESIGN: "No design was found that meets the constraints.",
     NONE_FOUND: "No design was found. The model is not convex, so one may exist: try another start.",
     NO_VARIABLES: "No variable is free.",
     "Solve_Succeeded": "Ipopt converged only in scaled units, not in those of the model. Check the scaling, "

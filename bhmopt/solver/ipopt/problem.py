@@ -15,13 +15,21 @@ from bhmopt.solver.derivatives.expressions import compile_tape
 from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.backends import BACKENDS
-from bhmopt.solver.ipopt.bundled import SUCCESS, Run
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.integers import IntegerSearch
 from bhmopt.solver.ipopt.options import FILES, SEARCH_OPTIONS, clean_options, ipopt_options
 from bhmopt.solver.ipopt.relaxations import Relaxations
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
-from bhmopt.solver.ipopt.solution import CONTRADICTION, NO_VARIABLES, ArraySolution, excess, fixed_values_miss
+from bhmopt.solver.ipopt.solution import (
+    CONTRADICTION,
+    DIVERGED,
+    NO_VARIABLES,
+    SUCCESS,
+    ArraySolution,
+    Run,
+    excess,
+    fixed_values_miss,
+)
 from bhmopt.solver.pyomo_internals import given_lower, given_upper
 from bhmopt.solver.threads import paused_gc
 from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
@@ -30,8 +38,6 @@ from bhmopt.solver.translation.program import schedule
 from bhmopt.solver.translation.scalars import ScalarGraph, prefers_scalars
 from bhmopt.solver.translation.structure import Structure, active_parts
 from bhmopt.solver.translation.tape import Tape
-
-__all__ = ["ArraySolution", "CompiledProblem"]
 
 Bounds = tuple[np.ndarray, np.ndarray]
 
@@ -45,7 +51,6 @@ class CompiledProblem:
 
         problem = CompiledProblem(block)
         x, p = problem.start(), problem.parameter_values()
-        p[problem.parameter_positions([block.set_point])] = 3.0
         last = problem.solve(x, p, options={"tol": 1e-6})
         again = problem.solve(last.x, p, x_multipliers=last.x_multipliers, g_multipliers=last.g_multipliers)
         problem.load(again.x)
@@ -172,11 +177,6 @@ class CompiledProblem:
         """The place in x of each of `variables`, or −1 for one that is fixed or unused."""
         places = np.array([self._position.get(id(variable), -1) for variable in variables], dtype=int)
         return np.where(places < len(self.variables), places, -1)
-
-    def parameter_positions(self, parameters: Any) -> np.ndarray:
-        """The place in p of each of `parameters`, or −1 for one that is unused."""
-        places = np.array([self._position.get(id(parameter), -1) for parameter in parameters], dtype=int)
-        return np.maximum(places - len(self.variables), -1)
 
     def start(self) -> np.ndarray:
         """The variables' present values, with 0 for those that have none."""
@@ -327,7 +327,7 @@ class CompiledProblem:
         if not feasible and run.status == SUCCESS:
             feasible = (own <= tolerance + _RELATIVE_TOLERANCE * self.slopes(run.x, p).constraint_sizes).all()
         # Once the iterates have diverged, rounding hides any violation.
-        meaningful = run.status not in (CONTRADICTION, "Diverging_Iterates")
+        meaningful = run.status not in (CONTRADICTION, DIVERGED)
         feasible = bool(feasible and meaningful and np.isfinite(objective + run.x.sum()))
         return ArraySolution(
             optimal=feasible and run.status in (SUCCESS, NO_VARIABLES),

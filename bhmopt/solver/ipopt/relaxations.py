@@ -111,6 +111,11 @@ class Relaxations:
             lower, upper = self._limits[:, linear] - offsets
         self.narrowed = Propagation(matrix, lower, upper, integers).narrowed
 
+    @property
+    def has_sampled(self) -> bool:
+        """Whether any verdict of `is_bound` has rested on samples."""
+        return self._tested > 0
+
     def limit_reached(self) -> str | None:
         """The status for a limit of the user's that has been reached."""
         if self.solves >= self._options.get("node_limit", np.inf):
@@ -172,7 +177,7 @@ class Relaxations:
 
         That holds for an optimum whose Lagrangian is convex, and for infeasibility if the constraints are.
         """
-        if node.exact or node.failed or self._is_linear:
+        if node.exact or node.failed or self._is_linear or (node.value == np.inf and self._linear.all()):
             return not node.failed
         # Most hangs on the first nodes, which in a small search are all that there are.
         self._tested += 1

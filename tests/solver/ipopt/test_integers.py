@@ -297,3 +297,21 @@ print(solver.solve(m).solver.termination_condition)
     assert run.stdout.split() == ["stopped", "stopped", "optimal"]
     # CasADi itself reports an interrupt that arrives inside Ipopt, as in any solve.
     assert all("KeyboardInterruptException" in line for line in run.stderr.splitlines())
+
+
+def test_a_cost_that_falls_for_ever_ends_the_search_with_no_claim_to_be_best(solver):
+    m = pyo.ConcreteModel()
+    m.stages = pyo.Var(domain=pyo.PositiveIntegers)
+    m.loss = pyo.Objective(expr=3 / (1 + m.stages))
+    results = solver.solve(m, options={"node_limit": 1000})
+    assert pyo.value(m.loss) < 1e-3
+    assert "a better design may exist" in results.solver.message
+
+
+def test_the_flat_tail_of_a_narrow_window_does_not_pass_for_convex(solver):
+    m = pyo.ConcreteModel()
+    m.teeth = pyo.Var(domain=pyo.Integers, bounds=(10, 120))
+    m.tuned = pyo.Constraint(expr=pyo.exp(-3 * (m.teeth - 83) ** 2) >= 0.4)
+    m.cost = pyo.Objective(expr=m.teeth)
+    assert pyo.check_optimal_termination(solver.solve(m))
+    assert m.teeth.value == 83

@@ -192,7 +192,7 @@ def test_a_compiled_problem_takes_parameters_in_bounds_from_its_array(m, backend
     m.y.setub(m.top / 2)
     problem = CompiledProblem(m)
     p = problem.parameter_values()
-    p[problem.parameter_positions([m.p, m.top])] = 2, -1
+    p[:] = [{"p": 2, "top": -1}[parameter.name] for parameter in problem.parameters]
     cold = problem.solve(problem.start(), p, backend=backend)
     assert cold.optimal
     assert cold.x[problem.variable_positions([m.x, m.y])] == approx([2.5, -0.5])
