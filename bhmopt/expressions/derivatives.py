@@ -6,35 +6,19 @@ from typing import Any
 import numpy as np
 
 from bhmopt.expressions.formula import SOURCES, Formula
+from bhmopt.solver.derivatives.rules import unary_rules
 from bhmopt.solver.functions.calls import ExternalCall
 from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
 
+_UNARY = unary_rules(vars(np) | {"inverse": lambda a: np.divide(1.0, a)}, float)
 #: An operation's partial derivative in its operand number `i`, given its result `f` and its operands.
-#: Operations that are not here are piecewise constant.
+#: Operations that are in neither table are piecewise constant.
 _PARTIALS: dict[str, Callable[..., Any]] = {
     "add": lambda i, f, *terms: 1.0,
-    "negative": lambda i, f, a: -1.0,
     "multiply": lambda i, f, a, b: a if i else b,
     "divide": lambda i, f, a, b: np.divide(-f if i else 1.0, b),
     "power": lambda i, f, a, b: np.where(f == 0, 0.0, f * np.log(a)) if i else b * np.power(a, b - 1.0),
     "where": lambda i, f, test, a, b: np.where(test, float(i == 1), float(i == 2)),
-    "exp": lambda i, f, a: f,
-    "log": lambda i, f, a: 1 / a,
-    "log10": lambda i, f, a: 1 / (a * np.log(10)),
-    "sqrt": lambda i, f, a: 0.5 / f,
-    "abs": lambda i, f, a: np.sign(a),
-    "sin": lambda i, f, a: np.cos(a),
-    "cos": lambda i, f, a: -np.sin(a),
-    "tan": lambda i, f, a: 1 + f**2,
-    "sinh": lambda i, f, a: np.cosh(a),
-    "cosh": lambda i, f, a: np.sinh(a),
-    "tanh": lambda i, f, a: 1 - f**2,
-    "arcsin": lambda i, f, a: (1 - a**2) ** -0.5,
-    "arccos": lambda i, f, a: -((1 - a**2) ** -0.5),
-    "arctan": lambda i, f, a: 1 / (1 + a**2),
-    "arcsinh": lambda i, f, a: (a**2 + 1) ** -0.5,
-    "arccosh": lambda i, f, a: (a**2 - 1) ** -0.5,
-    "arctanh": lambda i, f, a: 1 / (1 - a**2),
     **dict.fromkeys(CUBIC_ROOTS, lambda i, f, b, c, d: cubic_root_derivatives(f, b, c)[0][i]),
 }
 
@@ -65,6 +49,8 @@ def _rule(operation: Any) -> Callable[..., Any] | None:
     if isinstance(operation, ExternalCall):
         only = [tuple(j == i for j in range(operation.arity)) for i in range(operation.arity)]
         return lambda i, f, *operands: operation.on_arrays(1, operands, only[i])[..., i]
+    if operation in _UNARY:
+        return lambda i, f, a: _UNARY[operation][0](a, f)
     return _PARTIALS.get(operation)
 
 

@@ -9,55 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.functions.native import CBRT_SLOPE_AT_ZERO, CUBIC_ROOTS, cubic_root_derivatives
+from bhmopt.solver.derivatives.rules import unary_rules
+from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
 from bhmopt.solver.translation.graph import at_each_row
-from bhmopt.solver.translation.operators import CONDITIONS, MX, OPERATORS, add, div, mask, mul, neg, sub
+from bhmopt.solver.translation.operators import CONDITIONS, MX, OPERATORS, add, mask, mul, neg, sub
 from bhmopt.solver.translation.program import Group
 
 Gradient = dict[int, MX]  # by argument column
 Hessian = dict[tuple[int, int], MX]  # by pair of columns, the smaller first
 
-ONE, _MINUS_ONE, _TWO = MX(1.0), MX(-1.0), MX(2.0)
-power = OPERATORS["power"]
-_sqrt, square, inverse, sign = (OPERATORS[name] for name in ("sqrt", "square", "inverse", "sign"))
-
-
-def _times(number: float, a: MX) -> MX:
-    return mul(MX(number), a)
-
-
-def _cubed_times(a: MX, slope: MX) -> MX:
-    return mul(a, mul(slope, square(slope)))
-
-
-# For v = φ(a): φ′ from (a, v), and φ″ from (a, v, φ′), or None where it is zero.
-_RULES: dict[str, tuple[Callable[..., MX], Callable[..., MX] | None]] = {
-    "negative": (lambda a, v: _MINUS_ONE, None),
-    "abs": (lambda a, v: sign(a), None),
-    "square": (lambda a, v: mul(_TWO, a), lambda a, v, d: _TWO),
-    "cube": (lambda a, v: _times(3, square(a)), lambda a, v, d: _times(6, a)),
-    "inverse": (lambda a, v: neg(square(v)), lambda a, v, d: _times(-2, mul(v, d))),
-    "sqrt": (lambda a, v: div(MX(0.5), v), lambda a, v, d: _times(-0.5, div(d, a))),
-    "cbrt": (
-        lambda a, v: OPERATORS["where"](a, div(MX(1 / 3), square(v)), MX(CBRT_SLOPE_AT_ZERO)),
-        lambda a, v, d: mask(a, _times(-2 / 3, div(d, a))),
-    ),
-    "exp": (lambda a, v: v, lambda a, v, d: v),
-    "log": (lambda a, v: inverse(a), lambda a, v, d: neg(square(d))),
-    "log10": (lambda a, v: div(MX(1 / np.log(10)), a), lambda a, v, d: neg(div(d, a))),
-    "sin": (lambda a, v: OPERATORS["cos"](a), lambda a, v, d: neg(v)),
-    "cos": (lambda a, v: neg(OPERATORS["sin"](a)), lambda a, v, d: neg(v)),
-    "tan": (lambda a, v: add(ONE, square(v)), lambda a, v, d: _times(2, mul(v, d))),
-    "sinh": (lambda a, v: OPERATORS["cosh"](a), lambda a, v, d: v),
-    "cosh": (lambda a, v: OPERATORS["sinh"](a), lambda a, v, d: v),
-    "tanh": (lambda a, v: sub(ONE, square(v)), lambda a, v, d: _times(-2, mul(v, d))),
-    "arcsin": (lambda a, v: inverse(_sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
-    "arccos": (lambda a, v: div(_MINUS_ONE, _sqrt(sub(ONE, square(a)))), lambda a, v, d: _cubed_times(a, d)),
-    "arctan": (lambda a, v: inverse(add(ONE, square(a))), lambda a, v, d: _times(-2, mul(a, square(d)))),
-    "arcsinh": (lambda a, v: inverse(_sqrt(add(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
-    "arccosh": (lambda a, v: inverse(_sqrt(sub(square(a), ONE))), lambda a, v, d: neg(_cubed_times(a, d))),
-    "arctanh": (lambda a, v: inverse(sub(ONE, square(a))), lambda a, v, d: _times(2, mul(a, square(d)))),
-}
+ONE, _TWO = MX(1.0), MX(2.0)
+power, square, inverse = (OPERATORS[name] for name in ("power", "square", "inverse"))
+_RULES = unary_rules(OPERATORS, MX)
 _PIECEWISE_CONSTANT = {"ceil", "floor", "not_equal", *CONDITIONS}
 
 
@@ -142,7 +105,7 @@ def _local(
         if not varies[1]:
             return {0: by_a}, {}
         by_b = neg(mul(value, by_a))
-        return {0: by_a, 1: by_b}, {(0, 1): neg(square(by_a)), (1, 1): _times(-2, mul(by_b, by_a))}
+        return {0: by_a, 1: by_b}, {(0, 1): neg(square(by_a)), (1, 1): mul(MX(-2), mul(by_b, by_a))}
     # a**b. The masks keep the derivatives finite at a = 0 when b is 0 or 1.
     slopes, curvatures = {}, {}
     if varies[0]:
