@@ -25,6 +25,11 @@ def real_number(value: Any, name: str, *, least: float = -math.inf, most: float 
     return float(value)
 
 
+def one_of(value: Any, name: str, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ModelError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+
+
 def by_name(values: Any, role: str, known: Iterable[str] | None = None) -> dict[str, Any]:
     """A dict or a table's row as a dict. With `known`, it may hold no other names."""
     if not isinstance(values, Mapping | pd.Series):

@@ -53,7 +53,7 @@ def _evident_times(unread: list[pd.Series], role: str) -> pd.Series | None:
         clocks = [c for c in unread if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
     if len(clocks) > 1:
         filled = ~np.any([is_blank(column) for column in clocks], axis=0)
-        intervals = [np.diff(read_stamps(column[filled], role)[0]) for column in clocks]
+        intervals = [np.diff(read_stamps(column[filled], role)) for column in clocks]
         if not all(np.allclose(each, intervals[0], rtol=JITTER, atol=0) for each in intervals):
             raise DataError(f"{role} has times in {listing(c.name for c in clocks)}. Name one with time=.")
     if not clocks and dated and dated[0] is unread[0]:

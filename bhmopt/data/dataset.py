@@ -1,46 +1,100 @@
 """The rows that a model learns from, with their runs and times."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.constants import golden
 
 from bhmopt.data.cells import as_labels, column_levels, holds_text
 from bhmopt.data.columns import as_frame, named_table, split_column
+from bhmopt.data.stamps import holds_times, read_stamps
 from bhmopt.data.tables import numeric_table, paired_tables
 from bhmopt.errors import DataError
 
 
-@dataclass(frozen=True, eq=False)
-class TrainingRows:
-    """Clean inputs and outputs, with each row's run. `training_rows` reads them."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dataset:
+    """What was set and what was measured, as floats with the user's row labels. Every learner reads one."""
 
-    #: Floats. A categorical column holds the position of each row's level in `levels`.
+    #: A categorical column holds the position of each row's level in `levels`.
     x: pd.DataFrame
+    #: NaN where an output was not measured.
     y: pd.DataFrame
-    levels: dict[str, tuple[str, ...]]
-    #: Each row's position in `run_labels`, or None if no runs were declared.
-    runs: np.ndarray | None
-    run_labels: tuple[str, ...]
-    #: Where each row stood in the user's `X`, which may have had empty rows.
+    levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Each row's position among the runs' `labels`. With no labels, all are 0.
+    run: np.ndarray
+    labels: tuple[str, ...]
+    #: Numbers that put the rows of a run in time order, if that is known.
+    time: np.ndarray | None
+    #: Where each row stood in the user's table, which may have had empty rows.
     positions: np.ndarray
 
+    @staticmethod
+    def of(
+        X: Any, Y: Any, *, runs: Any = None, time: Any = None, allow_missing_outputs: bool = False
+    ) -> "Dataset":
+        """`runs` and `time` each name a column of `X` or hold a value a row. Text inputs are categorical."""
+        frame, stamps = split_column(X, time, "time", "X")
+        frame, row_labels = split_runs(frame, runs, "X")
+        frame = named_table(frame, "X")
+        levels = {name: column_levels(frame[name], f"Column {name!r} of X") for name in frame}
+        levels = {name: texts for name, texts in levels.items() if texts}
+        x = numeric_table(frame, "X", keep_empty_rows=True, levels=levels)
+        # As a column, the positions lose the same empty rows as the inputs.
+        position = max(x.columns, key=len) + " position"
+        x[position] = np.where(x.notna().any(axis=1), np.arange(len(x)), np.nan)
+        x, y = paired_tables(x, Y, allow_missing_outputs=allow_missing_outputs)
+        positions = x.pop(position).to_numpy(dtype=int)
+        run, labels = number_runs(row_labels, positions, sort=True)
+        times = None if stamps is None else read_stamps(stamps.iloc[positions], "X", only_order=True)
+        return Dataset(x=x, y=y, levels=levels, run=run, labels=labels, time=times, positions=positions)
 
-def training_rows(X: Any, Y: Any, *, runs: Any = None, allow_missing_outputs: bool = False) -> TrainingRows:
-    """Read the tables that a model learns from. Text columns of `X` are categorical inputs."""
-    frame, labels = split_runs(X, runs, "X")
-    frame = named_table(frame, "X")
-    levels = {name: found for name in frame if (found := column_levels(frame[name], f"Column {name!r} of X"))}
-    x = numeric_table(frame, "X", keep_empty_rows=True, levels=levels)
-    # As a column, the positions lose the same empty rows as the inputs.
-    position = max(x.columns, key=len) + " position"
-    x[position] = np.where(x.notna().any(axis=1), np.arange(len(x)), np.nan)
-    x, y = paired_tables(x, Y, allow_missing_outputs=allow_missing_outputs)
-    positions = x.pop(position).to_numpy(dtype=int)
-    if labels is None:
-        return TrainingRows(x, y, levels, None, (), positions)
-    return TrainingRows(x, y, levels, *number_runs(labels.iloc[positions]), positions)
+    @property
+    def sequential(self) -> bool:
+        """Whether neighbouring rows may share their errors."""
+        return self.time is not None or bool(self.run.any())
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The `rows`, given by position or as a mask."""
+        return replace(
+            self,
+            x=self.x.iloc[rows],
+            y=self.y.iloc[rows],
+            run=self.run[rows],
+            time=None if self.time is None else self.time[rows],
+            positions=self.positions[rows],
+        )
+
+    def in_fixed_order(self) -> Self:
+        """By run and time where those are known, and otherwise by the rows' values alone."""
+        order = np.lexsort([*self.y.to_numpy().T[::-1], *self.x.to_numpy().T[::-1]])
+        # Golden-ratio steps spread each stretch of the result evenly over the sorted rows, even on a grid.
+        order = order[np.argsort(np.arange(len(order)) * golden % 1)]
+        keys = [self.run] if self.time is None else [self.time, self.run]
+        return self.take(order[np.lexsort([key[order] for key in keys])])
+
+
+def mark_time(X: pd.DataFrame, run: np.ndarray | None = None) -> None:
+    """Note on a plain table that its rows are in time order, `run` by run, for `carried_time` to find."""
+    X.attrs = {"time_order": "index" if X.index.is_unique and X.index.is_monotonic_increasing else "rows"}
+    if run is not None and np.ptp(run):
+        X.attrs["run_lengths"] = np.unique(run, return_counts=True)[1].tolist()
+
+
+def carried_time(X: Any, runs: Any) -> tuple[pd.Series | None, Any]:
+    """The time and runs that a table carries itself: from `mark_time`, or in an index of dates."""
+    frame = as_frame(X, "X")
+    index = frame.index
+    if "time_order" not in frame.attrs:
+        return pd.Series(index, index=index) if holds_times(index) else None, runs
+    by_index = frame.attrs["time_order"] == "index" and index.is_unique
+    rank = np.argsort(index.argsort()) if by_index else np.arange(len(index))
+    lengths = frame.attrs.get("run_lengths", [])
+    if runs is None and sum(lengths) == len(index):
+        runs = np.repeat(np.arange(len(lengths)), lengths)[rank]
+    return pd.Series(rank, index=index), runs
 
 
 def split_runs(table: Any, runs: Any, role: str) -> tuple[pd.DataFrame, pd.Series | None]:
@@ -56,9 +110,14 @@ def split_runs(table: Any, runs: Any, role: str) -> tuple[pd.DataFrame, pd.Serie
     return frame, None if labels is None else as_labels(labels)
 
 
-def number_runs(labels: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's run, numbered from 0 in order of appearance, and the runs' labels."""
-    numbers, distinct = pd.factorize(labels)
+def number_runs(
+    labels: pd.Series | None, rows: np.ndarray, *, sort: bool = False
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The run of each of some `rows`, from 0, and the runs' labels: sorted, or in order of appearance."""
+    if labels is None:
+        return np.zeros(len(rows), dtype=int), ()
+    labels = labels.iloc[rows]
+    numbers, distinct = pd.factorize(labels, sort=sort)
     if (numbers < 0).any():
         raise DataError(
             f"runs has no label for row {labels.index[numbers.argmin()]}. Fill it or drop the row."

@@ -72,10 +72,10 @@ def parse_stamps(
     return _dates(text, role, run, only_order)
 
 
-def read_stamps(stamps: pd.Series, role: str, *, only_order: bool = False) -> tuple[np.ndarray, bool]:
-    """The stamps as numbers since the earliest, and whether these are known to be seconds."""
+def read_stamps(stamps: pd.Series, role: str, *, only_order: bool = False) -> np.ndarray:
+    """The stamps as numbers since the earliest."""
     times = parse_stamps(stamps, role, only_order=only_order)
-    return elapsed(times, times.min()), times.dtype.kind in "mM"
+    return elapsed(times, times.min())
 
 
 def elapsed(times: pd.Series, origin: Any) -> np.ndarray:

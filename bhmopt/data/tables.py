@@ -28,7 +28,7 @@ def numeric_table(
     """
     frame = named_table(table, role, columns=columns)
     # Emptiness is judged on every column, so that a gap in the wanted ones is not taken for a blank line.
-    empty = empty_rows(as_frame(table, role)) if len(frame.columns) else np.zeros(len(frame), dtype=bool)
+    empty = _empty_rows(as_frame(table, role)) if len(frame.columns) else np.zeros(len(frame), dtype=bool)
     numbers = as_numbers(frame, role, levels or {})
     if empty.all():
         raise DataError(f"{role} has no rows.")
@@ -77,7 +77,17 @@ def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> t
     return names
 
 
-def empty_rows(frame: pd.DataFrame) -> np.ndarray:
+def standardised(values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, ...]:
+    """`values` measured from the centre of its `rows` in their standard deviations, and those two."""
+    centre, scale = values[rows].mean(axis=0), values[rows].std(axis=0)
+    # A column that never moved is measured against its own size, which follows its units.
+    constant = scale <= 1e-12 * abs(centre)
+    centre = np.where(constant, values[rows][0], centre)
+    scale = np.where(constant, np.where(centre == 0, 1.0, abs(centre)), scale)
+    return (values - centre) / scale, centre, scale
+
+
+def _empty_rows(frame: pd.DataFrame) -> np.ndarray:
     return np.all([is_blank(frame.iloc[:, position]) for position in range(frame.shape[1])], axis=0)
 
 

@@ -111,7 +111,7 @@ def read_log(
     keys = [values for values in (stamps, labels) if values is not None]
     rows = np.flatnonzero(~_blank_lines(frame, table, keys, readings))
     table = table.iloc[rows]
-    run, names = (np.zeros(len(rows), int), ()) if labels is None else number_runs(labels.iloc[rows])
+    run, names = number_runs(labels, rows)
     if stamps is None:
         read = _untimed(table, rows, run, names, dt, role)
         refuse_unnamed_clock(frame.iloc[rows], [*columns, *known], read.run, read.time, dt, role)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
+from bhmopt.data.dataset import mark_time
 from bhmopt.dynamics.collocation import with_states
 from bhmopt.dynamics.delays import interpolated, refuse_varying
 from bhmopt.dynamics.formulas import selected
@@ -79,9 +80,7 @@ def one_step_errors(
         raise DataError(f"The nominal model has no finite value at row {row} of log.")
     X = X.iloc[starts]
     # For the learners, which hold out whole stretches of time and whole runs.
-    X.attrs = {"time_order": "index" if X.index.is_unique and X.index.is_monotonic_increasing else "rows"}
-    if runs is not None and len(lengths := np.unique(read.run[starts], return_counts=True)[1]) > 1:
-        X.attrs["run_lengths"] = lengths.tolist()
+    mark_time(X, None if runs is None else read.run[starts])
     return X, _as_outputs(model, pd.DataFrame(errors, index=X.index, columns=chosen))
 
 

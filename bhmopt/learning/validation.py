@@ -14,9 +14,8 @@ from tqdm.auto import tqdm
 
 from bhmopt.checks import whole_number
 from bhmopt.data.cells import labelled
-from bhmopt.data.columns import named_table, split_column
-from bhmopt.data.dataset import training_rows
-from bhmopt.data.stamps import read_stamps
+from bhmopt.data.columns import as_frame, named_table
+from bhmopt.data.dataset import Dataset
 from bhmopt.display import Report
 from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.system import System
@@ -156,19 +155,20 @@ class _TableTrials:
         cls, X: Any, Y: Any, runs: Any, glass_box: Any, models: Any, seed: int, options: dict[str, Any]
     ) -> Self:
         fitters = _fitters(glass_box, models, seed, options)
-        X, stamps = split_column(X, options.get("time"), "time", "X")
-        rows = training_rows(
-            X, Y, runs=runs, allow_missing_outputs=glass_box is not None or models is not None
-        )
-        given = {} if stamps is None else {"time": stamps}
-        given |= {name: options[name] for name in ["noise_sd"] if name in options}
-        by_row = {name: _rows_of(value, rows.positions, len(X)) for name, value in given.items()}
-        groups = np.arange(len(rows.x)) if rows.runs is None else rows.runs
-        if rows.runs is not None and models is None and options.get("method") != "sequential":
-            by_row["runs"] = np.array(rows.run_labels)[rows.runs]
-        elif rows.runs is None and stamps is not None:
-            times = read_stamps(stamps.iloc[rows.positions], "X", only_order=True)[0]
-            groups = np.unique(times, return_inverse=True)[1]
+        X = as_frame(X, "X")
+        has_gaps = glass_box is not None or models is not None
+        rows = Dataset.of(X, Y, runs=runs, time=options.get("time"), allow_missing_outputs=has_gaps)
+        by_row = {
+            name: _rows_of(options[name], rows.positions, len(X)) for name in {"noise_sd"} & set(options)
+        }
+        groups = np.arange(len(rows.x))
+        if rows.time is not None:
+            by_row["time"] = rows.time
+            groups = np.unique(rows.time, return_inverse=True)[1]
+        if rows.labels:
+            groups = pd.factorize(rows.run)[0]
+            if models is None and options.get("method") != "sequential":
+                by_row["runs"] = np.array(rows.labels)[rows.run]
         table = labelled(rows.x, rows.levels)
         table.attrs = {name: mark for name, mark in X.attrs.items() if name == "time_order"}
         return cls(table, rows.y, groups, fitters, by_row)
@@ -221,7 +221,7 @@ def _fitters(
     if (glass_box is None) == ("priors" in options):
         raise ModelError("glass_box= and priors= go together. Give both, or neither to compare networks.")
     if glass_box is None:
-        shared = {name: options[name] for name in ("positive", "units") if name in options}
+        shared = {name: options[name] for name in ("positive", "robust", "units") if name in options}
         return {"affine": partial(fit_affine, **shared), "network": partial(fit_bnn, seed=seed, **options)}
     if "time" in options:
         raise ModelError("time= is for networks and systems. With a glass box, sort the rows by time.")

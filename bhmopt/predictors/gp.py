@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bhmopt.data.dataset import training_rows
+from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
@@ -16,6 +16,8 @@ from bhmopt.gp.arrays import stacked
 from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.parameters import suspect_finding
+from bhmopt.predictors.assessment.report import FitReport
+from bhmopt.predictors.assessment.sensitivity import total_effects
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
 from bhmopt.predictors.process import Process
@@ -66,7 +68,7 @@ class GaussianProcess(Updatable):
         units: Mapping[str, Any] | None = None,
     ) -> None:
         check_kernel(kernel)
-        rows = training_rows(X, _with_name(Y, X), allow_missing_outputs=True)
+        rows = Dataset.of(X, _with_name(Y, X), allow_missing_outputs=True)
         x, y = rows.x, rows.y
         signature = Signature.of(x, list(y), units=units, levels=rows.levels)
         check_rows(int(y.count().max()))
@@ -144,6 +146,13 @@ class GaussianProcess(Updatable):
             findings += lack_of_fit(self, self.recipe.x[kept], self.recipe.y[kept], independent=False)
         return tuple(findings)
 
+    def report(self) -> FitReport:
+        """The findings, the wild rows and, if `bo.fit_gp` made it, which inputs matter."""
+        sensitivity = pd.DataFrame() if self.recipe is None else total_effects(self, self.recipe.x.to_numpy())
+        return FitReport(
+            sensitivity=sensitivity, suspects=pd.Index(self.suspect_rows), findings=self.findings
+        )
+
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
         x = self.signature.with_indicators(x, xp)
         if self.residual_model is not None:
@@ -169,7 +178,7 @@ class GaussianProcess(Updatable):
         y = numeric_table(
             _with_name(Y, X), "Y", columns=self.outputs, allow_missing=True, keep_empty_rows=True
         )
-        rows = training_rows(x, y.dropna(axis=1, how="all"), allow_missing_outputs=True)
+        rows = Dataset.of(x, y.dropna(axis=1, how="all"), allow_missing_outputs=True)
         x, y = signature.with_indicators(rows.x.to_numpy()), rows.y.reindex(columns=list(self.outputs))
         processes = [
             process.with_rows(x, y[name].to_numpy()) for process, name in zip(self.processes, y, strict=True)

@@ -6,7 +6,7 @@ import pytest
 
 import bhmopt as bo
 from bhmopt.data.cells import labelled
-from bhmopt.data.dataset import training_rows
+from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import numeric_table, paired_tables
 
 
@@ -74,7 +74,7 @@ def test_a_name_that_ends_in_a_decimal_is_no_duplicate():
 
 @pytest.mark.parametrize("text", ["on;b\nTrue;1\n;\nFalse;2\n", "on;b\n TRUE;1\n ;\nfalse ;2\n"])
 def test_true_and_false_are_numbers_beside_an_empty_row(text):
-    rows = training_rows(read(text), read(text)[["b"]])
+    rows = Dataset.of(read(text), read(text)[["b"]])
     assert (rows.x["on"].tolist(), rows.levels) == ([1, 0], {})
 
 
@@ -87,7 +87,7 @@ def with_column(cells):
     "cells", [["Pt", "Pd ", " Pt"], ["R1", "R2"], ["4A", "5A", "13X"], ["2-propanol", "n  hexane"]]
 )
 def test_text_is_categorical(cells):
-    rows = training_rows(*with_column(cells))
+    rows = Dataset.of(*with_column(cells))
     tidy = [" ".join(cell.split()) for cell in cells]
     assert rows.levels == {"c": tuple(sorted(set(tidy)))}
     assert labelled(rows.x, rows.levels)["c"].tolist() == tidy * 2
@@ -112,14 +112,14 @@ def test_text_is_categorical(cells):
 )
 def test_badly_typed_numbers_never_become_levels(cells, message):
     with pytest.raises(bo.DataError, match=f"'c' of X .*{message}"):
-        training_rows(*with_column(cells))
+        Dataset.of(*with_column(cells))
 
 
 def test_numbers_are_levels_only_on_request():
     X, Y = with_column(["1,5", "2,5"])
-    assert training_rows(X, Y).x["c"].tolist() == [1.5, 2.5] * 2
+    assert Dataset.of(X, Y).x["c"].tolist() == [1.5, 2.5] * 2
     X, Y = with_column([304.0, 316.0])
-    assert training_rows(X.astype({"c": "category"}), Y).levels == {"c": ("304", "316")}
+    assert Dataset.of(X.astype({"c": "category"}), Y).levels == {"c": ("304", "316")}
 
 
 def test_runs_are_a_column_an_index_level_or_a_label_for_each_row():
@@ -127,13 +127,13 @@ def test_runs_are_a_column_an_index_level_or_a_label_for_each_row():
     X, Y, labels = log[["x"]], log[["y"]], log["batch "]
     indexed = log.set_index(labels.rename("batch").fillna(""))
     for rows in (
-        training_rows(log[["batch ", "x"]], Y, runs="batch"),
-        training_rows(X, Y, runs=labels),
-        training_rows(X, Y, runs=list(labels)),
-        training_rows(indexed[["x"]], indexed[["y"]], runs="batch"),
+        Dataset.of(log[["batch ", "x"]], Y, runs="batch"),
+        Dataset.of(X, Y, runs=labels),
+        Dataset.of(X, Y, runs=list(labels)),
+        Dataset.of(indexed[["x"]], indexed[["y"]], runs="batch"),
     ):
-        assert (rows.runs.tolist(), rows.run_labels) == ([0, 1, 0], ("B", "A"))
+        assert (rows.run.tolist(), rows.labels) == ([1, 0, 1], ("A", "B"))
         assert (rows.x.to_dict("list"), rows.positions.tolist()) == ({"x": [1, 3, 5]}, [0, 2, 3])
     for runs, message in (("lot", "'lot'"), ([1, 2], "each of its 4 rows"), ([1, 1, None, 2], "row 2")):
         with pytest.raises(bo.DataError, match=message):
-            training_rows(X, Y, runs=runs)
+            Dataset.of(X, Y, runs=runs)

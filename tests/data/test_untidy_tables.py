@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import bhmopt as bo
-from bhmopt.data.dataset import training_rows
+from bhmopt.data.dataset import Dataset
 
 _rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"level": _rng.uniform(1, 3, 40), "flow": _rng.uniform(0, 1, 40)}).round(2)
@@ -168,6 +168,6 @@ def test_scores_skip_a_missing_output_beside_empty_rows_and_repeated_labels():
 def test_text_that_pyarrow_backs_gives_levels_and_numbers():
     pytest.importorskip("pyarrow")
     X = pd.DataFrame({"x": ["1,5", "\N{MINUS SIGN}2", " 3", "4"], "grade": ["fine", "coarse"] * 2})
-    rows = training_rows(X.convert_dtypes(dtype_backend="pyarrow"), pd.DataFrame({"y": range(4)}))
+    rows = Dataset.of(X.convert_dtypes(dtype_backend="pyarrow"), pd.DataFrame({"y": range(4)}))
     assert rows.levels == {"grade": ("coarse", "fine")}
     assert rows.x["x"].tolist() == [1.5, -2, 3, 4]

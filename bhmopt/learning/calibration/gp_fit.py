@@ -8,6 +8,7 @@ import numpy as np
 
 from bhmopt.gp.limits import check_rows
 from bhmopt.learning.calibration.joint import Joint
+from bhmopt.learning.calibration.options import FitOptions
 from bhmopt.learning.calibration.outliers import screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
@@ -46,7 +47,9 @@ def fit_gp(
 
     The options are those of `bo.calibrate`. With `runs`, it predicts a new run.
     """
-    arguments = dict(locals())
+    options = FitOptions(
+        input_bounds=input_bounds, kernel=kernel, positive=positive, robust=robust, seed=seed
+    )
     check_kernel(kernel)
     readings = Readings.of(
         X,
@@ -70,7 +73,7 @@ def fit_gp(
         lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
     )
     vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
-    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings, arguments)
+    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings, runs, options)
     return gp
 
 

@@ -1,6 +1,6 @@
 """Bayesian calibration of a glass box, with a Gaussian process for what it gets wrong."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from bhmopt.errors import DataError, LimitError, ModelError, listing
 from bhmopt.gp.limits import check_rows
 from bhmopt.learning.calibration.findings import findings
 from bhmopt.learning.calibration.joint import MAX_ENTRIES, Joint
+from bhmopt.learning.calibration.options import CalibrationOptions
 from bhmopt.learning.calibration.outliers import GROSS, screen, without_wild_values
 from bhmopt.learning.calibration.problem import GlassBoxFit, fit_glass_box
 from bhmopt.learning.calibration.readings import Readings
@@ -22,14 +23,12 @@ from bhmopt.learning.emulation.refinement import emulator_findings, refined, wit
 from bhmopt.learning.posterior.hyperpriors import ResidualTerms
 from bhmopt.learning.posterior.priors import Prior, read_prior
 from bhmopt.learning.posterior.uniform import as_normal
-from bhmopt.learning.sampling.draws import SAMPLERS
 from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
 from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.predictors.kernels import KERNELS
 from bhmopt.storage import stored
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
@@ -99,41 +98,37 @@ def calibrate(
         FitError: If no posterior passes its diagnostics.
         LimitError: If `time_limit` passes first. Half a posterior would be over-confident.
     """
-    arguments = dict(locals())
-    _check_choice("method", method, ("joint", "sequential"))
-    joint = method == "joint"
-    sampler = _check_choice("sampler", sampler or ("importance" if joint else "nuts"), SAMPLERS)
-    kernel = _check_choice("kernel", kernel or ("matern52" if joint else "squared_exponential"), KERNELS)
-    _check_choice("hyperparameters", hyperparameters, (None, "sampled", "shared"))
-    robust = _check_choice("robust", robust, (True, False)) and joint
-    additive = isinstance(discrepancy, bool | np.bool_) and bool(discrepancy)
-    by_inputs = (
-        ()
-        if isinstance(discrepancy, bool | np.bool_)
-        else _parameter_names("discrepancy", discrepancy, priors)
+    asked = CalibrationOptions(
+        priors=priors,
+        input_bounds=input_bounds,
+        varies=varies,
+        method=method,
+        sampler=sampler,
+        draws=draws,
+        discrepancy=discrepancy,
+        kernel=kernel,
+        hyperparameters=hyperparameters,
+        positive=positive,
+        robust=robust,
+        time_limit=time_limit,
+        seed=seed,
     )
-    by_run = _parameter_names("varies", varies, priors)
-    named = bool(by_run)
-    if named and runs is None:
-        raise ModelError("varies= gives parameters a value in each run, so it needs runs=.")
-    if not joint and (runs is not None or by_inputs):
-        raise ModelError(
-            'The sequential scheme has no runs and no discrepancy in parameters. Use method="joint".'
-        )
-    if runs is not None:
-        by_run = by_run or by_inputs
+    options = asked.with_defaults(has_runs=runs is not None)
+    by_run = () if runs is None else options.by_run or options.by_inputs
     # An effect of runs that adds to the outputs would break the balances that the parameters keep.
-    terms = ResidualTerms(kernel, additive, runs is not None and (additive or not by_run))
+    terms = ResidualTerms(
+        options.kernel, options.additive, runs is not None and (options.additive or not by_run)
+    )
     readings = Readings.of(
         X,
         Y,
         runs=runs,
         input_bounds=input_bounds,
-        needs_ranges=additive or bool(by_inputs),
+        needs_ranges=options.additive or bool(options.by_inputs),
         noise_sd=noise_sd,
         positive=positive,
         units=units,
-        robust=robust,
+        robust=options.robust,
     )
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
@@ -142,36 +137,29 @@ def calibrate(
     rows = [len(own.y) for own in readings.merged()[2]]
     if terms.correlated or isinstance(box, Emulator):
         check_rows(max(rows))
-    draws = _checked_draws(draws, sum(rows) if joint and terms.correlated else 0)
+    draws = _checked_draws(draws, sum(rows) if options.joint and terms.correlated else 0)
     given = [read_prior(name, priors[name]) for name in box.parameters]
     parameter_priors = within_ranges(box, given) if isinstance(box, Emulator) else given
     parameter_priors = [as_normal(prior) for prior in parameter_priors]
-    task = _Task(
-        readings,
-        box,
-        parameter_priors,
-        terms,
-        by_run,
-        by_inputs,
-        named,
-        hyperparameters,
-        sampler,
-        draws,
-        seed,
-    )
+    task = _Task(readings, box, parameter_priors, terms, by_run, replace(options, draws=draws))
     late = f"calibrate did not finish within time_limit={time_limit}. Allow longer, or ask for fewer draws."
     with time_limited(time_limit, late):
-        task = task.with_refined_emulator(robust)
-        if joint:
-            hybrid, wild = task.joint_model(robust)
+        task = task.with_refined_emulator()
+        if options.joint:
+            hybrid, wild = task.joint_model()
         else:
             wild, rng = np.zeros(readings.y.shape, dtype=bool), np.random.default_rng(seed)
             hybrid = sequential_model(
-                readings, task.best_fit(wild), kernel if additive else None, sampler, draws, rng
+                readings,
+                task.best_fit(wild),
+                terms.kernel if options.additive else None,
+                options.sampler,
+                draws,
+                rng,
             )
     x, y, kept = readings.tables.x, readings.tables.y, readings.without(wild)
     odd = wild
-    if robust:
+    if options.robust:
         found = screen(kept, *task.best_fit(wild).linearized(kept))
         odd = found.odd | found.at_edge
     vars(hybrid)["record"] = CalibrationRecord(
@@ -183,12 +171,14 @@ def calibrate(
         optima=task.best_fit(wild).optima,
         findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
     )
-    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings, arguments)
+    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings, runs, asked)
     return hybrid
 
 
 @stored("CalibrationRecipe", RECIPE_KEYS)
 class CalibrationRecipe(Recipe):
+    option_class = CalibrationOptions
+
     @staticmethod
     def function() -> Callable[..., HybridModel]:
         return calibrate
@@ -206,38 +196,31 @@ class _Task:
     priors: Sequence[Prior]
     terms: ResidualTerms
     by_run: tuple[str, ...]
-    by_inputs: tuple[str, ...]
-    #: Whether the user chose the parameters `by_run`.
-    named: bool
-    hyperparameters: str | None
-    sampler: str
-    draws: int
-    seed: int | None
+    options: CalibrationOptions
     fits: dict[bytes, GlassBoxFit] = field(default_factory=dict)
 
-    def with_refined_emulator(self, robust: bool) -> "_Task":
+    def with_refined_emulator(self) -> "_Task":
         def pilot(box: Emulator) -> HybridModel:
-            rough = replace(
-                self, box=box, hyperparameters=None, sampler="importance", draws=_PILOT_DRAWS, fits={}
-            )
-            return rough.joint_model(robust)[0]
+            rough = replace(self.options, hyperparameters=None, sampler="importance", draws=_PILOT_DRAWS)
+            return replace(self, box=box, options=rough, fits={}).joint_model()[0]
 
         if not isinstance(self.box, Emulator):
             return self
         return replace(
-            self, box=refined(self.box, pilot, self.readings.tables.x, np.random.default_rng(self.seed))
+            self,
+            box=refined(self.box, pilot, self.readings.tables.x, np.random.default_rng(self.options.seed)),
         )
 
     def best_fit(self, left_out: np.ndarray) -> GlassBoxFit:
         if (key := left_out.tobytes()) not in self.fits:
-            kept, rng = self.readings.without(left_out), np.random.default_rng(self.seed)
+            kept, rng = self.readings.without(left_out), np.random.default_rng(self.options.seed)
             self.fits[key] = fit_glass_box(self.box, kept, self.priors, rng)
         return self.fits[key]
 
-    def joint_model(self, robust: bool) -> tuple[HybridModel, np.ndarray]:
+    def joint_model(self) -> tuple[HybridModel, np.ndarray]:
         """The model, and which readings it found wild."""
         readings, none = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
-        if not robust:
+        if not self.options.robust:
             return self._without(none), none
         # Gross values would drag least squares so far that its residuals meant nothing.
         # At an edge, only the glass box can tell whether a steep rise is expected.
@@ -246,25 +229,24 @@ class _Task:
         residuals, slopes = self.best_fit(gross).linearized(readings)
         found = screen(readings, residuals, slopes)
         suspects = found.suspects | (gross & ~np.isfinite(residuals))
-        if self.by_inputs:
+        if self.options.by_inputs:
             # Wider intervals for one output would break the balances, so a value at an edge is believed.
             suspects &= ~found.at_edge
         return without_wild_values(readings, suspects, found.at_edge, self._without)
 
     def _without(self, left_out: np.ndarray) -> HybridModel:
-        readings, fit, rng = (
-            self.readings.without(left_out),
-            self.best_fit(left_out),
-            np.random.default_rng(self.seed),
-        )
-        posterior, count = fit.posterior, len(self.priors)
-        if self.by_run or self.by_inputs:
+        readings = self.readings.without(left_out)
+        fit = self.best_fit(left_out)
+        rng = np.random.default_rng(self.options.seed)
+        posterior = fit.posterior
+        count = len(self.priors)
+        if self.by_run or self.options.by_inputs:
             posterior = VaryingGlassBox.posterior(
-                fit, readings, self.by_run, self.by_inputs, self.terms, self.named
+                fit, readings, self.by_run, self.options.by_inputs, self.terms, bool(self.options.by_run)
             )
         joint = Joint(readings, fit, self.terms, posterior)
-        sets = joint.sets(self.hyperparameters, rng)
-        theta, own, diagnostics = joint.parameters(sets, self.sampler, self.draws, rng)
+        sets = joint.sets(self.options.hyperparameters, rng)
+        theta, own, diagnostics = joint.parameters(sets, self.options.sampler, self.options.draws, rng)
         residuals = np.empty(0)
         if self.terms.correlated:
             # Resampling repeats draws, and the glass box may be dear.
@@ -276,7 +258,7 @@ class _Task:
             sds = (1 + sets.precisions[own, count:]) ** -0.5
             variation = posterior.glass_box.drawn(theta[:, count:], sds, rng)
             columns |= posterior.glass_box.by_run(theta, sds, readings.run_labels)
-        if self.hyperparameters != "shared":
+        if self.options.hyperparameters != "shared":
             inputs = [name for name, *_ in readings.signature.indicator_columns]
             summary = model.summary(inputs, runs=self.terms.runs)
             columns |= {name: values[own] for name, values in summary.items() if np.ptp(values)}
@@ -288,26 +270,6 @@ class _Task:
             diagnostics = replace(diagnostics, **checks)
         parts = {"residual_model": model, "variation": variation, "run_labels": readings.run_labels}
         return HybridModel.of(readings.signature, self.box, pd.DataFrame(columns), diagnostics, **parts)
-
-
-def _parameter_names(option: str, given: Any, priors: Any) -> tuple[str, ...]:
-    names = [given] if isinstance(given, str) else given
-    if (
-        not isinstance(names, Collection)
-        or isinstance(names, Mapping)
-        or not all(isinstance(name, str) for name in names)
-    ):
-        also = "True, False or " if option == "discrepancy" else ""
-        raise ModelError(f"{option} must be {also}a list of parameters' names, not {given!r}.")
-    if isinstance(priors, Mapping) and (unknown := [name for name in names if name not in priors]):
-        raise ModelError(f"{option} names {listing(unknown)}, but the parameters are {listing(priors)}.")
-    return tuple(sorted(set(names)))
-
-
-def _check_choice(option: str, value: Any, choices: Sequence[Any]) -> Any:
-    if value not in choices:
-        raise ModelError(f"{option} must be one of {listing(choices)}, not {value!r}.")
-    return value
 
 
 def _checked_glass_box(glass_box: Any, readings: Readings, priors: Any) -> GlassBox:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bhmopt.data.cells import is_code
 from bhmopt.data.columns import named_table, split_column
-from bhmopt.data.dataset import TrainingRows, training_rows
+from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import numeric_table, positive_outputs
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.learning.posterior.likelihood import Observations
@@ -26,16 +26,13 @@ _CODE_DISTANCE = 10
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """Every array has a row for each row of `tables`."""
+    """A `Dataset` as the GP and the glass box see it. Every array has a row for each row of `tables`."""
 
-    tables: TrainingRows
+    tables: Dataset
     signature: Signature
     #: The inputs, with a column for each level of a categorical one, and the range of each such column.
     x: np.ndarray
     bounds: np.ndarray
-    #: Each row's position among the sorted `run_labels`; all 0 if no runs were declared.
-    runs: np.ndarray
-    run_labels: tuple[str, ...]
     #: (rows, outputs): logarithms for positive outputs, and NaN where there is no reading to use.
     y: np.ndarray
     #: The known standard deviation of each of them, or NaN.
@@ -55,23 +52,27 @@ class Readings:
         units: Mapping[str, Any] | None = None,
         robust: bool = True,
     ) -> "Readings":
-        tables = training_rows(X, Y, runs=runs, allow_missing_outputs=True)
+        tables = Dataset.of(X, Y, runs=runs, allow_missing_outputs=True)
         x, y = tables.x, tables.y
         codes = _missing_codes(y) & robust
         logged = positive_outputs(positive, y.mask(codes))
         signature = Signature.of(x, list(y), log_outputs=logged, units=units, levels=tables.levels)
-        labels = sorted(tables.run_labels)
-        order = np.array([labels.index(label) for label in tables.run_labels], dtype=int)
         return cls(
             tables,
             signature,
             signature.with_indicators(x.to_numpy()),
             _ranges(x, signature, input_bounds, needs_ranges),
-            np.zeros(len(x), dtype=int) if tables.runs is None else order[tables.runs],
-            tuple(labels),
             signature.linked(y.mask(codes)),
             _known_noise(noise_sd, X, tables),
         )
+
+    @property
+    def runs(self) -> np.ndarray:
+        return self.tables.run
+
+    @property
+    def run_labels(self) -> tuple[str, ...]:
+        return self.tables.labels
 
     @property
     def spans(self) -> np.ndarray:
@@ -156,7 +157,7 @@ def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bo
     return np.array([ranges[signature.inputs[position]] for _, position, _ in signature.indicator_columns]).T
 
 
-def _known_noise(noise_sd: Any, X: Any, tables: TrainingRows) -> np.ndarray:
+def _known_noise(noise_sd: Any, X: Any, tables: Dataset) -> np.ndarray:
     outputs, known = list(tables.y), np.full(tables.y.shape, np.nan)
     if noise_sd is None:
         return known

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bhmopt.data.tables import positive_outputs
+from bhmopt.checks import one_of
+from bhmopt.data.dataset import Dataset
+from bhmopt.data.tables import positive_outputs, standardised
 from bhmopt.errors import DataError
 from bhmopt.learning.networks.autocorrelation import input_memory
 from bhmopt.learning.networks.data import TrainingData
 from bhmopt.learning.networks.excitation import unexplored_directions
 from bhmopt.learning.networks.neighbourhoods import neighbourhoods
-from bhmopt.learning.networks.ordering import OrderedRows
-from bhmopt.learning.networks.screening import screen, standardised, wild_errors
+from bhmopt.learning.networks.screening import screen, wild_errors
 from bhmopt.predictors.networks.holdout import BLOCK_MEMORIES, BLOCKS
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.networks.outliers import linked_with_codes, without_negative_codes
@@ -27,27 +29,32 @@ _SLOW = 4.0  # rows of memory, which independent inputs do not show by chance
 
 
 def assemble(
-    rows: OrderedRows,
+    rows: Dataset,
     positive: bool | str | Sequence[str],
+    robust: bool,
     units: Mapping[str, Any] | None,
     fit: Callable[[TrainingData], Network],
     rng: np.random.Generator | None = None,
 ) -> Network:
     """`fit` the sound rows. With `rng`, some are reserved for conformal scores, and never seen by `fit`."""
-    logged = positive_outputs(positive, without_negative_codes(rows.y))
-    options: dict[str, Any] = {"log_outputs": logged, "levels": rows.levels}
-    signature = Signature.of(rows.x, list(rows.y), units=units, **options)
-    inputs, y = rows.x.to_numpy(), linked_with_codes(signature, rows.y)
+    one_of(robust, "robust", (True, False))
+    logged = positive_outputs(positive, without_negative_codes(rows.y) if robust else rows.y)
+    signature_of = partial(
+        Signature.of, outputs=list(rows.y), log_outputs=logged, units=units, levels=rows.levels
+    )
+    signature = signature_of(rows.x)
+    inputs = rows.x.to_numpy()
     x = signature.with_indicators(inputs)
+    y = linked_with_codes(signature, rows.y)
     _check_rows(*x.shape)
-    wild, certain = screen(x, y, rows.sequential)
-    wild = _alone_in_run(wild, certain, rows.runs)
+    wild, certain = screen(x, y, rows.sequential) if robust else np.zeros((2, len(x)), dtype=bool)
+    wild = _alone_in_run(wild, certain, rows.run)
     z = standardised(x, ~wild)[0]
     reserved = np.zeros(len(x), dtype=bool) if rng is None else _reserved(z[~wild], rows, rng)
 
     def fitted(used: np.ndarray) -> tuple[Network, np.ndarray, np.ndarray]:
         """The network, and every row's score and standard deviation, held out wherever possible."""
-        network = fit(TrainingData.of(signature, x[used], y[used], rows.runs[used], rows.timed))
+        network = fit(TrainingData.of(signature, x[used], y[used], rows.run[used], rows.time is not None))
         mean, std = network.linked_moments(inputs)
         scores = (y - mean) / std
         if len(network.held_out_scores) == used.sum():
@@ -55,42 +62,46 @@ def assemble(
         return network, scores, std
 
     network, scores, std = fitted(~wild & ~reserved)
-    # The model may see finer detail than the pilot. An affine one may also see less, so it clears no row.
-    found, rest = certain.copy(), ~certain
-    found[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
-    if not network.hidden.widths:
-        found |= wild
-    found = _alone_in_run(found, certain, rows.runs)
-    if _worth_refitting(wild[~reserved], found[~reserved], scores[~reserved]):
-        wild = found
-        network, scores, std = fitted(~wild & ~reserved)
-    wild = np.where(reserved, found, wild)
+    if robust:
+        # The model may see finer detail than the pilot. An affine one may also see less, so it clears no row.
+        rest = ~certain
+        revised = certain.copy()
+        revised[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
+        if not network.hidden.widths:
+            revised |= wild
+        revised = _alone_in_run(revised, certain, rows.run)
+        if _worth_refitting(wild[~reserved], revised[~reserved], scores[~reserved]):
+            wild = revised
+            network, scores, std = fitted(~wild & ~reserved)
+        wild = np.where(reserved, revised, wild)
 
     used = ~wild & ~reserved
     # An affine fit chooses nothing by its held-out rows, so their scores serve as they are.
     scored = reserved if rng is not None else np.ones(len(x), dtype=bool)
     conformal = network.measured_scores(inputs[scored], scores[scored])
     if (reserved & ~wild).any() and (
-        rows.runs.any() or (not rows.timed and neighbourhoods(z[used]) is not None)
+        rows.run.any() or (rows.time is None and neighbourhoods(z[used]) is not None)
     ):
         # Reserved rows come from runs or neighbourhoods that the network knows, and may flatter it.
         ratio = (network.held_out_scores**2).mean(axis=0) / (scores[reserved & ~wild] ** 2).mean(axis=0)
         conformal = conformal * np.sqrt(np.fmax(ratio, 1))
 
-    held_out, given = network.held_out_scores, np.argsort(rows.positions[used])
-    if not rows.timed and len(held_out) == used.sum():
+    held_out = network.held_out_scores
+    given = np.argsort(rows.positions[used])
+    if rows.time is None and len(held_out) == used.sum():
         held_out = held_out[given]
     notes = () if rows.sequential else _undeclared_log(x[used][given], y[used][given])
-    if rows.declared_runs == 1:
+    if len(rows.labels) == 1:
         notes += ("One run cannot show how runs differ, so the intervals describe that run alone.",)
     return replace(
         network,
-        signature=Signature.of(rows.x[~wild], list(rows.y), units=units, **options),
+        signature=signature_of(rows.x[~wild]),
         held_out_scores=held_out,
         reserved_scores=conformal,
         suspects=rows.x.index[wild][np.argsort(rows.positions[wild])],
         unexplored=unexplored_directions(network.standardised(inputs[used]), signature),
         notes=notes,
+        robust=bool(robust),
     )
 
 
@@ -111,12 +122,13 @@ def _check_rows(rows: int, inputs: int) -> None:
         )
 
 
-def _reserved(z: np.ndarray, rows: OrderedRows, rng: np.random.Generator) -> np.ndarray:
+def _reserved(z: np.ndarray, rows: Dataset, rng: np.random.Generator) -> np.ndarray:
     """Rows at random or, from a log, stretches of time that are long enough not to be given away."""
-    total, slowness = len(rows.x), input_memory(z) if rows.timed else 1.0
+    total = len(rows.x)
+    slowness = 1.0 if rows.time is None else input_memory(z)
     share = _RESERVED_SHARE * total / (total + _HALF_SHARE_ROWS)
     count = int(total * share * (min(total / slowness / _FULL_SHARE_POINTS, 1) if slowness > 1 else 1))
-    if not rows.timed:
+    if rows.time is None:
         # The inputs join the seed, or the default seed would reserve the same ranks of every table.
         seed = [int(rng.integers(2**32)), int(10 * np.sum(z**4))]
         return np.random.default_rng(seed).permutation(total) < count

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from bhmopt.data.tables import standardised
 from bhmopt.learning.networks.autocorrelation import input_memory, memory
 from bhmopt.learning.networks.excitation import thin_axes, without_idle_directions
 from bhmopt.learning.networks.last_layer import fit_last_layer
 from bhmopt.learning.networks.neighbourhoods import design_effect, neighbourhoods
-from bhmopt.learning.networks.screening import standardised
 from bhmopt.predictors.networks.holdout import Blocks, calibrated_noise
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, mixture_at
 from bhmopt.predictors.networks.network import Network

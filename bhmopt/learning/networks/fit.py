@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.checks import whole_number
+from bhmopt.checks import one_of, whole_number
+from bhmopt.data.dataset import Dataset, carried_time
 from bhmopt.errors import FitError, LimitError, ModelError
 from bhmopt.learning.networks.assembly import assemble
 from bhmopt.learning.networks.data import TrainingData
-from bhmopt.learning.networks.ordering import ordered_rows
 from bhmopt.predictors.networks.network import Network
 
 MAX_WEIGHTS = 2_000_000  # beyond this, training on a CPU takes many minutes
@@ -33,6 +33,7 @@ def fit_bnn(
     prior: tuple[float, float, float] | None = None,
     noise_sd: float | Mapping[str, float] | None = None,
     positive: bool | str | Sequence[str] = False,
+    robust: bool = True,
     units: Mapping[str, Any] | None = None,
     seed: int | None = 0,
 ) -> Network:
@@ -41,7 +42,7 @@ def fit_bnn(
     `time` and `runs` each name a column of `X`, which is then no input, or hold a value for each row. With
     `time` the rows are a log, which counts for its operating points and not its rows. An index of dates, and
     a table from `System.mismatch`, bring their own. With `runs`, intervals describe a new run. Text columns
-    are categorical inputs. Wild rows are left out, and listed in `suspect_rows`.
+    are categorical inputs. Wild rows are left out, and listed in `suspect_rows`, unless `robust=False`.
 
     `method="ensemble"` trains `members` (5) tanh networks with `hidden` units (32, 16; more above four
     outputs), each with an exact Bayesian last layer. A noise term, which may vary with the inputs, is
@@ -65,12 +66,11 @@ def fit_bnn(
             "fit_bnn trains with PyTorch, which is not installed. In your clone of bhmopt, run "
             'pip install ".[torch]". fit_affine and fit_gp work without it.'
         )
-    if method not in ("ensemble", "variational"):
-        raise ModelError(f"method must be 'ensemble' or 'variational', not {method!r}.")
+    one_of(method, "method", ("ensemble", "variational"))
     ensemble = method == "ensemble"
     if ensemble and not (variational_layers is None and prior is None and noise_sd is None):
         raise ModelError("variational_layers, prior and noise_sd belong to method='variational'.")
-    rows = ordered_rows(X, Y, runs, time)
+    rows = _ordered_rows(X, Y, runs, time)
     if hidden is None:
         last = int(np.clip(4 * rows.y.shape[1], 16, 64))
         hidden = (2 * last, last) if ensemble else (32, 32, 32)
@@ -95,7 +95,7 @@ def fit_bnn(
         from bhmopt.learning.networks.variational import fit_variational
 
         fit = partial(fit_variational, layers=variational_layers, prior=prior, noise_sd=noise_sd, **options)
-    network = assemble(rows, positive, units, fit, rng)
+    network = assemble(rows, positive, robust, units, fit, rng)
     # Pyomo's `value` follows every path through nested layers, which takes minutes from three layers on.
     return network.with_formulation("full" if len(hidden) > 2 else "reduced")
 
@@ -107,6 +107,7 @@ def fit_affine(
     runs: Any = None,
     time: Any = None,
     positive: bool | str | Sequence[str] = False,
+    robust: bool = True,
     units: Mapping[str, Any] | None = None,
 ) -> Network:
     """Least squares on the inputs and a constant, with the options and the noise term of `fit_bnn`.
@@ -118,7 +119,13 @@ def fit_affine(
         affine = data.affine_fit(data.blocks())
         return data.network("affine", affine, affine=affine)
 
-    return assemble(ordered_rows(X, Y, runs, time), positive, units, fit)
+    return assemble(_ordered_rows(X, Y, runs, time), positive, robust, units, fit)
+
+
+def _ordered_rows(X: Any, Y: Any, runs: Any, time: Any) -> Dataset:
+    if time is None:
+        time, runs = carried_time(X, runs)
+    return Dataset.of(X, Y, runs=runs, time=time).in_fixed_order()
 
 
 def _check_size(sizes: list[int], members: int) -> None:

@@ -6,6 +6,7 @@ from scipy.special import stdtr
 from scipy.stats import false_discovery_control
 
 from bhmopt.data.cells import is_code
+from bhmopt.data.tables import standardised
 from bhmopt.learning.networks.last_layer import fit_last_layer
 from bhmopt.predictors.networks.layers import HiddenLayers, Noise, mixture_at
 from bhmopt.predictors.networks.outliers import unshared
@@ -21,16 +22,6 @@ _PILOT_ROWS = 4000  # sixty to a unit: more would not sharpen the pilot fit
 _ROUNDS = 6  # each uncovers wild values about five times smaller than the last
 _MISFIT = 6.0  # times its own variance: how wrong the pilot may be where it has few rows
 _SCALE_PENALTY = 5.0  # in rows: it keeps the error's scale flat where few rows say otherwise
-
-
-def standardised(values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, ...]:
-    """`values` measured from the centre of its `rows` in their standard deviations, and those two."""
-    centre, scale = values[rows].mean(axis=0), values[rows].std(axis=0)
-    # A column that never moved is measured against its own size, which follows its units.
-    constant = scale <= 1e-12 * abs(centre)
-    centre = np.where(constant, values[rows][0], centre)
-    scale = np.where(constant, np.where(centre == 0, 1.0, abs(centre)), scale)
-    return (values - centre) / scale, centre, scale
 
 
 def screen(x: np.ndarray, y: np.ndarray, sequential: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,9 @@
 """A fit's rows and options, and how new rows join them."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from bhmopt.data.columns import named_table
 from bhmopt.data.dataset import split_runs
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError, ModelError, listing
+from bhmopt.learning.calibration.options import FitOptions
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.updating.plain import plain, plain_prior, restored_prior
 from bhmopt.predictors.signature import Signature
@@ -26,6 +26,8 @@ RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved"
 @dataclass(frozen=True, eq=False)
 class Recipe(Refit):
     """A subclass names the fit. The glass box, levels, run labels and units are read from the model."""
+
+    option_class: ClassVar[type[FitOptions]] = FitOptions
 
     x: pd.DataFrame
     y: pd.DataFrame
@@ -40,20 +42,19 @@ class Recipe(Refit):
     unsaved: tuple[str, ...]
 
     @classmethod
-    def of(cls, readings: Readings, arguments: Mapping[str, Any]) -> Self:
-        """From the fit's `arguments` by name, as the user gave them."""
+    def of(cls, readings: Readings, runs: Any, given: FitOptions) -> Self:
+        """From the fit's `runs` and other options, as the user gave them."""
         options, unsaved = {}, {}
-        for name in cls._option_names():
-            given = arguments[name]
+        for name, value in vars(given).items():
             try:
                 options[name] = (
-                    {key: plain_prior(prior) for key, prior in given.items()}
+                    {key: plain_prior(prior) for key, prior in value.items()}
                     if name == "priors"
-                    else plain(given)
+                    else plain(value)
                 )
             except TypeError:
-                unsaved[name] = dict(given) if isinstance(given, Mapping) else given
-        runs, y = arguments["runs"], readings.tables.y
+                unsaved[name] = dict(value) if isinstance(value, Mapping) else value
+        y = readings.tables.y
         column = runs.name if isinstance(runs, pd.Series) else runs
         by_row = (readings.noise_sd != readings.noise_sd[0]).any(axis=0) & _known(readings.noise_sd)
         recipe = cls(
@@ -77,12 +78,6 @@ class Recipe(Refit):
     def leading_arguments(self, model: Any) -> tuple[Any, ...]:
         """What the fit takes before X and Y."""
         return ()
-
-    @classmethod
-    def _option_names(cls) -> list[str]:
-        parameters = inspect.signature(cls.function()).parameters.values()
-        own = ("runs", "noise_sd", "units")
-        return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY and each.name not in own]
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -115,7 +110,7 @@ class Recipe(Refit):
 
     def _options(self, signature: Signature, changes: dict[str, Any]) -> dict[str, Any]:
         options = {**self.options, **vars(self).get("_unsaved_values", {}), "units": signature.units}
-        known = [*self._option_names(), "units"]
+        known = [*(option.name for option in fields(self.option_class)), "units"]
         if unknown := [name for name in options | changes if name not in known]:
             raise ModelError(f"update has no option {listing(unknown)}. It takes {listing(known)}.")
         if lost := [name for name in self.unsaved if name not in options | changes]:

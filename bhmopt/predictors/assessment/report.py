@@ -15,19 +15,22 @@ class FitReport(Report):
     """What the data say about a model. Printing it gives the findings first, then the tables."""
 
     #: A row for each parameter: its best fit and standard error, and the posterior's 5%, median and 95%.
-    parameters: pd.DataFrame
+    #: A network or a GP has none.
+    parameters: pd.DataFrame = field(
+        default_factory=lambda: pd.DataFrame(columns=["best fit", "standard error"])
+    )
     #: The correlation between the errors of the best fit's parameters.
-    correlation: pd.DataFrame
+    correlation: pd.DataFrame = field(default_factory=pd.DataFrame)
     #: Which inputs matter: the share of each output's variation (a column) that involves each input (a row).
-    sensitivity: pd.DataFrame
+    sensitivity: pd.DataFrame = field(default_factory=pd.DataFrame)
     #: Other parameter sets that fit about as well as the best, one in each row.
-    other_fits: pd.DataFrame
-    suspects: pd.Index
+    other_fits: pd.DataFrame = field(default_factory=pd.DataFrame)
+    suspects: pd.Index = field(default_factory=lambda: pd.Index([]))
     #: What needs attention, in a sentence or two each.
-    findings: tuple[str, ...]
+    findings: tuple[str, ...] = ()
     #: What is good to know, and needs no action.
-    notes: tuple[str, ...]
-    #: How well rows that the fit did not see are predicted, with a row for each sensor. It may be empty.
+    notes: tuple[str, ...] = ()
+    #: How well rows that the fit did not see are predicted, with a row for each output. It may be empty.
     left_out: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
@@ -47,7 +50,8 @@ class FitReport(Report):
 
     def _report(self) -> list[str | pd.DataFrame]:
         parts: list[str | pd.DataFrame] = [*(self.findings or ["Nothing in this fit needs action."])]
-        parts += ["The least-squares fit of the physics alone, beside the posterior:", self.parameters]
+        if len(self.parameters):
+            parts += ["The least-squares fit of the physics alone, beside the posterior:", self.parameters]
         if len(self.left_out):
             parts += ["On left-out rows:", self.left_out]
         if len(self.other_fits):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.checks import whole_number
+from bhmopt.checks import one_of, whole_number
 from bhmopt.data.cells import is_code
 from bhmopt.data.tables import paired_tables
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.assessment.parameters import suspect_finding
+from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
 from bhmopt.predictors.gaussians import Gaussians, Linearization
 from bhmopt.predictors.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, mixture_at
@@ -30,7 +31,7 @@ FORMULATIONS = ("reduced", "full")
     "Network",
     "signature centre scale hidden last extrapolation "
     "noise method held_out_scores held_out_rmse affine_outputs formulation "
-    "run_variance reserved_scores suspects unexplored notes recent",
+    "run_variance reserved_scores suspects unexplored notes recent robust",
 )
 @dataclass(frozen=True, repr=False, eq=False)
 class Network(Predictor):
@@ -67,18 +68,37 @@ class Network(Predictor):
     unexplored: np.ndarray | None = None
     notes: tuple[str, ...] = ()
     recent: RecentRows | None = None
+    #: Whether `update` leaves out wild rows, as the fit did.
+    robust: bool = True
 
     @property
     def suspect_rows(self) -> list[Any]:
         """The labels of the wild rows, which the fit and its updates have left out."""
-        return [] if self.suspects is None else self.suspects.tolist()
+        return self.report().suspect_rows
 
     @property
     def findings(self) -> tuple[str, ...]:
         """What needs the user's action, in sentences. Printing the network shows them."""
-        suspects = [] if self.suspects is None else suspect_finding(self.suspects)
+        return self.report().findings
+
+    def report(self) -> FitReport:
+        """The findings, the wild rows, and each output's error on rows that the fit did not see."""
+        suspects = pd.Index([]) if self.suspects is None else self.suspects
         unexplored = _unexplored_findings(*_unexplored_inputs(self.unexplored, self.signature))
-        return *unexplored, *suspects, *self.notes
+        table = {f"held-out RMSE, {name}": errors for name, errors in self.held_out_rmse.items()}
+        table["noise std at the centre"] = self.noise.std(np.zeros((1, len(self.centre))))[0]
+        if self.run_variance is not None:
+            table["std between runs"] = np.sqrt(self.run_variance)
+        fallback = (
+            f"Fell back to the affine fit for {listing(self.affine_outputs)}: "
+            "the network did not clearly beat it on held-out rows."
+        )
+        return FitReport(
+            suspects=suspects,
+            findings=(*unexplored, *suspect_finding(suspects), *self.notes),
+            notes=(fallback,) if self.affine_outputs else (),
+            left_out=pd.DataFrame(table, index=list(self.outputs)),
+        )
 
     def for_control(self, states: Collection[str], inputs: Collection[str]) -> "Network":
         """Itself or, if feedback tied one of `inputs` to the `states`, a copy that is as sure everywhere.
@@ -207,19 +227,20 @@ class Network(Predictor):
 
         Each member's last layer is updated exactly. If the new rows show that the plant has changed, the
         prior is first widened, and the noise rescaled, by the amounts that they make most likely. A wild row
-        is left out, unless the next rows are as far off.
+        is left out, unless the next rows are as far off or the fit had `robust=False`.
         """
         if self.last.factor.shape[-1] == 0:
             raise ModelError("These are draws of a network's weights. Update the network, then draw again.")
         X, Y = paired_tables(X, Y, inputs=self.inputs, outputs=self.outputs, levels=self.signature.levels)
-        y, (mean, std) = linked_with_codes(self.signature, Y), self.linked_moments(X.to_numpy())
+        y = linked_with_codes(self.signature, Y) if self.robust else self.signature.linked(Y)
+        mean, std = self.linked_moments(X.to_numpy())
         rows = RecentRows(X.to_numpy(), y, (y - mean) / std, np.ones(len(y), dtype=bool), X.index)
         rows = rows.after(self.recent)
         z = self.standardised(rows.x)
-        wild = rows.wild(z, self._distance(rows.x))
+        wild = rows.wild(z, self._distance(rows.x)) & self.robust
         used = rows.waiting & ~wild
         network, fresh = self._learned(rows, used, rows.may_show_change(wild))
-        if fresh is not None and (hidden := wild_after_change(fresh, z[used])).any():
+        if self.robust and fresh is not None and (hidden := wild_after_change(fresh, z[used])).any():
             wild[used] = hidden
             network, _ = self._learned(rows, rows.waiting & ~wild, True)
         # The rows that were waiting stand last among the suspects, and are judged anew.
@@ -278,24 +299,15 @@ class Network(Predictor):
     def with_formulation(self, formulation: str) -> "Network":
         """A copy that enters Pyomo blocks in `"reduced"` space, where the solver sees no new variable, or
         in `"full"` space, with a variable and an equality for every hidden unit."""
-        if formulation not in FORMULATIONS:
-            raise ModelError(f"formulation must be one of {listing(FORMULATIONS)}, not {formulation!r}.")
+        one_of(formulation, "formulation", FORMULATIONS)
         return replace(self, formulation=formulation)
 
     def _report(self) -> list[str | pd.DataFrame]:
         widths = "-".join(map(str, self.hidden.widths))
         shape = f"{len(self.weights)} × {widths} {self.hidden.activation}" if widths else "no hidden layers"
-        lines = [f"Network ({self.method}, {shape}): {', '.join(self.inputs)} → {', '.join(self.outputs)}"]
-        if self.affine_outputs:
-            lines.append(
-                f"Fell back to the affine fit for {listing(self.affine_outputs)}: "
-                "the network did not clearly beat it on held-out rows."
-            )
-        table = {f"held-out RMSE, {name}": errors for name, errors in self.held_out_rmse.items()}
-        table["noise std at the centre"] = self.noise.std(np.zeros((1, len(self.centre))))[0]
-        if self.run_variance is not None:
-            table["std between runs"] = np.sqrt(self.run_variance)
-        return [*lines, pd.DataFrame(table, index=list(self.outputs)), *self.findings]
+        title = f"Network ({self.method}, {shape}): {', '.join(self.inputs)} → {', '.join(self.outputs)}"
+        report = self.report()
+        return [title, *report.notes, report.left_out, *report.findings]
 
 
 def _unexplored_inputs(directions: np.ndarray | None, signature: Signature) -> tuple[list[str], list[str]]:
