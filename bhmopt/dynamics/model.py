@@ -300,6 +300,10 @@ class DynamicModel:
         """`advance`, and its exact Jacobian (rows, states, names)."""
         return self._through_held(self._step if self.continuous else self.compiled.rates.linearize, values)
 
+    def rates(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rates or next states (rows, states) with any learned errors, and their exact Jacobian."""
+        return self._through_held(self.compiled.rates.linearize, values)
+
     def measure(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The measurements (rows, measurements), and their exact Jacobian."""
         if self.held.results.keys().isdisjoint(self.measurement_formula.arguments) and not self.algebraic:

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pyomo.environ as pyo
 import pytest
 
@@ -80,6 +81,58 @@ def test_a_limit_that_the_physics_should_keep_is_defended_once_the_plant_crosses
     assert run["violated"].any()
     assert run["violated"].equals(run["x"] < 0)
     assert run["x"][20:].min() > 0
+
+
+def leaky(leak):
+    return lambda s, u: {"x": 0.8 * s["x"] + u["u"] - leak, "y": 0.5 * s["y"] + 0.5 * s["x"]}
+
+
+@pytest.mark.parametrize("estimator", ["ekf", "mhe"])
+@pytest.mark.parametrize(("sensor", "leak"), [("x", 0.015), ("y", 0.1)], ids=["within the noise", "hidden"])
+def test_so_is_one_that_a_disturbance_takes_the_estimate_across(sensor, leak, estimator):
+    system = bo.System(
+        lambda x, y, u: leaky(0)({"x": x, "y": y}, {"u": u}),
+        states={"x": (0, None), "y": None},
+        inputs={"u": (0, 1)},
+        measurements=[sensor],
+        dt=1,
+    )
+    noise = {sensor: 0.02}
+    mpc = bo.ScenarioTreeMPC(
+        system, horizon=4, stage_cost=lambda u: u, sensor_noise=noise, estimator=estimator
+    )
+    run = bo.simulate(mpc, leaky(leak), {"x": 1, "y": 1}, steps=60, noise=noise)
+    assert run["x"][45:].min() > 0
+
+
+def test_a_learned_leak_is_allowed_for_before_the_plant_crosses():
+    system = bo.System(lambda x, u: {"x": 0.8 * x + u}, states={"x": (0, None)}, inputs={"u": (0, 1)}, dt=1)
+    rng = np.random.default_rng(0)
+    inputs = np.repeat(rng.uniform(0, 0.4, 30), 6)
+    levels = system.simulate({"x": 1}, pd.DataFrame({"u": inputs - 0.1}))["x"]
+    learned = bo.identify(system, pd.DataFrame({"x": rng.normal(levels, 0.01), "u": inputs}))
+    mpc = bo.ScenarioTreeMPC(learned, horizon=4, stage_cost=lambda u: u)
+    run = bo.simulate(mpc, leaky(0.1), {"x": 1, "y": 0}, steps=20, noise={"x": 0.01})
+    assert not run["violated"].any()
+
+
+def test_wrong_kinetics_do_not_make_a_spent_reactant_a_violation():
+    system = bo.System(
+        lambda A, k: {"A": -k * A}, states={"A": (0, None)}, inputs={"k": (0.1, 0.5)}, dt=1, continuous=True
+    )
+
+    def plant(state, inputs):
+        return {"A": state["A"] * np.exp(-2 * inputs["k"] / (1 + 2 * state["A"]))}
+
+    rng, rows = np.random.default_rng(0), []
+    for run in range(4):
+        state = {"A": 1.0}
+        for k in np.repeat(rng.uniform(0.1, 0.5, 4), 5):
+            rows.append({"A": rng.normal(state["A"], 0.01), "k": k, "run": run})
+            state = plant(state, {"k": k})
+    learned = bo.identify(system, pd.DataFrame(rows), runs="run")
+    mpc = bo.ScenarioTreeMPC(learned, horizon=5, stage_cost=lambda A: A)
+    assert bo.simulate(mpc, plant, {"A": 1}, steps=20, noise={"A": 0.01})["ok"].all()
 
 
 def oven(hottest, goal=90, named=True, **options):

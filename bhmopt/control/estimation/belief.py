@@ -72,7 +72,7 @@ class Belief:
     rejected: tuple[str, ...] = ()
     window: tuple[WindowSample, ...] = ()
     unchanged: Unchanged | None = None
-    #: The states that a sensor has shown beyond a limit, whatever the physics says of that limit.
+    #: The states that have been shown to pass a limit, whatever the physics says of that limit.
     crossed: tuple[str, ...] = ()
     #: The steps that a late reading may yet belong to, oldest first.
     recent: tuple["OpenStep", ...] = ()

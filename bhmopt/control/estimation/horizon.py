@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 
 from bhmopt.control.estimation.belief import Belief, WindowSample
 from bhmopt.control.estimation.kalman import Estimator
+from bhmopt.control.natural import BEYOND_DOUBT
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.pyomo_internals import read_values, write_values
@@ -18,12 +19,8 @@ from bhmopt.solver.repeated.parametric import ParametricSolver
 WINDOW = 10
 # Gauss–Newton ends when no state moves by this share of its standard deviation.
 _TOLERANCE, _MOST_PASSES = 1e-2, 12
-# An operating limit that the readings put the plant this many standard deviations beyond is really broken,
-# and the controller must know. A limit that the physics keeps always holds.
-_BROKEN = 3.0
-_EXACT_SENSOR = (
-    1e-4  # of its prediction's standard deviation, so that bounds cannot make the window infeasible
-)
+# Of its prediction's standard deviation, so that bounds cannot make the window infeasible.
+_EXACT_SENSOR = 1e-4
 _NO_LIMITS = np.array([-np.inf, np.inf])[:, None, None]
 
 
@@ -102,7 +99,9 @@ class MovingHorizonEstimator(Estimator):
         noise = self.step_noise(after)
         path = self._likeliest(window, physical, noise)
         beyond = np.sign(_NO_LIMITS) * (path - limits)
-        broken = (beyond > _BROKEN * np.sqrt(np.diagonal(after.error_covariance))).any(axis=1, keepdims=True)
+        # The controller must know of an operating limit that is really broken.
+        std = np.sqrt(np.diagonal(after.error_covariance))
+        broken = (beyond > BEYOND_DOUBT * std).any(axis=1, keepdims=True)
         limits = np.where(broken, physical, limits)
         if ((beyond > 0) & (limits != physical)).any():
             path = self._likeliest(window, limits, noise)

@@ -224,10 +224,13 @@ class Estimator(AugmentedPlant):
         )
 
     def _with_crossings(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
+        """Note each state that is seen beyond a limit, or that a learned error would take there."""
         system = self.system
-        lower, upper = system.bounds(system.states, values[system.input_columns.stop :])[:, self.sensed]
-        beyond = np.maximum(lower - readings, readings - upper) > GATE * np.sqrt(self.sensor_variance)
-        crossed = [system.names[state] for state in self.sensed[beyond & (self.sensed >= 0)]]
+        lower, upper = system.bounds(system.states, values[system.input_columns.stop :])
+        excess = np.maximum(lower[self.sensed] - readings, readings - upper[self.sensed])
+        shown = (excess > GATE * np.sqrt(self.sensor_variance)) & (self.sensed >= 0)
+        overcome = self.overcome_limits(belief.mean, belief.error_covariance, values)
+        crossed = {system.names[k] for k in (*self.sensed[shown], *overcome)}
         return changed(belief, crossed=tuple(sorted({*belief.crossed, *crossed}))) if crossed else belief
 
     def _prior(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bhmopt.control.features import Features
-from bhmopt.control.natural import NaturalLimits
+from bhmopt.control.natural import BEYOND_DOUBT, NaturalLimits, Verdict
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
 from bhmopt.predictors.base import Predictor
@@ -88,8 +88,32 @@ class AugmentedPlant:
 
     def natural_limits(self, values: np.ndarray, crossed: Sequence[str] = ()) -> np.ndarray:
         """Which limits (2, states) the physics keeps at `values` (names,), but for states that `crossed`."""
-        parameters = self.values_at(self.resting, values)[self.system.input_columns.stop :]
-        return self._natural.at(parameters) & [name not in crossed for name in self.system.states]
+        return self._verdict(values).natural & [name not in crossed for name in self.system.states]
+
+    def _verdict(self, values: np.ndarray) -> Verdict:
+        return self._natural.at(self.values_at(self.resting, values)[self.system.input_columns.stop :])
+
+    def overcome_limits(self, mean: np.ndarray, covariance: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The states that a disturbance or a learned error takes across a natural limit, by this estimate."""
+        system = self.system
+        disturbance = self.matrix @ mean[self.biases]
+        if not (self.estimated or disturbance.any()):
+            return np.zeros(0, dtype=int)
+        defensible = self._verdict(values).defensible
+        values = self.values_at(mean, values)
+        size = len(system.states)
+        outward = np.array([[-1.0], [1.0]])
+        beyond = outward * (mean[:size] - system.bounds(system.states, values[system.input_columns.stop :]))
+        # Of a state that no sensor reads, the estimate may never be sure.
+        doubt = np.sqrt(np.diagonal(covariance)[:size].clip(0)) * np.isin(np.arange(size), self.sensed)
+        # With no disturbance to explain it, an estimate beyond a limit is the filter's own fault.
+        carried = np.nonzero(defensible & (beyond > BEYOND_DOUBT * doubt) & (outward * disturbance > 0))[1]
+        if not (self.estimated and defensible.any()):
+            return carried
+        entries, columns = self._places
+        of_values = np.zeros((len(values), len(values)))
+        of_values[np.ix_(columns, columns)] = covariance[np.ix_(entries, entries)]
+        return np.append(carried, self._natural.overcome(defensible, values, of_values))
 
     def values_at(self, mean: np.ndarray, values: np.ndarray) -> np.ndarray:
         """`values` (names,) with the states and estimated parameters of `mean`."""
