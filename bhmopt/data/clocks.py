@@ -10,18 +10,21 @@ import pandas as pd
 from bhmopt.data.cells import as_text, is_blank
 from bhmopt.data.columns import split_column
 from bhmopt.data.stamps import holds_times, is_clock, is_day, read_stamps
-from bhmopt.data.time_units import SECONDS
+from bhmopt.data.time_units import SECONDS, SPELLINGS
 from bhmopt.errors import DataError, listing
 
 #: An interval this near the period is one sample: loggers jitter by less, and a lost sample adds a whole one.
 JITTER = 0.25
 # Half of a shuffled table's labels fall from one row to the next, and few of those of joined runs do.
 LEAST_DISORDER = 0.3
-_UNITS = {"ms": "ms", "s": "s|secs?|seconds?", "min": "mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?"}
-_WITH_UNIT = rf"([ _/]*[(\[]?({'|'.join(_UNITS.values())})[)\]]?)?"
+_UNIT = "|".join(SPELLINGS.values())
+_WITH_UNIT = rf"([ _/]*[(\[]?({_UNIT})[)\]]?)?"
 _TIME_NAME = rf"(?i)time(stamp)?{_WITH_UNIT}"
-# A capital T is more often a temperature.
-_TIME_WORDS = rf"^t{_WITH_UNIT}$|(?i:time|elapsed|^(sec|second|min|minute|hour|day|week|month|year)s?$)"
+_TIME_WORDS = "time|elapsed|duration|date|stamp|clock|zeit|dauer|tiempo|tempo|tijd"
+_PERIODS = "sec|second|min|minute|hour|day|week|month|year"
+#: Headings that say time, and those that may: a capital T is more often a temperature.
+_SAYS_TIME = rf"(t|(?i:{_TIME_WORDS}|elapsed.?time|({_PERIODS})s?)){_WITH_UNIT}"
+_HINTS_AT_TIME = rf"^T$|(?i:{_TIME_WORDS}|[ _(\[]({_UNIT})[)\]]?$)"
 
 
 def log_stamps(
@@ -33,7 +36,7 @@ def log_stamps(
     if stamps is None or not (time is None or isinstance(time, str)):
         return stamps
     if is_clock(stamps):
-        days = [column for column in unread if is_day(column) and column.nunique() > 1]
+        days = _changing_days(unread)
         if len(days) > 1:
             raise DataError(f"{role} has dates in {listing(c.name for c in days)}. Join one to its times.")
         if days:
@@ -46,11 +49,14 @@ def log_stamps(
 def _evident_times(unread: list[pd.Series], role: str) -> pd.Series | None:
     """Dates that mostly differ, unlike a batch's, with the index's first; or numbers that are called time."""
     dated = [column for column in unread if holds_times(pd.Index(column))]
+    named = [column for column in unread if re.fullmatch(_TIME_NAME, str(column.name).strip())]
+    if len(named) == 1 and is_clock(named[0]) and len(_changing_days(dated)) == 1:
+        return named[0]  # the two columns make one stamp
     clocks = [column for column in dated if 2 * column.nunique() > column.count()]
     if clocks and clocks[0] is unread[0]:
         return clocks[0]
     if not clocks:
-        clocks = [c for c in unread if re.fullmatch(_TIME_NAME, str(c.name).strip()) and c.nunique() > 1]
+        clocks = [column for column in named if column.nunique() > 1]
     if len(clocks) > 1:
         filled = ~np.any([is_blank(column) for column in clocks], axis=0)
         intervals = [np.diff(read_stamps(column[filled], role)) for column in clocks]
@@ -61,18 +67,27 @@ def _evident_times(unread: list[pd.Series], role: str) -> pd.Series | None:
     return clocks[0] if clocks else None
 
 
+def _changing_days(columns: list[pd.Series]) -> list[pd.Series]:
+    return [column for column in columns if is_day(column) and column.nunique() > 1]
+
+
 def refuse_unnamed_clock(
     frame: pd.DataFrame, read: Sequence[str], run: np.ndarray, time: np.ndarray, dt: float, role: str
 ) -> None:
     """Rows with no times are `dt` apart, so no unread column may look like a clock that says otherwise."""
     for column in _unread(frame, read):
-        if column.dtype.kind in "iu" and re.fullmatch(r"None|index|Unnamed: \d+", str(column.name)):
+        heading = str(column.name).strip()
+        if column.dtype.kind in "iu" and re.fullmatch(r"None|index|Unnamed: \d+", heading):
             continue  # row numbers
+        leads = column.name in (frame.index.names[-1], *frame.columns[:1])
+        hinted = leads or bool(re.search(f"^{_SAYS_TIME}$|{_HINTS_AT_TIME}", heading))
         if holds_times(pd.Index(column)):
-            # A date that stays the same in each run only says when that run was made.
-            differs = column.groupby(run).nunique().max() > 1
+            # A date that stays the same in each run only says when that run was made. A date or a time of
+            # day that recurs may be a label too: the last cleaning, or a ratio of 1:10.
+            changes = column.groupby(run).nunique().max() > 1
+            differs = changes and (hinted or not (is_day(column) or is_clock(column)))
         else:
-            differs = _counts_other_time(column, run, time, dt)
+            differs = _counts_other_time(column, hinted, run, time, dt)
         if differs:
             where = "its index" if column.name is None else f"the column {column.name!r}"
             raise DataError(
@@ -81,24 +96,33 @@ def refuse_unnamed_clock(
             )
 
 
-def _counts_other_time(column: pd.Series, run: np.ndarray, time: np.ndarray, dt: float) -> bool:
+def _counts_other_time(column: pd.Series, hinted: bool, run: np.ndarray, time: np.ndarray, dt: float) -> bool:
+    """Totals, counters and ramps rise as a clock does, so rising is not enough.
+
+    The column must also be `hinted` at by its heading or place, or have the steps of a sampling plan.
+    """
     steps = np.diff(pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan))
     within = (np.diff(run) == 0) & np.isfinite(steps)
-    steps, intervals = steps[within], np.diff(time)[within]
-    if len(steps) < 2 or not steps.any() or np.all(np.abs(steps - intervals) <= JITTER * dt):
+    steps = steps[within]
+    intervals = np.diff(time)[within]
+    agrees = np.abs(steps - intervals) <= JITTER * dt
+    if len(steps) < 2 or not steps.any() or agrees.all():
         return False
-    if re.search(_TIME_WORDS, str(column.name).strip()):
-        rises, falls = np.sum(steps > 0), np.sum(steps < 0)
-        return rises + falls > 1 and min(rises, falls) < LEAST_DISORDER * (rises + falls)
-    # Under any other name, a clock rises in round or equal steps, and does not just count the rows.
-    is_round = np.all(steps % 0.25 == 0) or np.mean(np.isclose(steps, np.median(steps), 1e-3, 0)) > 0.5
+    if re.fullmatch(_SAYS_TIME, str(column.name).strip()):
+        moves = np.sign(steps[steps != 0])
+        return len(moves) > 1 and abs(moves.mean()) > 1 - 2 * LEAST_DISORDER
     counts_rows = np.all((steps < 0) | np.isclose(steps, intervals / dt))
-    return np.mean(steps > 0) > 1 - LEAST_DISORDER and is_round and not counts_rows
+    if counts_rows or np.mean(steps > 0) <= 1 - LEAST_DISORDER:
+        return False
+    is_round = np.all(steps % 0.25 == 0)
+    is_even = np.mean(np.isclose(steps, np.median(steps), 1e-3, 0)) > 0.5
+    thins_out = is_round and np.all(np.diff(steps) >= 0) and steps[-1] > steps[0]
+    return bool((hinted or agrees.mean() > 0.5 or thins_out) and (is_round or is_even or steps.min() > 0))
 
 
 def _refuse_other_unit(heading: str, unit_seconds: float, role: str) -> None:
     """Numbers are in the unit of `dt`, so their heading must not say otherwise."""
-    for unit, spellings in _UNITS.items():
+    for unit, spellings in SPELLINGS.items():
         if re.search(rf"(?i)[ _/(\[]({spellings})[)\]]?$", heading) and SECONDS[unit] != unit_seconds:
             raise DataError(
                 f"The times of {role} are headed {heading!r}, but numbers are read in the system's "

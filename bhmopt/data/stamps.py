@@ -14,7 +14,8 @@ from bhmopt.errors import DataError
 
 DAY = 86_400.0
 _NUMBER = r"[-+\N{MINUS SIGN}]?\d*[.,]?\d*([eE][-+]?\d+)?"
-_CLOCK = r"\d+:\d\d(:\d\d)?([.,]\d+)?"
+_HALF_DAY = r" ?[AaPp][Mm]"
+_CLOCK = rf"\d+:\d\d(:\d\d)?([.,]\d+)?({_HALF_DAY})?"
 _MONTH_NAME = r"(?i:(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)"
 _MONTH = rf"([-/.][0-3]?\d[-/.]|[-/. ]{_MONTH_NAME}[-/. ])"
 _DAY = rf"(\d{{4}}{_MONTH}[0-3]?\d|([0-3]?\d{_MONTH}|{_MONTH_NAME} [0-3]?\d,? )(19|20)?\d\d)"
@@ -101,6 +102,8 @@ def read_start(start: float | str, times: pd.Series, unit_seconds: float) -> Any
 
 
 def _durations(text: pd.Series, role: str, run: np.ndarray, only_order: bool) -> pd.Series:
+    if _mostly(text, f".*{_HALF_DAY}"):
+        text = _read_dates("2000-01-01 " + text, role, utc=False, dayfirst=False).dt.strftime("%H:%M:%S.%f")
     unclear = text.str.fullmatch(r"\d+:\d\d")
     # A stopwatch that passes an hour, or that shows fractions of a second, says what its short stamps are.
     if unclear.all() and not only_order:

@@ -10,10 +10,11 @@ import pandas as pd
 
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.data.dataset import mark_time
+from bhmopt.data.logs import Log
 from bhmopt.dynamics.collocation import with_states
 from bhmopt.dynamics.delays import interpolated, refuse_varying
 from bhmopt.dynamics.formulas import selected
-from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
+from bhmopt.dynamics.logs import model_log, refuse_impossible_inputs
 from bhmopt.dynamics.model import DynamicModel, column_names
 from bhmopt.errors import DataError, ModelError, SolveError, listing
 
@@ -31,16 +32,8 @@ def one_step_errors(
         name for name in _sources(model, chosen) if name in model.states and name not in chosen
     ]
     columns = _columns(model, log, needed)
-    read = read_log(
-        log,
-        columns,
-        dt=model.dt,
-        unit_seconds=model.unit_seconds,
-        time=time,
-        runs=runs,
-        known=(*model.names, *model.measurements),
-    )
-    refuse_misspelt(model, log, read, [time, runs])
+    measured = [column for name, column in zip(needed, columns, strict=True) if name in model.states]
+    read = model_log(model, log, columns, time=time, runs=runs, readings=measured, replicates=False)
     refuse_impossible_inputs(model, read)
     read.check_period(model.dt)
     table, joined = read.table.set_axis(needed, axis=1), read.steps()
@@ -88,16 +81,7 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     """The table of `System.simulate`."""
     start = finite_vector(model.initial | by_name(initial, "initial"), list(model.states), "initial")
     columns = [*model.inputs, *model.logged_parameters(log)]
-    read = read_log(
-        log,
-        columns,
-        dt=model.dt,
-        unit_seconds=model.unit_seconds,
-        time=time,
-        role="inputs",
-        known=(*model.names, *model.measurements),
-    )
-    refuse_misspelt(model, log, read, [time, *model.measurements], "inputs")
+    read = model_log(model, log, columns, time=time, unwanted=model.measurements, role="inputs")
     read.check_period(model.dt, "inputs")
     _refuse_gaps(read)
     table, values, size = read.table, model.values(read.table).astype(float), len(start)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import bhmopt as bo
-from bhmopt.dynamics.logs import read_log
+from bhmopt.data.logs import read_log
 from tests.control.helpers import tank
 
 START = pd.Timestamp("2024-02-01 23:58")
@@ -164,6 +164,8 @@ def times_of(stamps, **columns):
         (["01/11/23", "01/12/23", "01/13/23"], [0, 24, 48]),
         (["01/02/2023 22:00", "01/02/2023 23:00", "02/02/2023 01:00"], [0, 1, 3]),
         (["2023/02/01 8:00 PM", "2023/02/02 8:00 PM"], [0, 24]),
+        (["11:00 PM", "12:00 AM", "1:30 AM"], [0, 1, 2.5]),
+        (["11:00:00 am", "12:00:00 pm", "1:00:00 pm"], [0, 1, 2]),
         (["Feb 1, 2023", "Feb 3, 2023"], [0, 48]),
         (["2023-10-29T02:30+02:00", "2023-10-29T02:30+01:00"], [0, 1]),
     ],
@@ -203,6 +205,16 @@ def test_a_column_of_dates_beside_the_times_of_day_counts():
     ]
 
 
+def test_times_with_am_and_pm_get_their_dates_too():
+    days = ["2023-02-01", "2023-02-01", "2023-02-03"]
+    assert times_of(["8:00 AM", "1:00 PM", "2:00 PM"], date=days) == [0, 5, 54]
+
+
+def test_samples_on_most_days_keep_their_times_of_day():
+    days = [f"2023-02-0{day}" for day in (1, 1, 2, 3, 4, 5)]
+    assert times_of(["08:00", "16:00", *["08:00"] * 4], date=days) == [0, 8, 24, 48, 72, 96]
+
+
 def test_equal_replicates_stay_unless_every_row_of_their_time_is_a_copy():
     log = pd.DataFrame({"time": [0, 0, 0, 1, 1, 1, 1, 2, 2], "y": [5, 5, 6, 3, 4, 3, 4, 2, 2]})
     read = read_log(log, ["y"], dt=1, time="time", readings=["y"])
@@ -235,6 +247,10 @@ def test_neither_the_unit_of_time_nor_the_clocks_zero_changes_the_mismatch(seed)
         ("elapsed_s", np.arange(12) ** 1.5),
         ("Minutes", np.arange(12)),
         ("Dauer", [0, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300]),
+        ("runtime_h", 1200 + np.arange(12) / 6),
+        ("czas", [0, 1, 2, 4, 8, 15, 30, 45, 60, 90, 120, 240]),
+        ("czas", [0, 5, 10, 15, 30, 35, 40, 45, 50, 60, 65, 70]),
+        ("date", np.repeat(["2024-01-03", "2024-01-09"], 6)),
         ("taken", dates(np.arange(12) // 3 * 60)),
     ],
 )
@@ -249,6 +265,39 @@ def test_other_rising_columns_and_a_clock_that_agrees_are_let_be():
     log = run(rng, 12).assign(t=100 + 5 * np.arange(12), total=rng.random(12).cumsum(), made="2024-02-01")
     log = log.assign(T_wall=50 - 30 * 0.8 ** np.arange(12), hold_time=np.repeat([5, 9, 2, 7], 3)[::-1])
     assert len(system().mismatch(log)[0]) == 11
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("totaliser", 2.5 * np.arange(12)),
+        ("ramp", 20 + 0.1 * np.arange(12)),
+        ("record", 1000 + 10 * np.arange(12)),
+        ("pieces", np.cumsum([3, 1, 8, 2, 2, 9, 1, 7, 3, 1, 8, 2])),
+        ("lifetime", 100 - 0.5 * np.arange(12)),
+        ("residence_time", 5 + 0.1 * np.arange(12) + 0.09 * np.sin(np.arange(12) ** 2)),
+        ("cleaned", np.repeat(["2024-01-03", "2024-01-09"], 6)),
+        ("ratio", ["1:10", "1:20"] * 6),
+    ],
+)
+def test_totals_ramps_and_labels_are_not_taken_for_clocks(name, values):
+    assert len(system().mismatch(run(np.random.default_rng(0), 12).assign(**{name: values}))[0]) == 11
+
+
+def test_a_first_column_that_only_rises_may_be_a_clock_in_any_language():
+    rng = np.random.default_rng(0)
+    log = run(rng, 12)
+    log.insert(0, "aika", rng.uniform(1, 30, 12).cumsum())
+    with pytest.raises(bo.DataError, match="'aika' looks like one"):
+        system().mismatch(log)
+
+
+@pytest.mark.parametrize("rows", [24, 31, 36, 60])
+def test_copies_of_a_log_with_no_times_do_not_pass_for_more_data(rows):
+    log = run(np.random.default_rng(0), 12)[["x", "u"]]
+    assert len(system().mismatch(pd.concat([log] * 3))[0]) == 11
+    with pytest.raises(bo.DataError, match="From row 12 on"):
+        system().mismatch(pd.concat([log] * 5, ignore_index=True)[:rows])
 
 
 def test_a_heading_cannot_give_numbers_another_unit():

@@ -8,7 +8,7 @@ from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.estimation.late import observed
 from bhmopt.dynamics.delays import refuse_varying
-from bhmopt.dynamics.logs import read_log, refuse_impossible_inputs, refuse_misspelt
+from bhmopt.dynamics.logs import model_log, refuse_impossible_inputs
 from bhmopt.dynamics.model import column_names
 from bhmopt.errors import DataError
 
@@ -24,15 +24,7 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     system, present = estimator.system, column_names(history)
     sensors = [n if n in present else system.prompt_states.get(n, n) for n in system.measurements]
     known = [*system.inputs, *system.logged_parameters(history)]
-    log = read_log(
-        history,
-        list(dict.fromkeys([*sensors, *known])),
-        dt=system.dt,
-        unit_seconds=system.unit_seconds,
-        role="history",
-        known=(*system.names, *system.measurements),
-    )
-    refuse_misspelt(system, history, log, [], "history")
+    log = model_log(system, history, [*sensors, *known], role="history")
     refuse_impossible_inputs(system, log)
     log.check_period(system.dt, "history")
     last = log.run == log.run[-1]

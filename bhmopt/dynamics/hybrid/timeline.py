@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.data.clocks import JITTER
+from bhmopt.data.logs import Log
 from bhmopt.dynamics.delays import held_means, refuse_varying
-from bhmopt.dynamics.logs import Log, read_log, refuse_impossible_inputs, refuse_misspelt
+from bhmopt.dynamics.logs import model_log, refuse_impossible_inputs
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, LimitError
@@ -82,18 +83,11 @@ def read_timeline(
     """Read the inputs, the recorded parameters, whichever measurements `log` has, and its `extra` columns."""
     given = [*system.inputs, *(name for name in system.logged_parameters(log) if name not in learned)]
     measured = [name for name in system.measurements if name in column_names(log)]
-    read = read_log(
-        log,
-        list(dict.fromkeys([*given, *measured, *extra])),
-        dt=system.dt,
-        unit_seconds=system.unit_seconds,
-        time=time,
-        runs=runs,
-        start=start,
-        known=(*system.names, *system.measurements),
-        readings=[name for name in measured if name not in given],
+    readings = [name for name in measured if name not in given]
+    columns = [*given, *measured, *extra]
+    read = model_log(
+        system, log, columns, time=time, runs=runs, start=start, readings=readings, unwanted=learned
     )
-    refuse_misspelt(system, log, read, [time, runs, *learned])
     refuse_impossible_inputs(system, read)
     return lay_out(system, read, learned)
 
