@@ -12,7 +12,7 @@ import numpy as np
 
 from bhmopt.checks import by_name, not_finite, vector
 from bhmopt.control.actuators import admissible
-from bhmopt.control.estimation.belief import Belief, changed
+from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.history import replay
 from bhmopt.control.estimation.late import observed
 from bhmopt.control.memory import Checkpoint, Memory, Plan
@@ -84,7 +84,7 @@ class ControlLoop:
             parameters = self._with_recorded(measured, parameters)
         schedule = memory.schedule(system, parameters, self.planner.treatment.uncertain)
         if parameters is not None:
-            memory = changed(memory, given=tuple({*memory.given, *by_name(parameters, "parameters")}))
+            memory = replace(memory, given=tuple({*memory.given, *by_name(parameters, "parameters")}))
         sent = None if applied is None else vector(applied, list(system.inputs), "applied")
         readings, count, fault = self._read(measured)
         gaps = [] if parameters is None else not_finite(schedule, list(system.parameters))
@@ -100,7 +100,7 @@ class ControlLoop:
         try:
             if tracker.estimator.only_reads and count == len(readings) and memory.belief.started:
                 tracker.belief = tracker.estimator.as_read(memory.belief, readings)
-                memory = changed(memory, belief=tracker.belief)
+                memory = replace(memory, belief=tracker.belief)
             else:
                 memory = self._observe(memory, readings, schedule, None if gaps else sent)
             schedule = tracker.with_estimates(schedule)
@@ -163,11 +163,8 @@ class ControlLoop:
             belief = observed(estimator, memory.belief, memory.record, readings, values)
             if belief.rejected and self._restarted:
                 # The plant ran on while the controller was away, so it is the prediction that is stale.
-                fresh, kept = (
-                    observed(estimator, estimator.start(), memory.record, readings, values),
-                    estimator.biases,
-                )
-                fresh.mean[kept] = belief.mean[kept]
+                fresh = observed(estimator, estimator.start(), memory.record, readings, values)
+                fresh.mean[estimator.biases] = belief.mean[estimator.biases]
                 belief = fresh
             record = memory.record
             if not memory.belief.started:
@@ -181,13 +178,10 @@ class ControlLoop:
     def _sampled(self, memory: Memory, readings: np.ndarray, parameters: np.ndarray) -> Memory:
         """Keep this sample, and update the predictor if there are enough."""
         system, estimator, belief = self.system, self.tracker.estimator, memory.belief
-        row, direct = (
-            np.concatenate([belief.state, np.zeros(len(system.inputs)), parameters]),
-            estimator.sensed >= 0,
-        )
-        row[estimator.sensed[direct]] = np.where(
-            np.isin(system.measurements, belief.rejected), np.nan, readings
-        )[direct]
+        row = np.concatenate([belief.state, np.zeros(len(system.inputs)), parameters])
+        believed = np.where(np.isin(system.measurements, belief.rejected), np.nan, readings)
+        direct = estimator.sensed >= 0
+        row[estimator.sensed[direct]] = believed[direct]
         samples, depth = np.vstack([memory.samples, row]), self.planner.depth
         if len(samples) - depth - 1 != self.tracker.tuning.update_every:
             return replace(memory, samples=samples)
@@ -205,10 +199,8 @@ class ControlLoop:
         violations = planner.optimizer.violations(planner.treatment.labels)
         status: Status = "bad measurement" if fault else "optimal" if settled else "unsettled"
         if violations:
-            status, fault = (
-                "limit violated",
-                f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}",
-            )
+            status = "limit violated"
+            fault = f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}"
         inputs = plan.values[0, self._inputs]
         return self._finish(
             memory, plan, inputs, schedule, status, fault.strip(), violations=violations, cost=plan.cost

@@ -13,7 +13,7 @@ from bhmopt.checks import real_number, whole_number
 from bhmopt.control.actuators import checked_fallback
 from bhmopt.control.goals import Function, Goals
 from bhmopt.control.loop import ControlLoop
-from bhmopt.control.options import TREATMENT_OPTIONS, choose_treatment, move_penalties, with_scenario_means
+from bhmopt.control.options import Options, choose_treatment, move_penalties, with_scenario_means
 from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.tree import Tree
@@ -97,7 +97,20 @@ class ScenarioTreeMPC(Report):
         process_noise: Mapping[str, float] | None = None,
         update_every: int | None = None,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name in TREATMENT_OPTIONS}
+        options = Options.of(
+            branches=branches,
+            multiplier=multiplier,
+            risk=risk,
+            noise=noise,
+            mismatch_bounds=mismatch_bounds,
+            bias_gain=bias_gain,
+            offset_free=offset_free,
+            widen=widen,
+            estimator=estimator,
+            sensor_noise=sensor_noise,
+            process_noise=process_noise,
+            update_every=update_every,
+        )
         plain, learned = (system.system, system.noise) if isinstance(system, HybridSystem) else (system, None)
         if not isinstance(plain, System):
             raise ModelError(f"system must be a bo.System or a bo.HybridSystem, not {type(system).__name__}.")

@@ -1,8 +1,9 @@
 """From the controller's options to its treatment of the mismatch."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtri
@@ -32,22 +33,50 @@ OPTIONS = {
     "embedded": (*_TREE, *_ESTIMATION, "noise", "risk"),
     "frozen": (*_TREE, "noise", "mismatch_bounds", "update_every"),
 }
-TREATMENT_OPTIONS = {name for options in OPTIONS.values() for name in options}
-_BRANCHES, _MULTIPLIER = 3, 3.0  # the paper's
 # A change in the plant that moves a state by two of its sensor's standard deviations does not show in the
 # next reading. Three times this share of one leaves room for it.
 _UNSEEN_CHANGE = 0.7
 
 
+@dataclass(frozen=True)
+class Options:
+    """How a `ScenarioTreeMPC` treats uncertainty. Its docstring explains each."""
+
+    # The paper's.
+    branches: int | str = 3
+    multiplier: Any = 3.0
+    risk: float | RiskCalibration | None = None
+    noise: bool = True
+    mismatch_bounds: Mapping[str, Any] = field(default_factory=dict)
+    bias_gain: float | None = None
+    offset_free: bool | None = None
+    widen: bool = True
+    estimator: str = "ekf"
+    sensor_noise: Mapping[str, float] | None = None
+    process_noise: Mapping[str, float] | None = None
+    update_every: int | None = None
+    #: The names of those that the user gave.
+    given: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """None stands for an option that was left out."""
+        stated = {name: value for name, value in values.items() if value is not None}
+        return cls(**stated, given=tuple(stated))
+
+    def refuse_all_but(self, known: Collection[str], subject: str) -> None:
+        if unused := [name for name in self.given if name not in known]:
+            raise ModelError(f"{subject} no option {listing(unused)}.")
+
+
 def choose_treatment(
-    system: System, noise: NoiseModel | None, mismatch: Any, treatment: str, options: Mapping[str, Any]
+    system: System, noise: NoiseModel | None, mismatch: Any, treatment: str, options: Options
 ) -> tuple[Fixed, RiskCalibration | None]:
-    """`noise` is a learned system's own. `options` has None for any that the user left out."""
+    """`noise` is a learned system's own."""
     if not isinstance(treatment, str) or treatment not in OPTIONS:
         raise ModelError(f"treatment must be one of {listing(OPTIONS)}, not {treatment!r}.")
-    given = {name: value for name, value in options.items() if value is not None}
     if mismatch is None or isinstance(mismatch, FixedScenarios):
-        return _without_predictor(system, noise, mismatch, given), None
+        return _without_predictor(system, noise, mismatch, options), None
     if not isinstance(mismatch, Predictor):
         raise ModelError(
             f"The mismatch must be a predictor, FixedScenarios or None, not {type(mismatch).__name__}."
@@ -59,10 +88,10 @@ def choose_treatment(
             raise ModelError(
                 'A grid has no slopes. Use treatment="frozen", or the predictor that it was made from.'
             )
-        _refuse_unused(given, ["mismatch_bounds"], "A grid has its own branches, and takes")
-    _refuse_unused(given, OPTIONS[treatment], f"The treatment {treatment!r} takes")
+        options.refuse_all_but(["mismatch_bounds"], "A grid has its own branches, and takes")
+    options.refuse_all_but(OPTIONS[treatment], f"The treatment {treatment!r} takes")
     mismatch = mismatch.for_control(system.states, system.inputs)
-    return _learned(system, mismatch, treatment, given)
+    return _learned(system, mismatch, treatment, options)
 
 
 def with_scenario_means(system: System, mismatch: Any) -> System:
@@ -97,37 +126,36 @@ def move_penalties(system: System, given: Any) -> np.ndarray:
     )
 
 
-def _refuse_unused(given: Mapping[str, Any], known: Collection[str], subject: str) -> None:
-    if unused := [name for name in given if name not in known]:
-        raise ModelError(f"{subject} no option {listing(unused)}.")
-
-
-def _estimator(
-    system: System, predictor: Predictor | None, given: Mapping[str, Any], **settings: Any
-) -> Estimator:
-    chosen = {"kind" if name == "estimator" else name: given[name] for name in _ESTIMATION if name in given}
-    return build_estimator(system, predictor, **chosen | settings)
+def _estimator(system: System, predictor: Predictor | None, options: Options, **settings: Any) -> Estimator:
+    return build_estimator(
+        system,
+        predictor,
+        kind=options.estimator,
+        sensor_noise=options.sensor_noise,
+        process_noise=options.process_noise,
+        bias_gain=options.bias_gain,
+        offset_free=options.offset_free,
+        widen=options.widen,
+        **settings,
+    )
 
 
 def _without_predictor(
-    system: System, noise: NoiseModel | None, scenarios: FixedScenarios | None, given: dict[str, Any]
+    system: System, noise: NoiseModel | None, scenarios: FixedScenarios | None, options: Options
 ) -> Fixed:
     # The errors that a table's scenarios stand for must not be counted again as a bias.
-    estimator = _estimator(
-        system, None, given if scenarios is None else {"offset_free": False} | given, noise=noise
-    )
+    if scenarios is not None and options.offset_free is None:
+        options = replace(options, offset_free=False)
+    estimator = _estimator(system, None, options, noise=noise)
     if scenarios is not None and (twice := [name for name in scenarios.table if name in estimator.estimated]):
         raise ModelError(f"{listing(twice)} is estimated, so it cannot have scenarios too.")
     known = [*_ESTIMATION, *([] if estimator.exact else _TREE if scenarios is None else ["multiplier"])]
     subject = "A controller with no noise" if estimator.exact else "A controller with no predictor"
-    _refuse_unused(given, known, "Fixed scenarios take" if scenarios else f"{subject} takes")
-    count, multiplier = (
-        given.get("branches", _BRANCHES if noise and not scenarios else 1),
-        given.get("multiplier", _MULTIPLIER),
-    )
-    if count == "corners" or isinstance(multiplier, Mapping):
+    options.refuse_all_but(known, "Fixed scenarios take" if scenarios else f"{subject} takes")
+    count = options.branches if "branches" in options.given or (noise and not scenarios) else 1
+    if count == "corners" or isinstance(options.multiplier, Mapping):
         raise ModelError('branches="corners" and multipliers by output need a predictor, which has outputs.')
-    multipliers, branches = _branches(("",), count, multiplier, frozen=False)
+    multipliers, branches = _branches(("",), count, options.multiplier, frozen=False)
     estimator.multipliers = float(multipliers[0])
     tuning = Tuning(
         multipliers.repeat(estimator.matrix.shape[1]), None, True, np.zeros(len(system.states)), None
@@ -137,15 +165,18 @@ def _without_predictor(
 
 
 def _learned(
-    system: System, predictor: Predictor, treatment: str, given: dict[str, Any]
+    system: System, predictor: Predictor, treatment: str, options: Options
 ) -> tuple[Fixed, RiskCalibration | None]:
-    frozen, outputs, noise = treatment == "frozen", predictor.outputs, bool(given.get("noise", True))
-    risk, multiplier = _risk(predictor, given), given.get("multiplier", _MULTIPLIER)
+    frozen = treatment == "frozen"
+    outputs = predictor.outputs
+    noise = bool(options.noise)
+    risk = _risk(predictor, options)
+    multiplier = options.multiplier
     if risk is not None:
         multiplier = {name: value + ROOT_TOLERANCE for name, value in risk.multipliers.items()}
-    multipliers, branches = _branches(outputs, given.get("branches", _BRANCHES), multiplier, frozen)
-    if "update_every" in given:
-        whole_number(given["update_every"], "update_every", least=1)
+    multipliers, branches = _branches(outputs, options.branches, multiplier, frozen)
+    if options.update_every is not None:
+        whole_number(options.update_every, "update_every", least=1)
         if system.reading_delays.any():
             raise ModelError(
                 "update_every needs the states as they are, so no measurement may have a dead time."
@@ -156,18 +187,20 @@ def _learned(
                 f"{type(predictor).__name__} cannot be updated."
             )
     if frozen:
-        estimator = _estimator(system, predictor, given, bias_gain=0, widen=False, split=False, gate=False)
+        estimator = _estimator(
+            system, predictor, replace(options, bias_gain=0, widen=False), split=False, gate=False
+        )
     else:
-        estimator = _estimator(system, _few_members(system, predictor), given, split=noise and risk is None)
+        estimator = _estimator(system, _few_members(system, predictor), options, split=noise and risk is None)
     by_state, direct = np.zeros(len(system.states)), estimator.sensed >= 0
     by_state[estimator.sensed[direct]] = _UNSEEN_CHANGE**2 * estimator.sensor_variance[direct]
     gaussian = None if risk is None else -ndtri(risk.risk_per_step / (2 * len(outputs)))
-    tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, by_state, given.get("update_every")))
+    tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, by_state, options.update_every))
     estimator.multipliers = np.where(
         direct, tracker.multipliers(None)[0, estimator.sensed], multipliers.max()
     )
     if frozen:
-        bounds = _mismatch_bounds(outputs, given.get("mismatch_bounds", {}))
+        bounds = _mismatch_bounds(outputs, options.mismatch_bounds)
         branches = predictor.branches if isinstance(predictor, ScenarioGrid) else branches
         return Frozen(tracker, branches, bounds), None
     return (Embedded if treatment == "embedded" else Linearized)(tracker, branches), risk
@@ -180,15 +213,15 @@ def _few_members(system: System, predictor: Predictor) -> Predictor:
     )
 
 
-def _risk(predictor: Predictor, given: Mapping[str, Any]) -> RiskCalibration | None:
-    if "risk" not in given:
+def _risk(predictor: Predictor, options: Options) -> RiskCalibration | None:
+    if (risk := options.risk) is None:
         return None
-    if clash := [name for name in ("multiplier", "noise", "sensor_noise", "process_noise") if name in given]:
+    changing = ("multiplier", "noise", "sensor_noise", "process_noise")
+    if clash := [name for name in changing if name in options.given]:
         raise ModelError(
             f"risk= calibrates the branches on the measured errors, and {listing(clash)} would change them, "
             "so the risk would not hold. Give one or the other."
         )
-    risk = given["risk"]
     return risk if isinstance(risk, RiskCalibration) else calibrate_risk(predictor, risk)
 
 

@@ -6,9 +6,8 @@ import numpy as np
 from scipy.stats import qmc
 
 from bhmopt.predictors.base import Predictor, Wrapper
-from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.signature import Signature
-from bhmopt.scenarios.compression import compress
+from bhmopt.scenarios.compression import keeping_moments
 
 # The mean may err by this share of a standard deviation, and a standard deviation by this share of itself.
 _TOLERANCE = 0.03
@@ -49,30 +48,10 @@ def reduced(predictor: Predictor, limits: np.ndarray) -> Predictor:
     near = (data + _BEYOND * np.outer([-1, 1], np.ptp(data, axis=0))).clip(*limits)
     fractions = qmc.Halton(len(predictor.inputs), seed=0).random(_PROBES)
     regions = near, np.where(np.isfinite(limits), limits, near)
+    parts = np.split(fractions, [3 * _PROBES // 4])
     with np.errstate(all="ignore"):
-        x = np.vstack(
-            [
-                low + part * (high - low)
-                for (low, high), part in zip(regions, np.split(fractions, [3 * _PROBES // 4]), strict=True)
-            ]
-        )
-        errors = _moment_errors(predictor.gaussians(x), weights)
-    errors = errors[:, np.isfinite(errors).all(axis=0)]
-    if not errors.size:
-        return predictor
-    kept, probabilities = compress(
-        errors, errors[:, :0], enough=lambda _, error: error < _TOLERANCE, limit=_MOST_MEMBERS
-    )
-    return ReducedPosterior(predictor.signature, predictor, kept, probabilities, limits)
-
-
-def _moment_errors(gaussians: Gaussians, weights: np.ndarray) -> np.ndarray:
-    """What each member (members, moments) adds to the relative errors of means and standard deviations."""
-    centred = gaussians.mean - np.tensordot(weights, gaussians.mean, 1)
-    model = centred[..., None] * centred[..., None, :] + gaussians.model_covariance
-    errors, (rows, columns) = [], np.triu_indices(centred.shape[-1])
-    for second in (model + gaussians.noise_covariance, model):
-        average = np.tensordot(weights, second, 1)
-        std = np.sqrt(np.diagonal(average, axis1=1, axis2=2))
-        errors.append((second - average)[..., rows, columns] / (2 * std[:, rows] * std[:, columns]))
-    return np.hstack([part.reshape(len(weights), -1) for part in (centred / std, *errors)])
+        x = np.vstack([low + part * (high - low) for (low, high), part in zip(regions, parts, strict=True)])
+        normals = predictor.gaussians(x)
+        spreads = [normals.model_covariance + normals.noise_covariance, normals.model_covariance]
+    few = keeping_moments(normals.mean, spreads, weights, tolerance=_TOLERANCE, limit=_MOST_MEMBERS)
+    return predictor if few is None else ReducedPosterior(predictor.signature, predictor, *few, limits)

@@ -1,10 +1,12 @@
 """Radau collocation: the same equations advance an ODE on numbers and inside the Pyomo block."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from bhmopt.expressions import Algebra
 from bhmopt.solver.dynamics.model import ModelFunction, solve_each
 
 # Where Newton's method needs more, a shorter element is the cheaper cure.
@@ -36,6 +38,23 @@ def radau_matrix(points: int) -> np.ndarray:
     times = np.sort((legendre.basis(points) - legendre.basis(points - 1)).roots().real + 1) / 2
     powers = np.arange(1, points + 1)
     return (times[:, None] ** powers / powers) @ np.linalg.inv(times[:, None] ** (powers - 1))
+
+
+def radau_residuals(
+    rates: Callable[[np.ndarray], np.ndarray], values: np.ndarray, inner: np.ndarray, dt: float, xp: Algebra
+) -> np.ndarray:
+    """The equations of a block, for the states `inner` (..., elements, points, states) of a step.
+
+    `values` (..., names) are those at its start. `rates` takes values at every point.
+    """
+    *_, elements, points, size = inner.shape
+    held = np.broadcast_to(values[..., None, None, size:], (*inner.shape[:-1], values.shape[-1] - size))
+    starts = np.concatenate([values[..., None, :size], inner[..., :-1, -1, :]], axis=-2)
+    # In this form each equation holds one rate, which keeps the derivatives sparse.
+    slopes = np.linalg.inv(radau_matrix(points))
+    weights = np.hstack([-slopes.sum(axis=1, keepdims=True), slopes])
+    change = xp.matmul(weights, np.concatenate([starts[..., None, :], inner], axis=-2))
+    return change - dt / elements * rates(np.concatenate([inner, held], axis=-1))
 
 
 def collocate(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, points: int) -> Element:

@@ -1,4 +1,4 @@
-"""Rewriting a dynamic model's formulas."""
+"""Rewriting formulas."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +11,8 @@ NO_FORMULA = Formula((), {})
 _TINY = 1e-60
 
 
-class _Steps:
-    """A formula being written, with each distinct step once."""
+class Writer:
+    """A formula being written, with each distinct step once. A call adds a step and gives its position."""
 
     def __init__(self) -> None:
         self.steps: dict[Step, int] = {}
@@ -20,17 +20,27 @@ class _Steps:
     def __call__(self, *step: Any) -> int:
         return self.steps.setdefault(step, len(self.steps))
 
-    def copy(self, formula: Formula, write: Callable[..., int]) -> dict[str, int]:
-        """Pass each step of `formula` to `write`, and return where its results went."""
+    def copy(self, formula: Formula, rule: Callable[..., int | None] = lambda *_: None) -> dict[str, int]:
+        """Write the steps of `formula`, and return where its results went.
+
+        `rule(step, operands)` gets each step as it was, and its operands as they are here. It may write
+        something else and return that position.
+        """
         moved: list[int] = []
-        for operation, *operands in formula.steps:
-            moved.append(
-                write(operation, *(operands if operation in SOURCES else (moved[o] for o in operands)))
-            )
+        for step in formula.steps:
+            operands = step[1:] if step[0] in SOURCES else [moved[operand] for operand in step[1:]]
+            position = rule(step, operands)
+            moved.append(self(step[0], *operands) if position is None else position)
         return {name: moved[position] for name, position in formula.results.items()}
 
-    def formula(self, results: dict[str, int]) -> Formula:
-        return Formula(tuple(self.steps), results).pruned()
+    def formula(self, results: dict[str, int], leaves: Sequence[Any] = ()) -> Formula:
+        return Formula(tuple(self.steps), results, tuple(leaves)).pruned()
+
+
+def constant_at(formula: Formula, position: int) -> float | None:
+    """The value of that step, if it is a number."""
+    operation, value, *_ = formula.steps[position]
+    return value if operation == "constant" else None
 
 
 def selected(formula: Formula, results: Mapping[str, str] | Sequence[str]) -> Formula:
@@ -46,25 +56,32 @@ def passed_through(names: Sequence[str]) -> Formula:
 
 def substituted(formula: Formula, definitions: Formula) -> Formula:
     """`formula` with each argument that is a result of `definitions` replaced by it."""
-    add = _Steps()
-    defined = add.copy(definitions, add)
+    add = Writer()
+    defined = {("argument", name): position for name, position in add.copy(definitions).items()}
+    return add.formula(add.copy(formula, lambda step, _: defined.get(step)))
 
-    def write(*step: Any) -> int:
-        return defined[step[1]] if step[0] == "argument" and step[1] in defined else add(*step)
 
-    return add.formula(add.copy(formula, write))
+def with_terms(formula: Formula, terms: Mapping[str, str | float]) -> Formula:
+    """`formula` with a number, or the argument of a name, added to some of its results."""
+    add = Writer()
+    results = add.copy(formula)
+    for name, term in terms.items():
+        results[name] = add(
+            "add", results[name], add("argument" if isinstance(term, str) else "constant", term)
+        )
+    return add.formula(results)
 
 
 def merged(formula: Formula, changes: Formula) -> Formula:
     """`formula` with the results of `changes` in place of its own."""
-    add = _Steps()
-    return add.formula(add.copy(formula, add) | add.copy(changes, add))
+    add = Writer()
+    return add.formula(add.copy(formula) | add.copy(changes))
 
 
 def as_residuals(formula: Formula) -> Formula:
     """`formula` with each result a == b turned into a − b."""
-    add = _Steps()
-    results = add.copy(formula, add)
+    add = Writer()
+    results = add.copy(formula)
     for name, position in results.items():
         operation, *sides = list(add.steps)[position]
         if operation == "equal":
@@ -74,8 +91,8 @@ def as_residuals(formula: Formula) -> Formula:
 
 def as_conditions(formula: Formula) -> Formula:
     """`formula` with each result a turned into a ≤ 0."""
-    add = _Steps()
-    results = add.copy(formula, add)
+    add = Writer()
+    results = add.copy(formula)
     return add.formula({name: add("less_equal", a, add("constant", 0.0)) for name, a in results.items()})
 
 
@@ -84,17 +101,16 @@ def guarded(formula: Formula) -> Formula:
 
     An empty tank's level is zero, and a reading or a Newton iterate of it may be slightly less.
     """
-    add, constants = _Steps(), {}
+    add = Writer()
 
-    def write(operation: str, *operands: Any) -> int:
-        if operation == "constant":
-            constants[add(operation, *operands)] = operands[0]
-        if operation not in ("sqrt", "power") or operands[0] in constants:
-            return add(operation, *operands)
+    def odd_root(step: Step, operands: Sequence[int]) -> int | None:
+        operation = step[0]
+        if operation not in ("sqrt", "power") or constant_at(formula, step[1]) is not None:
+            return None
         base, *exponent = operands
-        known = constants.get(exponent[0]) if exponent else 0.5
+        known = constant_at(formula, step[2]) if exponent else 0.5
         if known is not None and (known < 0 or known % 1 == 0):
-            return add(operation, *operands)
+            return None
         zero, one, two, tiny = (add("constant", value) for value in (0.0, 1.0, 2.0, _TINY))
         positive = add("where", add("less", zero, base), one, zero)
         sign = add("where", add("less", base, zero), add("negative", one), positive)
@@ -103,7 +119,7 @@ def guarded(formula: Formula) -> Formula:
             sign = add("where", add("equal", half, add("floor", half)), one, sign)
         return add("multiply", sign, add(operation, add("add", add("abs", base), tiny), *exponent))
 
-    return add.formula(add.copy(formula, write))
+    return add.formula(add.copy(formula, odd_root))
 
 
 def positional(formula: Formula, algebraic: Sequence[str], names: Sequence[str]) -> Callable[..., list[Any]]:

@@ -1,22 +1,12 @@
 """What the estimator knows after each reading, as plain data."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 
 from bhmopt.control.estimation.jumps import JumpTest
 from bhmopt.control.estimation.monitor import Monitor
 from bhmopt.storage import stored
-
-_Record = TypeVar("_Record")
-
-
-def changed(record: _Record, /, **changes: Any) -> _Record:
-    """`dataclasses.replace` for plain data, in a fifth of the time."""
-    twin = object.__new__(type(record))
-    vars(twin).update(vars(record), **changes)
-    return twin
 
 
 @stored("WindowSample", "mean covariance record values readings estimate")

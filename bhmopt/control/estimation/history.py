@@ -34,22 +34,15 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     settings = table[known].ffill().bfill().reindex(steps, method="ffill")
     if len(absent := settings.columns[settings.isna().any()]):
         raise DataError(f"history has no value of {absent[0]!r}.")
-    rows, readings = (
-        np.array(system.values(settings), dtype=float),
-        table.reindex(steps)[sensors].to_numpy(),
-    )
+    rows = np.array(system.values(settings), dtype=float)
+    readings = table.reindex(steps)[sensors].to_numpy()
     refuse_varying(system, rows[:, system.input_columns.stop :], "history")
 
     record, first = rows[:1].repeat(depth + 1, axis=0), system.input_columns.stop
     for step, (row, reading) in enumerate(zip(rows, readings, strict=True)):
         started = belief.started
-        belief = observed(
-            estimator, belief, record, reading, np.append(estimator.acting(record)[:first], row[first:])
-        )
+        values = np.append(estimator.acting(record)[:first], row[first:])
+        belief = observed(estimator, belief, record, reading, values)
         rows[step] = estimator.values_at(belief.mean, row)
-        record = (
-            np.vstack([record[1:], rows[step]])
-            if started
-            else rows[step : step + 1].repeat(depth + 1, axis=0)
-        )
+        record = np.vstack([record[1:], rows[step]]) if started else np.tile(rows[step], (depth + 1, 1))
     return belief, record

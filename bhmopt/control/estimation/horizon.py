@@ -140,7 +140,8 @@ class MovingHorizonEstimator(Estimator):
         self, window: tuple[WindowSample, ...], path: np.ndarray, scales: np.ndarray, noise: np.ndarray
     ) -> dict[str, np.ndarray]:
         """The block's parameters. The first sample's prediction stands for all that came before."""
-        means, priors = (np.array([getattr(s, name) for s in window]) for name in ("mean", "covariance"))
+        means = np.array([sample.mean for sample in window])
+        priors = np.array([sample.covariance for sample in window])
         slopes, added = np.zeros(priors.shape), priors.copy()
         if len(window) > 1:
             after, following, _, learned = self.steps(path[:-1], [sample.record for sample in window[1:]])

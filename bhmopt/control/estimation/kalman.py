@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from bhmopt.checks import by_name, finite_vector
-from bhmopt.control.estimation.belief import Belief, Unchanged, changed
+from bhmopt.control.estimation.belief import Belief, Unchanged
 from bhmopt.control.estimation.jumps import JumpTest
 from bhmopt.control.estimation.monitor import GATE, Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
@@ -45,10 +45,8 @@ class Estimator(AugmentedPlant):
         """The belief before any reading, with the states that the user knows."""
         system, size = self.system, self.size
         states, sensors = len(system.states), len(system.measurements)
-        named, given = (
-            by_name({} if state is None else state, "state", system.states),
-            np.full(states, np.nan),
-        )
+        named = by_name({} if state is None else state, "state", system.states)
+        given = np.full(states, np.nan)
         given[[system.names.index(name) for name in named]] = finite_vector(named, list(named), "state")
         prior = system.typical[:states] if self.noise is None else self.noise.start
         return Belief(
@@ -85,7 +83,7 @@ class Estimator(AugmentedPlant):
         """`update` at no cost, where the estimator `only_reads` and every reading is there."""
         mean, certain = belief.mean.copy(), np.zeros(belief.noise.shape)
         mean[: belief.states] = readings
-        return changed(belief, mean=mean, error_covariance=certain, window=())
+        return replace(belief, mean=mean, error_covariance=certain, window=())
 
     def predict(self, belief: Belief, record: np.ndarray) -> Belief:
         """The belief one step later. `record` (steps, names) has the inputs as they were commanded."""
@@ -105,8 +103,8 @@ class Estimator(AugmentedPlant):
         if unchanged is not None:
             ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
             unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
-        belief = changed(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
-        return changed(belief, mean=mean, error_covariance=covariance)
+        belief = replace(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
+        return replace(belief, mean=mean, error_covariance=covariance)
 
     def correct(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief after `readings`, NaN where not sampled, under the inputs and parameters in `values`."""
@@ -135,11 +133,8 @@ class Estimator(AugmentedPlant):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with np.errstate(all="ignore"):
             step = self.step(mean, record, noise)
-            return (
-                step.mean,
-                step.slopes @ covariance @ step.slopes.T + noise + step.learned_noise,
-                step.slopes,
-            )
+            covariance = step.slopes @ covariance @ step.slopes.T + noise + step.learned_noise
+        return step.mean, covariance, step.slopes
 
     def _undone(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief without the change that it accepted, if the readings are back where they would be."""
@@ -158,8 +153,8 @@ class Estimator(AugmentedPlant):
         if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
             return belief
         monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
-        belief = changed(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
-        return changed(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
+        belief = replace(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
+        return replace(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
 
     def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
         prior = belief = self._with_exact_states(belief, readings)
@@ -181,7 +176,7 @@ class Estimator(AugmentedPlant):
                 jumps = jumps.screened(slopes / std[:, None], surprise, held, confirmed)
                 surprise[held] = np.nan
                 if confirmed.any() and belief.unchanged is None:
-                    belief = changed(belief, unchanged=Unchanged(mean, covariance, 0))
+                    belief = replace(belief, unchanged=Unchanged(mean, covariance, 0))
             if self.widen:
                 monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
             else:
@@ -197,25 +192,21 @@ class Estimator(AugmentedPlant):
             gain = covariance @ slopes.T
             kept, passed = np.eye(self.size) - gain @ slopes, gain @ whitening
             # Joseph's form, which rounding cannot make indefinite.
-            mean, covariance = (
-                mean + gain @ innovation,
-                kept @ covariance @ kept.T + (passed * noise) @ passed.T,
-            )
+            covariance = kept @ covariance @ kept.T + (passed * noise) @ passed.T
+            mean = mean + gain @ innovation
             if self.follow_jumps:
                 jumps = jumps.corrected(slopes, innovation / scale, gain)
                 jump = jumps.detect(belief.states)
         if jump is not None:
             # A change that one sensor shows has seldom spared the others.
             others = belief.caution * (np.arange(self.size) >= belief.states)
-            mean, covariance, jumps = (
-                mean + scale * jump[0],
-                covariance + jump[1] + np.diag(others),
-                jumps.cleared(),
-            )
+            mean = mean + scale * jump[0]
+            covariance = covariance + jump[1] + np.diag(others)
+            jumps = jumps.cleared()
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
         mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
         rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
-        after = changed(
+        after = replace(
             belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
         )
         believed = np.where(used, readings, np.nan)
@@ -231,7 +222,7 @@ class Estimator(AugmentedPlant):
         shown = (excess > GATE * np.sqrt(self.sensor_variance)) & (self.sensed >= 0)
         overcome = self.overcome_limits(belief.mean, belief.error_covariance, values)
         crossed = {system.names[k] for k in (*self.sensed[shown], *overcome)}
-        return changed(belief, crossed=tuple(sorted({*belief.crossed, *crossed}))) if crossed else belief
+        return replace(belief, crossed=tuple(sorted({*belief.crossed, *crossed}))) if crossed else belief
 
     def _prior(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief that the first readings correct."""
@@ -259,7 +250,7 @@ class Estimator(AugmentedPlant):
             moving = np.diagonal(white) + self.matrix**2 @ variance
         covariance[biases, biases], noise[biases, biases], noise[:states, :states] = first, walk, white
         caution = GATE**2 * np.concatenate([moving, variance * self.has_bias, np.zeros(len(self.estimated))])
-        return changed(
+        return replace(
             belief, mean=mean, error_covariance=covariance, noise=noise, caution=caution, started=True
         )
 
@@ -302,7 +293,7 @@ class Estimator(AugmentedPlant):
         mean, covariance = _pinned(belief.mean, belief.error_covariance, self.sensed[read], readings[read])
         errors = belief.jumps.errors.copy()
         errors[..., self.sensed[read]] = 0.0
-        return changed(
+        return replace(
             belief, mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
         )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.control.estimation.belief import Belief, OpenStep, changed
+from bhmopt.control.estimation.belief import Belief, OpenStep
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.dynamics.replay import stepped
 
@@ -18,7 +18,7 @@ def observed(
     if not delays.any():
         return estimator.update(belief, record, readings, values)
     prompt = np.where(delays > 0, np.nan, readings)
-    steps = [*belief.recent, OpenStep(changed(belief, recent=()), record, prompt, values)]
+    steps = [*belief.recent, OpenStep(replace(belief, recent=()), record, prompt, values)]
     now = len(steps) - 1
     belief = estimator.update(steps[now].before, record, prompt, values)
     means = [*(step.before.mean for step in steps[1:]), belief.mean]
@@ -39,8 +39,8 @@ def observed(
             steps[index] = step = replace(steps[index], before=belief)
             belief = estimator.update(belief, step.record, step.readings, step.values)
             rejected += [name for name in belief.rejected if placed[names.index(name)] == index]
-        belief = changed(belief, rejected=tuple(rejected))
-    return changed(belief, recent=tuple(steps[-math.ceil(delays.max()) :]))
+        belief = replace(belief, rejected=tuple(rejected))
+    return replace(belief, recent=tuple(steps[-math.ceil(delays.max()) :]))
 
 
 def _lead(

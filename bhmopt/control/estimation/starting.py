@@ -5,13 +5,13 @@ from scipy.linalg import qr
 
 from bhmopt.control.estimation.monitor import GATE
 from bhmopt.control.estimation.plant import AugmentedPlant
+from bhmopt.dynamics.scales import first_positive, reach, step_response
+from bhmopt.dynamics.steady import steady_state
 from bhmopt.dynamics.system import System
 
-# A hidden state may be as far from rest as the inputs can take it in this many steps: a short horizon.
-_LOOKAHEAD = 10
-# A state that the user gives is trusted to this share of that distance.
+# A state that the user gives is trusted to this share of its `reach`.
 _GIVEN_SHARE = 0.03
-# A first reading this share of that distance from the model's own start shows a plant that is running.
+# A first reading this share of its reach from the model's own start shows a plant that is running.
 _RUNNING = 0.5
 # The trial runs that show where a running plant may be: how many, and for how many steps.
 _TRIALS, _TRIAL_STEPS = 24, 100
@@ -20,8 +20,6 @@ _DIFFUSE = 1e6
 # Unstated process noise as a share of a sensor's, which averages about three readings. With exact sensors
 # only its proportions matter, and it is a share of the inputs' reach.
 _SHARE_OF_SENSOR, _SHARE_OF_REACH = 0.3, 1e-3
-# Against the residuals of being at rest: the readings must hold, and the typical values only break ties.
-_READING_WEIGHT, _TYPICAL_WEIGHT = 100.0, 1e-5
 
 
 def first_states(
@@ -46,15 +44,13 @@ def first_states(
     # Only a reading that the model's start predicts can speak against it.
     predicted, slopes = plant.readout(mean, values)
     telling = ~np.isnan(readings - predicted) & ~slopes[:, :size][:, ~(stated | told)].any(axis=1)
-    squares, slopes, noise = (
-        ((readings - predicted) ** 2)[telling],
-        slopes[telling],
-        plant.sensor_variance[telling],
-    )
+    squares = (readings - predicted)[telling] ** 2
+    slopes = slopes[telling]
+    noise = plant.sensor_variance[telling]
     allowed = (GATE / 2) ** 2 * (np.diagonal(slopes @ covariance @ slopes.T) + noise)
     learned = ~told & (plant.noise is not None and not (squares > allowed).any())
     # A learned start may allow any first reading, though its hidden states are those of a plant switched off.
-    distances = _first_positive(_RUNNING * np.abs(slopes[:, :size]) @ reach(system, values))
+    distances = first_positive(_RUNNING * np.abs(slopes[:, :size]) @ reach(system, values))
     running = min(((squares - (GATE / 2) ** 2 * noise) / distances**2).max(initial=0.0), 1.0)
     if plant.noise is not None and not learned.any():
         running = 1.0
@@ -102,7 +98,7 @@ def _while_running(
     of_readings = covariance[size:, size:] + np.diag(plant.sensor_variance[read])
     if not np.isfinite(of_readings).all():
         return settled
-    std = _first_positive(np.sqrt(np.diagonal(of_readings)))
+    std = first_positive(np.sqrt(np.diagonal(of_readings)))
     inverse = np.linalg.pinv(of_readings / std / std[:, None], hermitian=True) / std / std[:, None]
     error, gain = readings[read] - centre[size:], covariance[:size, size:] @ inverse
     if error @ inverse @ error > GATE**2:
@@ -136,60 +132,19 @@ def at_rest(plant: AugmentedPlant, values: np.ndarray, readings: np.ndarray) -> 
 
     The inputs that held the plant there are unknown too.
     """
-    system = plant.system.undelayed
-    size, stop = len(system.states), system.input_columns.stop
-    unknown, start = np.isnan(values[:size]), np.where(np.isfinite(values), values, system.typical)
-    if not unknown.any():
-        return start
-    from scipy.optimize import least_squares
-
-    free, read = np.append(np.flatnonzero(unknown), np.arange(size, stop)), np.isfinite(readings)
-    lower, upper = system.bounds(system.states | system.inputs, start[stop:])
-    sizes = _first_positive(upper - lower, np.abs(start[:stop]))
+    system = plant.system
+    size = len(system.states)
+    stop = system.input_columns.stop
+    unknown = np.flatnonzero(np.isnan(values[:size]))
+    guess = np.where(np.isfinite(values), values, system.typical)
+    if not len(unknown):
+        return guess
+    limits = system.bounds(system.states | system.inputs, guess[stop:])
+    sizes = first_positive(limits[1] - limits[0], np.abs(guess[:stop]))
     # A state may be outside an operating limit, though not far.
-    beyond = ~plant.natural_limits(start) * sizes[:size]
-    lower[:size] -= beyond[0]
-    upper[:size] += beyond[1]
-    weights = _READING_WEIGHT / _first_positive(
-        np.abs(system.measure(start[None])[1][0, read, :stop]) @ sizes
-    )
-
-    def residuals(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        trial = start.copy()
-        trial[free] = x
-        (following, slopes), (measured, readout) = system.linearize(trial[None]), system.measure(trial[None])
-        parts = [
-            (following[0] - trial[:size], (slopes[0] - np.eye(size, len(trial)))[:, free], 1 / sizes[:size]),
-            (measured[0, read] - readings[read], readout[0, read][:, free], weights),
-            (x - start[free], np.eye(len(free)), _TYPICAL_WEIGHT / sizes[free]),
-        ]
-        return np.concatenate([r * w for r, _, w in parts]), np.vstack([j * w[:, None] for _, j, w in parts])
-
-    guess = start[free].clip(lower[free], upper[free])
-    if not all(np.isfinite(part).all() for part in residuals(guess)) or (lower >= upper).any():
-        return start
-    fit = least_squares(
-        lambda x: residuals(x)[0],
-        guess,
-        lambda x: np.nan_to_num(residuals(x)[1]),
-        bounds=(lower[free], upper[free]),
-        x_scale=sizes[free],
-        gtol=1e-14,
-        max_nfev=40,
-    )
-    start[free] = fit.x
-    return start
-
-
-def reach(system: System, values: np.ndarray) -> np.ndarray:
-    """How far the inputs can move each state from `values`; failing that, its own range or size."""
-    size, inputs = len(system.states), system.input_columns
-    widths = np.ptp(system.bounds(system.states | system.inputs, values[inputs.stop :]), axis=0)
-    slopes = np.nan_to_num(system.linearize(values[None])[1][0], posinf=0, neginf=0)
-    moves = slopes[:, inputs] * _first_positive(widths[inputs] / 2, np.abs(values[inputs]))
-    uniform = widths[:size] / np.sqrt(12)
-    moved = np.minimum(np.linalg.norm(_step_response(slopes[:, :size], moves), axis=1), uniform)
-    return _first_positive(moved, uniform, np.abs(values[:size]))
+    limits[:, :size] += ~plant.natural_limits(guess) * np.outer([-1, 1], sizes[:size])
+    free = np.append(unknown, np.arange(size, stop))
+    return steady_state(system, guess, free, limits=limits, sizes=sizes, readings=readings)
 
 
 def unstated_noise(plant: AugmentedPlant, readout: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -204,18 +159,7 @@ def observable_biases(
     plant: AugmentedPlant, slopes: np.ndarray, readout: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
     """Which biases, of these `sizes`, the sensors tell apart best. More would drift unseen for ever."""
-    effects = np.nan_to_num(readout @ _step_response(slopes, plant.matrix * sizes), posinf=0, neginf=0)
-    effects /= _first_positive(np.linalg.norm(effects, axis=1))[:, None]
+    effects = np.nan_to_num(readout @ step_response(slopes, plant.matrix * sizes), posinf=0, neginf=0)
+    effects /= first_positive(np.linalg.norm(effects, axis=1))[:, None]
     triangle, order = qr(effects, mode="r", pivoting=True)
     return np.isin(np.arange(len(sizes)), order[: np.sum(np.abs(np.diagonal(triangle)) > 1e-8)])
-
-
-def _step_response(slopes: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    response = moves
-    for _ in range(1, _LOOKAHEAD):
-        response = slopes @ response + moves
-    return response
-
-
-def _first_positive(*candidates: np.ndarray) -> np.ndarray:
-    return np.select([np.isfinite(c) & (c > 0) for c in candidates], candidates, 1.0)

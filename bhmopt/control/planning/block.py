@@ -13,7 +13,7 @@ from bhmopt.control.goals import Goals, Side
 from bhmopt.control.planning.kinks import Piece, split_kinks
 from bhmopt.control.planning.roots import RoundedRoots
 from bhmopt.control.planning.tree import Tree
-from bhmopt.dynamics.collocation import radau_matrix
+from bhmopt.dynamics.collocation import radau_residuals
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import BlockAlgebra, Formula, objects
 from bhmopt.solver.repeated.values import Values
@@ -201,7 +201,7 @@ class TreeBlock:
             nominal = self._model(values)
         if not direct:
             following = (nominal if self.uncertain else nominal[parents]) + mismatch
-            self._equations("dynamics", children, following, self.nodes[1:])
+            self._equations("dynamics", children - following, self.nodes[1:])
 
     def _collocation(self, values: np.ndarray, sources: np.ndarray, ends: np.ndarray | None) -> np.ndarray:
         system, size = self.system, len(self.system.states)
@@ -211,18 +211,13 @@ class TreeBlock:
         inner = self._inner[0].symbols
         inner = inner if ends is None else np.concatenate([inner, ends[:, None]], axis=1)
         inner = inner.reshape(*map(len, axes), size)
-        held = np.broadcast_to(values[:, None, None, size:], (*inner.shape[:-1], values.shape[1] - size))
-        rates = self._model(np.concatenate([inner, held], axis=-1))
-        # In this form each equation holds one rate, which keeps the derivatives sparse.
-        slopes = np.linalg.inv(radau_matrix(system.collocation_points))
-        starts = np.concatenate([values[:, None, :size], inner[:, :-1, -1]], axis=1)
-        weights = np.hstack([-slopes.sum(axis=1, keepdims=True), slopes])
-        change = self.algebra.matmul(weights, np.concatenate([starts[:, :, None], inner], axis=2))
-        self._equations("collocation", change, system.dt / system.elements * rates, *axes)
+        self._equations(
+            "collocation", radau_residuals(self._model, values, inner, system.dt, self.algebra), *axes
+        )
         return inner[:, -1, -1]
 
-    def _equations(self, name: str, left: np.ndarray, right: np.ndarray, *axes: Any) -> None:
-        residuals = ((left - right) / self.state_scales.symbols).ravel()
+    def _equations(self, name: str, residuals: np.ndarray, *axes: Any) -> None:
+        residuals = (residuals / self.state_scales.symbols).ravel()
         index = [*map(list, axes), list(self.system.states)]
         equations = {key: residual == 0 for key, residual in zip(product(*index), residuals, strict=True)}
         self.model.add_component(name, pyo.Constraint(*index, rule=equations))

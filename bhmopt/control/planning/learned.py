@@ -85,18 +85,16 @@ class Linearized(Learned):
         return settled and not self._root_capped
 
     def _capped(self, errors: PredictorErrors, model: Linearization) -> PredictorErrors:
-        own, noise = (
-            np.diagonal(part, axis1=1, axis2=2) for part in (errors.lasting, model.noise_covariance)
-        )
-        far, first = (
-            (own > noise) & (noise > 0) & (not self.tracker.predictor.members_are_draws),
-            self._first_capped,
-        )
-        self._may_retreat, self._root_capped = bool(far[:first].any()), first == 0 and bool(far[0].any())
+        lasting = np.diagonal(errors.lasting, axis1=1, axis2=2)
+        noise = np.diagonal(model.noise_covariance, axis1=1, axis2=2)
+        far = (lasting > noise) & (noise > 0) & (not self.tracker.predictor.members_are_draws)
+        first = self._first_capped
+        self._may_retreat = bool(far[:first].any())
+        self._root_capped = first == 0 and bool(far[0].any())
         far[:first] = False
         if not far.any():
             return errors
-        factors = np.sqrt(np.divide(noise, own, out=np.ones(own.shape), where=far))
+        factors = np.sqrt(np.divide(noise, lasting, out=np.ones(lasting.shape), where=far))
         return errors._replace(lasting=errors.lasting * factors[:, None] * factors[:, :, None])
 
     def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
@@ -107,11 +105,9 @@ class Linearized(Learned):
     def _line(
         self, plan: np.ndarray, past: np.ndarray, scales: Survey, growth: Growth, most_undone: Any
     ) -> Line:
-        x, tracker, fractions = (
-            self.block.features(self.features, plan, past),
-            self.tracker,
-            self._fractions(),
-        )
+        tracker = self.tracker
+        x = self.block.features(self.features, plan, past)
+        fractions = self._fractions()
         model = tracker.predictor.linearize(x)
         if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
             raise SolveError("The predictor has no finite value along the plan.")

@@ -14,9 +14,10 @@ from bhmopt.control.goals import Goals
 from bhmopt.control.memory import Plan
 from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.optimizer import Optimizer, OutOfTime
-from bhmopt.control.planning.survey import Situation, Survey, input_box, survey
+from bhmopt.control.planning.survey import Situation, Survey, survey
 from bhmopt.control.planning.treatments import Fixed
 from bhmopt.control.planning.tree import Tree
+from bhmopt.dynamics.scales import input_box
 from bhmopt.dynamics.system import System
 from bhmopt.errors import SolveError
 

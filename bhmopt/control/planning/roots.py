@@ -1,13 +1,14 @@
 """Round off roots at zero, where their slopes are infinite: an empty tank, or a distance at its target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from bhmopt.dynamics.formulas import Writer, constant_at
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import Formula
-from bhmopt.expressions.formula import SOURCES
+from bhmopt.expressions.formula import Step
 
 # The rounded part, as a share of the usual size of the root's argument or of a distance. Elsewhere the
 # error is its square, and a sharper corner would cost the solver many iterations.
@@ -27,26 +28,20 @@ class RoundedRoots:
         self._roots: list[tuple[Formula, bool, Any]] = []
 
     def rounded(self, formula: Formula, *, cost: bool = False) -> Formula:
-        steps: list[tuple[Any, ...]] = []
-        moved, leaves = list[int](), []
+        add = Writer()
+        leaves: list[Any] = []
 
-        def add(*step: Any) -> int:
-            steps.append(step)
-            return len(steps) - 1
-
-        for operation, *operands in formula.steps:
-            if (power := _fractional_power(formula, operation, operands)) is None:
-                moved.append(
-                    add(operation, *(operands if operation in SOURCES else [moved[k] for k in operands]))
-                )
-                continue
-            distance, base = cost and _never_negative(formula, operands[0]), moved[operands[0]]
-            leaves.append(self._declare(Formula(formula.steps, {"": operands[0]}).pruned(), distance))
-            inside = base if distance else add("power", base, add("constant", 2.0))
+        def round_off(step: Step, operands: Sequence[int]) -> int | None:
+            if (power := _fractional_power(formula, step)) is None:
+                return None
+            distance = cost and _never_negative(formula, step[1])
+            leaves.append(self._declare(Formula(formula.steps, {"": step[1]}).pruned(), distance))
+            inside = operands[0] if distance else add("power", operands[0], add("constant", 2.0))
             inside = add("add", inside, add("leaf", len(leaves) - 1))
             root = add("power", inside, add("constant", power if distance else (power - 1) / 2))
-            moved.append(root if distance else add("multiply", base, root))
-        return Formula(tuple(steps), {name: moved[k] for name, k in formula.results.items()}, tuple(leaves))
+            return root if distance else add("multiply", operands[0], root)
+
+        return add.formula(add.copy(formula, round_off), leaves)
 
     def rescale(self, values: np.ndarray) -> None:
         """Suit each ε to the size of its argument over trial runs (rows, names)."""
@@ -62,10 +57,10 @@ class RoundedRoots:
         return added.symbols
 
 
-def _fractional_power(formula: Formula, operation: str, operands: list[Any]) -> float | None:
-    if operation == "power" and (exponent := formula.steps[operands[1]])[0] == "constant":
-        return exponent[1] if exponent[1] > 0 and exponent[1] % 1 else None
-    return 0.5 if operation == "sqrt" else None
+def _fractional_power(formula: Formula, step: Step) -> float | None:
+    if step[0] == "power" and (exponent := constant_at(formula, step[2])) is not None:
+        return exponent if exponent > 0 and exponent % 1 else None
+    return 0.5 if step[0] == "sqrt" else None
 
 
 def _never_negative(formula: Formula, position: int) -> bool:
@@ -73,8 +68,8 @@ def _never_negative(formula: Formula, position: int) -> bool:
     if operation == "constant":
         return operands[0] >= 0
     if operation == "power":
-        exponent = formula.steps[operands[1]]
-        return exponent[0] == "constant" and exponent[1] % 2 == 0
+        exponent = constant_at(formula, operands[1])
+        return exponent is not None and exponent % 2 == 0
     if operation in ("add", "multiply", "divide"):
         square = operation == "multiply" and operands[0] == operands[1]
         return square or all(_never_negative(formula, operand) for operand in operands)

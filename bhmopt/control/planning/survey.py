@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import least_squares
 
 from bhmopt.control.features import Features, record_depth, roll_out
 from bhmopt.control.goals import Goals
+from bhmopt.dynamics.scales import first_positive, input_box
+from bhmopt.dynamics.steady import steady_state
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, SolveError
 from bhmopt.storage import stored
@@ -78,18 +79,6 @@ class _Trials(NamedTuple):
         return int(np.lexsort([self.costs[:, -1], excess + 0 * self.costs[:, -1]])[0])
 
 
-def input_box(system: System, parameters: np.ndarray, reach: np.ndarray | float = np.inf) -> np.ndarray:
-    """The inputs' limits (2, inputs), cut to `reach` either side of their value nearest zero.
-
-    An input that still lacks a limit is given a range of 1.
-    """
-    lower, upper = system.bounds(system.inputs, parameters)
-    least = np.clip(0.0, lower, upper)
-    lower, upper = np.maximum(lower, least - reach), np.minimum(upper, least + reach)
-    lower = np.where(np.isfinite(lower), lower, np.where(np.isfinite(upper), upper - 1, -0.5))
-    return np.array([lower, np.where(np.isfinite(upper), upper, lower + 1)])
-
-
 def survey(situation: Situation, planned: np.ndarray | None) -> tuple[Survey, np.ndarray]:
     """Hold each of some trial inputs over the horizon, and measure what they change.
 
@@ -107,13 +96,13 @@ def survey(situation: Situation, planned: np.ndarray | None) -> tuple[Survey, np
     near = min(horizon, _lookahead(system))
     spread = mismatch.spread(np.vstack([past, values[count, 0]]))
 
-    motion = _first_positive(_span(free[:, : near + 1], (0, 1)) + spread, _span(free, (0, 1)), np.abs(state))
+    motion = first_positive(_span(free[:, : near + 1], (0, 1)) + spread, _span(free, (0, 1)), np.abs(state))
     width = np.ptp(system.bounds(system.states, system.defaults), axis=0)
     state_scales = np.maximum(np.minimum(motion, width), 1e-6 * np.abs(state))
     input_scales = np.ptp(input_box(system, system.defaults, reach), axis=0)
 
     soon, in_all = _span(costs[:, near - 1], 0), _span(costs[:, -1], 0)
-    cost = _first_positive(np.minimum(in_all, 100 * soon), in_all, soon, np.abs(np.nan_to_num(costs[0, -1])))
+    cost = first_positive(np.minimum(in_all, 100 * soon), in_all, soon, np.abs(np.nan_to_num(costs[0, -1])))
     stage = near - 1 if soon else -1
     by_input = _span(costs[: len(sweeps), stage].reshape(3, count), 0)
     best = values[trials.best(state_scales)]
@@ -209,30 +198,35 @@ def holding_inputs(
     system: System, mismatch: Mismatch, state: np.ndarray, parameters: np.ndarray
 ) -> np.ndarray:
     """The inputs that come closest to keeping the states with lags at `state`: a guess at an unknown past."""
-    lower, upper = input_box(system, parameters)
-    features = mismatch.features
-    lagged, depth = np.isin(np.arange(len(state)), features.columns), record_depth(system, features)
-    if not depth or not np.all(lower < upper):
-        return (lower + upper) / 2
+    box = input_box(system, parameters)
+    inputs = system.input_columns
+    guess = np.concatenate([state, box.mean(axis=0), parameters])
+    if not (depth := record_depth(system, mismatch.features)):
+        return guess[inputs]
 
-    def drift(fraction: np.ndarray) -> np.ndarray:
-        row = np.concatenate([state, lower + fraction * (upper - lower), parameters])
-        record = np.tile(row, (1, depth + 1, 1))
-        change = system.undelayed.advance(record[:, -1]) + mismatch.expected(record) - state
-        return np.nan_to_num(change[0, lagged | ~lagged.any()], posinf=0, neginf=0)
+    def added(values: np.ndarray) -> np.ndarray:
+        return np.ravel(mismatch.expected(np.tile(values, (1, depth + 1, 1))))
 
-    centre = np.full(len(lower), 0.5)
-    units = _first_positive(
-        np.abs([drift(corner) - drift(centre) for corner in centre + np.diag(centre)]).sum(axis=0)
-    )
-    return lower + (upper - lower) * least_squares(lambda u: drift(u) / units, centre, bounds=(0, 1)).x
+    free = np.arange(inputs.start, inputs.stop)
+    widths = box[1] - box[0]
+    # Each state's drift counts as a share of what the inputs can do to it.
+    trials = np.tile(guess, (1 + len(free), 1))
+    trials[1:, inputs] += np.diag(widths / 2)
+    following = system.undelayed.advance(trials) + np.array([added(values) for values in trials])
+    sizes = np.append(first_positive(np.abs(following[1:] - following[0]).sum(axis=0)), widths)
+    lagged = np.isin(np.arange(len(state)), mismatch.features.columns)
+    resting = np.flatnonzero(lagged | ~lagged.any())
+    limits = np.hstack([system.bounds(system.states, parameters), box])
+    return steady_state(system, guess, free, limits=limits, sizes=sizes, resting=resting, mismatch=added)[
+        inputs
+    ]
 
 
 def _limit_scales(goals: Goals, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """How far each limit moves when each state and input moves by its own scale."""
     by_side = np.median(np.abs(goals.gradients(values[:, 1])[..., : len(scales)]) @ scales, axis=0)
     names = [side.limit.name for side in goals.sides]
-    return _first_positive(by_side[[names.index(limit.name) for limit in goals.limits]])
+    return first_positive(by_side[[names.index(limit.name) for limit in goals.limits]])
 
 
 def _span(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
@@ -241,7 +235,3 @@ def _span(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
     high = values.max(axis=axis, where=finite, initial=-np.inf)
     span = high - values.min(axis=axis, where=finite, initial=np.inf)
     return np.where(span > 1e-13 * np.abs(high), span, 0.0)
-
-
-def _first_positive(*candidates: np.ndarray) -> np.ndarray:
-    return np.select([candidate > 0 for candidate in candidates], candidates, 1.0)

@@ -128,10 +128,8 @@ class Tightened(Fixed):
         #: (branches, outputs), as fractions of the outermost branch.
         self.directions = branches.offsets
         if scenarios is None:
-            self.probabilities, self.points = (
-                branches.probabilities,
-                self.points.repeat(len(branches.offsets), 0),
-            )
+            self.probabilities = branches.probabilities
+            self.points = self.points.repeat(len(branches.offsets), 0)
             self.labels = _labels(branches.offsets, float(tracker.tuning.multipliers.max()))
             self.moved = self.moved | (len(self.labels) > 1)
 
