@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.system import System
-from bhmopt.errors import ModelError
+from bhmopt.errors import ModelError, listing
 from bhmopt.predictors.base import Predictor
 
 
@@ -121,6 +122,13 @@ class ScenarioTreeMPC(Report):
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
             raise ModelError(f"robust_horizon ({robust_horizon}) cannot exceed horizon ({horizon}).")
         _refuse_late_inputs(system, horizon - (terminal_cost is None), horizon)
+        at_end = [name for name, about in system.left_out.items() if about == "end"]
+        if at_end and terminal_constraints is None:
+            warnings.warn(
+                f"The controller does not hold {listing(at_end)}, at the last time of the Pyomo model, since "
+                "its own horizon moves on. Give it terminal_constraints=, or remove them in build.",
+                stacklevel=2,
+            )
         if time_limit is not None and solver is not None:
             raise ModelError(
                 "time_limit needs the default solver, which can be stopped with its plan so far."

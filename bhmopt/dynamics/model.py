@@ -61,6 +61,8 @@ class DynamicModel:
     adaptive: bool
     #: The states whose `initial` value is an initial condition, and not just a guess.
     known_starts: tuple[str, ...] = ()
+    #: The conditions of a Pyomo model that are on its "start", its "end" or its "parameters" alone.
+    left_out: dict[str, str] = field(default_factory=dict)
     #: The symbol of the unit of `dt`, if the user gave one.
     time_unit: str | None = None
     #: The parameters that hold an input on its way to one state, and that input.

@@ -30,7 +30,7 @@ __all__ = ["Bound", "System"]
     "System",
     "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
     "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts time_unit "
-    "paths knots",
+    "paths knots left_out",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class System(DynamicModel, Report):
@@ -94,6 +94,7 @@ class System(DynamicModel, Report):
             held=NO_FORMULA,
             initial={},
             knots={},
+            left_out={},
         )
         _refuse_repeats([*self.names, *self.algebraic])
         own.update(rate_limits=self._rate_limits(rate_limits))
@@ -154,6 +155,7 @@ class System(DynamicModel, Report):
             constraints=read.constraints,
             initial=initial,
             known_starts=read.known_starts,
+            left_out=read.left_out,
         )
 
     def with_parameters(self, parameters: Mapping[str, float] | None) -> Self:
@@ -318,7 +320,9 @@ class System(DynamicModel, Report):
         }
         extra = "".join(f", {name} {fact}" for name, fact in facts.items() if fact)
         step = f"{self.dt:g} {self.time_unit or ''}".strip()
-        return [f"System: {'continuous' if self.continuous else 'discrete'}, dt = {step}{extra}", table]
+        notes = [f"Left out, as a condition on the {about}: {name}" for name, about in self.left_out.items()]
+        kind = "continuous" if self.continuous else "discrete"
+        return [f"System: {kind}, dt = {step}{extra}", table, *notes]
 
 
 def _refuse_repeats(names: list[str]) -> None:

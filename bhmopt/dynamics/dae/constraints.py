@@ -51,7 +51,7 @@ def active_constraints(clock: Clock) -> list[Any]:
 def sort_constraints(
     slices: Slices, inputs: list[Any], sensors: list[Any]
 ) -> tuple[list[Statement], list[Any]]:
-    """What holds at every time, and the equations that hold at the first. The rest is about the end."""
+    """What holds at every time, and the equations that hold at the first. `slices` notes the rest."""
     statements: dict[tuple[Any, ...], Statement] = {}
     initial = []
     for constraint in _without_definitions(_examined(slices), sensors, slices):
@@ -63,6 +63,7 @@ def sort_constraints(
         moments = slices.moments(constraint.expr)
         if len(moments) > 1:
             _refuse_span(constraint, moments, slices, inputs)
+            slices.leave_out(constraint.name, moments)
             continue
         when = next(iter(moments), None)
         if constraint.equality and when in (None, slices.times.own[0]):
@@ -75,6 +76,8 @@ def sort_constraints(
     for key, statement in statements.items():
         if key not in lasting:
             _refuse_unless_at_ends(statement, by_variables.get(_variables(statement, slices)), slices)
+            if not statement.constraint.equality or slices.times.own[-1] in statement.times:
+                slices.leave_out(statement.constraint.name, statement.times)
     return list(lasting.values()), initial
 
 

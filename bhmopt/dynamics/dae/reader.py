@@ -33,6 +33,7 @@ class PyomoDynamics(NamedTuple):
     values: dict[str, float]
     known_starts: tuple[str, ...]
     algebraic: dict[str, tuple[float, float, float]]
+    left_out: dict[str, str]
 
 
 def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynamics:
@@ -95,13 +96,9 @@ def _read(
     ).pruned()
     if idle := [name for name in inputs if name not in formula.arguments]:
         raise ModelError(f"No equation of the states uses the input {listing(idle)}.")
-    measured, bounded = (
-        Formula(reduced.steps, dict(zip(names, places, strict=True))).pruned()
-        for names, places in (
-            (outputs, reduced.outputs[: len(outputs)]),
-            (margins, reduced.outputs[len(outputs) :]),
-        )
-    )
+    places = iter(reduced.outputs)
+    measured = Formula(reduced.steps, {name: next(places) for name in outputs}).pruned()
+    bounded = Formula(reduced.steps, {name: next(places) for name in margins}).pruned()
     varying = [name for name in margins if set(selected(bounded, [name]).arguments) - set(parameters)]
     used = {*(labels[int(k)] for k in recorded.pruned().arguments), *chain(*limits.values())}
     values, known = read_start(clock, initial, named, used)
@@ -117,6 +114,7 @@ def _read(
         values,
         known,
         {name: guesses.get(name, (0.0, -np.inf, np.inf)) for name in reduced.residuals},
+        slices.left_out | dict.fromkeys([name for name in margins if name not in varying], "parameters"),
     )
 
 
@@ -208,12 +206,15 @@ def _read_bounds(
     reader.move_to(None)  # a bound is read under its paths, at whichever time it stands
     parameters = {reader.argument(k): names[k] for k in range(limited, len(names))}
     for position, variable in list(reader.variables.items()):
-        if limited <= position < len(names):
-            continue
         for side, word in enumerate(("lower", "upper")):
             label = f"the {word} bound of {reader.clock.label(variable)}"
             slices.role = reader.role = f"A bound of {reader.clock.label(variable)!r}"
+            if limited <= position < len(names):
+                if bounds_of(variable, side):
+                    slices.left_out[label] = "parameters"
+                continue
             bounds = slices.lasting_bounds(variable, side)
+            slices.note_ends(variable, side, bounds)
             moving = [reader.record(bound) for bound in reader.tighten(position, side, bounds)]
             number = reader.bounds[position][side]
             if position < limited and moving and moving[0] in parameters and np.isinf(number):

@@ -1,6 +1,6 @@
 """What an expression says at one time, whichever time that is."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pyomo.core.expr import ExternalFunctionExpression
@@ -26,6 +26,8 @@ class Slices(_Reader):
         self.clock, self.times = clock, times
         self.named = {clock.locate(data)[0] for data in given}
         self.now: Any = None
+        #: The conditions that do not hold at every time, each with what it is about.
+        self.left_out: dict[str, str] = {}
         self._constant: dict[Path, bool] = {}
         self._leaves: dict[int, tuple[list[Any], Any]] = {}
         self._products: dict[int, tuple[float, int | None]] = {}
@@ -118,6 +120,22 @@ class Slices(_Reader):
                 "time. Or make the bound a mutable Param, and name that as a parameter."
             )
         return bounds_of(copies[lasting[0][0]], side)
+
+    def note_ends(self, variable: Any, side: int, lasting: Sequence[Any]) -> None:
+        """Note a bound at an end that is not among the `lasting` ones, and a fixed last value."""
+        for when, copy in self.clock.copies(variable).items():
+            if when in self.times.ends:
+                if set(map(self.record, bounds_of(copy, side))) - set(map(self.record, lasting)):
+                    self.leave_out(f"the {('lower', 'upper')[side]} bound of {copy.name}", {when})
+                if when == self.times.own[-1] and self._is_fixed_only_at_ends(copy):
+                    self.leave_out(f"the fixed value of {copy.name}", {when})
+
+    def leave_out(self, label: str, times: Collection[Any]) -> None:
+        self.left_out[label] = "end" if self.times.own[-1] in times else "start"
+
+    def _is_fixed_only_at_ends(self, variable: Any) -> bool:
+        fixed = [when for when, copy in self.clock.copies(variable).items() if copy.is_fixed()]
+        return variable.is_fixed() and not self.times.throughout(fixed)
 
     def _is_as_declared(self, variable: Any, side: int) -> bool:
         rule = declared_bounds(variable.parent_component())

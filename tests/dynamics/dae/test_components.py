@@ -179,6 +179,36 @@ def test_ends_costs_and_idle_parts_leave_the_plain_tank_and_the_model_as_it_was(
 
 
 @each_grid
+def test_each_condition_that_is_left_out_is_named(times):
+    def then(m):
+        m.h[0].setlb(1)
+        m.h[10].setub(2)
+        m.q[10].fix(0)
+
+    model = tank(
+        times,
+        lambda m, t: m.k,
+        k=lambda m: pyo.Var(bounds=(None, 5), initialize=1),
+        small=holds(lambda m: m.k**2 <= 9),
+        gentle=holds(lambda m: m.q[0] <= 1),
+        full=holds(lambda m: m.h[10] >= 1.5),
+        cycle=holds(lambda m: m.h[0] == m.h[10]),
+        start=holds(lambda m: m.h[0] == 2),
+        then=then,
+    )
+    system = bo.System.from_pyomo(model, **TANK, parameters={"k": "k"})
+    assert system.left_out == {
+        **dict.fromkeys(["the upper bound of k", "small"], "parameters"),
+        **dict.fromkeys(["the lower bound of h[0]", "gentle"], "start"),
+        **dict.fromkeys(["the upper bound of h[10]", "the fixed value of q[10]", "full", "cycle"], "end"),
+    }
+    assert "end: full" in str(system)
+    with pytest.warns(UserWarning, match="does not hold.*'full'"):
+        bo.ScenarioTreeMPC(system, horizon=2, stage_cost=lambda q: q)
+    assert not bo.System.from_pyomo(tank(times, then=lambda m: m.q.fix()), **TANK).left_out
+
+
+@each_grid
 def test_limits_come_from_domains_moving_bounds_rates_and_ranges(times):
     def then(m):
         m.h.domain = pyo.NonNegativeReals
