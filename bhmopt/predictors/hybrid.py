@@ -39,7 +39,7 @@ from bhmopt.storage import stored
 class Diagnostics:
     """How a posterior was sampled, and the checks that it passed."""
 
-    #: "importance", "metropolis", "hamiltonian" or "nuts".
+    #: "importance", "tempering", "metropolis", "hamiltonian" or "nuts".
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float

@@ -7,10 +7,8 @@ that predict as all the draws do. The parameters are then sampled exactly, given
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from bhmopt.errors import FitError
 from bhmopt.gp.limits import MAX_ROWS
@@ -23,16 +21,15 @@ from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
-from bhmopt.learning.posterior.modes import Modes, find_modes
+from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.posterior.neighbours import independent_pieces, spread_out, sweep_share
-from bhmopt.learning.sampling.draws import by_importance, sample
-from bhmopt.learning.sampling.grouped_chains import by_chains
-from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, mixing
+from bhmopt.learning.sampling.draws import sample_in_sets
+from bhmopt.learning.sampling.hamiltonian import Chains
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
-from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
+from bhmopt.learning.sampling.laplace import ParameterDraws
+from bhmopt.learning.sampling.mixing import mixing
 from bhmopt.learning.sampling.weights import representative
 from bhmopt.predictors.glass_boxes.emulator import Emulator
-from bhmopt.predictors.hybrid import Diagnostics
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.whitening import output_slices
@@ -53,10 +50,6 @@ _SPREAD_ERROR = 0.15
 _THOROUGH_LENGTH, _THOROUGH_CHECKS, _THOROUGH_CHAINS = 20, 100, 8
 # Draws are compared by what they would predict from this many rows.
 _JUDGED_ROWS = 30
-# Up to this many, an adaptive proposal learns any shape sooner than chains would explore it.
-_FEW_PARAMETERS = 8
-# Up to this many, what defeats that proposal is left to NUTS, which can weigh separate modes exactly.
-_CHAINED_PARAMETERS = 4
 # With "sampled", more sets than this would only repeat what the chains know.
 _MOST_SETS = 1000
 # With eight, 90% intervals far from 300 rows covered about three points less.
@@ -119,25 +112,7 @@ class Joint:
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
-        laplace = ModeProposal.of(conditional, sets.modes)
-        conditional, found = laplace.posterior, None
-        if sampler == "importance":
-            found = laplace.sample(draws, rng)
-            if found is None and conditional.dimension <= _FEW_PARAMETERS:
-                adapted = by_importance(conditional, _over_all_sets(laplace, sets.modes), draws, rng)
-                if adapted is not None:
-                    return _with_sets(conditional, *adapted[1:], rng)
-                sampler = "nuts"
-            if found is None and conditional.dimension > _CHAINED_PARAMETERS:
-                found = by_chains(laplace, draws, rng)
-        if found is None:
-            modes = _over_all_sets(laplace, sets.modes)
-            return _with_sets(conditional, *sample(conditional, modes, sampler, draws, rng)[1:], rng)
-        failures: dict[str, Any] = {
-            "evaluations": conditional.tally["evaluated"],
-            "failed_evaluations": conditional.tally["failed"],
-        }
-        return found._replace(diagnostics=replace(found.diagnostics, **failures))
+        return sample_in_sets(conditional, sets.modes, sampler, draws, rng)
 
     def finished(self, model: ResidualModel, residuals: np.ndarray, sets: np.ndarray | None) -> ResidualModel:
         model = model.with_changes(residuals=residuals, sets=sets)
@@ -324,24 +299,6 @@ class Joint:
         return replace(model, noise_correlation=found, conditions_jointly=True)
 
 
-def _over_all_sets(laplace: ModeProposal, starts: np.ndarray) -> Modes:
-    """The modes of the sum over sets. That peaks like its narrowest, so they get a typical curvature."""
-    modes, each = find_modes(laplace.posterior, starts), laplace.modes
-    typical = each.sets[np.argsort(np.linalg.slogdet(each.roots)[1])[len(each.sets) // 2]]
-    found = laplace.posterior.derivatives_in(modes.points, np.full(len(modes.points), typical))
-    return Modes(modes.points, modes.values, found.curvature)
-
-
-def _with_sets(
-    conditional: Conditional, theta: np.ndarray, diagnostics: Diagnostics, rng: np.random.Generator
-) -> ParameterDraws:
-    """Draws from the sum over sets, each with a set that is drawn given it."""
-    parts = np.array_split(conditional.coordinates(theta), 1 + len(theta) // 500)
-    shares = np.hstack([softmax(conditional.by_set(z), axis=0) for z in parts])
-    sets = np.sum(shares.cumsum(axis=0)[:-1] < rng.random(len(theta)), axis=0)
-    return ParameterDraws(theta, sets, diagnostics)
-
-
 def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:
     """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
     pilot = short.draws(_LENGTH)
@@ -350,11 +307,11 @@ def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:
     draws = np.empty((len(starts), 0, starts.shape[1]))
     for _ in range(_THOROUGH_CHECKS):
         draws = np.concatenate([draws, chains.draws(_THOROUGH_LENGTH)], axis=1)
-        effective, r_hat = mixing(draws)
-        if r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE:
+        if (mixed := mixing(draws)).passed:
             z = np.concatenate(draws)
-            return z[np.linspace(0, len(z) - 1, min(count, len(z))).astype(int)], effective
+            return z[np.linspace(0, len(z) - 1, min(count, len(z))).astype(int)], mixed.effective
     raise FitError(
-        f"The hyperparameters could not be sampled thoroughly: the chains ended with R̂ {r_hat:.3f} and "
-        f"{effective:.0f} effective draws. Give noise_sd if it is known, or leave out hyperparameters=."
+        f"The hyperparameters could not be sampled thoroughly: the chains ended with R̂ {mixed.r_hat:.3f} "
+        f"and {mixed.effective:.0f} effective draws. Give noise_sd if it is known, or leave out "
+        "hyperparameters=."
     )

@@ -56,6 +56,13 @@ class Conditional(Posterior):
         misfit = np.sum(self.whitening.apply(np.hstack(residuals), sets) ** 2, axis=1)
         return self.offsets[sets] - (misfit + np.sum(self.precisions[sets] * z**2, axis=1)) / 2
 
+    @np.errstate(all="ignore")
+    def log_terms(self, z: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log prior and the log likelihood. Both are −∞ where the glass box has no value."""
+        prior, residuals = self.evaluate(z)
+        likelihood = self.log_likelihood(z, residuals, sets)
+        return prior, np.where(np.isfinite(prior + likelihood), likelihood, -np.inf)
+
     def columns_at(self, z: np.ndarray) -> np.ndarray:
         """The residuals, then η's slope in each coordinate: (points, 1 + parameters, residuals)."""
         return np.concatenate([np.dstack([r[..., None], j]) for r, j in self.linearized(z)], axis=1).mT

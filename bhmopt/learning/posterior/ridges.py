@@ -25,8 +25,9 @@ def straightened(
     """The posterior in the coordinates that suit it best, with its modes and points along its ridge."""
     count, laplace = len(posterior.priors), modes.mixture()
     if np.abs(laplace.factors[:, :count]).max() < _NARROW:
-        return posterior, laplace, laplace.means[:0]
-    ridge, curvatures = _ridge_points(posterior.given(modes.points[0]), rng)
+        ridge, curvatures = np.empty((0, count)), np.empty(0)
+    else:
+        ridge, curvatures = _ridge_points(posterior.given(modes.points[0]), rng)
     if len(ridge) > 2 * count:
         theta = posterior.parameters(laplace.means)[0], posterior.parameters(ridge)[0]
         posterior = replace(posterior, priors=_straightest(posterior, ridge, curvatures))
@@ -35,6 +36,8 @@ def straightened(
         laplace = Mixture(
             laplace.weights, points, covariance_factors(posterior.derivatives(points).curvature)
         )
+    # The searches so far roamed far outside the posterior, where failures mean nothing.
+    posterior.tally.clear()
     return posterior, laplace, np.hstack([ridge, np.tile(modes.points[0, count:], (len(ridge), 1))])
 
 

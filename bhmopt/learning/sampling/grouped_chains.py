@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT, Chains, largest_r_hat, mixing
+from bhmopt.learning.sampling.hamiltonian import Chains
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
+from bhmopt.learning.sampling.mixing import Mixing, effective_draws, largest_r_hat
 from bhmopt.learning.sampling.ridge_walk import RidgeWalk
 from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import resample
@@ -24,19 +25,14 @@ _MOST_WALKED = 60
 
 def by_chains(proposal: ModeProposal, draws: int, rng: np.random.Generator) -> ParameterDraws | None:
     """Equally weighted draws, or None if no chains pass the checks."""
-    chosen = np.tile(resample(proposal.log_masses, _GROUP, rng)[0], _GROUPS)
-    methods = [_walked, _hamiltonian][proposal.posterior.dimension > _MOST_WALKED :]
-    for method in methods:
-        if (found := method(proposal.modes[chosen], rng)) is not None:
-            z, checks = found
-            kept = resample(np.zeros(z[..., 0].size), draws, rng)[0]
-            effective = min(checks.effective_draws, draws)
-            return ParameterDraws(
-                proposal.posterior.parameters(np.concatenate(z)[kept])[0],
-                proposal.modes.sets[chosen][kept // z.shape[1]],
-                replace(checks, effective_draws=effective, modes=proposal.mode_count),
-            )
-    return None
+    starts = proposal.modes[np.tile(resample(proposal.log_masses, _GROUP, rng)[0], _GROUPS)]
+    walked = _walked(starts, rng) if proposal.posterior.dimension <= _MOST_WALKED else None
+    if (passed := walked or _hamiltonian(starts, rng)) is None:
+        return None
+    z, checks = passed
+    kept = resample(np.zeros(z[..., 0].size), draws, rng)[0]
+    checks = replace(checks, effective_draws=min(checks.effective_draws, draws))
+    return proposal.described(np.concatenate(z)[kept], starts.sets[kept // z.shape[1]], checks)
 
 
 def _walked(starts: Tangent, rng: np.random.Generator) -> tuple[np.ndarray, Diagnostics] | None:
@@ -74,7 +70,6 @@ def _checked(z: np.ndarray, sampler: str) -> tuple[np.ndarray, Diagnostics] | No
     """The last three quarters of the (chains, length, parameters) draws, if they pass."""
     z = z[:, z.shape[1] // 4 :]
     groups = z.reshape(_GROUPS, _GROUP, *z.shape[1:])
-    effective = mixing((groups - groups.mean(axis=(0, 2), keepdims=True)).reshape(z.shape))[0]
-    r_hat = largest_r_hat(z.reshape(_GROUPS, -1, z.shape[2]))
-    passed = r_hat <= R_HAT_LIMIT and effective >= LEAST_EFFECTIVE
-    return (z, Diagnostics(sampler, effective, r_hat=r_hat)) if passed else None
+    centred = (groups - groups.mean(axis=(0, 2), keepdims=True)).reshape(z.shape)
+    mixed = Mixing(effective_draws(centred), largest_r_hat(z.reshape(_GROUPS, -1, z.shape[2])))
+    return (z, Diagnostics(sampler, mixed.effective, r_hat=mixed.r_hat)) if mixed.passed else None

@@ -5,15 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
-from scipy.stats import rankdata
 from tqdm.auto import tqdm
 
 #: The log density and its gradient at each row.
 Target = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 
-#: PyMC's limits for four chains.
-R_HAT_LIMIT, LEAST_EFFECTIVE = 1.01, 400
 # Near the optimum for chains of a few leapfrog steps.
 _ACCEPTANCE = 0.75
 # About a quarter period of a standard normal, which takes a chain to an independent point.
@@ -90,35 +86,6 @@ class Chains:
             self.divergent += self.advance(0.5 / (1 + len(found))) / length
             found.append(self.z.copy())
         return np.stack(found, axis=1)
-
-
-def mixing(draws: np.ndarray) -> tuple[float, float]:
-    """The least effective sample size and the largest split R̂ of (chains, length, coordinates) draws."""
-    halves = np.concatenate(np.split(draws[:, draws.shape[1] % 2 :], 2, axis=1))
-    length = halves.shape[1]
-    within = halves.var(axis=1, ddof=1).mean(axis=0) + 1e-300
-    total = within * (length - 1) / length + halves.mean(axis=1).var(axis=0, ddof=1)
-    variogram = [
-        np.mean((halves[:, lag:] - halves[:, : length - lag]) ** 2, axis=(0, 1))
-        for lag in range(length // 2 * 2)
-    ]
-    # Geyer's rule: sum the autocorrelations in pairs, for as long as those are positive and fall.
-    pairs = (1 - np.array(variogram) / (2 * total)).reshape(length // 2, 2, -1).sum(axis=1)
-    time = 2 * np.minimum.accumulate(np.maximum(pairs, 0)).sum(axis=0) - 1
-    return float(len(halves) * length / max(time.max(), 1)), largest_r_hat(halves)
-
-
-def largest_r_hat(draws: np.ndarray) -> float:
-    """The rank-normalised R̂ of Vehtari et al. (2021), for (chains, length, coordinates) draws.
-
-    Distances from the median are compared as well, since chains can agree in place and differ in spread.
-    """
-    both = np.dstack([draws, np.abs(draws - np.median(draws, axis=(0, 1)))])
-    ranks = rankdata(np.concatenate(both), axis=0)
-    scores = ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(both.shape)
-    within = scores.var(axis=1, ddof=1).mean(axis=0) + 1e-300
-    between = scores.mean(axis=1).var(axis=0, ddof=1)
-    return float(np.sqrt(1 - 1 / draws.shape[1] + between / within).max())
 
 
 def _power(matrix: np.ndarray, power: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import covariance_factors
 from bhmopt.learning.sampling.flow import Blend, Flow
-from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed
+from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed, tempering_power
 from bhmopt.predictors.hybrid import Diagnostics
 
 _ROUNDS = 30  # by then NUTS would have been as quick
@@ -96,7 +96,8 @@ def _pooled(history: list[Weighted], rng: np.random.Generator) -> tuple[np.ndarr
     log_target = np.concatenate([sample.log_target for sample in history])
     # Weighting against all recent proposals together is far steadier than against each draw's own.
     pooled = np.array([math.log(len(sample.z)) + sample.proposal.log_density(z) for sample in history])
-    weights = _tempered(log_target - logsumexp(pooled, axis=0), max(100, 5 * z.shape[1]))
+    log_weights = log_target - logsumexp(pooled, axis=0)
+    weights = softmax(tempering_power(log_weights, max(100, 5 * z.shape[1])) * log_weights)
     # Light draws are thinned, and the survivors take their weight.
     least = 0.2 * (weights @ weights)
     kept = rng.uniform(size=len(z)) * least < weights
@@ -129,11 +130,3 @@ def _with_components(proposal: Mixture, posterior: Posterior, centres: np.ndarra
         return proposal
     factors = covariance_factors(posterior.derivatives(centres).curvature)
     return proposal.joined(Mixture(np.full(len(centres), 1 / len(centres)), centres, factors), share)
-
-
-def _tempered(log_weights: np.ndarray, least: float) -> np.ndarray:
-    """The weights, raised to a power small enough to leave `least` effective draws, if any does."""
-    for power in 0.8 ** np.arange(80):
-        if effective_size(power * log_weights) >= least:
-            break
-    return softmax(power * log_weights)

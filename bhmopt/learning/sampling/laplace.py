@@ -7,12 +7,14 @@ curved ridge. That is randomise-then-optimise (Bardsley and others, 2014).
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bhmopt.learning.posterior.conditional import Conditional
+from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.modes import ascend
 from bhmopt.learning.sampling.tangent import Tangent
@@ -35,6 +37,11 @@ class ParameterDraws(NamedTuple):
     theta: np.ndarray
     sets: np.ndarray
     diagnostics: Diagnostics
+
+
+def completed(checks: Diagnostics, posterior: Posterior, modes: int) -> Diagnostics:
+    tally = posterior.tally
+    return replace(checks, modes=modes, evaluations=tally["evaluated"], failed_evaluations=tally["failed"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +85,7 @@ class ModeProposal:
     def mode_count(self) -> int:
         return int(np.bincount(self.modes.sets).max())
 
+    @cached_property
     def mixture(self) -> Mixture:
         # A floor on the shares watches modes whose mass was underrated.
         shares = 0.85 * softmax(self.log_masses) + 0.15 * softmax(self.log_masses / 4)
@@ -97,8 +105,9 @@ class ModeProposal:
                     weights, k = smoothed(log_weights)
                     chosen, kept = resample(weights, draws, rng)
                     if k <= pareto_limit(len(z)) and kept >= draws / 2:
-                        checks = Diagnostics("importance", kept, modes=self.mode_count, pareto_k=k)
-                        return ParameterDraws(self.posterior.parameters(z[chosen])[0], sets[chosen], checks)
+                        return self.described(
+                            z[chosen], sets[chosen], Diagnostics("importance", kept, pareto_k=k)
+                        )
                     # A bounded tail can look heavy until it is well sampled.
                     if least * len(z) > wanted:
                         break
@@ -107,42 +116,59 @@ class ModeProposal:
                 z, sets, log_weights, unsolved = found[newton] = tuple(map(np.concatenate, more))
         return None
 
+    def described(self, z: np.ndarray, sets: np.ndarray, checks: Diagnostics) -> ParameterDraws:
+        theta = self.posterior.parameters(z)[0]
+        return ParameterDraws(theta, sets, completed(checks, self.posterior, self.mode_count))
+
+    def linear_draws(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Independent draws of the mixture, and their sets."""
+        components = rng.choice(len(self.log_masses), count, p=self.mixture.weights)
+        u = self.mixture.standard_draws(count, rng)
+        return self.modes.linear_solution(u, components), self.modes.sets[components]
+
+    def log_density(self, z: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        """That of `linear_draws`."""
+        return logsumexp(self._heights(z, sets), axis=0)
+
+    def _heights(self, z: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        """The log density of each component (rows) at each point, or −∞ if they differ in their set."""
+        peaks = np.log(self.mixture.weights) + np.linalg.slogdet(self.modes.roots)[1]
+        heights = np.full((len(peaks), len(z)), -np.inf)
+        for label in np.unique(sets):
+            modes, points = self.modes.sets == label, sets == label
+            u = (z[points] - self.modes.points[modes, None]) @ self.modes.roots[modes].mT
+            heights[np.ix_(modes, points)] = peaks[modes, None] + self.mixture.log_standard(
+                np.sum(u**2, axis=2)
+            )
+        return heights
+
     def _draw(self, count: int, newton: bool, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws, their sets, their log weights, and whether Newton's method failed."""
-        mixture = self.mixture()
-        components = np.sort(resample(np.log(mixture.weights), count, rng)[0])
+        components = np.sort(resample(np.log(self.mixture.weights), count, rng)[0])
         entries = count * self.modes.projections[0].size
-        parts = [
-            self._weighted(mixture, own, newton, rng)
-            for own in np.array_split(components, min(count, 1 + entries // _BATCH_ENTRIES))
-        ]
+        batches = np.array_split(components, min(count, 1 + entries // _BATCH_ENTRIES))
+        parts = [self._weighted(batch, newton, rng) for batch in batches]
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     @np.errstate(all="ignore")
     def _weighted(
-        self, mixture: Mixture, components: np.ndarray, newton: bool, rng: np.random.Generator
+        self, components: np.ndarray, newton: bool, rng: np.random.Generator
     ) -> tuple[np.ndarray, ...]:
-        u, sets = 1.05 * mixture.standard_draws(len(components), rng), self.modes.sets[components]
-        volumes = np.linalg.slogdet(self.modes.roots)[1]
+        mixture = self.mixture
+        sets = self.modes.sets[components]
+        u = 1.05 * mixture.standard_draws(len(components), rng)
         if newton:
             z, volume = self.modes.solve(u, components, _NEWTON_STEPS)
         else:
-            z, volume = self.modes.linear_solution(u, components), volumes[components]
+            z = self.modes.linear_solution(u, components)
+            volume = np.linalg.slogdet(self.modes.roots)[1][components]
         unsolved = np.isnan(volume)
         z[unsolved] = self.modes.points[components[unsolved]]
-        prior, residuals = self.posterior.evaluate(z)
-        proposal = (
-            np.log(mixture.weights[components])
-            + volume
-            + mixture.log_standard(np.sum(u**2, axis=1) / 1.05**2)
-        )
-        log_weights = prior + self.posterior.log_likelihood(z, residuals, sets) - proposal
-        # Each point is the business of one of its set's modes: the one that makes it likeliest.
-        for own in np.flatnonzero(np.bincount(self.modes.sets) > 1):
-            modes, mine = np.flatnonzero(self.modes.sets == own), np.flatnonzero(sets == own)
-            radii = np.sum(
-                ((z[mine] - self.modes.points[modes, None]) @ self.modes.roots[modes].mT) ** 2, axis=2
-            )
-            heights = (np.log(mixture.weights) + volumes)[modes, None] + mixture.log_standard(radii)
-            log_weights[mine[modes[heights.argmax(axis=0)] != components[mine]]] = -np.inf
+        prior, likelihood = self.posterior.log_terms(z, sets)
+        radii = np.sum(u**2, axis=1) / 1.05**2
+        proposal = np.log(mixture.weights[components]) + volume + mixture.log_standard(radii)
+        log_weights = prior + likelihood - proposal
+        if self.mode_count > 1:
+            # Each point is the business of one of its set's modes: the one that makes it likeliest.
+            log_weights[self._heights(z, sets).argmax(axis=0) != components] = -np.inf
         return z, sets, np.where(np.isnan(log_weights), -np.inf, log_weights), unsolved

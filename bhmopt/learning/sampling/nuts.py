@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from bhmopt.errors import FitError
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
-from bhmopt.learning.pymc_library import INTERPRETED, arviz, pm, pt, pytensor
-from bhmopt.learning.sampling.hamiltonian import LEAST_EFFECTIVE, R_HAT_LIMIT
+from bhmopt.learning.pymc_library import INTERPRETED, pm, pt, pytensor
+from bhmopt.learning.sampling.mixing import Mixing, effective_draws, effective_in_tails, mixing, normal_scores
 from bhmopt.predictors.hybrid import Diagnostics
 
 CHAINS = 4
@@ -87,14 +87,11 @@ def nuts_sample(
     for acceptance, tuning, thinning in _ATTEMPTS:
         u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
         z = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
-        by_chain = z.T.reshape(-1, CHAINS, length)
-        with np.errstate(all="ignore"):
-            r_hat = float(np.max([arviz.rhat(values) for values in by_chain]))
-            effective = float(np.min([arviz.ess(values) for values in by_chain]))
-            tails = float(
-                np.min([arviz.ess(values, method="tail", prob=(0.05, 0.95)) for values in by_chain])
-            )
-        mixed = r_hat <= R_HAT_LIMIT and min(effective, tails) >= max(LEAST_EFFECTIVE, len(z) / 10)
+        by_chain = z.reshape(CHAINS, length, -1)
+        effective = effective_draws(normal_scores(by_chain))
+        r_hat = mixing(by_chain).r_hat
+        tails = effective_in_tails(by_chain)
+        mixed = Mixing(min(effective, tails), r_hat).passed and min(effective, tails) >= len(z) / 10
         if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
             chains = 1 if draws % CHAINS else CHAINS
             checks = Diagnostics(

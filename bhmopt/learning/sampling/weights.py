@@ -10,6 +10,14 @@ def effective_size(log_weights: np.ndarray) -> float:
     return float(1 / np.sum(softmax(log_weights) ** 2))
 
 
+def tempering_power(log_weights: np.ndarray, least: float) -> float:
+    """A power of the weights, at most 1, that is small enough to leave `least` effective draws, if any is."""
+    for power in 0.8 ** np.arange(80):
+        if effective_size(power * log_weights) >= least:
+            break
+    return float(power)
+
+
 def pareto_limit(count: int) -> float:
     """The largest Pareto k at which `count` draws give reliable averages (Vehtari and others, 2024)."""
     return min(1 - 1 / math.log10(count), 0.7)

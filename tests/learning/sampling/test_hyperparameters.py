@@ -6,15 +6,18 @@ import pyomo.environ as pyo
 import pytest
 import scipy.stats as st
 from scipy.linalg import block_diag
+from scipy.signal import lfilter
 
 import bhmopt as bo
 from bhmopt.learning.calibration import joint
 from bhmopt.learning.posterior import marginal
 from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.pymc_library import arviz
+from bhmopt.learning.sampling import draws as ladder
 from bhmopt.learning.sampling import grouped_chains, laplace
-from bhmopt.learning.sampling.hamiltonian import Chains, mixing
+from bhmopt.learning.sampling.hamiltonian import Chains
 from bhmopt.learning.sampling.langevin import Langevin, near_modes
+from bhmopt.learning.sampling.mixing import effective_draws, effective_in_tails, mixing, normal_scores
 from bhmopt.learning.sampling.weights import representative
 
 
@@ -138,6 +141,14 @@ def test_r_hat_is_arvizs_and_sees_a_narrow_chain_or_one_that_heavy_tails_hide(se
         assert mixing(draws[..., None])[1] > 1.02
 
 
+def test_bulk_and_tail_effective_sizes_agree_with_arviz():
+    shocks = np.random.default_rng(0).standard_t(2, size=(4, 4000))
+    draws = lfilter([1], [1, -0.7], shocks)
+    assert effective_draws(normal_scores(draws[..., None])) == pytest.approx(arviz.ess(draws), rel=0.05)
+    tails = arviz.ess(draws, method="tail", prob=(0.05, 0.95))
+    assert effective_in_tails(draws[..., None]) == pytest.approx(tails, rel=0.05)
+
+
 def test_groups_of_chains_that_differ_only_in_spread_do_not_pass():
     draws = np.random.default_rng(0).normal(size=(96, 40, 2))
     assert grouped_chains._checked(draws, "metropolis") is not None
@@ -158,8 +169,8 @@ def test_representative_rows_have_the_mean_of_all():
 )
 def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
     monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
-    monkeypatch.setattr(joint, "_FEW_PARAMETERS", 0)
-    monkeypatch.setattr(joint, "_CHAINED_PARAMETERS", 0)
+    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
     monkeypatch.setattr(grouped_chains, "_MOST_WALKED", 2 * (sampler == "metropolis"))
     x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
     options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
@@ -171,3 +182,21 @@ def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most)
         st.kstest(hybrid.draws["v"], lambda at: np.interp(at, v[0], mass.cumsum() / mass.sum())).statistic
         < 0.06
     )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_tempering_weighs_peaks_that_the_search_did_not_list(monkeypatch, seed):
+    """Few, noisy readings of a wave leave its frequency with a peak at each of many aliases."""
+    monkeypatch.setattr(laplace, "_ATTEMPTS", ())
+    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, 6)
+    y = np.sin(3 * x) + rng.normal(0, 0.5, 6)
+    options = {"priors": {"a": (0, 2), "w": (0, 20)}, "discrepancy": False, "noise_sd": 0.5, "robust": False}
+    hybrid = bo.calibrate(lambda x, a, w: a * pyo.sin(w * x), {"x": x}, {"y": y}, **options)
+    w, a = np.meshgrid(np.linspace(0, 20, 4000), np.linspace(0, 2, 100))
+    mass = st.norm.pdf(y, a[..., None] * np.sin(w[..., None] * x), 0.5).prod(axis=2).sum(axis=0)
+    assert hybrid.diagnostics.sampler == "tempering"
+    exact = np.interp(hybrid.draws["w"], w[0], mass.cumsum() / mass.sum())
+    assert st.kstest(exact, "uniform").statistic < 0.05

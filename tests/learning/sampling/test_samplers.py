@@ -14,9 +14,10 @@ from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.likelihood import WhiteNoise
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.posterior.priors import read_prior
+from bhmopt.learning.pymc_library import arviz
 from bhmopt.learning.sampling import importance, laplace, nuts, weights
 from bhmopt.learning.sampling.flow import Flow
-from bhmopt.learning.sampling.nuts import arviz, pm, pytensor
+from bhmopt.learning.sampling.nuts import pm, pytensor
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from models.ballistics import INPUT_BOUNDS, X, Y, shot
 
