@@ -20,7 +20,8 @@ def whole_number(value: Any, name: str, *, least: int, most: float = math.inf) -
 
 def real_number(value: Any, name: str, *, least: float = -math.inf, most: float = math.inf) -> float:
     if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
-        span = f" from {least:g} to {most:g}" if (least, most) != (-math.inf, math.inf) else ""
+        floor = f" of at least {least:g}" if least > -math.inf else ""
+        span = floor if most == math.inf else f" from {least:g} to {most:g}"
         raise ModelError(f"{name} must be a finite number{span}, not {value!r}.")
     return float(value)
 

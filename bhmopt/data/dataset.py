@@ -1,5 +1,6 @@
 """The rows that a model learns from, with their runs and times."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -7,11 +8,12 @@ import numpy as np
 import pandas as pd
 from scipy.constants import golden
 
+from bhmopt.checks import real_number
 from bhmopt.data.cells import as_labels, column_levels, holds_text
 from bhmopt.data.columns import as_frame, named_table, split_column
 from bhmopt.data.stamps import holds_times, read_stamps
 from bhmopt.data.tables import numeric_table, paired_tables
-from bhmopt.errors import DataError
+from bhmopt.errors import DataError, ModelError, listing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,10 +32,18 @@ class Dataset:
     time: np.ndarray | None
     #: Where each row stood in the user's table, which may have had empty rows.
     positions: np.ndarray
+    #: The known standard deviation of each entry of `y`, or NaN.
+    noise_sd: np.ndarray
 
     @staticmethod
     def of(
-        X: Any, Y: Any, *, runs: Any = None, time: Any = None, allow_missing_outputs: bool = False
+        X: Any,
+        Y: Any,
+        *,
+        runs: Any = None,
+        time: Any = None,
+        noise_sd: Any = None,
+        allow_missing_outputs: bool = False,
     ) -> "Dataset":
         """`runs` and `time` each name a column of `X` or hold a value a row. Text inputs are categorical."""
         frame, stamps = split_column(X, time, "time", "X")
@@ -49,7 +59,16 @@ class Dataset:
         positions = x.pop(position).to_numpy(dtype=int)
         run, labels = number_runs(row_labels, positions, sort=True)
         times = None if stamps is None else read_stamps(stamps.iloc[positions], "X", only_order=True)
-        return Dataset(x=x, y=y, levels=levels, run=run, labels=labels, time=times, positions=positions)
+        return Dataset(
+            x=x,
+            y=y,
+            levels=levels,
+            run=run,
+            labels=labels,
+            time=times,
+            positions=positions,
+            noise_sd=_known_noise(noise_sd, X, y, positions),
+        )
 
     @property
     def sequential(self) -> bool:
@@ -65,6 +84,7 @@ class Dataset:
             run=self.run[rows],
             time=None if self.time is None else self.time[rows],
             positions=self.positions[rows],
+            noise_sd=self.noise_sd[rows],
         )
 
     def in_fixed_order(self) -> Self:
@@ -123,3 +143,28 @@ def number_runs(
             f"runs has no label for row {labels.index[numbers.argmin()]}. Fill it or drop the row."
         )
     return numbers, tuple(distinct)
+
+
+def _known_noise(noise_sd: Any, X: Any, y: pd.DataFrame, positions: np.ndarray) -> np.ndarray:
+    """Read `noise_sd`: a number or a value for each row of `X`, or a dict or table of either by output."""
+    known = pd.DataFrame(np.nan, y.index, y.columns)
+    if isinstance(noise_sd, pd.DataFrame):
+        noise_sd = named_table(noise_sd, "noise_sd")
+    elif not isinstance(noise_sd, Mapping) and not (
+        isinstance(noise_sd, pd.Series) and noise_sd.index.isin(y.columns).any()
+    ):
+        noise_sd = {} if noise_sd is None else dict.fromkeys(y, noise_sd)
+    for name, value in noise_sd.items():
+        if name not in y:
+            raise ModelError(f"noise_sd names {name!r}, which is none of {listing(y)}.")
+        if np.ndim(value) == 0:
+            known[name] = real_number(value, f"noise_sd for {name!r}", least=0)
+            continue
+        column = pd.Series(split_column(X, value, "noise_sd", "X")[1]).to_frame(name)
+        sd = numeric_table(column, "noise_sd", allow_missing=True, keep_empty_rows=True)[name].iloc[positions]
+        if len(bad := sd[~(sd > 0) & y[name].notna().to_numpy()]):
+            raise DataError(
+                f"noise_sd of {name!r} must be above 0, but is {bad.iloc[0]} in row {bad.index[0]}."
+            )
+        known[name] = sd.to_numpy()
+    return known.to_numpy(copy=True)

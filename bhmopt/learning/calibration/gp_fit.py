@@ -73,7 +73,7 @@ def fit_gp(
         lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
     )
     vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
-    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings, runs, options)
+    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings.tables, runs, options)
     return gp
 
 

@@ -171,7 +171,7 @@ def calibrate(
         optima=task.best_fit(wild).optima,
         findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
     )
-    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings, runs, asked)
+    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings.tables, runs, asked)
     return hybrid
 
 

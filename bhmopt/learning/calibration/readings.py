@@ -9,12 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.data.cells import is_code
-from bhmopt.data.columns import named_table, split_column
 from bhmopt.data.dataset import Dataset
-from bhmopt.data.tables import numeric_table, positive_outputs
+from bhmopt.data.tables import positive_outputs
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.learning.posterior.likelihood import Observations
-from bhmopt.predictors.gp import numbers_by_name
 from bhmopt.predictors.signature import Signature
 from bhmopt.scenarios.quadrature import spread_points
 
@@ -35,8 +33,6 @@ class Readings:
     bounds: np.ndarray
     #: (rows, outputs): logarithms for positive outputs, and NaN where there is no reading to use.
     y: np.ndarray
-    #: The known standard deviation of each of them, or NaN.
-    noise_sd: np.ndarray
 
     @classmethod
     def of(
@@ -52,18 +48,18 @@ class Readings:
         units: Mapping[str, Any] | None = None,
         robust: bool = True,
     ) -> "Readings":
-        tables = Dataset.of(X, Y, runs=runs, allow_missing_outputs=True)
+        tables = Dataset.of(X, Y, runs=runs, noise_sd=noise_sd, allow_missing_outputs=True)
         x, y = tables.x, tables.y
         codes = _missing_codes(y) & robust
         logged = positive_outputs(positive, y.mask(codes))
         signature = Signature.of(x, list(y), log_outputs=logged, units=units, levels=tables.levels)
+        bounds = _ranges(x, signature, input_bounds, needs_ranges)
         return cls(
             tables,
             signature,
             signature.with_indicators(x.to_numpy()),
-            _ranges(x, signature, input_bounds, needs_ranges),
+            bounds,
             signature.linked(y.mask(codes)),
-            _known_noise(noise_sd, X, tables),
         )
 
     @property
@@ -73,6 +69,10 @@ class Readings:
     @property
     def run_labels(self) -> tuple[str, ...]:
         return self.tables.labels
+
+    @property
+    def noise_sd(self) -> np.ndarray:
+        return self.tables.noise_sd
 
     @property
     def spans(self) -> np.ndarray:
@@ -155,34 +155,3 @@ def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bo
         )
     ranges |= {name: (ranges[name][0], ranges[name][0] + abs(ranges[name][0]) + 1) for name in constant}
     return np.array([ranges[signature.inputs[position]] for _, position, _ in signature.indicator_columns]).T
-
-
-def _known_noise(noise_sd: Any, X: Any, tables: Dataset) -> np.ndarray:
-    outputs, known = list(tables.y), np.full(tables.y.shape, np.nan)
-    if noise_sd is None:
-        return known
-    if isinstance(noise_sd, pd.DataFrame):
-        given = dict(named_table(noise_sd, "noise_sd").items())
-    elif isinstance(noise_sd, Mapping) or (
-        isinstance(noise_sd, pd.Series) and noise_sd.index.isin(outputs).any()
-    ):
-        given = dict(noise_sd.items())
-    else:
-        given = dict.fromkeys(outputs, noise_sd)
-    if unknown := [name for name in given if name not in outputs]:
-        raise ModelError(f"noise_sd names {listing(unknown)}, which is none of {listing(outputs)}.")
-    for name, value in given.items():
-        j = outputs.index(name)
-        if np.ndim(value) == 0:
-            known[:, j] = numbers_by_name(value, [name], "noise_sd", at_least=0)
-            continue
-        column = pd.Series(split_column(X, value, "noise_sd", "X")[1]).to_frame(name)
-        sd = numeric_table(column, "noise_sd", allow_missing=True, keep_empty_rows=True)[name].iloc[
-            tables.positions
-        ]
-        if len(bad := sd[~(sd > 0) & tables.y[name].notna().to_numpy()]):
-            raise DataError(
-                f"noise_sd of {name!r} must be above 0, but is {bad.iloc[0]} in row {bad.index[0]}."
-            )
-        known[:, j] = sd
-    return known

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,21 +10,21 @@ import pandas as pd
 
 from bhmopt.data.cells import label_text, labelled
 from bhmopt.data.columns import named_table
-from bhmopt.data.dataset import split_runs
+from bhmopt.data.dataset import Dataset, split_runs
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.learning.calibration.options import FitOptions
-from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.updating.plain import plain, plain_prior, restored_prior
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit
+from bhmopt.storage import UNSAVED, Caching
 
 #: The fields of a `Recipe`, for `@stored`.
 RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved"
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe(Refit):
+class Recipe(Refit, Caching):
     """A subclass names the fit. The glass box, levels, run labels and units are read from the model."""
 
     option_class: ClassVar[type[FitOptions]] = FitOptions
@@ -38,11 +38,12 @@ class Recipe(Refit):
     noise_sd: np.ndarray
     noise_by_row: tuple[str, ...]
     options: dict[str, Any]
-    #: Options that are not plain data. They are kept beside the fields, until the model is saved or pickled.
+    #: Options that are not plain data. Their values last until the model is saved or pickled.
     unsaved: tuple[str, ...]
+    unsaved_values: dict[str, Any] | None = field(default=None, metadata=UNSAVED)
 
     @classmethod
-    def of(cls, readings: Readings, runs: Any, given: FitOptions) -> Self:
+    def of(cls, rows: Dataset, runs: Any, given: FitOptions) -> Self:
         """From the fit's `runs` and other options, as the user gave them."""
         options, unsaved = {}, {}
         for name, value in vars(given).items():
@@ -54,21 +55,19 @@ class Recipe(Refit):
                 )
             except TypeError:
                 unsaved[name] = dict(value) if isinstance(value, Mapping) else value
-        y = readings.tables.y
         column = runs.name if isinstance(runs, pd.Series) else runs
-        by_row = (readings.noise_sd != readings.noise_sd[0]).any(axis=0) & _known(readings.noise_sd)
-        recipe = cls(
-            readings.tables.x,
-            y,
-            readings.runs,
-            column if isinstance(column, str) else None,
-            readings.noise_sd,
-            tuple(y.columns[by_row]),
-            options,
-            tuple(unsaved),
+        by_row = (rows.noise_sd != rows.noise_sd[0]).any(axis=0) & _known(rows.noise_sd)
+        return cls(
+            x=rows.x,
+            y=rows.y,
+            runs=rows.run,
+            run_column=column if isinstance(column, str) else None,
+            noise_sd=rows.noise_sd,
+            noise_by_row=tuple(rows.y.columns[by_row]),
+            options=options,
+            unsaved=tuple(unsaved),
+            unsaved_values=unsaved,
         )
-        vars(recipe)["_unsaved_values"] = unsaved
-        return recipe
 
     @staticmethod
     @abstractmethod
@@ -79,11 +78,9 @@ class Recipe(Refit):
         """What the fit takes before X and Y."""
         return ()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     def with_rows(self, model: Any, X: Any, Y: Any, runs: Any, noise_sd: Any, options: dict[str, Any]) -> Any:
-        signature, options = model.signature, self._options(model.signature, options)
+        signature = model.signature
+        options = self._options(signature, options)
         labels = self._run_labels(model, X, runs)
         levels = _all_levels(signature, X)
         x = numeric_table(X, "X", columns=signature.inputs, keep_empty_rows=True, levels=levels)
@@ -94,13 +91,15 @@ class Recipe(Refit):
         unmeasured = y.columns[y.isna().all()]
         if isinstance(noise_sd, Mapping | pd.DataFrame):
             noise_sd = {name: sd for name, sd in noise_sd.items() if name not in unmeasured}
-        new = Readings.of(x, y.drop(columns=unmeasured), runs=labels, needs_ranges=False, noise_sd=noise_sd)
-        index = _joined_labels(self.x.index, new.tables.x.index)
-        tables = (labelled(self.x, signature.levels), labelled(new.tables.x, levels)), (self.y, new.tables.y)
+        new = Dataset.of(
+            x, y.drop(columns=unmeasured), runs=labels, noise_sd=noise_sd, allow_missing_outputs=True
+        )
+        index = _joined_labels(self.x.index, new.x.index)
+        tables = (labelled(self.x, signature.levels), labelled(new.x, levels)), (self.y, new.y)
         x, y = (pd.concat(pair, ignore_index=True).set_axis(index) for pair in tables)
         if labels is not None:
             options["runs"] = pd.Series(
-                [*np.take(model.run_labels, self.runs), *np.take(new.run_labels, new.runs)],
+                [*np.take(model.run_labels, self.runs), *np.take(new.labels, new.run)],
                 index,
                 dtype="category",
                 name=self.run_column,
@@ -109,7 +108,7 @@ class Recipe(Refit):
         return self.function()(*self.leading_arguments(model), x, y, noise_sd=self._noise(new), **options)
 
     def _options(self, signature: Signature, changes: dict[str, Any]) -> dict[str, Any]:
-        options = {**self.options, **vars(self).get("_unsaved_values", {}), "units": signature.units}
+        options = {**self.options, **(self.unsaved_values or {}), "units": signature.units}
         known = [*(option.name for option in fields(self.option_class)), "units"]
         if unknown := [name for name in options | changes if name not in known]:
             raise ModelError(f"update has no option {listing(unknown)}. It takes {listing(known)}.")
@@ -137,9 +136,9 @@ class Recipe(Refit):
             )
         return np.asarray(split_runs(X, runs, "X")[1])
 
-    def _noise(self, new: Readings) -> dict[str, Any]:
+    def _noise(self, new: Dataset) -> dict[str, Any]:
         """`noise_sd` for all rows."""
-        given = pd.DataFrame(new.noise_sd, columns=new.tables.y.columns).reindex(columns=self.y.columns)
+        given = pd.DataFrame(new.noise_sd, columns=new.y.columns).reindex(columns=self.y.columns)
         joined: dict[str, Any] = {}
         for name, old, known in zip(self.y, self.noise_sd.T, _known(self.noise_sd), strict=True):
             sd = given[name].to_numpy()
@@ -151,7 +150,7 @@ class Recipe(Refit):
                     )
             elif name not in self.noise_by_row and (not _known(sd) or (sd == old[0]).all()):
                 joined[name] = old[0]
-            elif _known(sd) or name not in new.tables.y:
+            elif _known(sd) or name not in new.y:
                 joined[name] = np.r_[old, sd]
             else:
                 raise ModelError(
@@ -166,7 +165,8 @@ def _known(sd: np.ndarray) -> Any:
 
 def _all_levels(signature: Signature, X: Any) -> dict[str, list[str]]:
     """The levels of each categorical input, with those that `X` adds."""
-    table, levels = named_table(X, "X", columns=signature.inputs), {}
+    table = named_table(X, "X", columns=signature.inputs)
+    levels = {}
     for name, old in signature.levels.items():
         added = {label_text(label) for label in table[name].dropna()} - {"", *old}
         if twins := sorted(new for new in added if new.casefold() in map(str.casefold, old)):
