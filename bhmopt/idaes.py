@@ -15,7 +15,7 @@ from bhmopt.expressions.units import conversion, magnitude, pint_unit, units_of
 from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.gp import GaussianProcess
-from bhmopt.predictors.process import Process
+from bhmopt.predictors.residuals.given import GivenOutput
 from bhmopt.predictors.signature import Signature
 
 __all__ = ["as_surrogate", "from_pysmo"]
@@ -135,10 +135,10 @@ def from_pysmo(
         raise ModelError(f"{listing(both)} is an input. Give the output another name with output=.")
     processes = [_process(model, names) for model in models.values()]
     x = pd.DataFrame(np.vstack([process.x for process in processes]), columns=names)
-    return GaussianProcess.of(Signature.of(x, list(models), units=units), processes)
+    return GaussianProcess.of_given(Signature.of(x, list(models), units=units), processes)
 
 
-def _process(model: Any, names: Sequence[str]) -> Process:
+def _process(model: Any, names: Sequence[str]) -> GivenOutput:
     """PySMO's correlation is exp(−Σ θ Δz²) on min-max scaled inputs z, so a length scale is range / √(2θ)."""
     x, spans = np.asarray(model.x_data, dtype=float), np.ravel(model.x_data_max - model.x_data_min)
     check_rows(len(x))
@@ -151,4 +151,6 @@ def _process(model: Any, names: Sequence[str]) -> Process:
         raise DataError("PySMO was trained on an output that is constant or has a NaN.")
     lengths = spans / np.sqrt(2 * np.ravel(model.optimal_weights))
     noise = variance * model.regularization_parameter
-    return Process("squared_exponential", x, np.ones(len(x)), y[None], lengths[None], variance, noise, mean)
+    return GivenOutput(
+        "squared_exponential", x, np.ones(len(x)), y[None], lengths[None], variance, noise, mean
+    )

@@ -12,7 +12,6 @@ from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.gp.arrays import stacked
 from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
 from bhmopt.predictors.assessment.parameters import suspect_finding
@@ -20,14 +19,14 @@ from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.assessment.sensitivity import total_effects
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.kernels import check_kernel
-from bhmopt.predictors.process import Process
+from bhmopt.predictors.residuals.given import GivenOutput, given_model, with_rows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.updating import Refit, Updatable
-from bhmopt.storage import stored
+from bhmopt.storage import assembled, changed, reader, stored
 
 
-@stored("GaussianProcess", "signature processes residual_model means suspects run_labels run recipe")
+@stored("GaussianProcess", "signature residual_model means suspects run_labels run recipe")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class GaussianProcess(Updatable):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
@@ -44,11 +43,10 @@ class GaussianProcess(Updatable):
     """
 
     signature: Signature
-    #: One for each output, if the hyperparameters were given.
-    processes: tuple[Process, ...]
-    #: Or what `bo.fit_gp` learned: the departure from each output's mean, and the rows that it left out.
-    residual_model: ResidualModel | None = None
-    means: np.ndarray | None = None
+    #: The departure from each output's mean.
+    residual_model: ResidualModel
+    means: np.ndarray
+    #: The rows that `bo.fit_gp` left out.
     suspects: pd.Index | None = None
     run_labels: tuple[str, ...] = ()
     run: int | None = None
@@ -77,7 +75,7 @@ class GaussianProcess(Updatable):
         variances = numbers_by_name(variance, outputs, "variance", above=0)
         noises = numbers_by_name(noise_variance, outputs, "noise_variance", at_least=0)
         nested = isinstance(length_scales, Mapping) and isinstance(length_scales.get(outputs[0]), Mapping)
-        processes = []
+        described = []
         for j, name in enumerate(outputs):
             given = length_scales.get(name, {}) if nested else length_scales
             lengths = numbers_by_name(given, list(x.columns), "length_scales", above=0)
@@ -88,17 +86,20 @@ class GaussianProcess(Updatable):
                 np.ones(seen.sum()),
                 y[name].to_numpy()[None, seen],
             )
-            processes.append(
-                Process(kernel, *data, lengths[None], variances[[j]], noises[[j]], float(means[j]))
-            )
-        vars(self).update(signature=signature, processes=tuple(processes))
+            described.append(GivenOutput(kernel, *data, lengths[None], variances[[j]], noises[[j]], means[j]))
+        vars(self).update(signature=signature, residual_model=given_model(outputs, described), means=means)
 
     @classmethod
-    def of(cls, signature: Signature, processes: Sequence[Process], **learned: Any) -> Self:
-        """The GP made of `processes`, which each have one member."""
-        gp = cls.__new__(cls)
-        vars(gp).update(signature=signature, processes=tuple(processes), **learned)
-        return gp
+    def of_given(cls, signature: Signature, outputs: Sequence[GivenOutput]) -> Self:
+        """The GP of `outputs`, which each have one member."""
+        model = given_model(signature.outputs, outputs)
+        means = np.array([output.prior_mean for output in outputs], dtype=float)
+        return assembled(cls, signature=signature, residual_model=model, means=means)
+
+    @property
+    def _is_given(self) -> bool:
+        """Whether it has one set of hyperparameters, and not the average over a posterior."""
+        return self.residual_model.sets is not None
 
     @property
     def weights(self) -> np.ndarray:
@@ -106,13 +107,14 @@ class GaussianProcess(Updatable):
 
     @property
     def identity(self) -> Hashable:
-        if (model := self.residual_model) is None:
+        if self._is_given:
             return super().identity
+        model = self.residual_model
         return self.inputs, self.outputs, model.residuals.tobytes(), model.hyperparameters.lengths.tobytes()
 
     @property
     def can_update(self) -> bool:
-        return super().can_update or bool(self.processes)
+        return super().can_update or self._is_given
 
     @property
     def hyperparameters(self) -> pd.DataFrame:
@@ -121,13 +123,13 @@ class GaussianProcess(Updatable):
         Learned ones are posterior medians, and the variances are averages over the data.
         """
         inputs = [name for name, *_ in self.signature.indicator_columns]
-        rows = [[p.prior_mean, *p.variance, *p.noise_variance, *p.length_scales[0]] for p in self.processes]
-        if self.residual_model is not None and self.means is not None:
-            medians = pd.DataFrame(self.residual_model.summary(inputs, runs=False)).median().to_numpy()
+        medians = pd.DataFrame(self.residual_model.summary(inputs, runs=False)).median().to_numpy()
+        rows = [
+            [mean, sd**2, noise**2, *lengths]
             for mean, (*lengths, sd, noise) in zip(
                 self.means, medians.reshape(len(self.means), -1), strict=True
-            ):
-                rows.append([mean, sd**2, noise**2, *lengths])
+            )
+        ]
         columns = ["mean", "variance", "noise_variance", *(f"length_scale[{name}]" for name in inputs)]
         return pd.DataFrame(rows, index=list(self.outputs), columns=columns)
 
@@ -139,7 +141,7 @@ class GaussianProcess(Updatable):
     @property
     def findings(self) -> tuple[str, ...]:
         findings = suspect_finding(pd.Index(self.suspect_rows))
-        if self.residual_model and self.residual_model.edges:
+        if self.residual_model.edges:
             findings.append(self.residual_model.edges.finding)
         if self.recipe is not None and self.run is None:
             kept = ~self.recipe.y.index.isin(self.suspect_rows)
@@ -155,21 +157,16 @@ class GaussianProcess(Updatable):
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
         x = self.signature.with_indicators(x, xp)
-        if self.residual_model is not None:
-            return self.residual_model.gaussians(x, self.means, None, None, xp)
-        parts = zip(*(process.predict(x, None, xp) for process in self.processes), strict=True)
-        return Gaussians.independent(*(stacked(part, xp) for part in parts))
+        return self.residual_model.gaussians(x, self.means, None, None, xp)
 
     def response_covariance(
         self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
     ) -> np.ndarray:
         u = self.signature.with_indicators(x.reshape(-1, x.shape[2]), xp).reshape(*x.shape[:2], -1)
-        if self.residual_model is not None:
-            return self.residual_model.response_covariance(u, None, None, xp)
-        return np.stack([process.covariance(u, None, xp) for process in self.processes], axis=2)
+        return self.residual_model.response_covariance(u, None, None, xp)
 
     def _conditioned(self, X: Any, Y: Any, options: dict[str, Any]) -> Self:
-        if not self.processes:
+        if not self._is_given:
             return super()._conditioned(X, Y, options)
         if given := [name for name, value in options.items() if value is not None]:
             raise ModelError(f"This GP keeps its hyperparameters, so update takes no {listing(given)}.")
@@ -179,20 +176,27 @@ class GaussianProcess(Updatable):
             _with_name(Y, X), "Y", columns=self.outputs, allow_missing=True, keep_empty_rows=True
         )
         rows = Dataset.of(x, y.dropna(axis=1, how="all"), allow_missing_outputs=True)
-        x, y = signature.with_indicators(rows.x.to_numpy()), rows.y.reindex(columns=list(self.outputs))
-        processes = [
-            process.with_rows(x, y[name].to_numpy()) for process, name in zip(self.processes, y, strict=True)
-        ]
-        return self.of(signature.covering(rows.x), processes)
+        residuals = rows.y.reindex(columns=list(self.outputs)).to_numpy() - self.means
+        model = with_rows(self.residual_model, signature.with_indicators(rows.x.to_numpy()), residuals)
+        return changed(self, signature=signature.covering(rows.x), residual_model=model)
 
     def _report(self) -> list[str | pd.DataFrame]:
-        kernel, outputs = (
-            (self.residual_model.kernel, self.residual_model.rows)
-            if self.residual_model
-            else (self.processes[0].kernel, self.processes)
-        )
-        size = f"{kernel} kernel on {max(len(own.counts) for own in outputs)} distinct rows"
+        model = self.residual_model
+        size = f"{model.kernel} kernel on {max(len(rows.u) for rows in model.rows)} distinct rows"
         return [*super()._report(), size, self.hyperparameters, *self.findings]
+
+
+@reader("GaussianProcess", last_version=2)
+def _older_gp(
+    processes: tuple[GivenOutput, ...],
+    residual_model: ResidualModel | None = None,
+    means: np.ndarray | None = None,
+    **kept: Any,
+) -> GaussianProcess:
+    """Given hyperparameters had a process for each output in place of a residual model."""
+    if processes:
+        return GaussianProcess.of_given(kept["signature"], processes)
+    return assembled(GaussianProcess, residual_model=residual_model, means=means, **kept)
 
 
 def numbers_by_name(

@@ -21,13 +21,13 @@ from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
-from bhmopt.predictors.process import Process
+from bhmopt.predictors.residuals.given import GivenOutput, given_model
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.variation import ParameterVariation
 from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
 from bhmopt.predictors.updating import Refit, Updatable
-from bhmopt.storage import stored
+from bhmopt.storage import assembled, changed, reader, stored
 
 
 @stored(
@@ -72,8 +72,8 @@ class Diagnostics:
 
 @stored(
     "HybridModel",
-    "signature glass_box samples sample_names errors diagnostics residual_model variation run_labels run "
-    "learned_discrepancy record recipe",
+    "signature glass_box samples sample_names diagnostics residual_model variation run_labels run "
+    "discrepancy noise_variances record recipe",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class HybridModel(Updatable):
@@ -93,9 +93,6 @@ class HybridModel(Updatable):
     #: The draws, as (draws, columns). The glass box's parameters come first, in its order.
     samples: np.ndarray
     sample_names: tuple[str, ...]
-    #: For each output its discrepancy or, if it has none, its noise variance by draw. Empty if there is a
-    #: `residual_model`.
-    errors: tuple[Process | np.ndarray, ...]
     #: None for draws that the user brought.
     diagnostics: Diagnostics | None
     #: What the joint method learned besides θ.
@@ -103,8 +100,10 @@ class HybridModel(Updatable):
     variation: ParameterVariation | None = None
     run_labels: tuple[str, ...] = ()
     run: int | None = None
-    #: A discrepancy from `bo.fit_gp` that the user brought. It adds to the outputs that it names.
-    learned_discrepancy: GaussianProcess | None = None
+    #: With no `residual_model`: a discrepancy that all draws share, which adds to the outputs that it names,
+    #: and each output's noise variance besides that one's, by draw or for all draws.
+    discrepancy: GaussianProcess | None = None
+    noise_variances: tuple[np.ndarray, ...] = ()
     record: CalibrationRecord | None = None
     #: How `bo.calibrate` made it, for `update`.
     recipe: Refit | None = None
@@ -135,13 +134,6 @@ class HybridModel(Updatable):
             )
         noise_variance = 0.0 if noise_variance is None else noise_variance
         known = discrepancy.signature if discrepancy else Signature((), ())
-        learned = discrepancy if discrepancy and discrepancy.residual_model else None
-        given = discrepancy.processes if discrepancy else ()
-        processes = (
-            dict(zip(known.outputs, given, strict=True))
-            if learned is None
-            else dict.fromkeys(known.outputs, np.zeros(1))
-        )
         names = tuple(dict.fromkeys([*known.inputs, *(own if inputs is None else inputs)]))
         box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
         if not box.parameters:
@@ -153,7 +145,7 @@ class HybridModel(Updatable):
                 f"The discrepancy has the output {listing(unknown)}, "
                 f"but the glass box has {listing(box.outputs)}."
             )
-        plain = [name for name in box.outputs if name not in processes]
+        plain = [name for name in box.outputs if name not in known.outputs]
         if noise_variance and not plain:
             raise ModelError("The discrepancy has its own noise_variance, so leave this one out.")
         noise = numbers_by_name(noise_variance, plain, "noise_variance", at_least=0)
@@ -164,11 +156,11 @@ class HybridModel(Updatable):
             glass_box=box,
             samples=table.to_numpy(),
             sample_names=tuple(table.columns),
-            errors=tuple(
-                noise[[plain.index(name)]] if name in plain else processes[name] for name in box.outputs
+            noise_variances=tuple(
+                noise[[plain.index(name)]] if name in plain else np.zeros(1) for name in box.outputs
             ),
             diagnostics=None,
-            learned_discrepancy=learned,
+            discrepancy=discrepancy,
         )
 
     @classmethod
@@ -181,10 +173,8 @@ class HybridModel(Updatable):
         **parts: Any,
     ) -> Self:
         """The model made of these parts, which calibration has already checked."""
-        hybrid = cls.__new__(cls)
-        vars(hybrid).update(signature=signature, glass_box=glass_box, **{"errors": (), **parts})
-        vars(hybrid).update(samples=draws.to_numpy(), sample_names=tuple(draws), diagnostics=diagnostics)
-        return hybrid
+        parts |= {"samples": draws.to_numpy(), "sample_names": tuple(draws)}
+        return assembled(cls, signature=signature, glass_box=glass_box, diagnostics=diagnostics, **parts)
 
     @property
     def weights(self) -> np.ndarray:
@@ -206,21 +196,23 @@ class HybridModel(Updatable):
     @property
     def shared_discrepancy(self) -> GaussianProcess | None:
         """The discrepancy, if each output has one that all draws share, as in the sequential scheme."""
-        shared = [error for error in self.errors if isinstance(error, Process) and len(error.residuals) == 1]
-        if (own := self.learned_discrepancy) and own.outputs == self.outputs:
-            return GaussianProcess.of(
-                replace(own.signature, log_outputs=()), (), residual_model=own.residual_model, means=own.means
-            )
-        if len(shared) < len(self.outputs):
+        gp = self.discrepancy
+        if gp is None or set(gp.outputs) != set(self.outputs):
             return None
-        inputs = self.inputs[: 1 + self.signature.indicator_columns[shared[0].x.shape[1] - 1][1]]
         # δ itself is a plain Gaussian, even where it adds to a logarithm.
-        return GaussianProcess.of(replace(self.signature, inputs=inputs, log_outputs=()), shared)
+        signature = replace(gp.signature, log_outputs=())
+        return assembled(
+            GaussianProcess, signature=signature, residual_model=gp.residual_model, means=gp.means
+        )
+
+    def average_run(self) -> Self:
+        average = super().average_run()
+        if average is self or self.variation is None:
+            return average
+        return changed(average, variation=replace(self.variation, run_shifts=0 * self.variation.run_shifts))
 
     def with_units(self, units: Mapping[str, Any]) -> Self:
-        twin = super().with_units(units)
-        vars(twin).update(signature=with_own_units(twin.signature, self.glass_box))
-        return twin
+        return changed(self, signature=with_own_units(super().with_units(units).signature, self.glass_box))
 
     @property
     def identity(self) -> Hashable:
@@ -287,27 +279,21 @@ class HybridModel(Updatable):
         log = self.signature.logarithmic
         with np.errstate(all="ignore"):
             mean[..., log] = xp.log(mean[..., log])
-        columns = self.signature.with_indicators(x, xp)
         if (model := self.residual_model) is not None:
-            reference = None if model.reference is None else self._values(x, model.reference[None], xp)[0]
-            return model.gaussians(columns, mean, reference, members, xp)
-        variances, noises = [], []
-        for output, error in enumerate(self.errors):
-            if isinstance(error, Process):
-                # The discrepancy's inputs come first; the glass box may have more.
-                offset, variance, noise = error.predict(columns[:, : error.x.shape[1]], members, xp)
-                mean[..., output] += offset
-            else:
-                variance, noise = np.zeros((1, 1)), of_members(error, members)[:, None]
-            variances.append(variance)
-            noises.append(noise)
-        own = Gaussians.independent(mean, stacked(variances, xp), stacked(noises, xp))
-        if (gp := self.learned_discrepancy) is not None:
-            own = own.plus(
-                gp.gaussians(x[:, : len(gp.inputs)], None, xp),
-                [self.outputs.index(name) for name in gp.outputs],
-            )
-        return replace(own, mean=xp.named("hybrid_mean", own.mean))
+            columns = self.signature.with_indicators(x, xp)
+            return model.gaussians(columns, mean, self._reference(x, xp), members, xp)
+        noise = stacked([of_members(variance, members)[:, None] for variance in self.noise_variances], xp)
+        gaussians = Gaussians.independent(mean, stacked([np.zeros((1, 1))] * len(self.outputs), xp), noise)
+        if (gp := self.discrepancy) is not None:
+            # The discrepancy's inputs come first; the glass box may have more.
+            added = gp.gaussians(x[:, : len(gp.inputs)], None, xp)
+            gaussians = gaussians.plus(added, [self.outputs.index(name) for name in gp.outputs])
+        return replace(gaussians, mean=xp.named("hybrid_mean", gaussians.mean))
+
+    def _reference(self, x: np.ndarray, xp: Algebra) -> np.ndarray | None:
+        """The glass box at the parameters that shape the residuals, if any do."""
+        theta = self.residual_model and self.residual_model.reference
+        return None if theta is None else self._values(x, theta[None], xp)[0]
 
     def _values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra) -> np.ndarray:
         box = self.glass_box
@@ -329,20 +315,15 @@ class HybridModel(Updatable):
         return covariance + np.stack(np.broadcast_arrays(*errors), axis=2)
 
     def _residual_covariance(self, x: np.ndarray, members: np.ndarray | None, xp: Algebra) -> np.ndarray:
-        u = self.signature.with_indicators(x.reshape(-1, x.shape[2]), xp).reshape(*x.shape[:2], -1)
         if (model := self.residual_model) is not None:
             flat = x.reshape(-1, x.shape[2])
-            reference = None if model.reference is None else self._values(flat, model.reference[None], xp)[0]
-            return model.response_covariance(u, reference, members, xp)
-        none = np.zeros((1, len(x), x.shape[1], x.shape[1]))
-        parts = [
-            error.covariance(u[..., : error.x.shape[1]], members, xp) if isinstance(error, Process) else none
-            for error in self.errors
-        ]
-        if (gp := self.learned_discrepancy) is not None:
-            learned = gp.response_covariance(x[..., : len(gp.inputs)], None, xp)
+            u = self.signature.with_indicators(flat, xp).reshape(*x.shape[:2], -1)
+            return model.response_covariance(u, self._reference(flat, xp), members, xp)
+        parts = [np.zeros((1, len(x), x.shape[1], x.shape[1]))] * len(self.outputs)
+        if (gp := self.discrepancy) is not None:
+            shared = gp.response_covariance(x[..., : len(gp.inputs)], None, xp)
             for j, name in enumerate(gp.outputs):
-                parts[self.outputs.index(name)] = learned[:, :, j]
+                parts[self.outputs.index(name)] = shared[:, :, j]
         return np.stack(np.broadcast_arrays(*parts), axis=2)
 
     def _report(self) -> list[str | pd.DataFrame]:
@@ -368,4 +349,26 @@ class HybridModel(Updatable):
         model = self.residual_model
         if model is not None:
             return model.kernel is not None and bool(model.hyperparameters.amplitudes.any())
-        return bool(self.learned_discrepancy) or any(isinstance(error, Process) for error in self.errors)
+        return self.discrepancy is not None
+
+
+@reader("HybridModel", last_version=2)
+def _older_hybrid(
+    errors: tuple[GivenOutput | np.ndarray, ...],
+    learned_discrepancy: GaussianProcess | None = None,
+    **kept: Any,
+) -> HybridModel:
+    """Each output had a process, on the first of the inputs, or else its noise variance."""
+    signature = kept["signature"]
+    by_output = dict(zip(signature.outputs, errors, strict=False))
+    processes = {name: error for name, error in by_output.items() if isinstance(error, GivenOutput)}
+    noise = tuple(np.zeros(1) if name in processes else error for name, error in by_output.items())
+    hybrid = assembled(HybridModel, discrepancy=learned_discrepancy, noise_variances=noise, **kept)
+    if not processes:
+        return hybrid
+    outputs = list(processes.values())
+    if len(outputs[0].residuals) > 1:
+        return changed(hybrid, residual_model=given_model(signature.outputs, outputs), noise_variances=())
+    last_input = signature.indicator_columns[outputs[0].x.shape[1] - 1][1]
+    used = replace(signature.without(signature.inputs[last_input + 1 :]), outputs=tuple(processes))
+    return changed(hybrid, discrepancy=GaussianProcess.of_given(used, outputs))

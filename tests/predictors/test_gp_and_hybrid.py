@@ -14,7 +14,7 @@ import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.gp.limits import MAX_ROWS
 from bhmopt.predictors.glass_boxes.function import as_glass_box
-from bhmopt.predictors.process import Process
+from bhmopt.predictors.residuals.given import GivenOutput, given_model
 from models.ballistics import X, Y, shot
 
 LENGTHS = {"v0": 17.15, "psi": 117.7}
@@ -77,14 +77,18 @@ def test_members_agree_as_numbers_expressions_and_separate_gps(kernel, sets):
     rng = np.random.default_rng(0)
     residuals, lengths = rng.normal(size=(5, 6)), rng.uniform(10, 50, (sets, 2))
     variance, noise = rng.uniform(1, 2, (2, sets))
-    process = Process(kernel, X.to_numpy(), np.ones(6), residuals, lengths, variance, noise)
+    model = given_model(
+        ["y"], [GivenOutput(kernel, X.to_numpy(), np.ones(6), residuals, lengths, variance, noise)]
+    )
     members = np.array([4, 1])
-    mean, spread, _ = process.predict(NEW.to_numpy(), members)
+    gaussians = model.gaussians(NEW.to_numpy(), 0, None, members)
+    mean = gaussians.mean[..., 0]
+    spread = gaussians.model_covariance[..., 0, 0]
     _, x, xp = on_block(NEW.iloc[1])
-    symbolic = process.predict(x, members, xp)
-    np.testing.assert_allclose(numbers(symbolic[0]), mean[:, [1]])
-    np.testing.assert_allclose(numbers(symbolic[1]), spread[:, [1]])
-    assert len(symbolic[1]) == min(sets, 2)
+    symbolic = model.gaussians(x, 0, None, members, xp)
+    np.testing.assert_allclose(numbers(symbolic.mean[..., 0]), mean[:, [1]])
+    np.testing.assert_allclose(numbers(symbolic.model_covariance[..., 0, 0]), spread[:, [1]])
+    assert len(symbolic.model_covariance) == min(sets, 2)
     own = {"variance": variance[-1], "noise_variance": noise[-1]}
     gp = bo.GaussianProcess(
         X, residuals[4], kernel=kernel, length_scales=pd.Series(lengths[-1], X.columns), **own

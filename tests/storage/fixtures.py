@@ -35,6 +35,24 @@ def calibrated():
     }
 
 
+def with_shared_discrepancies():
+    def both(x, w, k):
+        return {"y": k * x, "z": k + w}
+
+    rng = np.random.default_rng(1)
+    X = pd.DataFrame({"x": rng.uniform(0.1, 1.4, 120), "w": rng.uniform(0, 1, 120)})
+    Y = pd.DataFrame({"y": np.sin(2 * X.x), "z": 1 + X.w**2}) + rng.normal(0, 0.03, (120, 2))
+    given = bo.GaussianProcess(X[["x"]][:9], Y[["z"]][:9], mean=1.2, variance=0.3, length_scales=0.1)
+    drawn = {"draws": {"k": [0.9, 1.1, 1.3]}, "noise_variance": 0.02}
+    options = {"priors": {"k": (0.1, 3)}, "method": "sequential", "sampler": "importance", "draws": 50}
+    return {
+        "low_rank": bo.calibrate(both, X, Y, **options),
+        "first_stage": bo.calibrate(both, X[:9], Y[:9], discrepancy=False, **options),
+        "given_discrepancy": bo.HybridModel(both, discrepancy=given, **drawn),
+        "fitted_discrepancy": bo.HybridModel(both, discrepancy=bo.fit_gp(X[:9], Y[["y"]][:9]), **drawn),
+    }
+
+
 def identified():
     def tanks(upper, lower, q, k):
         return {"upper": (1 - k) * upper + 0.2 * q, "lower": 0.8 * lower + k * upper}
@@ -69,7 +87,7 @@ def predictions(model):
 
 if __name__ == "__main__":
     folder, learned = Path(sys.argv[1]), identified()
-    models = predictors() | calibrated()
+    models = predictors() | calibrated() | with_shared_discrepancies()
     models |= {"system": learned, "batch": learned.batch(2, initial={"upper": 1, "lower": 1})}
     for name, model in models.items():
         model.save(folder / f"{name}.bhm")

@@ -20,7 +20,7 @@ from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
-from bhmopt.storage import stored
+from bhmopt.storage import assembled, stored
 
 # Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a
 # whole GP, and with more rows they differ less.
@@ -100,6 +100,10 @@ def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> 
     model = joint.finished(
         joint.sets(int(np.clip(_ROWS_IN_ALL / len(rows), *_SETS)), rng).model, residuals, None
     )
-    return GaussianProcess.of(
-        readings.signature, (), residual_model=model, means=means, run_labels=readings.run_labels
+    return assembled(
+        GaussianProcess,
+        signature=readings.signature,
+        residual_model=model,
+        means=means,
+        run_labels=readings.run_labels,
     )

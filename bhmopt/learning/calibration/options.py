@@ -9,7 +9,7 @@ import numpy as np
 from bhmopt.checks import one_of
 from bhmopt.errors import ModelError, listing
 from bhmopt.learning.sampling.draws import SAMPLERS
-from bhmopt.predictors.kernels import KERNELS
+from bhmopt.predictors.kernels import check_kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class CalibrationOptions(FitOptions):
         kernel = self.kernel or ("matern52" if self.joint else "squared_exponential")
         one_of(self.method, "method", ("joint", "sequential"))
         one_of(sampler, "sampler", SAMPLERS)
-        one_of(kernel, "kernel", KERNELS)
+        check_kernel(kernel)
         one_of(self.hyperparameters, "hyperparameters", (None, "sampled", "shared"))
         if self.by_run and not has_runs:
             raise ModelError("varies= gives parameters a value in each run, so it needs runs=.")

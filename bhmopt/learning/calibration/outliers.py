@@ -16,6 +16,7 @@ from bhmopt.learning.posterior.neighbours import neighbourhoods
 from bhmopt.predictors.kernels import correlation
 from bhmopt.predictors.residuals.edges import EdgeReadings
 from bhmopt.predictors.residuals.runs import WithRuns
+from bhmopt.storage import changed
 
 Model = TypeVar("Model", bound=WithRuns)
 
@@ -121,7 +122,7 @@ def without_wild_values(
     if unconfirmed.any() and residuals is not None and residuals.kernel is not None:
         sizes = np.where(unconfirmed, np.minimum(np.abs(errors), np.sqrt(residuals.variance_limits)), 0)
         edges = EdgeReadings.of(readings.x, ~np.isnan(readings.y) & ~wild, sizes, readings.tables.y.index)
-        vars(model)["residual_model"] = residuals.with_changes(edges=edges)
+        model = changed(model, residual_model=residuals.with_changes(edges=edges))
     return model, wild
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dpotri
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
+from bhmopt.gp.conditioning import by_position, misfit
 from bhmopt.predictors.glass_boxes.emulator_process import EmulatedOutput, warped
-from bhmopt.predictors.kernels import KERNELS, correlation, decay
+from bhmopt.predictors.kernels import KERNELS, correlation_and_decay
 
 #: The exact Gaussian process takes seconds at this size, and grows as its cube.
 MOST_RUNS = 3000
@@ -62,31 +62,24 @@ class _Likelihood:
 
     def __call__(self, h: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the log posterior, and its gradient."""
-        (log_lengths, warps), count = np.split(h[:-2], 2), len(self.shares)
-        u, nuggets = warped(self.shares, warps) / np.exp(log_lengths), self.nuggets(h)
-        parts = np.split(u, [self.inputs], axis=1)
-        r2 = [cdist(part, part, "sqeuclidean") for part in parts]
-        k = [correlation(self.kernel, own) for own in r2]
-        factor, failed = dpotrf(k[0] * k[1] + np.diag(nuggets.sum(axis=0)), lower=True)
-        if failed:
+        log_lengths, warps = np.split(h[:-2], 2)
+        u = warped(self.shares, warps) / np.exp(log_lengths)
+        x, theta = np.split(u, [self.inputs], axis=1)
+        in_x, decay_x = correlation_and_decay(self.kernel, cdist(x, x, "sqeuclidean"))
+        in_theta, decay_theta = correlation_and_decay(self.kernel, cdist(theta, theta, "sqeuclidean"))
+        nuggets = self.nuggets(h)
+        covariance = in_x * in_theta + np.diag(nuggets.sum(axis=0))
+        try:
+            value, _, by_entry = misfit(covariance, self.responses - self.responses.mean(), any_scale=True)
+        except np.linalg.LinAlgError:
             return 1e12, np.zeros(len(h))
-        inverse = dpotri(factor, lower=True)[0]
-        inverse += np.tril(inverse, -1).T
-        centred = self.responses - self.responses.mean()
-        weights = inverse @ centred
-        variance = max(centred @ weights / count, 1e-300)
-        # The value changes by Σ by_entry ∘ dK / 2.
-        by_entry = inverse - np.outer(weights, weights / variance)
-        rates = [by_entry * decay(self.kernel, r2[i], k[i]) * k[1 - i] for i in (0, 1)]
-        by_u = np.hstack(
-            [r @ part - r.sum(axis=1)[:, None] * part for r, part in zip(rates, parts, strict=True)]
-        )
+        by_x = by_position(by_entry * decay_x * in_theta, x)
+        by_u = np.hstack([by_x, by_position(by_entry * decay_theta * in_x, theta)])
         bend = self.shares * np.exp(warps) / (1 + np.expm1(warps) * self.shares) / np.exp(log_lengths) - u
         scores = np.r_[log_lengths / _LENGTH_SD, (warps - self.usual_warps) / _WARP_SD]
         gradient = np.r_[-np.sum(by_u * u, axis=0), np.sum(by_u * bend, axis=0) / warps]
         gradient += scores / np.repeat([_LENGTH_SD, _WARP_SD], len(warps))
-        value = count * np.log(variance) / 2 + np.log(np.diag(factor)).sum() + scores @ scores / 2
-        return value, np.r_[gradient, nuggets @ np.diag(by_entry) / 2]
+        return value + scores @ scores / 2, np.r_[gradient, nuggets @ np.diag(by_entry)]
 
     def fitted(self, start: np.ndarray, steps: int) -> tuple[float, np.ndarray]:
         size = len(self.usual_warps)

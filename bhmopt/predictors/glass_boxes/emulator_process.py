@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, qr, solve_triangular
-from scipy.linalg.lapack import dpstrf
+from scipy.linalg import qr
 from scipy.spatial.distance import cdist
 
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.kernels import correlation, correlations_between, decay
+from bhmopt.gp.conditioning import Conditioning, pivots
+from bhmopt.predictors.kernels import correlation, correlation_and_decay, correlations_between
 from bhmopt.storage import Caching, stored
 
 # The error is exact at this many settings of the inputs, and cautious beyond. Each adds as many Pyomo terms.
@@ -60,11 +60,13 @@ class EmulatedOutput(Caching):
 
     def slopes(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values, and their derivatives in θ as (draws, points, parameters)."""
-        own, runs = self._coordinates(theta, self._theta), self._runs[:, self._theta]
-        r2, warps = cdist(own, runs, "sqeuclidean"), self.warps[self._theta]
-        rates = decay(self.kernel, r2, correlation(self.kernel, r2)) * self._weights
+        draws = self._coordinates(theta, self._theta)
+        runs = self._runs[:, self._theta]
+        warps = self.warps[self._theta]
+        r2 = cdist(draws, runs, "sqeuclidean")
+        rates = correlation_and_decay(self.kernel, r2)[1] * self._weights
         across = self._correlations(x, self._x, self._runs[:, self._x])
-        slopes = np.dstack([(rates * (runs[:, i] - own[:, [i]])) @ across.T for i in range(len(warps))])
+        slopes = np.dstack([(rates * (runs[:, i] - draws[:, [i]])) @ across.T for i in range(len(warps))])
         stretch = np.expm1(warps) / np.hypot(1 + np.expm1(warps) * theta, 1 / _LOGARITHMIC)
         slopes *= (stretch / warps / self.lengths[self._theta])[:, None]
         values = self.values(x, theta)
@@ -72,28 +74,28 @@ class EmulatedOutput(Caching):
 
     def covariance(self, shares: np.ndarray) -> np.ndarray:
         """Of the error in the response, between the rows of `shares`. It leaves out the numerical noise."""
-        own = self._coordinates(shares, slice(None))
-        explained = solve_triangular(self._factor, self._between(self._runs, own), lower=True)
-        return self.variance * (self._between(own, own) - explained.T @ explained)
+        points = self._coordinates(shares, slice(None))
+        explained = self._given.whitened(self._between(self._runs, points))
+        return self.variance * (self._between(points, points) - explained.T @ explained)
 
     def error(self, theta: np.ndarray) -> "EmulatorError":
         """The error in the response as a function of the inputs, on average over the rows of `theta`."""
         settings = self._settings[0]
-        _, order, rank, _ = dpstrf(self._kernel(settings, settings), tol=_PIVOT_TOLERANCE)
-        support = settings[order[: min(rank, _MOST_SETTINGS)] - 1]
+        order, rank = pivots(self._kernel(settings, settings), _PIVOT_TOLERANCE)
+        support = settings[order[: min(rank, _MOST_SETTINGS)]]
         square = self._kernel(support, support) + _PIVOT_TOLERANCE * np.eye(len(support))
-        basis = solve_triangular(cholesky(square, lower=True), np.eye(len(support)), lower=True)
+        basis = Conditioning(square).whitened(np.eye(len(support)))
         features = self._kernel(self._runs[:, self._x], support) @ basis.T
         left = np.eye(len(support))
         for along in self._correlations(theta, self._theta, self._runs[:, self._theta]):
-            explained = solve_triangular(self._factor, along[:, None] * features, lower=True)
+            explained = self._given.whitened(along[:, None] * features)
             left -= explained.T @ explained / len(theta)
         sizes, directions = np.linalg.eigh(left)
         return EmulatorError(self, support, basis, qr((directions * sizes.clip(0) ** 0.5).T, mode="r")[0])
 
     def standardised_errors(self) -> np.ndarray:
         """Each run's error over its stated size, when all runs with its parameters are left out."""
-        inverse = cho_solve((self._factor, True), np.eye(len(self.shares)))
+        inverse = self._given.precision()
         groups = np.unique(self.shares[:, self._theta], axis=0, return_inverse=True)[1].ravel()
         errors = np.empty(len(groups))
         for group in range(groups.max() + 1):
@@ -122,12 +124,12 @@ class EmulatedOutput(Caching):
         return settings, setting.ravel()
 
     @cached_property
-    def _factor(self) -> np.ndarray:
-        return cholesky(self._between(self._runs, self._runs) + np.diag(self.nuggets), lower=True)
+    def _given(self) -> Conditioning:
+        return Conditioning(self._between(self._runs, self._runs) + np.diag(self.nuggets))
 
     @cached_property
     def _weights(self) -> np.ndarray:
-        return cho_solve((self._factor, True), self.responses - self.responses.mean())
+        return self._given.solved(self.responses - self.responses.mean())
 
     def _coordinates(self, shares: np.ndarray, part: slice, xp: Algebra = NUMBERS) -> np.ndarray:
         return xp.named("emulator_input", warped(shares, self.warps[part], xp) / self.lengths[part])

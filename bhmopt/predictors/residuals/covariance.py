@@ -67,7 +67,7 @@ class Hyperparameters:
         return self.run_sds[..., None] * np.array([np.ones(len(shape)), shape])
 
 
-@stored("OutputRows", "u runs shape level counts shape_scale origin spread known")
+@stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin")
 @dataclass(frozen=True, eq=False)
 class OutputRows:
     """Where one output was measured: the distinct pairs of inputs and run."""
@@ -86,6 +86,10 @@ class OutputRows:
     spread: float
     #: The covariance of the glass box's own error between the rows, if it is an emulator.
     known: np.ndarray | None = None
+    #: Added to each row's correlation with itself.
+    jitter: float = JITTER
+    #: The share added to a prior variance, so that rounding cannot take what the data leave below zero.
+    margin: float = 2 * JITTER
 
     def taken(self, rows: np.ndarray) -> "OutputRows":
         parts = {name: getattr(self, name)[rows] for name in ("u", "runs", "shape", "level", "counts")}
@@ -122,7 +126,7 @@ class OutputRows:
     def response(self, kernel: str, h: Hyperparameters, same: Any, rows: Any = slice(None)) -> np.ndarray:
         """The covariance's first two lines without the mean, as (sets, rows, rows)."""
         correlations = correlation_and_decay(kernel, squared_distances(self.u[rows], h.lengths))[0]
-        diagonal(correlations)[...] += JITTER
+        diagonal(correlations)[...] += self.jitter
         factors = h.factors(self.u[rows], self.shape[rows])
         covariance = factors.mT @ factors
         covariance *= correlations
@@ -131,10 +135,11 @@ class OutputRows:
             covariance += own.mT @ own * (1 - share + share * correlations) * same
         return covariance
 
-    def covariance(self, kernel: str, h: Hyperparameters, drift: np.ndarray) -> np.ndarray:
-        """The whole of it, as (sets, rows, rows), given the `drift_correlations`."""
+    def covariance(self, kernel: str, h: Hyperparameters, drift: np.ndarray | None) -> np.ndarray:
+        """The whole of it, as (sets, rows, rows), given the `drift_correlations` if there is drift."""
         covariance = self.response(kernel, h, self.runs[:, None] == self.runs)
-        covariance += np.tensordot(h.noise_sd[:, None] ** 2 * h.drift_shares, drift, 1)
+        if drift is not None:
+            covariance += np.tensordot(h.noise_sd[:, None] ** 2 * h.drift_shares, drift, 1)
         diagonal(covariance)[...] += self.white_variance(h)
         covariance += h.mean_sd[:, None, None] ** 2
         return covariance if self.known is None else covariance + self.known

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.linalg.lapack import dpstrf
 
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.gp.arrays import batches, stacked
+from bhmopt.gp.conditioning import pivots
 from bhmopt.gp.limits import MAX_RANK, check_terms
 from bhmopt.predictors.gaussians import Gaussians, mixture_moments
 from bhmopt.predictors.kernels import correlation, correlations_between
@@ -184,7 +184,7 @@ class ResidualModel(Caching):
                 k = np.take_along_axis(k, support[used, None, :], axis=2)
             prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
             correlations = correlations_between(self.kernel, u, u, h.lengths, xp)
-            correlations = correlations + 2 * JITTER * np.eye(points)
+            correlations = correlations + max(self.rows[j].margin, 2 * JITTER) * np.eye(points)
             prior = prior * correlations + h.mean_sd[:, None, None, None] ** 2
             if h.run_sds.any():
                 share = h.run_share[:, None, None, None]
@@ -240,14 +240,18 @@ class ResidualModel(Caching):
         xp: Algebra,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The members' means, and the covariances of the sets `used`, where they have their `position`."""
-        kind, count = object if xp.symbolic else float, len(self.rows)
+        kind = object if xp.symbolic else float
+        count = len(self.rows)
         mean: np.ndarray = np.empty((len(members), len(u), count), dtype=kind)
         covariance: np.ndarray = np.zeros((len(used), len(u), count, count), dtype=kind)
-        whitened, everyone = [], list(by_set(position))
+        whitened = []
         for j, (support, weights) in enumerate(zip(self.supports, self._weights, strict=True)):
             k, prior = self._covariances(j, self.hyperparameters[used, j], u, shapes[j], xp)
-            for own, draws in everyone:
-                mean[draws, :, j] = xp.matmul(weights[members[draws]], k[own].T)
+            if len(used) == len(members):
+                mean[..., j] = xp.matmul(k[position], weights[members, :, None])[..., 0]
+            else:
+                for own, draws in by_set(position):
+                    mean[draws, :, j] = xp.matmul(weights[members[draws]], k[own].T)
             if support is not None:
                 k = np.take_along_axis(k, support[used, None, :], axis=2)
             factor = self._factors[j]
@@ -273,10 +277,11 @@ class ResidualModel(Caching):
         rows = self.rows[j]
         gaps = xp.named("squared_gap", (u.T[:, :, None] - rows.u.T[:, None, :]).reshape(u.shape[1], -1) ** 2)
         r2 = xp.matmul(h.lengths**-2.0, gaps).reshape(len(h), len(u), -1)
-        factors, correlations = (
-            xp.named("tilt", h.factors(u, shape, xp)),
-            correlation(str(self.kernel), r2, xp),
-        )
+        correlations = correlation(str(self.kernel), r2, xp)
+        if self._is_stationary:
+            variance = h.amplitudes[:, :1] ** 2
+            return xp.named("gp_kernel", variance[..., None] * correlations), (1 + rows.margin) * variance
+        factors = xp.named("tilt", h.factors(u, shape, xp))
         sizes = xp.matmul(factors.swapaxes(1, 2), h.factors(rows.u, rows.shape))
         prior = factors[:, 0] ** 2 + factors[:, 1] ** 2
         if h.run_sds.any():
@@ -287,7 +292,7 @@ class ResidualModel(Caching):
             prior = prior + times * (own[:, 0] ** 2 + own[:, 1] ** 2)
         else:
             k = sizes * correlations
-        prior = (1 + 2 * JITTER) * prior
+        prior = (1 + rows.margin) * prior
         if h.mean_sd.any():
             k, prior = k + h.mean_sd[:, None, None] ** 2, prior + h.mean_sd[:, None] ** 2
         return xp.named("gp_kernel", k), prior
@@ -313,6 +318,12 @@ class ResidualModel(Caching):
         if self.noise_correlation is None:
             return Gaussians.independent(mean, sd[:1, :1], sd**2).noise_covariance
         return xp.named("noise_covariance", sd[..., :, None] * sd[..., None, :] * self.noise_correlation)
+
+    @cached_property
+    def _is_stationary(self) -> bool:
+        """Whether the prior is a₁² · correlation alone, as it is with given hyperparameters."""
+        h = self.hyperparameters
+        return not (h.tilts.any() or h.amplitudes[..., 1].any() or h.run_sds.any() or h.mean_sd.any())
 
     @cached_property
     def _weights(self) -> list[np.ndarray]:
@@ -359,9 +370,8 @@ class ResidualModel(Caching):
         if len(rows.u) <= 1.5 * _LEAST_RANK:
             return None
         among = np.unique(np.linspace(0, len(rows.u) - 1, _CANDIDATE_ROWS).astype(int))
-        # Cholesky with pivoting takes, at each step, the row that the support so far explains least.
         kernels = rows.response(str(self.kernel), h, 1 / rows.run_count, among)
-        order = [dpstrf(matrix, tol=0)[1] - 1 for matrix in kernels]
+        order = [pivots(matrix)[0] for matrix in kernels]
         support = among[np.array(order)[:, :most]]
         k, prior, exact = self._at_probes(j, probes)
         rank = _LEAST_RANK

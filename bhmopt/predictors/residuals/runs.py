@@ -1,7 +1,5 @@
 """Predictors that tell a new run from one in their data."""
 
-import copy
-from dataclasses import replace
 from typing import Any, Self
 
 import pandas as pd
@@ -11,6 +9,7 @@ from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.residuals.model import AVERAGE_RUN, ResidualModel
+from bhmopt.storage import changed
 
 
 class WithRuns(Predictor):
@@ -41,18 +40,12 @@ class WithRuns(Predictor):
         """The same, by its position in `run_labels`."""
         if not self.run_labels:
             return self
-        twin = copy.copy(self)
-        vars(twin).update(
-            run=int(run), residual_model=self.residual_model and self.residual_model.continuing(int(run))
-        )
-        return twin
+        model = self.residual_model and self.residual_model.continuing(int(run))
+        return changed(self, run=int(run), residual_model=model)
 
     def average_run(self) -> Self:
         """This model for what all new runs share, without the scatter of one about it."""
         if not self.run_labels or self.run is not None:
             return self
-        twin, model = copy.copy(self), self.residual_model
-        vars(twin).update(residual_model=model and model.with_changes(run=AVERAGE_RUN))
-        if (variation := getattr(self, "variation", None)) is not None:
-            vars(twin).update(variation=replace(variation, run_shifts=0 * variation.run_shifts))
-        return twin
+        model = self.residual_model
+        return changed(self, residual_model=model and model.with_changes(run=AVERAGE_RUN))

@@ -9,10 +9,10 @@ from itertools import combinations
 
 import numpy as np
 from scipy.linalg import block_diag
-from scipy.linalg.lapack import dpotrf, dtrtri
 
 from bhmopt.errors import FitError
 from bhmopt.gp.arrays import batches
+from bhmopt.gp.conditioning import Conditioning
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 
 
@@ -71,7 +71,7 @@ def dense_whitening(
     positions = [np.arange(slices[group[0]].start, slices[group[-1]].stop)[None] for group in groups]
     factors = [np.empty((len(h), 1, own.size, own.size)) for own in positions]
     for group, factor in zip(groups, factors, strict=True):
-        drifts = [rows[j].drift_correlations() for j in group]
+        drifts = [rows[j].drift_correlations() if h.drift_shares.any() else None for j in group]
         for part in batches(len(h), factor[0].size):
             own = [
                 rows[j].covariance(kernel, h[part, j], drift) for j, drift in zip(group, drifts, strict=True)
@@ -110,7 +110,9 @@ def noise_whitening(
 
 
 def _inverse_factor(covariance: np.ndarray) -> np.ndarray:
-    upper, failed = dpotrf(covariance.T, overwrite_a=True)
-    if failed:
-        raise FitError("The data's covariance is singular. Give noise_sd, or drop rows that nearly repeat.")
-    return dtrtri(upper, overwrite_c=True)[0].T
+    try:
+        return Conditioning(covariance).whitener()
+    except np.linalg.LinAlgError:
+        raise FitError(
+            "The data's covariance is singular. Give noise_sd, or drop rows that nearly repeat."
+        ) from None

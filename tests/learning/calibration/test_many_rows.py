@@ -67,5 +67,5 @@ def test_a_dense_record_with_a_lag_still_extrapolates():
 def test_an_exact_variance_of_too_many_terms_is_refused():
     a = np.linspace(0, 1, 2500)
     gp = bo.GaussianProcess({"a": a}, {"y": a}, variance=1.0, length_scales=1.0)
-    with pytest.raises(bo.LimitError, match="3,125,000 Pyomo terms"):
+    with pytest.raises(bo.LimitError, match="3,126,250 Pyomo terms"):
         symbolic(gp, [0.5])

@@ -133,7 +133,8 @@ def test_a_file_can_name_only_a_distribution():
 
 def test_a_gp_from_a_version_1_file_keeps_its_hyperparameters():
     old, (X, Y) = bo.load(VERSION_1 / "gp.bhm"), rows(3, 1)
-    before = pd.DataFrame({"x": old.processes[0].x[:, 0]}), pd.DataFrame({"y": old.processes[0].residuals[0]})
+    model = old.residual_model
+    before = pd.DataFrame({"x": model.rows[0].u[:, 0]}), pd.DataFrame({"y": model.residuals[0]})
     fresh = bo.GaussianProcess(
         *joined(before, (X, Y)), variance=1, length_scales={"x": 0.4}, noise_variance=0.01
     )
