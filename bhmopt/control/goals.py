@@ -57,13 +57,8 @@ class Goals:
         if stage_cost is None and terminal_cost is None:
             raise ModelError("The controller needs a stage_cost, a terminal_cost or both.")
         limits = list(_state_limits(system, range(1, horizon + 1)))
-        path, final = (
-            [] if function is None else list(_conditions(_trace(system, function, role), role))
-            for function, role in (
-                (constraints, "constraints"),
-                (terminal_constraints, "terminal_constraints"),
-            )
-        )
+        path = _traced_conditions(system, constraints, "constraints")
+        final = _traced_conditions(system, terminal_constraints, "terminal_constraints")
         for name, sides in [*_conditions(system.constraints, "constraints"), *path]:
             used = {name for side in sides.values() for name in _dependence(system, side)}
             # Nothing can change the present state, and a leaf has no input.
@@ -212,6 +207,10 @@ def _state_limits(system: System, stages: range) -> Iterator[Limit]:
         bounds = zip(_SIDES, pair, (-1, 1), strict=True)
         if sides := {key: side(state, bound, sign) for key, bound, sign in bounds if bound is not None}:
             yield Limit(state, sides, stages)
+
+
+def _traced_conditions(system: System, function: Function, role: str) -> list[tuple[str, dict[str, Formula]]]:
+    return [] if function is None else list(_conditions(_trace(system, function, role), role))
 
 
 def _conditions(formula: Formula, role: str) -> Iterator[tuple[str, dict[str, Formula]]]:

@@ -1,7 +1,7 @@
 """A plant's equations and limits as plain data, and what can be computed from them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,7 +16,8 @@ from bhmopt.dynamics.formulas import guarded, passed_through, positional, select
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.solver.dynamics.lags import InputLag, Lags, ReadingLag
-from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics, ModelFunction
+from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics
+from bhmopt.storage import Caching, changed
 
 #: A number, the name of a parameter, or None for no limit.
 Bound = float | str | None
@@ -31,7 +32,7 @@ _SAME_KNOT = 1e-6  # steps: between closer knots, a slope would be all rounding
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class DynamicModel:
+class DynamicModel(Caching):
     """Arrays of `values` have a column for each of `names`, with the inputs that act on the plant."""
 
     dt: float
@@ -70,14 +71,6 @@ class DynamicModel:
     #: While its dead time is learned, an input or a path is also kept at these others, as `taps`.
     #: A measurement needs none.
     knots: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
-
-    def _changed(self, **changes: Any) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(self.__getstate__() | changes)
-        return twin
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -191,8 +184,8 @@ class DynamicModel:
         if not self.paths:
             return self
         inputs = selected(passed_through(list(self.inputs)), self.paths)
-        return self._changed(
-            formula=substituted(self.formula, inputs), held=substituted(self.held, inputs), knots={}
+        return changed(
+            self, formula=substituted(self.formula, inputs), held=substituted(self.held, inputs), knots={}
         )
 
     def _lags(self) -> Lags:
@@ -260,14 +253,6 @@ class DynamicModel:
         results = formula.evaluate(arguments, xp)
         return {name: _broadcast(result, values.shape[:-1]) for name, result in results.items()}
 
-    def slopes(self, formula: Formula, values: np.ndarray) -> np.ndarray:
-        """The exact Jacobian (rows, results, names) of `evaluate` at `values` (rows, names)."""
-        key, functions = (formula.steps, *formula.results.values()), self.compiled.others
-        if key not in functions:
-            function = positional(guarded(formula), self.algebraic, self.names)
-            functions[key] = ModelFunction(function, len(self.names), self.compiled.algebraic)
-        return functions[key].linearize(np.asarray(values, dtype=float))[1]
-
     def hold(self, values: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """`values` with the `held` parameters that they imply."""
         if not self.held.results:
@@ -295,7 +280,7 @@ class DynamicModel:
             return self.advance(values) * share + values[:, : len(self.states)] * (1 - share)
         held = self.hold(np.asarray(values, dtype=float))
         if not self.adaptive:
-            return self._changed(dt=share * self.dt, compiled=self.compiled)._step(held)[0]
+            return changed(self, dt=share * self.dt, compiled=self.compiled)._step(held)[0]
         return adaptive_steps(self.compiled.rates, held, share * self.dt, *_ACCURATE)[0]
 
     def linearize(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -331,7 +316,7 @@ class DynamicModel:
         while self.adaptive and model.elements < _MOST_ELEMENTS:
             if model.step_error(values, scales) <= _PLAN_TOLERANCE:
                 break
-            model = self._changed(elements=2 * model.elements, compiled=self.compiled)
+            model = changed(self, elements=2 * model.elements, compiled=self.compiled)
         return model
 
     @cached_property

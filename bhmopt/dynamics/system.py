@@ -21,7 +21,7 @@ from bhmopt.dynamics.replay import free_run, one_step_errors
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number
-from bhmopt.storage import stored
+from bhmopt.storage import changed, stored
 
 __all__ = ["Bound", "System"]
 
@@ -150,7 +150,8 @@ class System(DynamicModel, Report):
             **options,
         )
         initial = {name: value for name, value in read.values.items() if name not in system.parameters}
-        return system._changed(
+        return changed(
+            system,
             algebraic_values=read.algebraic,
             constraints=read.constraints,
             initial=initial,
@@ -168,7 +169,7 @@ class System(DynamicModel, Report):
     def _with_defaults(self, parameters: Mapping[str, float] | None) -> Self:
         if not (given := _defaults(parameters)):
             return self
-        twin = self._changed(parameters=self.parameters | given)
+        twin = changed(self, parameters=self.parameters | given)
         _refuse_repeats([*twin.names, *twin.algebraic])
         return twin
 
@@ -180,14 +181,14 @@ class System(DynamicModel, Report):
             if isinstance(lag, str) and lag in knots
         }
         parameters = {name: value for name, value in self.parameters.items() if name not in self.taps}
-        twin = self._changed(knots=by_column)
-        return twin._changed(parameters=parameters | dict.fromkeys(twin.taps, 0.0))
+        twin = changed(self, knots=by_column)
+        return changed(twin, parameters=parameters | dict.fromkeys(twin.taps, 0.0))
 
     def with_formula(
         self, formula: Formula, parameters: Mapping[str, float] | None = None, held: Formula = NO_FORMULA
     ) -> Self:
         """A copy with other rates, which may use more `parameters`, some of them `held` over each step."""
-        return self._with_defaults(parameters)._changed(formula=selected(formula, [*self.states]), held=held)
+        return changed(self._with_defaults(parameters), formula=selected(formula, [*self.states]), held=held)
 
     def mismatch(
         self,

@@ -82,9 +82,8 @@ def trajectory_envelope(
     )
     if not (finite := np.isfinite(paths).all(axis=(0, 2))).all():
         raise ModelError(f"A sampled trajectory has no finite value at step {finite.argmin()}.")
-    lower, upper = (
-        pd.DataFrame(side, columns=list(system.states)) for side in (paths.min(axis=0), paths.max(axis=0))
-    )
+    lower = pd.DataFrame(paths.min(axis=0), columns=list(system.states))
+    upper = pd.DataFrame(paths.max(axis=0), columns=list(system.states))
     return Envelope(lower, upper, samples)
 
 

@@ -88,12 +88,12 @@ def closed_loop(
     hidden = [name for name in names if name not in system.measured_states.values()]
     commands: list[np.ndarray] = []
     true: list[np.ndarray] = []
+    # The inputs and parameters that a sensor may feel.
     acting: dict[str, float] = {}
-    settings: dict[str, float] = {}
     mpc.reset()
     for number in range(steps + 1):
         changes = parameters(number) if callable(parameters) else parameters if number == 0 else None
-        true.append(_readings(system, state, acting | settings))
+        true.append(_readings(system, state, acting))
         reading = true[-1].copy()
         for k, name in enumerate(sensors):
             if name in names or name not in state:
@@ -116,19 +116,16 @@ def closed_loop(
         if (finished := until is not None and _is_met(until, state)) or number == steps:
             break
         commands.append(np.array(list(step.inputs.values())))
-        acting = {
+        acting = step.parameters | {
             name: interpolated(commands.__getitem__, number - system.dead_time(name))[k]
             for k, name in enumerate(system.inputs)
         }
-        settings = step.parameters
         state = by_name(plant(dict(state), dict(step.inputs), **extra), "The plant's next state")
         advance()
     run = pd.DataFrame(rows).rename_axis("step")
     # A plant that has run away to NaN or infinity is not within its limits.
-    run["violated"] = (
-        mpc.excess(run[[name for name in system.names if name in run]].replace([np.inf, -np.inf], np.nan))
-        != 0
-    ).any(axis=1)
+    values = run[[name for name in system.names if name in run]].replace([np.inf, -np.inf], np.nan)
+    run["violated"] = (mpc.excess(values) != 0).any(axis=1)
     run.attrs = {
         "limits": system.states | system.inputs,
         "recursively_feasible": bool(run["ok"].all()),
@@ -144,16 +141,10 @@ def _readings(system: System, state: dict[str, Any], known: dict[str, float]) ->
     values = system.typical
     values[: len(system.states)] = vector(state, list(system.states), "The plant's next state")
     keys = {n: n if n in state else system.measured_states.get(n) for n in system.measurements}
-    computed = np.zeros(len(keys))
-    if None in keys.values():
-        computed = system.measure(
-            np.array([[known.get(n, v) for n, v in zip(system.names, values, strict=True)]])
-        )[0][0]
-    own = {
-        name: value if key is None else state[key]
-        for (name, key), value in zip(keys.items(), computed, strict=True)
-    }
-    return vector(own, system.measurements, "The plant's next state")
+    row = np.array([[known.get(name, value) for name, value in zip(system.names, values, strict=True)]])
+    computed = dict(zip(keys, system.measure(row)[0][0], strict=True)) if None in keys.values() else {}
+    readings = {name: computed[name] if key is None else state[key] for name, key in keys.items()}
+    return vector(readings, system.measurements, "The plant's next state")
 
 
 def _is_met(until: Callable[..., bool], state: dict[str, Any]) -> bool:

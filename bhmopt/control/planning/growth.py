@@ -147,7 +147,6 @@ def leading_weights(covariance: np.ndarray) -> np.ndarray:
     """The weighted sum of the states that varies most, when each is measured by its own spread."""
     std = np.sqrt(np.diag(covariance).clip(0))
     inverse = np.divide(1, std, out=np.zeros(len(std)), where=std > 0)
-    axis = np.linalg.eigh(covariance * inverse * inverse[:, None] + _TOGETHER * np.outer(std > 0, std > 0))[
-        1
-    ][:, -1]
+    correlation = covariance * inverse * inverse[:, None] + _TOGETHER * np.outer(std > 0, std > 0)
+    axis = np.linalg.eigh(correlation)[1][:, -1]
     return axis * inverse * np.copysign(1.0, axis @ 0.5 ** np.arange(len(axis)))

@@ -45,9 +45,8 @@ class Slices(_Reader):
         """Whether `data` has no name in the system, and is a Param or is fixed throughout."""
         path, when = self.clock.locate(data)
         if path not in self._constant:
-            fixed = [time for time, copy in self.clock.copies(data).items() if copy.is_fixed()]
             timed = when is not None and data.is_variable_type()
-            always = self.times.throughout(fixed) if timed else data.is_fixed()
+            always = self._is_fixed_throughout(data) if timed else data.is_fixed()
             self._constant[path] = always and path not in self.named
         return self._constant[path]
 
@@ -127,25 +126,24 @@ class Slices(_Reader):
             if when in self.times.ends:
                 if set(map(self.record, bounds_of(copy, side))) - set(map(self.record, lasting)):
                     self.leave_out(f"the {('lower', 'upper')[side]} bound of {copy.name}", {when})
-                if when == self.times.own[-1] and self._is_fixed_only_at_ends(copy):
+                if when == self.times.own[-1] and copy.is_fixed() and not self._is_fixed_throughout(copy):
                     self.leave_out(f"the fixed value of {copy.name}", {when})
 
     def leave_out(self, label: str, times: Collection[Any]) -> None:
         self.left_out[label] = "end" if self.times.own[-1] in times else "start"
 
-    def _is_fixed_only_at_ends(self, variable: Any) -> bool:
-        fixed = [when for when, copy in self.clock.copies(variable).items() if copy.is_fixed()]
-        return variable.is_fixed() and not self.times.throughout(fixed)
+    def _is_fixed_throughout(self, data: Any) -> bool:
+        return self.times.throughout(
+            [when for when, copy in self.clock.copies(data).items() if copy.is_fixed()]
+        )
 
     def _is_as_declared(self, variable: Any, side: int) -> bool:
         rule = declared_bounds(variable.parent_component())
         if rule is None or self.clock.position(variable.parent_component()) is None:
             return False
-        pair = (
-            rule(variable.parent_block(), variable.index())[side],
-            (given_lower, given_upper)[side](variable),
-        )
-        return len({None if bound is None else self.record(bound) for bound in pair}) == 1
+        declared = rule(variable.parent_block(), variable.index())[side]
+        present = (given_lower, given_upper)[side](variable)
+        return len({None if bound is None else self.record(bound) for bound in (declared, present)}) == 1
 
     def _factored(self, step: int) -> tuple[float, int | None]:
         """`step` as a number times another step."""

@@ -137,8 +137,6 @@ class CompiledDynamics:
     ):
         self.algebraic = algebraic
         self.lags = lags
-        #: Further functions of the same values, such as limits, kept here so that each is compiled once.
-        self.others: dict[Any, ModelFunction] = {}
         self.rates, self.measurements, self.held = (ModelFunction(f, size, algebraic) for f in functions)
 
     def explicit(self, values: ca.SX) -> tuple[ca.SX, ca.SX]:

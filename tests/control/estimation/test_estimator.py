@@ -12,6 +12,7 @@ from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.estimator import build_estimator
 from bhmopt.control.estimation.splitting import split_noise
 from bhmopt.dynamics.noise import NoiseModel
+from bhmopt.storage import changed
 from tests.control.helpers import known, scalar_system
 from tests.dynamic_plants import SERIES
 
@@ -104,7 +105,7 @@ def test_a_learned_start_gives_way_to_a_plant_that_is_running(spread):
 
 
 def test_a_pyomo_models_initial_conditions_give_way_too():
-    system = heater()._changed(initial={"TH": 0.0, "TS": 0.0}, known_starts=("TH", "TS"))
+    system = changed(heater(), initial={"TH": 0.0, "TS": 0.0}, known_starts=("TH", "TS"))
     estimator = build_estimator(system, **NOISE)
     found = [beliefs(estimator, [0.0], np.array([[reading]]))[0].state[0] for reading in (0.3, 7.0)]
     assert found[0] == pytest.approx(0, abs=1e-3)
@@ -114,7 +115,7 @@ def test_a_pyomo_models_initial_conditions_give_way_too():
 def test_a_plant_that_is_on_the_move_is_not_taken_to_be_at_rest():
     """At rest, so little of the product C would mean little of the intermediate B."""
     start = {name: mean for name, (mean, _) in SERIES.start.items()}
-    system = SERIES.model.with_parameters(SERIES.true)._changed(initial=start, known_starts=tuple(start))
+    system = changed(SERIES.model.with_parameters(SERIES.true), initial=start, known_starts=tuple(start))
     estimator, (log, true) = build_estimator(system, sensor_noise=SERIES.noise), SERIES.runs(4, 0)
     for row in range(10, 400, 100):
         readings = log[list(system.measurements)].to_numpy()[row]
