@@ -16,6 +16,7 @@ from bhmopt.checks import whole_number
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
 from bhmopt.decisions.flowsheets.wiring import Node, closed_inputs, combined, in_series, node_of, outputs_in
 from bhmopt.decisions.integration import measures
+from bhmopt.decisions.integration.measure import Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.quantities import HOLDS, VALUE, QuantityRisk
@@ -276,7 +277,7 @@ class UncertainBlockData(BlockData):
             self.risks[name] = RecourseRisk(self, name, recourse, level)
         return self.risks[name].expression
 
-    def _declare(self, measure: measures.Measure, factor: Any, function: Any) -> Any:
+    def _declare(self, measure: Measure, factor: Any, function: Any) -> Any:
         quantity = function if isinstance(function, StageQuantity) else None
         if quantity and quantity.recourse.owner is not self:
             raise ModelError(
@@ -284,7 +285,7 @@ class UncertainBlockData(BlockData):
             )
         key = _identity(measure, factor)
         for risk in self.risks.values():
-            is_alike = not isinstance(risk, RecourseRisk) and getattr(risk, "quantity", None) == quantity
+            is_alike = not isinstance(risk, RecourseRisk) and risk.quantity == quantity
             if is_alike and _identity(risk.measure, risk.factor) == key:
                 risk.initialize()
                 return risk.expression
@@ -312,7 +313,7 @@ def _needs_quantity(method: str) -> ModelError:
     )
 
 
-def _identity(measure: measures.Measure, factor: Any) -> Hashable:
+def _identity(measure: Measure, factor: Any) -> Hashable:
     return measure.identity, str(factor), tuple(map(id, measure.formula.leaves))
 
 

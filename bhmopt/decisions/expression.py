@@ -22,7 +22,7 @@ class MeasureExpression(EvaluatedOnce, ScalarExpression):
 
     @property
     def is_probability(self) -> bool:
-        return self.risk.is_probability
+        return self.risk.measure.is_probability
 
     def __call__(self, exception: Any = True) -> Any:
         value = self.risk.value_in_arrays()
@@ -61,7 +61,7 @@ class MeasureExpression(EvaluatedOnce, ScalarExpression):
 
     def _is_an_output(self) -> bool:
         """In °C, anything else may as well be a difference of temperatures."""
-        if hasattr(self.risk, "recourse"):
+        if self.risk.recourse is not None:
             return False
         formula = self.risk.measure.formula
         (coefficient, position), *others = formula.summands()

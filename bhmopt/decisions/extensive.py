@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.decisions.integration.measures import Measure
+from bhmopt.decisions.integration.measure import Measure
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Formulation, Risk
 from bhmopt.decisions.source import current_point, current_values

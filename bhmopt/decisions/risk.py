@@ -12,7 +12,7 @@ import pyomo.environ as pyo
 
 from bhmopt.decisions.expression import MeasureExpression
 from bhmopt.decisions.integration.approximation import FEW_MEMBERS
-from bhmopt.decisions.integration.measures import Measure, margin_score
+from bhmopt.decisions.integration.measure import Measure, margin_score
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment, Selection
 from bhmopt.decisions.integration.unknowns import Variables
@@ -61,6 +61,9 @@ class Risk(ABC):
     is_hidden = False
     #: Whether it has a constant that is fitted at one point, so that it is exact there alone.
     is_local = False
+    #: The second stage that it is about, if any; and the quantity of that, unless it is the cost.
+    recourse: Any = None
+    quantity: Any = None
 
     def __init__(self, owner: Any, name: str, factor: Any, measure: Measure) -> None:
         self.owner, self.name, self.factor, self.measure = owner, name, factor, measure
@@ -107,10 +110,6 @@ class Risk(ABC):
     def obstacle(self) -> str:
         """What in this measure's own constraints may have stopped a solver at the current point."""
         return ""
-
-    @property
-    def is_probability(self) -> bool:
-        return self.measure.name == "probability"
 
     def new_block(self) -> Any:
         """For the components of the next formulation."""
@@ -206,7 +205,7 @@ class CompactRisk(Risk):
     def value_in_arrays(self) -> float | None:
         # A long total has a term for each pair of blocks. Whatever else is dear has variables of its own.
         source = self.selection.source
-        if not source.predictor.needs_solve or self.expression.expr is not self.formulation.body:
+        if not source.is_dear or self.expression.expr is not self.formulation.body:
             return None
         is_set = not np.isnan(current_values([*source.inputs, *self.measure.formula.leaves])).any()
         variables = (each for block in self.own_blocks() for each in block.component_map(pyo.Var).values())
@@ -247,7 +246,7 @@ class CompactRisk(Risk):
         return [self.formulation.block, *([self.owner.every_member().xp.block] if few else [])]
 
     def obstacle(self) -> str:
-        if not (self.selection.is_discrete and self.measure.name in ("probability", "quantile")):
+        if not (self.selection.is_discrete and self.measure.jumps):
             return ""
         return (
             f"'{self.expression.name}' moves in jumps, which a solver cannot follow: the predictor has "

@@ -15,7 +15,8 @@ from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.units import magnitude
-from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.base import Cost, Predictor
+from bhmopt.scenarios.compression import even_subsample
 from bhmopt.scenarios.quadrature import stretched_points
 from bhmopt.solver.derivatives.expressions import compile_expressions
 
@@ -51,6 +52,14 @@ class Source:
         surveys.sources.append(self)
         self.weights = predictor.weights / predictor.weights.sum()
 
+    @property
+    def is_dear(self) -> bool:
+        return self.predictor.cost is Cost.HIGH
+
+    def affordable(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """All the members or, if they are dear, at most `count`; and their weights."""
+        return even_subsample(self.weights, count if self.is_dear else len(self.weights))
+
     def ranges(self) -> np.ndarray:
         """Low and high of each input, (2, inputs): its bounds, but no further than the data can speak for."""
         found = []
@@ -76,7 +85,7 @@ class Source:
         rows = None if rows is None or len(rows) == len(self.weights) else rows
         evaluate = partial(self.predictor.gaussians, x, rows)
         key = x.tobytes(), rows is None or rows.tobytes()
-        gaussians = self.surveys.remembered(key, evaluate) if self.predictor.needs_solve else evaluate()
+        gaussians = self.surveys.remembered(key, evaluate) if self.is_dear else evaluate()
         if len(weights) > 100 * len(x):
             # NumPy broadcasts several times faster with the long axis innermost.
             gaussians = replace(gaussians, mean=np.asfortranarray(gaussians.mean))

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
+from enum import Enum
 from operator import attrgetter
 from typing import Any, Self
 
@@ -19,9 +20,17 @@ from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixture_moments
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
+from bhmopt.scenarios.compression import even_subsample
 from bhmopt.storage import Immutable, Saveable, stored
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache
+
+
+class Cost(Enum):
+    """At a high cost, decisions survey fewer members and points, and remember what they have evaluated."""
+
+    LOW = "low"
+    HIGH = "high"
 
 
 class Predictor(Report, Saveable, Immutable, ABC):
@@ -72,8 +81,13 @@ class Predictor(Report, Saveable, Immutable, ABC):
 
     @property
     def needs_solve(self) -> bool:
-        """Whether each member's value takes the solution of equations, and so is dear."""
+        """Whether each member's value takes the solution of equations."""
         return False
+
+    @property
+    def cost(self) -> Cost:
+        """What it takes to evaluate every member."""
+        return Cost.HIGH if self.needs_solve else Cost.LOW
 
     @property
     def conformal_scores(self) -> np.ndarray | None:
@@ -161,7 +175,7 @@ class Predictor(Report, Saveable, Immutable, ABC):
 
     def some_members(self, count: int) -> np.ndarray:
         """The positions of at most `count` members, evenly spaced."""
-        return np.unique(np.linspace(0, len(self.weights) - 1, count).astype(int))
+        return even_subsample(self.weights, count)[0]
 
     def chunks(self, points: int) -> Iterator[slice]:
         """Slices of `points` rows, each small enough to hold every member's Gaussians."""
@@ -226,6 +240,7 @@ class Wrapper(Predictor):
     weights = _passed_on("weights")
     members_are_draws = _passed_on("members_are_draws")
     needs_solve = _passed_on("needs_solve")
+    cost = _passed_on("cost")
     conformal_scores = _passed_on("conformal_scores")
     ordered_scores = _passed_on("ordered_scores")
     identity = _passed_on("identity")

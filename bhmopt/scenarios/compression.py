@@ -85,7 +85,7 @@ def _fit(residual: np.ndarray, loose: int) -> tuple[bool, float]:
 
 def even_subsample(weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The positions of at most `count` members, evenly spaced, and their weights among themselves."""
-    kept = np.unique(np.linspace(0, len(weights) - 1, count).astype(int))
+    kept = np.linspace(0, len(weights) - 1, min(count, len(weights))).astype(int)
     return kept, weights[kept] / weights[kept].sum()
 
 

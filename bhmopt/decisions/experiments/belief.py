@@ -11,6 +11,7 @@ from bhmopt.errors import ModelError
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.networks.network import Network
 from bhmopt.predictors.residuals.runs import WithRuns
+from bhmopt.scenarios.compression import stratified
 
 #: Members that give means and variances, and the few that give the correlation between two inputs.
 MEMBERS, _CORRELATED_MEMBERS = 256, 12
@@ -211,7 +212,7 @@ def representatives(predictor: Predictor, count: int) -> tuple[np.ndarray, np.nd
     weights = predictor.weights / predictor.weights.sum()
     if len(weights) <= count:
         return np.arange(len(weights)), weights
-    return np.searchsorted(np.cumsum(weights), (np.arange(count) + 0.5) / count), np.full(count, 1 / count)
+    return stratified(weights, count), np.full(count, 1 / count)
 
 
 def require_learnable(predictor: Predictor) -> None:

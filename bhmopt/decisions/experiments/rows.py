@@ -241,7 +241,7 @@ class Rows:
 
 
 def _supported(risk: Any) -> Any:
-    if hasattr(risk, "recourse") or (risk.owner.extensive and not risk.owner.extensive.is_additive):
+    if risk.recourse is not None or (risk.owner.extensive and not risk.owner.extensive.is_additive):
         raise ModelError(
             f"suggest cannot follow '{risk.expression.name}', which has a recourse or combine=. Write it as "
             "a function of the outputs, with bo.maximum for a shortfall, or give suggest the predictor."

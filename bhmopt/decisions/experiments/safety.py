@@ -107,8 +107,7 @@ class SafeRuns:
         for name, risk in rows.risks.items():
             leaves = rows.feed(name, values, shape[1:])
             value = risk.measure.formula.evaluate(drawn[risk.owner.source.noise], NUMBERS, leaves)[""]
-            # One run has one value, and so no spread.
-            measures[name] = np.broadcast_to(value * (risk.measure.name != "std"), shape)
+            measures[name] = np.broadcast_to(risk.measure.of_one_run(value), shape)
         excess = rows.at(values | {name: value.astype(float) for name, value in measures.items()}, exact=True)
         holds = excess[self.limits] <= 1e-9 * self.designs.scales[self.limits, None, None]
         return (holds.all(axis=0) & np.isfinite(y).all(axis=2)).mean(axis=0)

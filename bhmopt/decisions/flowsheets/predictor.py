@@ -22,7 +22,7 @@ from bhmopt.decisions.integration.unknowns import Numbers, Variables
 from bhmopt.decisions.source import current_values
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.algebra import is_zero, plus, times
-from bhmopt.predictors.base import Predictor
+from bhmopt.predictors.base import Cost, Predictor
 from bhmopt.predictors.gaussians import Gaussians
 from bhmopt.predictors.signature import Signature
 
@@ -119,8 +119,12 @@ class Flowsheet(Predictor):
 
     @property
     def needs_solve(self) -> bool:
-        """Not literally, but drawn units and long rows of them are as dear."""
-        return len(self.units) > 3 or any(unit.is_drawn or unit.predictor.needs_solve for unit in self.units)
+        return any(unit.predictor.needs_solve for unit in self.units)
+
+    @property
+    def cost(self) -> Cost:
+        has_dear_unit = any(unit.is_drawn or unit.predictor.cost is Cost.HIGH for unit in self.units)
+        return Cost.HIGH if has_dear_unit or len(self.units) > 3 else Cost.LOW
 
     def by_draw(self, errors: np.ndarray) -> np.ndarray:
         family = next((unit.family for unit in self.units if unit.predictor.members_are_draws), None)
@@ -348,7 +352,7 @@ class _Pass:
                 )
 
     def _each(self, evaluate: Any, x: np.ndarray, unit: Unit) -> list[np.ndarray]:
-        is_dear = len(x) == 1 or self.xp.symbolic or unit.predictor.needs_solve
+        is_dear = len(x) == 1 or self.xp.symbolic or unit.predictor.cost is Cost.HIGH
         return at_own_points(evaluate, x, self.members[:, unit.family], None if is_dear else unit.ranks)
 
     def _prior(self, first: Stream, second: Stream) -> Any:

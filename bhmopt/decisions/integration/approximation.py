@@ -1,6 +1,5 @@
 """How one risk measure is integrated: its rule, its smoothing, and the constants fitted at a point."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from bhmopt.decisions.integration.integrals import FINEST_RESOLUTION, Integrals, Rule, steepest_rotation
-from bhmopt.decisions.integration.measures import Estimate, Measure, location_and_spread
+from bhmopt.decisions.integration.measure import Estimate, Measure, location_and_spread
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.sampling import SampledValue, sampled
 from bhmopt.decisions.integration.smoothing import Draws, Smoothing, needs_smoothing
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns
 from bhmopt.decisions.source import Source, current_point, finite_range
+from bhmopt.scenarios.compression import even_subsample
 from bhmopt.scenarios.quadrature import stretched_points
 
 #: A predictor with this many members or fewer is not compressed.
@@ -64,32 +64,31 @@ class Approximation:
 
     def sampled(self, value: float, scale: float) -> SampledValue:
         """Judge a `value` at the current point, and the `scale` of its error, by a sample."""
-        point, slack = self.point()[None], 3 * self.measure.tolerance * scale
-        normals, count = (
-            self._normals(point, None, self.source.weights),
-            _SAMPLE_BY_RULE if self.by_rule else _SAMPLE,
-        )
+        point = self.point()[None]
+        normals = self._normals(point, None, self.source.weights)
+        slack = 3 * self.measure.tolerance * scale
+        count = _SAMPLE_BY_RULE if self.by_rule else _SAMPLE
         return sampled(self.measure, normals, self._leaves(point), value, slack, count)
 
     @np.errstate(all="ignore")
     def true_value(self) -> float:
         """The measure at the current point, with no scenarios or smoothing. NaN if a member has no value."""
-        point, weights = self.point()[None], self.source.weights
-        stride = math.ceil(len(weights) / _MOST_DEAR_MEMBERS) if self.source.predictor.needs_solve else 1
-        rows = np.arange(0, len(weights), stride)
-        normals = self._normals(point, rows, weights[rows] / weights[rows].sum())
+        point = self.point()[None]
+        normals = self._normals(point, *self.source.affordable(_MOST_DEAR_MEMBERS))
         if not np.isfinite(normals.mean).all():
             return np.nan
         rule = _finer(self.rule) if self.by_rule else self.rule
         rule = self._joint_rule(point, normals, rule) if self.is_joint else rule
         if self.draws:
             return self.draws.true_value(normals, rule, self._leaves(point), np.inf)[0]
-        return self.smoothing.estimate(self.measure, normals, rule, self._leaves(point), Numbers())[0].value[
-            0
-        ]
+        return self._in_numbers(point, normals, rule)[0].value[0]
 
     def _measure_ranges(self) -> None:
         self.low, self.high = coordinate_ranges(self.source, self.measure)
+
+    def _few_candidates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        kept, weights = even_subsample(self.source.weights[self.candidates], count)
+        return self.candidates[kept], weights
 
     def _survey(self, start: int, stop: int) -> np.ndarray:
         return self.low + stretched_points(stop, len(self.low))[start:] * (self.high - self.low)
@@ -103,8 +102,8 @@ class Approximation:
 
     def _adapt_to(self, probes: np.ndarray, normals: Normals) -> None:
         """Decide on smoothing and rule from a first look at the whole posterior."""
-        rows = self.candidates[np.unique(np.linspace(0, len(self.candidates) - 1, 48).astype(int))]
-        weights, leaves = self.source.weights[rows] / self.source.weights[rows].sum(), self._leaves(probes)
+        rows, weights = self._few_candidates(48)
+        leaves = self._leaves(probes)
         if not np.isfinite(self._normals(probes, rows, weights).mean).all(axis=(0, 2)).any():
             raise self.source.no_value(probes[0], self.measure.name)
         self.rule = Rule()
@@ -121,7 +120,7 @@ class Approximation:
         )
         if self.draws:
             self.draws.measure = self.measure
-        estimate, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
+        estimate, integrals = self._in_numbers(probes, normals, self.rule)
         if not (np.isfinite(estimate.value).any() or (self.draws and not self.draws.on_values)):
             raise self.source.no_value(probes[0], self.measure.name)
         self.by_rule, self.is_joint = integrals.nodes > 0, integrals.limits is not None
@@ -132,12 +131,9 @@ class Approximation:
     def _telling_point(self, is_set: bool) -> np.ndarray:
         """Where to fit the constants at first: for a probability, somewhere that it is neither 0 nor 1."""
         points = np.vstack([self.point(), self._survey(0, 32)])
-        if self.measure.name != "probability" or not (self.low < self.high).any():
+        if not self.measure.is_probability or not (self.low < self.high).any():
             return points[:1]
-        rows = self.candidates[:: 1 + len(self.candidates) // 256]
-        value = self._estimate(
-            points, rows, self.source.weights[rows] / self.source.weights[rows].sum(), self.rule
-        ).value
+        value = self._estimate(points, *self._few_candidates(256), self.rule).value
         distance = np.nan_to_num(np.abs(np.log(np.minimum(value, 1 - value).clip(1e-12) / 0.05)), nan=np.inf)
         return points[[0 if is_set and distance[0] < np.log(1000) else distance.argmin()]]
 
@@ -154,14 +150,8 @@ class Approximation:
         biases: dict[Smoothing, float] = {}
         for smoothing in self.draws.smoothings(normals, leaves):
             estimate = smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())[0]
-            size = (
-                scale
-                if scale < np.inf
-                else self._scale(estimate.value, estimate.influence(), weights, survey=False)[0]
-            )
-            biases[smoothing] = (
-                np.nan_to_num(abs(estimate.value[0] - exact) / size, nan=np.inf) / self.measure.tolerance
-            )
+            bias = abs(estimate.value[0] - exact) / (scale if scale < np.inf else self._size(estimate))
+            biases[smoothing] = np.nan_to_num(bias, nan=np.inf) / self.measure.tolerance
             if biases[smoothing] <= _LARGEST_BIAS:
                 break
         self.smoothing = min(biases, key=biases.__getitem__)
@@ -169,34 +159,26 @@ class Approximation:
             self.matched = []
         if not (self.low < self.high).any():
             self.target = point, exact, 1e-12
-        elif self.measure.name != "probability" or 0 < exact < 1 or biases[self.smoothing] > 0.5:
+        elif not self.measure.is_probability or 0 < exact < 1 or biases[self.smoothing] > 0.5:
             estimate = self._estimate(point, None, weights, self.rule)
-            size = self._scale(estimate.value, estimate.influence(), weights, survey=False)[0]
-            self.target = (
-                point,
-                exact + self.margin(*self._true_value(point, estimate, size)),
-                self.draws.step / 2,
-            )
+            margin = self.margin(*self._true_value(point, estimate, self._size(estimate)))
+            self.target = point, exact + margin, self.draws.step / 2
+
+    def _size(self, estimate: Estimate) -> float:
+        """What an error is relative to, at the first point of an estimate on the whole posterior."""
+        return self._scale(estimate.value, estimate.influence(), self.source.weights, survey=False)[0]
 
     def margin(self, value: float, scale: float) -> float:
         """Half a tolerance, towards the side on which a limit on a staircase is broken by no further draw."""
         if self.draws is None or not (self.low < self.high).any():
             return 0.0
-        side = {"quantile": getattr(self.measure, "level", 0.5) - 0.5, "probability": 0.5 - value}
-        is_certain = self.measure.name == "probability" and value in (0, 1)
-        return (
-            0.0
-            if is_certain
-            else np.sign(side.get(self.measure.name, 0)) * self.measure.tolerance * scale / 2
-        )
+        return self.measure.safe_side(value) * self.measure.tolerance * scale / 2
 
     def _joint_rule(self, point: np.ndarray, normals: Normals, rule: Rule) -> Rule:
         """The rule with the joint factor of this point."""
         # A quantile's threshold moves a little with the factor, and so is found twice.
-        for _ in range(1 if self.measure.name == "probability" else 2):
-            limits = self.smoothing.estimate(self.measure, normals, rule, self._leaves(point), Numbers())[
-                1
-            ].limits
+        for _ in range(1 if self.measure.is_probability else 2):
+            limits = self._in_numbers(point, normals, rule)[1].limits
             rule = replace(rule, joint_factor=limits.fitted_factor()) if limits else rule
         return rule
 
@@ -220,17 +202,12 @@ class Approximation:
         rotation = steepest_rotation(self.measure.sliced(leaves), normals.smoothed(self.smoothing.bandwidth))
         self.rule = replace(self.rule, rotation=rotation)
         while self.rule.resolution < FINEST_RESOLUTION:
-            coarse, integrals = self.smoothing.estimate(self.measure, normals, self.rule, leaves, Numbers())
+            coarse, integrals = self._in_numbers(points, normals, self.rule)
             if integrals.nodes * len(rows) > budget:
                 return
             fine = self._estimate(points, rows, weights, _finer(self.rule))
-            scale = self._scale(
-                fine.value,
-                fine.influence(),
-                weights,
-                survey=len(points) > 1,
-                least=self._least_spread(points, rows, weights),
-            )
+            least = self._least_spread(points, rows, weights)
+            scale = self._scale(fine.value, fine.influence(), weights, survey=len(points) > 1, least=least)
             if not (np.abs(coarse.value - fine.value) > tolerance * scale).any():
                 return
             self.rule = replace(self.rule, resolution=self.rule.resolution + 1)
@@ -245,12 +222,14 @@ class Approximation:
     def _estimate(
         self, points: np.ndarray, rows: np.ndarray | None, weights: np.ndarray, rule: Rule
     ) -> Estimate:
-        normals = self._normals(points, rows, weights)
-        return self.smoothing.estimate(self.measure, normals, rule, self._leaves(points), Numbers())[0]
+        return self._in_numbers(points, self._normals(points, rows, weights), rule)[0]
+
+    def _in_numbers(self, points: np.ndarray, normals: Normals, rule: Rule) -> tuple[Estimate, Integrals]:
+        return self.smoothing.estimate(self.measure, normals, rule, self._leaves(points), Numbers())
 
     def _least_spread(self, points: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Any:
         """Even where the members agree, a rule's error is relative to the function's spread."""
-        if not (self.by_rule or self.is_joint) or self.measure.name == "probability":
+        if not (self.by_rule or self.is_joint) or self.measure.is_probability:
             return 0.0
         function = self.measure.function(self._leaves(points))
         return np.nan_to_num(

@@ -27,8 +27,9 @@ from bhmopt.decisions.integration.piecewise import (
     Quadratic,
     Region,
 )
-from bhmopt.decisions.integration.sampling import correlated_normals, stratified
+from bhmopt.decisions.integration.sampling import correlated_normals
 from bhmopt.expressions.algebra import Algebra, is_number
+from bhmopt.scenarios.compression import stratified
 
 #: Gives a standard error of about 0.2% of the risk, however small that is.
 _SAMPLES = 2**16

@@ -4,123 +4,32 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from scipy.special import logit, ndtri
 
-from bhmopt.decisions.integration.closed_form import is_log_output
 from bhmopt.decisions.integration.integrals import Function, Integrals, Rule
-from bhmopt.decisions.integration.joint import Limits, as_extreme
+from bhmopt.decisions.integration.joint import as_extreme
+from bhmopt.decisions.integration.measure import (
+    STANDARD_ERRORS,
+    Axis,
+    Estimate,
+    Kernels,
+    Measure,
+    average_of,
+    bind,
+    location_and_spread,
+)
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
-from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm
+from bhmopt.decisions.integration.piecewise import NoClosedForm
+from bhmopt.decisions.integration.sampling import normal_scores, weighted_quantile
 from bhmopt.decisions.integration.unknowns import Unknowns
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import plus
 from bhmopt.expressions.formula import SOURCES, apply
 
-_KINKED = ("less", "less_equal", "abs", "ceil", "floor")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A measure's value at each point."""
-
-    value: np.ndarray
-    #: Gives (members, points): reweighting the members moves the value by the weighted sum of these.
-    influence: Callable[[], np.ndarray]
-    #: Influences on whatever the value depends on only to second order. Scenarios must keep these too.
-    companions: tuple[Callable[[], np.ndarray], ...] = ()
-    #: Values (members, points) whose mean and spread set a smoothing kernel. Scenarios must keep those.
-    smoothed: tuple[np.ndarray, ...] = ()
-    #: Gives the most that errors may be relative to, where a small error in the value is a large one in risk.
-    largest_scale: Callable[[], Any] = lambda: np.inf
-    #: For a threshold, gives each member's density there, up to a factor for each point.
-    densities: Callable[[], np.ndarray] | None = None
-
-
-@dataclass(frozen=True)
-class Measure:
-    """A statistic of `formula`, a function of the outputs and of `leaves`, one array of values each."""
-
-    formula: Formula
-    name: ClassVar[str]
-    #: The error against the whole posterior that a solution may have, relative to `error_scale`.
-    tolerance: ClassVar[float] = 1e-3
-
-    @property
-    def identity(self) -> Hashable:
-        """Equal for measures that are the same function of their outputs and leaves."""
-        return self.name, getattr(self, "level", None), self.formula.steps
-
-    @property
-    def has_steps(self) -> bool:
-        """Whether it, or its slope, jumps as one exact value after another crosses a threshold."""
-        return hasattr(self, "level") or any(step[0] in _KINKED for step in self.formula.steps)
-
-    def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
-        raise NotImplementedError
-
-    def function(self, leaves: Sequence[Any]) -> Function:
-        """The real-valued function that the measure is about."""
-        return _bind(self.formula, leaves)
-
-    def sliced(self, leaves: Sequence[Any]) -> Function:
-        """The function whose zero a rule's lines should cross."""
-        return self.function(leaves)
-
-    def scaled_to(self, integrals: Integrals, leaves: Sequence[Any]) -> "Measure":
-        """The same measure, with any constants that condition it fitted to these numeric points."""
-        return self
-
-    def error_scale(self, value: np.ndarray, spread: np.ndarray) -> np.ndarray:
-        """What an error is relative to: the value, unless that says little of the members' `spread`."""
-        return np.maximum(np.clip(np.abs(value), 0.3 * spread, 10 * spread), 1e-6 * np.abs(value) + 1e-300)
-
-    def least_scale(self, scales: np.ndarray) -> float:
-        """Keeps the far tails of a survey of the inputs from claiming scenarios."""
-        return 1e-3 * float(np.quantile(scales, 0.9))
-
-
-def _bind(formula: Formula, leaves: Sequence[Any]) -> Function:
-    return lambda outputs, xp: formula.evaluate(outputs, xp, leaves)[""]
-
-
-def average_of(normals: Normals, summands: Any) -> Estimate:
-    value = normals.average(summands)
-    return Estimate(value, lambda: np.broadcast_to(summands - value, normals.mean.shape[:2]))
-
-
-def location_and_spread(function: Function, gaussian: Normals, floor: float = 0.0) -> tuple[Any, Any]:
-    """Mean and standard deviation of `function` under a single Gaussian, roughly if it takes a rule."""
-    xp, integrals = gaussian.xp, Integrals(gaussian, Rule(resolution=1))
-    if extreme := as_extreme(function, gaussian):
-        # Any smooth pair will do, and a rule over so many outputs would be a long one.
-        count, parts = len(extreme.parts), [_affine_moments(part, gaussian) for part in extreme.parts]
-        location, variance = (plus(*column)[0] / count for column in zip(*parts, strict=True))
-        return xp.named("location", location), xp.named("spread", xp.sqrt(variance + VARIANCE_FLOOR))
-    location = xp.named("location", gaussian.average(integrals.mean(function)))
-    variance = gaussian.average(integrals.mean(lambda y, xp: (function(y, xp) - location) ** 2))
-    return location, xp.named("spread", xp.sqrt(xp.abs(variance) + floor**2 + VARIANCE_FLOOR))
-
-
-def _affine_moments(part: Affine, gaussian: Normals) -> tuple[Any, Any]:
-    mean, variance = gaussian.centre(part.direction), gaussian.std(part.direction) ** 2  # type: ignore[arg-type]
-    if is_log_output(part.direction, gaussian):  # type: ignore[arg-type]
-        mean = gaussian.xp.exp(mean)
-        variance = variance * mean**2
-    return part.scale * mean + part.offset, part.scale**2 * variance
-
-
-def margin_score(measure: Measure, normals: Normals, leaves: Sequence[Any]) -> Any:
-    """By how many standard deviations the measure's function is below zero."""
-    function, matched = measure.function(leaves), normals.matched()
-    if extreme := as_extreme(function, matched):
-        return normals.xp.named(
-            "margin_score", extreme.sign * Limits(extreme * extreme.sign, matched).score()
-        )
-    location, spread = location_and_spread(function, matched)
-    return normals.xp.named("margin_score", -location / spread)
+_IDENTITY = Formula((("argument", ""),), {"": 0})
 
 
 @dataclass(frozen=True)
@@ -130,16 +39,16 @@ class Expectation(Measure):
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         terms, excesses = [], []
         for term, kink in self._terms:
-            if kink is None or integrals.has_closed_form(_bind(term, leaves)):
-                terms.append(_bind(term, leaves))
+            if kink is None or integrals.has_closed_form(bind(term, leaves)):
+                terms.append(bind(term, leaves))
             else:
                 weight, inside, rest = kink
-                terms.append(_bind(rest, leaves))
-                excesses.append(weight * integrals.excess(_bind(inside, leaves)))
+                terms.append(bind(rest, leaves))
+                excesses.append(weight * integrals.excess(bind(inside, leaves)))
         return average_of(integrals.normals, plus(integrals.mean(*terms), *excesses))
 
     def sliced(self, leaves: Sequence[Any]) -> Function:
-        return _bind(next((kink[1] for _, kink in self._terms if kink), self.formula), leaves)
+        return bind(next((kink[1] for _, kink in self._terms if kink), self.formula), leaves)
 
     @cached_property
     def _terms(self) -> list[tuple[Formula, tuple[float, Formula, Formula] | None]]:
@@ -194,23 +103,30 @@ class Std(Measure):
 
         return Estimate(std, influence, (shift.influence,))
 
+    def of_sample(self, values: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        squares = (values - weights @ values) ** 2
+        std = np.sqrt(weights @ squares)
+        return float(std), squares / (2 * std + 1e-300)
+
+    def of_one_run(self, values: np.ndarray) -> np.ndarray:
+        return 0 * values
+
 
 @dataclass(frozen=True)
 class Probability(Measure):
     name = "probability"
     tolerance = 1e-2
+    is_probability = has_threshold = jumps = True
 
     def function(self, leaves: Sequence[Any]) -> Function:
-        return _bind(self.formula.margin(), leaves)
+        return bind(self.formula.margin(), leaves)
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         summands = integrals.probability(
-            _bind(self.formula, leaves),
+            bind(self.formula, leaves),
             self.function(leaves),
             strict=self._is_strict(self.formula.results[""]),
-            compositions=[
-                (_bind(outer, leaves), _bind(inner, leaves)) for outer, inner in self._compositions
-            ],
+            compositions=[(bind(outer, leaves), bind(inner, leaves)) for outer, inner in self._compositions],
         )
         return average_of(integrals.normals, summands)
 
@@ -231,10 +147,65 @@ class Probability(Measure):
     def least_scale(self, scales: np.ndarray) -> float:
         return 0.1
 
+    def sampling_range(self, values: np.ndarray, weights: np.ndarray, claimed: float) -> tuple[float, float]:
+        error = _share_error(np.clip(claimed, 0, 1), len(values))
+        return weights @ values - error, weights @ values + error
+
+    def scale_on_stairs(
+        self, value: float, scale: float, step: float, value_of: Callable[[Measure], float]
+    ) -> float:
+        return max(min(value, 1 - value), 1.01 * step / self.tolerance)
+
+    def safe_side(self, value: float) -> float:
+        return 0.0 if value in (0, 1) else np.sign(0.5 - value)
+
+    def correction(self, smoothed: float, exact: float, least: float, axis: Axis | None) -> float:
+        before, after = logit(np.clip([smoothed, exact], least, 1 - least))
+        return after - before
+
+    def corrected(self, value: Any, correction: float, axis: Axis | None, xp: Any) -> Any:
+        value = xp.named("uncorrected", value)
+        odds = float(np.exp(correction))
+        return odds * value / (1 + (odds - 1) * value)
+
+    def compared(self, computed: Sequence[Any]) -> list[Any]:
+        sides = (self.formula.steps[position][1:] for position in self._comparisons())
+        return [computed[left] - computed[right] for left, right in sides]
+
+    def on_kernels(self, normals: Normals, kernels: Sequence[Kernels], unknowns: Unknowns) -> Estimate:
+        xp = normals.xp
+        holds = {}
+        for position, (_, _, margin) in zip(self._comparisons(), kernels, strict=True):
+            std = xp.named("kernel_std", xp.sqrt(xp.abs(margin.covariance[..., 0, 0]) + VARIANCE_FLOOR))
+            holds[position] = xp.normal_cdf(-margin.mean[..., 0] / std)
+        for position, (operation, *operands) in enumerate(self.formula.steps):
+            if operation.startswith("logical") and all(operand in holds for operand in operands):
+                a, b = holds[operands[0]], holds[operands[-1]]
+                joined = {"logical_and": a * b, "logical_or": 1 - (1 - a) * (1 - b), "logical_not": 1 - a}
+                holds[position] = joined[operation]
+        return average_of(normals, holds[self.formula.results[""]])
+
+    def _comparisons(self) -> list[int]:
+        """The positions of the inequalities that the condition joins."""
+        positions = set()
+        stack = [self.formula.results[""]]
+        while stack:
+            operation, *operands = self.formula.steps[position := stack.pop()]
+            if operation.startswith("logical"):
+                stack += operands
+            else:
+                positions.add(position)
+        return sorted(positions)
+
+
+def _share_error(share: float, count: int) -> float:
+    """The most by which a sample of `count` can miss this `share` of its distribution."""
+    return STANDARD_ERRORS * (np.sqrt(share * (1 - share) / count) + 1 / count)
+
 
 @dataclass(frozen=True)
-class Quantile(Measure):
-    """The threshold t with P(f ≤ t) = level, as t = location + spread · score.
+class TailMeasure(Measure):
+    """It rests on the threshold t with P(f ≤ t) = level, as t = location + spread · score.
 
     The score barely moves with the inputs, so its equation stays well conditioned far from the start.
     """
@@ -242,7 +213,14 @@ class Quantile(Measure):
     level: float = 0.5
     #: A typical standard deviation of the function.
     scale: float = 1.0
-    name = "quantile"
+    has_threshold = True
+
+    @property
+    def identity(self) -> Hashable:
+        return super().identity, self.level
+
+    def threshold_among(self, values: np.ndarray, weights: np.ndarray) -> float:
+        return float(weighted_quantile(values, weights, self.level))
 
     def scaled_to(self, integrals: Integrals, leaves: Sequence[Any]) -> "Measure":
         matched = integrals.normals.matched()
@@ -250,16 +228,17 @@ class Quantile(Measure):
         scale = np.nanmax(spread) if plateaus_of(self, integrals, leaves) else np.nanmedian(spread)
         return replace(self, scale=float(scale) if scale > 1e-25 else 1.0)
 
-    def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
+    def quantile(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         function, normals = self.function(leaves), integrals.normals
         if len(normals.weights) == 1 and _is_gaussian(function, integrals):
             location, spread = location_and_spread(function, normals)
             value = location + float(ndtri(self.level)) * spread
-            return self._from_quantile(Estimate(value, lambda: np.zeros((1, len(value)))), integrals, leaves)
-        return self._from_quantile(self._pinned(integrals, leaves, unknowns), integrals, leaves)
+            return Estimate(value, lambda: np.zeros((1, len(value))))
+        return self._pinned(integrals, leaves, unknowns)
 
-    def _from_quantile(self, quantile: Estimate, integrals: Integrals, leaves: Sequence[Any]) -> Estimate:
-        return quantile
+    def _along_axis(self, kernels: Kernels, unknowns: Unknowns) -> Estimate:
+        """The quantile on the kernels' own scale."""
+        return TailMeasure(_IDENTITY, self.level).quantile(Integrals(kernels.normals, Rule()), [], unknowns)
 
     def _pinned(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         xp, average, function = integrals.xp, integrals.normals.average, self.function(leaves)
@@ -325,12 +304,61 @@ class Quantile(Measure):
 
 
 @dataclass(frozen=True)
-class CVaR(Quantile):
+class Quantile(TailMeasure):
+    name = "quantile"
+    jumps = True
+
+    def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
+        return self.quantile(integrals, leaves, unknowns)
+
+    def of_sample(self, values: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        return self.threshold_among(values, weights), values
+
+    def sampling_range(self, values: np.ndarray, weights: np.ndarray, claimed: float) -> tuple[float, float]:
+        error = _share_error(self.level, len(values))
+        low, high = weighted_quantile(values, weights, self.level + np.array([-error, error]))
+        return low if self.level > error else -np.inf, high if self.level + error < 1 else np.inf
+
+    def of_grid(self, values: np.ndarray, weights: np.ndarray) -> float:
+        return float(np.interp(ndtri(self.level), *normal_scores(values, weights)))
+
+    def scale_on_stairs(
+        self, value: float, scale: float, step: float, value_of: Callable[[Measure], float]
+    ) -> float:
+        # The tolerance is then at most 1% of the risk, but at least a quarter of a stair.
+        risk = min(self.level, 1 - self.level)
+        reach = max(risk / 2, 2 * step)
+        levels = np.clip([self.level - reach, self.level + reach], 1e-3 * risk, 1 - 1e-3 * risk)
+        low, high = (value_of(replace(self, level=level)) for level in levels.tolist())
+        rise = (high - low) / np.ptp(levels)
+        return max(min(scale, 10 * risk * rise), 250 * step * rise) or scale
+
+    def safe_side(self, value: float) -> float:
+        return np.sign(self.level - 0.5)
+
+    def correction(self, smoothed: float, exact: float, least: float, axis: Axis | None) -> float:
+        return axis.scaled(exact) - axis.scaled(smoothed) if axis else exact - smoothed
+
+    def corrected(self, value: Any, correction: float, axis: Axis | None, xp: Any) -> Any:
+        return axis.unscaled(axis.scaled(value, xp) + correction, xp) if axis else value + correction
+
+    def on_kernels(self, normals: Normals, kernels: Sequence[Kernels], unknowns: Unknowns) -> Estimate:
+        scaled = self._along_axis(kernels[0], unknowns)
+        axis = kernels[0].axis
+        return Estimate(
+            axis.unscaled(scaled.value, normals.xp),
+            lambda: axis.width * np.cosh(scaled.value) * scaled.influence(),
+        )
+
+
+@dataclass(frozen=True)
+class CVaR(TailMeasure):
     """t + E max(f − t, 0) / (1 − level), at the quantile t."""
 
     name = "cvar"
 
-    def _from_quantile(self, quantile: Estimate, integrals: Integrals, leaves: Sequence[Any]) -> Estimate:
+    def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
+        quantile = self.quantile(integrals, leaves, unknowns)
         function = self.function(leaves)
         threshold = integrals.xp.named("threshold", quantile.value)
         excess = average_of(
@@ -339,6 +367,20 @@ class CVaR(Quantile):
         return Estimate(
             threshold + excess.value, excess.influence, (quantile.influence,), densities=quantile.densities
         )
+
+    def of_sample(self, values: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        threshold = self.threshold_among(values, weights)
+        return super().of_sample(threshold + np.maximum(values - threshold, 0) / (1 - self.level), weights)
+
+    def on_kernels(self, normals: Normals, kernels: Sequence[Kernels], unknowns: Unknowns) -> Estimate:
+        xp = normals.xp
+        values, axis, gaussians = kernels[0]
+        scaled = self._along_axis(kernels[0], unknowns).value
+        threshold = axis.unscaled(scaled, xp)
+        std = xp.sqrt(gaussians.covariance[..., 0, 0] + VARIANCE_FLOOR)
+        in_tail = xp.normal_cdf((gaussians.mean[..., 0] - scaled) / std) / (1 - self.level)
+        excess = average_of(normals, (values - threshold) * in_tail)
+        return Estimate(threshold + excess.value, excess.influence)
 
 
 def _is_gaussian(function: Function, integrals: Integrals) -> bool:

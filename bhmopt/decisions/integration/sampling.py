@@ -5,19 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from bhmopt.decisions.integration.normals import Normals
-
-#: A sound value is this many standard errors off about once in a million checks.
-_STANDARD_ERRORS = 5.0
-#: A standard error is only trusted if at least this many points make up the variance.
-_FEWEST_EFFECTIVE = 30
-
-
-def stratified(weights: np.ndarray, count: int) -> np.ndarray:
-    """`count` positions, each as often as its weight says."""
-    total = np.cumsum(weights)
-    return np.searchsorted(total, total[-1] * (np.arange(count) + 0.5) / count)
+from bhmopt.scenarios.compression import stratified
 
 
 def correlated_normals(covariance: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -38,18 +29,10 @@ def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: Any) -> An
     return values[order[np.searchsorted(np.cumsum(weights[order]), level - 1e-12).clip(0, len(order) - 1)]]
 
 
-def statistic(measure: Any, values: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-    """The measure of these `values` of its function, and terms whose mean has the same sampling error."""
-    if measure.name in ("quantile", "cvar"):
-        threshold = weighted_quantile(values, weights, measure.level)
-        if measure.name == "quantile":
-            return float(threshold), values
-        values = threshold + np.maximum(values - threshold, 0) / (1 - measure.level)
-    if measure.name == "std":
-        squares = (values - weights @ values) ** 2
-        std = np.sqrt(weights @ squares)
-        return float(std), squares / (2 * std + 1e-300)
-    return float(weights @ values), values
+def normal_scores(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standard normal score of the middle of each value's weight, and the values, in rising order."""
+    order = np.argsort(values)
+    return ndtri(np.cumsum(weights[order]) - weights[order] / 2), values[order]
 
 
 @dataclass(frozen=True)
@@ -76,18 +59,7 @@ def sampled(
     # A function may have no value in a tail too thin to matter, as a logarithm far below the mean.
     if np.isfinite(values).mean() > 0.999:
         values = np.where(np.isfinite(values), values, np.nanmedian(values))
-    value, terms = statistic(measure, values, weights)
-    if measure.name in ("probability", "quantile"):
-        level = np.clip(getattr(measure, "level", claimed), 0, 1)
-        error = _STANDARD_ERRORS * (np.sqrt(level * (1 - level) / count) + 1 / count)
-        low, high = value - error, value + error
-        if measure.name == "quantile":
-            low = weighted_quantile(values, weights, level - error) if level > error else -np.inf
-            high = weighted_quantile(values, weights, level + error) if level + error < 1 else np.inf
-    else:
-        squares = (terms - terms.mean()) ** 2
-        trusted = squares.sum() ** 2 > _FEWEST_EFFECTIVE * (squares**2).sum()
-        error = _STANDARD_ERRORS * terms.std() / np.sqrt(count) if trusted else np.inf
-        low, high = value - error, value + error
+    value = measure.of_sample(values, weights)[0]
+    low, high = measure.sampling_range(values, weights, claimed)
     slack += 1e-9 * abs(claimed)
     return SampledValue(value, float(values.std()), not (claimed < low - slack or claimed > high + slack))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from bhmopt.decisions.integration.approximation import FEW_MEMBERS, Approximation, coordinate_ranges
-from bhmopt.decisions.integration.measures import Estimate, Measure
+from bhmopt.decisions.integration.measure import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.unknowns import Numbers
 from bhmopt.decisions.source import Source, current_values
@@ -61,20 +61,12 @@ class Assessment:
     obstacle: str = ""
 
 
-def first_candidates(source: Source) -> tuple[np.ndarray, np.ndarray]:
-    """The members to survey, and their weights: all, unless each needs a solve."""
-    count = len(source.weights)
-    most = min(count, _BY_SOLVE.candidates) if source.predictor.needs_solve else count
-    rows = np.linspace(0, count - 1, most).round().astype(int)
-    return rows, source.weights[rows] / source.weights[rows].sum()
-
-
 class Selection(Approximation):
     """Weighted members that give a measure to 1% over the inputs' ranges, and exactly at a few points"""
 
     @_quietly
     def __init__(self, source: Source, measure: Measure) -> None:
-        super().__init__(source, measure, *first_candidates(source))
+        super().__init__(source, measure, *source.affordable(_BY_SOLVE.candidates))
         self.rows, self.weights = self.candidates, self.candidate_weights
         #: Members whose equations had no solution at a matched point. Each gets a copy with no weight.
         self.guards = np.zeros(0, dtype=int)
@@ -86,14 +78,14 @@ class Selection(Approximation):
         normals = self._normals(probes, self.candidates, self.candidate_weights)
         self._adapt_to(probes, normals)
         self.effort = _BY_RULE if self.is_dear else _CLOSED_FORM
-        if source.predictor.needs_solve:
+        if source.is_dear:
             self.effort = _BY_SOLVE
         if len(self.candidates) > self.effort.candidates:
             responses = normals.mean.reshape(len(normals.mean), -1, order="F")
             self.candidates, self.candidate_weights = thin(responses, source.weights, self.effort.candidates)
         self.first_point = current_values(self._coordinates)
         is_set = not np.isnan(self.first_point).any()
-        if self.is_joint or (self.draws and (is_set or measure.name == "probability")):
+        if self.is_joint or (self.draws and (is_set or measure.is_probability)):
             self._fit_to(self._telling_point(is_set))
         if is_set:
             self._match_features()
@@ -109,7 +101,7 @@ class Selection(Approximation):
         first = source.surveys.remembered((measure.identity, ranges.tobytes()), partial(cls, source, measure))
         if first.source is source and first.measure.formula is measure.formula:
             return first
-        if first.is_local or first.source.predictor.needs_solve:
+        if first.is_local or first.source.is_dear:
             return cls(source, measure)
         twin = copy(first)
         twin.source, twin.measure = source, replace(first.measure, formula=measure.formula)
@@ -309,7 +301,7 @@ class Selection(Approximation):
 
     def _unsolved(self) -> np.ndarray:
         """The members with no copy yet whose equations have no solution at the current point."""
-        if not self.source.predictor.needs_solve:
+        if not self.source.is_dear:
             return self.guards[:0]
         mean = self._normals(self.point()[None], None, self.source.weights).mean
         return np.setdiff1d(np.flatnonzero(~np.isfinite(mean).all(axis=(1, 2))), [*self.rows, *self.guards])

@@ -9,21 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logit
 
 from bhmopt.decisions.integration.integrals import Integrals, Rule
-from bhmopt.decisions.integration.measures import Estimate, Measure, Quantile, average_of, plateaus_of
+from bhmopt.decisions.integration.measure import Axis, Estimate, Kernels, Measure
+from bhmopt.decisions.integration.measures import plateaus_of
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
-from bhmopt.decisions.integration.sampling import statistic, weighted_quantile
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns
-from bhmopt.expressions import NUMBERS, Formula
 from bhmopt.expressions.algebra import is_zero, plus
 
 #: As a share of the draws' spread: a few dozen scenarios then overlap into a smooth distribution.
 BANDWIDTH = 0.15
 #: Narrower kernels than the widest over 4 to this power leave a solver no slope.
 _NARROWINGS = 8
-_IDENTITY = Formula((("argument", ""),), {"": 0})
 
 
 def needs_smoothing(normals: Normals) -> np.ndarray:
@@ -49,93 +46,46 @@ class Smoothing:
     bandwidth: float = 0.0
     widths: tuple[float, ...] = ()
     centre: float = 0.0
-    #: Added to the value, on the scale that `_linked` gives.
+    #: Added to the value, on a scale that the measure chooses.
     correction: float = 0.0
 
     def estimate(
         self, measure: Measure, normals: Normals, rule: Rule, leaves: Sequence[Any], unknowns: Unknowns
     ) -> tuple[Estimate, Integrals]:
-        if not self.widths:
-            integrals = Integrals(normals.smoothed(self.bandwidth), rule)
-            found = measure.estimate(integrals, leaves, unknowns)
-            found = replace(found, smoothed=tuple(np.moveaxis(normals.mean, 2, 0)) if self.bandwidth else ())
-        else:
+        if self.widths:
             integrals = Integrals(normals, rule)
-            method = self._probability if measure.name == "probability" else self._tail
-            found = method(measure, normals, _functions(measure, normals, leaves), unknowns)
-        return replace(found, value=self._corrected(measure, found.value, normals.xp)), integrals
+            pairs = zip(_functions(measure, normals, leaves), self.widths, strict=True)
+            smoothed, kernels = zip(*(self._kernels(*pair, normals) for pair in pairs), strict=True)
+            estimate = measure.on_kernels(normals, kernels, unknowns)
+        else:
+            integrals = Integrals(normals.smoothed(self.bandwidth), rule)
+            smoothed = tuple(np.moveaxis(normals.mean, 2, 0)) if self.bandwidth else ()
+            estimate = measure.estimate(integrals, leaves, unknowns)
+        value = estimate.value
+        if self.correction:
+            value = measure.corrected(value, self.correction, self._axis, normals.xp)
+        return replace(estimate, value=value, smoothed=smoothed), integrals
 
     def matching(self, measure: Measure, smoothed: float, exact: float, least: float) -> "Smoothing":
         """Corrected from the value `smoothed` to `exact`. No probability counts as below `least`."""
-        if measure.name == "probability":
-            smoothed, exact = np.clip([smoothed, exact], least, 1 - least)
-        correction = self._linked(measure, exact) - self._linked(measure, smoothed)
+        correction = measure.correction(smoothed, exact, least, self._axis)
         return replace(self, correction=float(correction) if np.isfinite(correction) else 0.0)
 
-    def _linked(self, measure: Measure, value: Any, xp: Any = NUMBERS) -> Any:
-        if measure.name == "probability":
-            return logit(value)
-        is_quantile = self.widths and measure.name == "quantile"
-        return xp.arcsinh((value - self.centre) / self.widths[0]) if is_quantile else value
+    @property
+    def _axis(self) -> Axis | None:
+        return Axis(self.centre, self.widths[0]) if self.widths else None
 
-    def _corrected(self, measure: Measure, value: Any, xp: Any) -> Any:
-        if not self.correction:
-            return value
-        if measure.name == "probability":
-            value, odds = xp.named("uncorrected", value), float(np.exp(self.correction))
-            return odds * value / (1 + (odds - 1) * value)
-        if self.widths and measure.name == "quantile":
-            return self.centre + self.widths[0] * xp.sinh(self._linked(measure, value, xp) + self.correction)
-        return value + self.correction
-
-    def _kernels(self, function: "_Values", width: float, normals: Normals) -> tuple[np.ndarray, Normals]:
-        xp, gaps = normals.xp, function.centres - self.centre
-        scaled = xp.named("transformed", xp.arcsinh(gaps / width))
-        own = np.zeros((1, 1)) if is_zero(function.variance) else function.variance / (gaps**2 + width**2)
-        flat = np.zeros(1, dtype=bool)
-        members = Normals(("",), flat, normals.weights, scaled[..., None], own[..., None, None], xp)
-        return scaled, members.smoothed(self.bandwidth)
-
-    def _probability(self, measure: Measure, normals: Normals, margins: list[Any], _: Unknowns) -> Estimate:
-        xp, steps, holds, smoothed = normals.xp, measure.formula.steps, {}, []
-        for position, margin, width in zip(_comparisons(measure.formula), margins, self.widths, strict=True):
-            scaled, kernels = self._kernels(margin, width, normals)
-            std = xp.named("kernel_std", xp.sqrt(xp.abs(kernels.covariance[..., 0, 0]) + VARIANCE_FLOOR))
-            holds[position] = xp.normal_cdf(-kernels.mean[..., 0] / std)
-            smoothed.append(scaled)
-        for position, (operation, *operands) in enumerate(steps):
-            if operation.startswith("logical") and all(operand in holds for operand in operands):
-                a, b = holds[operands[0]], holds[operands[-1]]
-                joined = {"logical_and": a * b, "logical_or": 1 - (1 - a) * (1 - b), "logical_not": 1 - a}
-                holds[position] = joined[operation]
-        return replace(average_of(normals, holds[measure.formula.results[""]]), smoothed=tuple(smoothed))
-
-    def _tail(self, measure: Any, normals: Normals, functions: list[Any], unknowns: Unknowns) -> Estimate:
-        xp, (function,), (width,) = normals.xp, functions, self.widths
-        scaled, kernels = self._kernels(function, width, normals)
-        integrals = Integrals(kernels, Rule())
-        inner = Quantile(_IDENTITY, measure.level).estimate(integrals, [], unknowns)
-        threshold = self.centre + width * xp.sinh(inner.value)
-        if measure.name == "quantile":
-            slope = None if xp.symbolic else width * np.cosh(inner.value)
-            return Estimate(threshold, lambda: slope * inner.influence(), smoothed=(scaled,))
-        kernels = integrals.normals
-        std = xp.sqrt(kernels.covariance[..., 0, 0] + VARIANCE_FLOOR)
-        in_tail = xp.normal_cdf((kernels.mean[..., 0] - inner.value) / std) / (1 - measure.level)
-        excess = average_of(normals, (function.centres - threshold) * in_tail)
-        return Estimate(threshold + excess.value, excess.influence, smoothed=(scaled,))
-
-
-def _comparisons(formula: Formula) -> list[int]:
-    """The positions of the inequalities that a condition joins."""
-    found, stack = set(), [formula.results[""]]
-    while stack:
-        operation, *operands = formula.steps[position := stack.pop()]
-        if operation.startswith("logical"):
-            stack += operands
-        else:
-            found.add(position)
-    return sorted(found)
+    def _kernels(self, function: "_Values", width: float, normals: Normals) -> tuple[np.ndarray, Kernels]:
+        """The function's values along the axis of this `width`, and the kernels around them."""
+        xp = normals.xp
+        axis = Axis(self.centre, width)
+        scaled = xp.named("transformed", axis.scaled(function.centres, xp))
+        variance = np.zeros((1, 1))
+        if not is_zero(function.variance):
+            variance = function.variance / ((function.centres - self.centre) ** 2 + width**2)
+        no_link = np.zeros(1, dtype=bool)
+        members = Normals(("",), no_link, normals.weights, scaled[..., None], variance[..., None, None], xp)
+        return scaled, Kernels(function.centres, axis, members.smoothed(self.bandwidth))
 
 
 class _Values(NamedTuple):
@@ -151,12 +101,7 @@ def _functions(measure: Measure, normals: Normals, leaves: Sequence[Any]) -> lis
 
     def at(mean: np.ndarray) -> list[np.ndarray]:
         computed = formula.evaluate_steps(replace(normals, mean=mean).centres(), xp, leaves)
-        found = [computed[formula.results[""]]]
-        if measure.name == "probability":
-            found = [
-                computed[formula.steps[i][1]] - computed[formula.steps[i][2]] for i in _comparisons(formula)
-            ]
-        return [xp.named("value", np.broadcast_to(values, mean.shape[:2])) for values in found]
+        return [xp.named("value", np.broadcast_to(f, mean.shape[:2])) for f in measure.compared(computed)]
 
     centres, moved = at(normals.mean), []
     for i, axis in enumerate(np.eye(len(normals.outputs))):
@@ -172,8 +117,7 @@ class Draws:
         """`probes` hold the members at a few points: this `share` of all the members."""
         self.measure, self.is_exact = measure, is_exact(probes)
         #: A kernel on the function's own values would spread a plateau, whose probability must stay whole.
-        has_threshold = measure.name in ("probability", "quantile", "cvar")
-        self.on_values = has_threshold and not plateaus_of(measure, Integrals(probes, Rule()), leaves)
+        self.on_values = measure.has_threshold and not plateaus_of(measure, Integrals(probes, Rule()), leaves)
         self.edges = _edges(_functions(measure, probes, leaves)[0]) if self.on_values else []
         #: Before any is fitted, the smoothest.
         self.first_smoothing = next(self.smoothings(probes, leaves))
@@ -192,33 +136,21 @@ class Draws:
             if not self.is_exact:
                 return float(measure.estimate(Integrals(normals, rule), leaves, Numbers()).value[0])
             values = measure.formula.evaluate(normals.centres(), leaves=leaves)[""]
-            return statistic(measure, values[:, 0].astype(float), normals.weights)[0]
+            return measure.of_sample(values[:, 0].astype(float), normals.weights)[0]
 
-        measure: Any = self.measure
-        found, step = value(measure), self.step
-        if measure.name == "probability":
-            return found, max(min(found, 1 - found), 1.01 * step / measure.tolerance)
-        if measure.name != "quantile":
-            return found, scale
-        # The tolerance is then at most 1% of the risk, but at least a quarter of a stair.
-        risk = min(measure.level, 1 - measure.level)
-        reach = max(risk / 2, 2 * step)
-        levels = np.clip([measure.level - reach, measure.level + reach], 1e-3 * risk, 1 - 1e-3 * risk)
-        low, high = (value(replace(measure, level=level)) for level in levels.tolist())
-        rise = (high - low) / np.ptp(levels)
-        return found, max(min(scale, 10 * risk * rise), 250 * step * rise) or scale
+        exact = value(self.measure)
+        return exact, self.measure.scale_on_stairs(exact, scale, self.step, value)
 
     def smoothings(self, normals: Normals, leaves: Sequence[Any]) -> Iterator[Smoothing]:
         """For the first point of `normals`. The smoothest comes first."""
         if self.on_values:
             functions = [function.centres[:, 0] for function in _functions(self.measure, normals, leaves)]
             spreads = [float(np.nanstd(values)) or float(np.abs(values).max()) or 1.0 for values in functions]
-            centre = 0.0
-            if (level := getattr(self.measure, "level", None)) is not None:
-                centre = float(weighted_quantile(functions[0], normals.weights, level))
+            centre = self.measure.threshold_among(functions[0], normals.weights)
+            if centre is not None:
                 yield from (Smoothing(BANDWIDTH, (width,), edge) for edge, width in self.edges)
             for k in range(-1, _NARROWINGS):
-                yield Smoothing(BANDWIDTH, tuple(spread / 4**k for spread in spreads), centre)
+                yield Smoothing(BANDWIDTH, tuple(spread / 4**k for spread in spreads), centre or 0.0)
         if not (self.on_values and self.is_exact):
             yield from (Smoothing(BANDWIDTH / 2**k) for k in range(2 * _NARROWINGS))
 

@@ -1,6 +1,5 @@
 """Points of the outputs' distribution that move with the inputs, for the scenarios of a second stage."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,16 @@ from scipy.special import ndtr, ndtri, softmax
 from bhmopt.decisions.integration.approximation import FEW_MEMBERS
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.sampling import weighted_quantile
-from bhmopt.decisions.integration.selection import first_candidates
 from bhmopt.decisions.integration.smoothing import BANDWIDTH, is_exact, needs_smoothing
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns, Variables
 from bhmopt.decisions.source import Source, current_point
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.predictors.prediction import mixture_quantile
-from bhmopt.scenarios.compression import compress, reweight
+from bhmopt.scenarios.compression import keeping_moments, reweight
 from bhmopt.scenarios.quadrature import spread_points, stretched_points
 
+#: Of members that are dear, the few are chosen from this many.
+_MOST_DEAR_MEMBERS = 500
 #: The standard score at which the sample ends, and the one beyond which the tail's mean is that.
 REACH, _EDGE = 4.0, 3.7622
 #: Sampling a wider normal puts about three times as many points beyond 2.5 standard deviations.
@@ -217,21 +217,13 @@ class MovingPoints:
         weights = self.source.weights
         if len(weights) <= FEW_MEMBERS:
             return np.arange(len(weights)), weights
-        rows, weights = first_candidates(self.source)
-        count = 24 if self.source.predictor.needs_solve else 64
+        rows, weights = self.source.affordable(_MOST_DEAR_MEMBERS)
+        count = 24 if self.source.is_dear else 64
         cube = stretched_points(count, len(self.low))
         points = np.vstack([self.point(), self.low + cube * (self.high - self.low)])
         normals = self.source.normals(points, rows, weights).marginal(self.outputs)
-        centre, between, within = normals.moments
-        stds = np.sqrt(np.diagonal(between + within, axis1=1, axis2=2))
-        parts = [gaps := (normals.mean - centre) / stds]
-        for i, j in itertools.combinations_with_replacement(range(len(self.outputs)), 2):
-            own = normals.covariance[..., i, j] / (stds[:, i] * stds[:, j])
-            parts.append((gaps[..., i] * gaps[..., j] + own)[..., None] / 2)
-        features = np.concatenate(parts, axis=2).reshape(len(weights), -1)
-        features = features[:, np.isfinite(features).all(axis=0)]
-        features -= weights @ features
-        chosen, weights = compress(
-            features, features[:, :0], enough=lambda _, error: error < 5e-3, limit=count * 2 // 3
+        few = keeping_moments(
+            normals.mean, [normals.covariance], weights, tolerance=5e-3, limit=count * 2 // 3
         )
-        return rows[chosen], weights
+        # Members that agree at every point are all as good as the first.
+        return (rows[few[0]], few[1]) if few else (rows[:1], np.ones(1))

@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from bhmopt.decisions.integration.integrals import Rule
-from bhmopt.decisions.integration.measures import Estimate, Measure
+from bhmopt.decisions.integration.measure import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.decisions.integration.sampling import statistic
+from bhmopt.decisions.integration.sampling import normal_scores
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.integration.smoothing import BANDWIDTH, Smoothing
 from bhmopt.decisions.integration.unknowns import Numbers, Variables
+from bhmopt.decisions.recourse.risk import StageRisk
 from bhmopt.decisions.recourse.second_stage import StageQuantity
 from bhmopt.decisions.recourse.stage_solver import Responses
-from bhmopt.decisions.risk import Formulation, Risk
+from bhmopt.decisions.risk import Formulation
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
 from bhmopt.solver.derivatives.expressions import compile_expressions
@@ -34,7 +35,7 @@ class _QuantityFormulation(Formulation):
     unknowns: Variables
 
 
-class QuantityRisk(Risk):
+class QuantityRisk(StageRisk):
     """The measure of the scenarios' values, smoothed, and shifted to agree with the whole sample."""
 
     formulation: _QuantityFormulation
@@ -45,34 +46,21 @@ class QuantityRisk(Risk):
         self.quantity, self.recourse = quantity, quantity.recourse
         self.declare()
 
-    @property
-    def scenarios(self) -> int:
-        return len(self.recourse.scenarios)
-
-    def own_blocks(self) -> list[Any]:
-        return [self.formulation.block, self.recourse.block.distribution, self.recourse.placement]
-
-    def install(self) -> None:
-        self.recourse.finish_rebuild()
-        super().install()
-
     def declare(self) -> None:
         values, weights = self._on_scenarios(), self.recourse.probabilities
         spread = float(np.nanstd(values)) or float(np.nanmax(np.abs(values))) or 1.0
         smoothing = Smoothing()
         if self.measure.has_steps:
-            centre = 0.0 if self.is_probability else float(np.nanmedian(values))
+            centre = 0.0 if self.measure.is_probability else float(np.nanmedian(values))
             smoothing = Smoothing(_WIDENING * BANDWIDTH, (4 * spread,), centre)
         if not self.recourse.trial().failed.any():
             smoothed, exact = self._estimate(smoothing, values, weights).value[0], self._true_value()[0]
             # Far from its limit, a probability's odds say nothing of the shift that it needs there.
-            if not self.is_probability or 1e-5 < min(smoothed, exact) <= max(smoothed, exact) < 1 - 1e-5:
+            if not self.measure.is_probability or all(1e-5 < p < 1 - 1e-5 for p in (smoothed, exact)):
                 smoothing = smoothing.matching(self.measure, smoothed, exact, 1e-5)
         unknowns = Variables(xp := BlockAlgebra(self.new_block()))
         number = self._estimate(smoothing, objects(self._expressions()), weights, unknowns, xp).value[0]
-        self.formulation = _QuantityFormulation(xp.block, self.formula(number), smoothing, unknowns)
-        super().install()
-        self.initialize()
+        self._adopt(_QuantityFormulation(xp.block, self.formula(number), smoothing, unknowns))
 
     def initialize(self) -> None:
         self.recourse.initialize()
@@ -87,14 +75,13 @@ class QuantityRisk(Risk):
 
     def assess(self) -> Assessment:
         self.initialize()
-        in_model, trial = self.value(), self.recourse.trial()
-        if trial.failed.any():
-            return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), 0.0, self.recourse.obstacle())
-        (value, scale), weights = self._true_value(), self.recourse.points.weights
+        in_model = self.value()
+        if self.recourse.trial().failed.any():
+            return self._infeasible(in_model)
+        value, scale = self._true_value()
         error = abs(in_model - value) / scale
-        noise = trial.draw.membership @ (weights * self._influence())
-        noise *= self.owner.source.predictor.members_are_draws
-        return Assessment(value, in_model, error, bool(error <= self.measure.tolerance), noise, scale)
+        settled = bool(error <= self.measure.tolerance)
+        return Assessment(value, in_model, error, settled, self._noise(self._influence()), scale)
 
     def require_best_response(self, seen: float, found: Assessment) -> None:
         """`seen` is the value at the solver's point, before each scenario was given its best second stage."""
@@ -112,12 +99,6 @@ class QuantityRisk(Risk):
             influence = self._influence()[:, None]
             features = influence / (np.sqrt(points.weights @ influence**2) + 1e-300)
         self.recourse.match_here(features)
-
-    def rebuild(self) -> None:
-        self.recourse.rebuild()
-
-    def obstacle(self) -> str:
-        return self.recourse.obstacle()
 
     def _expressions(self) -> list[Any]:
         return [scenario.component(self.quantity.name) for scenario in self.recourse.scenarios]
@@ -155,18 +136,21 @@ class QuantityRisk(Risk):
 
     def _true_value(self) -> tuple[float, float]:
         """On the whole sample, whose points stand for the intervals around them; and the errors' scale."""
-        measure: Any = self.measure
-        values, weights = self._on_sample(), self.recourse.points.weights
+        points = self.recourse.points
+        values = self._on_sample()
+        weights = points.weights
         spread = np.sqrt(weights @ (values - weights @ values) ** 2)
-        order = np.argsort(values)
-        scores = ndtri(np.cumsum(weights[order]) - weights[order] / 2)
-        if self.is_probability:
-            limit, ranked = _SOLVED_TO * spread, values[order]
+        if self.measure.is_probability:
+            limit = _SOLVED_TO * spread
+            scores, ranked = normal_scores(values, weights)
             value = float(weights @ (values <= limit))
-            if not self.recourse.points.discrete and ranked[0] <= limit < ranked[-1]:
+            if not points.discrete and ranked[0] <= limit < ranked[-1]:
                 value = float(ndtr(np.interp(limit, ranked, scores)))
             return value, max(min(value, 1 - value), 1e-3)
-        value = statistic(measure, measure.formula.evaluate({"q": values})[""], weights)[0]
-        if measure.name == "quantile" and not self.recourse.points.discrete:
-            value = float(np.interp(ndtri(measure.level), scores, values[order]))
+        signed = self.measure.formula.evaluate({"q": values})[""]
+        value = (
+            self.measure.of_sample(signed, weights)[0]
+            if points.discrete
+            else self.measure.of_grid(signed, weights)
+        )
         return value, float(max(min(abs(value), 3 * spread), spread, 1e-3 * abs(value), 1e-300))

@@ -8,7 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 
-from bhmopt.decisions.integration.measures import Measure
+from bhmopt.decisions.integration.measure import Measure
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.second_stage import Recourse
 from bhmopt.decisions.risk import Formulation, Risk, own_rows
@@ -38,7 +38,44 @@ class TailMean(Measure):
         return float(weights @ (factors * losses)), float(losses[factors > 0].min()), factors
 
 
-class RecourseRisk(Risk):
+class StageRisk(Risk):
+    """A measure on the scenarios of a second stage, which all its measures share."""
+
+    recourse: Recourse
+
+    @property
+    def scenarios(self) -> int:
+        return len(self.recourse.scenarios)
+
+    def own_blocks(self) -> list[Any]:
+        return [self.formulation.block, self.recourse.block.distribution, self.recourse.placement]
+
+    def install(self) -> None:
+        self.recourse.finish_rebuild()
+        super().install()
+
+    def rebuild(self) -> None:
+        self.recourse.rebuild()
+
+    def obstacle(self) -> str:
+        return self.recourse.obstacle()
+
+    def _adopt(self, formulation: Formulation) -> None:
+        self.formulation = formulation
+        # This is part of the second stage's rebuild, which `install` would begin again.
+        super().install()
+        self.initialize()
+
+    def _noise(self, influence: np.ndarray) -> np.ndarray:
+        """Each draw's share of the sampling error, from each point's `influence`."""
+        by_draw = self.recourse.trial().draw.membership @ (self.recourse.points.weights * influence)
+        return by_draw * self.owner.source.predictor.members_are_draws
+
+    def _infeasible(self, in_model: float) -> Assessment:
+        return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), 0.0, self.recourse.obstacle())
+
+
+class RecourseRisk(StageRisk):
     """Σ w[s] loss[s] or, after Rockafellar and Uryasev, t + Σ w[s] e[s] / (1 − level), e ≥ max(loss − t, 0).
 
     Both are upper bounds that are tight where the solver pushes them down, and after `initialize`.
@@ -62,10 +99,6 @@ class RecourseRisk(Risk):
         self.scale = float((finite.std() or np.abs(finite).max()) if len(finite) else 0) or 1.0
         self.declare()
 
-    @property
-    def scenarios(self) -> int:
-        return len(self.recourse.scenarios)
-
     def declare(self) -> None:
         block = self.new_block()
         if self.measure.level:
@@ -76,20 +109,11 @@ class RecourseRisk(Risk):
                 s: block.excess[s] >= loss / self.scale - block.threshold for s, loss in enumerate(losses)
             }
             block.excess_bound = pyo.Constraint(range(len(losses)), rule=rule)
-        self.formulation = Formulation(block, self._body(block, dict(enumerate(self.recourse.probabilities))))
-        super().install()
-        self.initialize()
+        self._adopt(Formulation(block, self._body(block, dict(enumerate(self.recourse.probabilities)))))
 
     @property
     def block(self) -> Any:
         return self.formulation.block
-
-    def install(self) -> None:
-        self.recourse.finish_rebuild()
-        super().install()
-
-    def own_blocks(self) -> list[Any]:
-        return [self.block, self.recourse.block.distribution, self.recourse.placement]
 
     def _body(self, block: Any, weights: dict[int, float]) -> Any:
         """The formula, on the scenarios at these positions."""
@@ -127,7 +151,7 @@ class RecourseRisk(Risk):
         )
 
     def assess(self) -> Assessment:
-        recourse, weights = self.recourse, self.recourse.points.weights
+        recourse = self.recourse
         loaded = current_values([self.expression / self.factor])[0]
         self.initialize()
         in_model = self.value()
@@ -135,15 +159,13 @@ class RecourseRisk(Risk):
         slack = loaded - in_model > 1e-4 * (self.scale + 1e-2 * abs(in_model))
         if slack and (misuse := self._misuse(certain=False)):
             raise ModelError(misuse)
-        trial = recourse.trial()
-        if trial.failed.any():
-            return Assessment(np.inf, in_model, np.inf, False, np.zeros(1), 0.0, recourse.obstacle())
+        if recourse.trial().failed.any():
+            return self._infeasible(in_model)
         value, influence, slopes, scale = self._on_sample()
         error = np.nan_to_num(abs(in_model - value) / scale, nan=np.inf)
         slope_error = np.abs(recourse.probabilities @ slopes[recourse.chosen]).max(initial=0)
         settled = error <= self.measure.tolerance and slope_error <= _SLOPE_TOLERANCE
-        noise = trial.draw.membership @ (weights * influence) * self.owner.source.predictor.members_are_draws
-        return Assessment(value, in_model, float(error), bool(settled), noise, scale)
+        return Assessment(value, in_model, float(error), bool(settled), self._noise(influence), scale)
 
     def match_here(self) -> None:
         features = np.zeros(0)
@@ -153,9 +175,6 @@ class RecourseRisk(Risk):
                 [_standardised(influence[:, None], self.recourse.points.weights), slopes]
             )
         self.recourse.match_here(features)
-
-    def rebuild(self) -> None:
-        self.recourse.rebuild()
 
     def obstacle(self) -> str:
         return self._misuse(certain=True) or self.recourse.obstacle()
@@ -201,7 +220,7 @@ class RecourseRisk(Risk):
 def recourse_risks(program: Any, caller: str) -> list[RecourseRisk]:
     risks = [risk for risk in program.risks if isinstance(risk, RecourseRisk)]
     for risk in program.risks:
-        if hasattr(risk, "quantity"):
+        if risk.quantity is not None:
             raise ModelError(f"{caller} cannot split '{risk.expression.name}', which spans the scenarios.")
     if not risks:
         raise ModelError(

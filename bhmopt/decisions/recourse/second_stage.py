@@ -103,7 +103,7 @@ class Recourse(Report):
 
     @property
     def risks(self) -> list[Any]:
-        return [risk for risk in self.owner.risks.values() if getattr(risk, "recourse", None) is self]
+        return [risk for risk in self.owner.risks.values() if risk.recourse is self]
 
     def rows(self) -> list[Any]:
         """The expressions that the rule wrote."""

@@ -5,8 +5,6 @@ from typing import Any
 
 from pyomo.core.base.suffix import SuffixFinder
 
-from bhmopt.decisions.recourse.quantities import QuantityRisk
-from bhmopt.decisions.recourse.risk import RecourseRisk
 from bhmopt.decisions.risk import Risk
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.tracing import require_matching_units
@@ -56,7 +54,7 @@ def _feeds(program: StochasticProgram) -> Iterator[tuple[str, Any]]:
                         f"'{block.name}' again, and then whatever uses it."
                     )
     for risk in program.risks:
-        if isinstance(risk, RecourseRisk | QuantityRisk):
+        if risk.recourse is not None:
             parts = risk.recourse.solver.first_stage
             # The compiled second stage sees through a measure, so its rows are searched as well.
             for row in risk.recourse.rows():

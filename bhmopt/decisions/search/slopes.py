@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.decisions.integration.measures import Probability
 from bhmopt.decisions.risk import CompactRisk, Risk, own_rows
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values
@@ -23,9 +22,7 @@ class ProbabilitySlopes:
     """
 
     def __init__(self, program: StochasticProgram) -> None:
-        risks = [
-            r for r in program.risks if isinstance(r, CompactRisk) and isinstance(r.measure, Probability)
-        ]
+        risks = [r for r in program.risks if isinstance(r, CompactRisk) and r.measure.is_probability]
         self.pushes = {risk: _push(program, risk) for risk in risks}
 
     @cached_property

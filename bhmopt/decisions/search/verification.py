@@ -48,7 +48,7 @@ def require_limits_hold(
     limited, slack = {risk for _, risks in limits for risk in risks}, {}
     for risk, found in assessments.items():
         slack[risk] = 2 * risk.measure.tolerance * found.scale + 1e-6 * abs(values[risk]) * (
-            not risk.is_probability
+            not risk.measure.is_probability
         )
         if isinstance(risk, CompactRisk) and (risk in limited or risk.selection.by_rule):
             sample = risk.selection.sampled(found.whole_posterior, found.scale)
@@ -59,7 +59,7 @@ def require_limits_hold(
                     "once. Write a joint limit as pyo.land of limits that are linear in the outputs, or "
                     "split the function into measures of fewer outputs."
                 )
-            if not risk.is_probability:
+            if not risk.measure.is_probability:
                 slack[risk] = max(slack[risk], _OF_SPREAD * sample.spread or 1e-7)
     for constraint, risks in limits:
         _require_holds(program, constraint, {risk: values[risk] for risk in risks}, slack)
