@@ -71,6 +71,23 @@ def test_no_import_cycle():
     assert set(TopologicalSorter(graph).static_order()) >= set(MODULES)
 
 
+def test_private_names_of_other_libraries_are_kept_in_one_place():
+    # A private name is ours if some module defines it. Pyomo's `_ComponentDataClass` is meant to be set.
+    ours = set()
+    used = {}
+    for path in (path for path in MODULES if not path.stem.endswith("_internals")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            match node:
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(name, ast.Store()):
+                    ours.add(name)
+                case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                    ours.add(name)
+                case ast.Attribute(attr=name) | ast.alias(name=name) if name[0] == "_" and name[-1] != "_":
+                    used[name] = path.name
+    named_tuples = {"_replace", "_asdict", "_fields", "_make"}
+    assert not {name: file for name, file in used.items() if name not in ours | named_tuples}
+
+
 def test_the_top_level_stays_small():
     assert len(bhmopt.__all__) <= 55
 

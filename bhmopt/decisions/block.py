@@ -31,6 +31,7 @@ from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import difference_unit, pint_unit, pyomo_unit
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
+from bhmopt.solver.pyomo_internals import drop_rule, init_scalar_block
 
 Function = Callable[..., Any] | str | StageQuantity
 
@@ -427,16 +428,12 @@ class UncertainBlock(pyo.Block):
             block.wiring.joins = tuple(y for each in self._quantities.values() for y in outputs_in(each))
         # The rule is kept only to serve new points of a ContinuousSet.
         if not (self.is_indexed() and any(s.ctype is ContinuousSet for s in self.index_set().subsets())):
-            self._rule = None
+            drop_rule(self)
 
 
 class ScalarUncertainBlock(UncertainBlockData, UncertainBlock):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._suppress_ctypes: set[type] = set()
-        BlockData.__init__(self, component=self)
-        UncertainBlock.__init__(self, *arguments, **options)
-        self._data[None] = self
-        self._index = None
+        init_scalar_block(self, partial(UncertainBlock.__init__, self, *arguments, **options))
 
     display = ScalarBlock.display
 

@@ -9,7 +9,7 @@ from pyomo.core.base.units_container import UnitsError
 
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import is_number, leaves_of
-from bhmopt.solver.pyomo_internals import PyomoUnit
+from bhmopt.solver.pyomo_internals import PyomoUnit, pint_unit_of
 
 
 def unit_text(unit: Any) -> str:
@@ -30,7 +30,7 @@ def pyomo_unit(unit: Any) -> Any:
 
 
 def pint_unit(expression: Any) -> Any:
-    return pyo.units.get_units(expression)._get_pint_unit()
+    return pint_unit_of(pyo.units.get_units(expression))
 
 
 def has_units(leaf: Any) -> bool:

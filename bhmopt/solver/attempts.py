@@ -42,3 +42,20 @@ class AttemptLog(list[AttemptRecord]):
 
     def __str__(self) -> str:
         return "\n".join(f"{r.name}: {r.status} ({r.iterations} iterations, {r.seconds:.3f} s)" for r in self)
+
+
+class WarmThenCold(NamedTuple):
+    """Ipopt's options for each try at a problem like one that was solved before."""
+
+    warm: dict[str, Any]
+    cold: dict[str, Any]
+    #: With Ipopt's usual barrier and scaling.
+    plain: dict[str, Any]
+
+    def attempts(self, run: Callable[[dict[str, Any], Any], Any], last: Any) -> list[SolveAttempt]:
+        """`run(options, solution)` takes the multipliers of the `last` solution, or of None."""
+        return [
+            SolveAttempt("warm start", lambda _: last and run(self.warm, last)),
+            SolveAttempt("cold start", lambda _: run(self.cold, None)),
+            SolveAttempt("cold start with Ipopt's scaling", lambda _: run(self.plain, None)),
+        ]

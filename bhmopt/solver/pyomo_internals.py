@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from pyomo.core import Constraint, Expression, Objective, Var
+from pyomo.core.base.block import BlockData
 from pyomo.core.base.external import _AMPLEXPORTS, _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
 from pyomo.repn import ampl
@@ -104,6 +105,28 @@ def nl_constant(value: float) -> tuple[bool, Any]:
 def operate(node: Any, numbers: Sequence[float]) -> Any:
     """The operation of `node` on `numbers`."""
     return node._apply_operation(numbers)
+
+
+def pint_unit_of(unit: Any) -> Any:
+    """Pint's unit behind one of Pyomo's."""
+    return unit._get_pint_unit()
+
+
+def init_scalar_block(block: Any, init_component: Callable[[], None]) -> None:
+    """What `ScalarBlock.__init__` does, with `init_component` in place of `Block.__init__`."""
+    block._suppress_ctypes = set()
+    BlockData.__init__(block, component=block)
+    init_component()
+    add_member(block, None, block)
+
+
+def drop_rule(block: Any) -> None:
+    block._rule = None
+
+
+def set_capabilities(solver: Any, capabilities: Any) -> None:
+    """Before `LegacySolverWrapper.__init__`, which otherwise claims them all."""
+    solver._capabilities = capabilities
 
 
 def set_symbol_map(results: Any, symbols: Any) -> None:

@@ -15,7 +15,7 @@ from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import magnitude, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
-from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.attempts import AttemptLog, WarmThenCold
 from bhmopt.solver.ipopt.options import warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import scale_factors
@@ -26,7 +26,7 @@ from bhmopt.solver.translation.structure import Structure, active_parts
 _ROLE = "The function given to recourse"
 # A second stage is small. From a neighbour's solution it takes a few iterations, or will not converge.
 _COLD = {"mu_strategy": "adaptive", "max_iter": 300, "bound_relax_factor": 0.0}
-_WARM = _COLD | {"max_iter": 25} | warm_start(1e-8)
+_STARTS = WarmThenCold(_COLD | {"max_iter": 25} | warm_start(1e-8), _COLD, {"max_iter": 300})
 
 
 def rule_outputs(rule: Callable[..., Any], signature: Signature) -> tuple[str, ...]:
@@ -163,20 +163,17 @@ class StageSolver:
     def _solve_one(
         self, p: np.ndarray, bounds: np.ndarray, cold: np.ndarray, near: ArraySolution | None, scale: float
     ) -> ArraySolution:
-        def run(x: np.ndarray, options: dict[str, Any], **multipliers: np.ndarray) -> ArraySolution:
-            options = options | {"obj_scaling_factor": scale}
-            x = np.clip(x, *bounds)
-            given: dict[str, Any] = {"x_bounds": tuple(bounds), "integers": self._integers, **multipliers}
-            return self.problem.solve(x, p, options=options, **given)
-
-        def warm(_: Any) -> ArraySolution | None:
-            return near and run(
-                near.x, _WARM, x_multipliers=near.x_multipliers, g_multipliers=near.g_multipliers
+        def run(options: dict[str, Any], last: ArraySolution | None) -> ArraySolution:
+            # Of the two cold starts, one is from the rule's values and one from the neighbour's.
+            x = near.x if near and options is not _STARTS.cold else cold
+            return self.problem.solve(
+                np.clip(x, *bounds),
+                p,
+                x_bounds=(bounds[0], bounds[1]),
+                x_multipliers=last.x_multipliers if last else None,
+                g_multipliers=last.g_multipliers if last else None,
+                options=options | {"obj_scaling_factor": scale},
+                integers=self._integers,
             )
 
-        attempts = {
-            "from the nearest solved point": warm,
-            "from the rule's values": lambda _: run(cold, _COLD),
-            "with Ipopt's defaults": lambda _: run(near.x if near else cold, {"max_iter": 300}),
-        }
-        return AttemptLog().run(SolveAttempt(*attempt) for attempt in attempts.items())
+        return AttemptLog().run(_STARTS.attempts(run, near))

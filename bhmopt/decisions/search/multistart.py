@@ -1,7 +1,7 @@
 """Local solves of one program from several points, here or on an executor."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -21,8 +21,27 @@ from bhmopt.solver.plugin.interface import Ipopt
 
 # Pyomo's expression walkers, temporary files and stale flags are shared by a process's threads.
 _ONE_AT_A_TIME = threading.Lock()
-#: The box's half-width as a share of each range, enough steps to cross that twice, and its retries.
-_FIRST_BOX, _MOST_STEPS, _MOST_FAILURES = 0.06, 35, 3
+#: A moving box's half-width as a share of each range, and the failures that end its walk.
+_FIRST_BOX = 0.06
+_MOST_FAILURES = 3
+#: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
+_SAME = 5e-3
+
+
+@dataclass(frozen=True)
+class MovingBox:
+    """How a box follows the decisions, so that none can leap to where a limit is flat."""
+
+    #: The half-width doubles up to this after each step that succeeds.
+    widest: float
+    #: Enough to cross the ranges twice.
+    steps: int
+    #: A rescue takes a failed step again in a smaller box, and stops at the time limit. Any other walk goes
+    #: on from the failure, which is as near to feasible as the solver could get.
+    is_rescue: bool
+
+
+_SMALL_STEPS = MovingBox(widest=0.0, steps=34, is_rescue=True)
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,26 @@ class LocalSolution:
     #: How many starts ended here.
     starts: int = 1
 
+    def differs_from(self, other: "LocalSolution", spans: np.ndarray) -> bool:
+        sizes = np.clip(np.maximum(np.abs(self.decision), np.abs(other.decision)), 1e-3 * spans, spans)
+        return bool((np.abs(self.decision - other.decision) > _SAME * sizes).any())
+
+
+def distinct(solutions: Sequence[LocalSolution], spans: np.ndarray) -> list[LocalSolution]:
+    """The optima, each with the starts of its twins."""
+    kept: list[LocalSolution] = []
+    for solution in (solution for solution in solutions if solution.optimal):
+        twin = next((i for i, other in enumerate(kept) if not solution.differs_from(other, spans)), None)
+        if twin is None:
+            kept.append(solution)
+        else:
+            kept[twin] = replace(kept[twin], starts=kept[twin].starts + solution.starts)
+    return kept
+
+
+def any_optimal(solutions: Sequence[LocalSolution]) -> bool:
+    return any(solution.optimal for solution in solutions)
+
 
 @dataclass(frozen=True)
 class LocalSolver:
@@ -45,6 +84,10 @@ class LocalSolver:
     #: Seconds of the time limit that are kept for refinement, once some start has succeeded.
     reserve: float = 0.0
     log: AttemptLog = field(default_factory=AttemptLog)
+
+    def screened(self, points: list[np.ndarray], ranges: np.ndarray) -> list[np.ndarray]:
+        """The points to start from, unless the user says how many."""
+        return points
 
     def from_starts(self, starts: Mapping[str, State], executor: Executor | None) -> list[LocalSolution]:
         """One solution for each start. The keys name them in the log."""
@@ -60,7 +103,7 @@ class LocalSolver:
         named = tqdm(starts.items(), desc="Starts", disable=None, leave=False, delay=2)
         found: list[LocalSolution] = []
         for name, start in named:
-            if found and seconds_left() < (self.reserve if any(s.optimal for s in found) else 0):
+            if found and seconds_left() < (self.reserve if any_optimal(found) else 0):
                 break
             found.append(self._from_start(name, start, slopes))
         return found
@@ -70,24 +113,40 @@ class LocalSolver:
         return [replace(new, starts=old.starts) for new, old in zip(found, solutions, strict=False)]
 
     def in_steps(self, start: State, spans: np.ndarray) -> LocalSolution:
-        """Solve within a box that follows the decisions, so that none can leap to where a limit is flat."""
-        program, width, failures = self.program, _FIRST_BOX, 0
+        """For a start from which a free solve fails, or strays."""
+
+        def solve(state: State, step: int) -> LocalSolution:
+            return self.from_starts({f"small steps, step {step}": state}, None)[0]
+
+        return self._walk(_SMALL_STEPS, start, spans, solve)
+
+    def _walk(
+        self, box: MovingBox, start: State, spans: np.ndarray, solve: Callable[[State, int], LocalSolution]
+    ) -> LocalSolution:
+        """Move the box to each solution, until one lies inside it."""
+        width = _FIRST_BOX
+        failures = iterations = 0
         try:
-            for step in range(1, _MOST_STEPS):
-                if step > 1 and seconds_left() < 0:
-                    break
+            for step in range(1, box.steps + 1):
                 start.restore()
-                centre = program.decision()
-                program.confine(centre, width * spans)
-                (found,) = self.from_starts({f"small steps, step {step}": start}, None)
-                inside = (np.abs(found.decision - centre) <= 0.999 * width * spans).all()
-                failures += not found.optimal
-                if (found.optimal and inside) or failures == _MOST_FAILURES:
-                    return found
-                start, width = (found.state, width) if found.optimal else (start, width / 4)
-            return replace(found, optimal=False, status="no optimum in small steps")
+                centre = self.program.decision()
+                self.program.confine(centre, width * spans)
+                end = solve(start, step)
+                iterations += end.iterations
+                failures += not end.optimal
+                is_inside = (np.abs(end.decision - centre) <= 0.999 * width * spans).all()
+                if (end.optimal and is_inside) or failures == _MOST_FAILURES:
+                    return replace(end, iterations=iterations)
+                if box.is_rescue and seconds_left() < 0:
+                    break
+                if box.is_rescue and not end.optimal:
+                    width /= 4
+                else:
+                    start = end.state
+                    width = max(width, min(2 * width, box.widest)) if end.optimal else _FIRST_BOX
+            return replace(end, optimal=False, status="no optimum in small steps", iterations=iterations)
         finally:
-            program.release()
+            self.program.release()
 
     @cached_property
     def _twins(self) -> list["LocalSolver"]:
@@ -96,20 +155,18 @@ class LocalSolver:
         return [replace(self, solver=copy(self.solver)) if is_ours else self for _ in range(2)]
 
     def _from_start(self, name: str, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
-        exact, straight = self._twins
-
-        def with_ramps(state: State) -> LocalSolution:
-            found = self._solve(state, slopes.stand_ins)
-            return found if slopes.are_exact() else exact._solve(found.state, {})
-
         def led_back(_: Any) -> LocalSolution | None:
             # A start that fails may have leapt the limit of a flat probability.
-            rough = straight._solve(start, slopes.lines) if slopes.pushes else None
-            return with_ramps(rough.state) if rough and rough.optimal else rough
+            rough = self._twins[1]._solve(start, slopes.lines) if slopes.pushes else None
+            return self._with_ramps(rough.state, slopes) if rough and rough.optimal else rough
 
-        first = SolveAttempt(name, lambda _: with_ramps(start))
+        first = SolveAttempt(name, lambda _: self._with_ramps(start, slopes))
         second = SolveAttempt(f"{name}, led back to the limit", led_back, overrides=lambda _: False)
         return self.log.run([first, second])
+
+    def _with_ramps(self, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
+        ramped = self._solve(start, slopes.stand_ins)
+        return ramped if slopes.are_exact() else self._twins[0]._solve(ramped.state, {})
 
     def _solve(self, start: State, bodies: Mapping[Any, Any]) -> LocalSolution:
         program = self.program

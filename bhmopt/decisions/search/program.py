@@ -176,6 +176,15 @@ class StochasticProgram:
                         )
         return sorted(found, reverse=True)
 
+    def merit(self, state: State) -> tuple[float, float]:
+        """Go to `state`, and rank it: by how far it breaks the constraints, and then by its objective."""
+        state.restore()
+        values = {risk: risk.value() for risk in self.risks}
+        if not np.isfinite([*values.values()]).all():
+            return np.inf, 0.0
+        broken = sum(amount for amount, _ in self.violations(values))
+        return broken, float(np.nan_to_num(self.sense * self.objective_value(values)))
+
     def misfixed(self) -> str:
         """Names a variable that is fixed outside its own bounds, if there is one."""
         for variable in self.model.component_data_objects(pyo.Var, active=True):

@@ -15,8 +15,8 @@ from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.quantities import QuantityRisk
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.search.integrity import require_intact
-from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver
-from bhmopt.decisions.search.nested import NestedSolver, promising_points, suits_nesting
+from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver, any_optimal, distinct
+from bhmopt.decisions.search.nested import NestedSolver, suits_nesting
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.solution import Solution
 from bhmopt.decisions.search.verification import require_followed, require_limits_hold, solver_value
@@ -37,8 +37,6 @@ _RESCUES = 3
 _REFINED_OPTIMA = 3
 #: By default the search ends early if this many starts all reach one optimum.
 _AGREEING_STARTS = 8
-#: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
-_SAME = 5e-3
 
 
 @dataclass(frozen=True)
@@ -112,14 +110,12 @@ def _search(
     before, ranges, reserve = program.state(), program.ranges(), seconds_left() / 2
     points = _starting_points(program, ranges, starts, seed)
     solver = _default_solver(program, points, ranges) if solver is None else available_solver(solver)
-    local = LocalSolver(program, solver, reserve)
-    spans, first = np.ptp(ranges, axis=0), starts or _AGREEING_STARTS
-    if suits_nesting(program, solver):
-        local = NestedSolver(**vars(local))
-        points = points if starts else promising_points(program, points, ranges)
+    local = (NestedSolver if suits_nesting(program, solver) else LocalSolver)(program, solver, reserve)
+    points = points if starts else local.screened(points, ranges)
+    first = starts or _AGREEING_STARTS
     states = [(f"start {i}", program.state_at(point)) for i, point in enumerate(points, 1)]
     attempts = local.from_starts(dict(states[:first]), executor)
-    agree = [attempt.starts for attempt in _distinct(attempts, spans)] == [first]
+    agree = [attempt.starts for attempt in distinct(attempts, np.ptp(ranges, axis=0))] == [first]
     if states[first:] and seconds_left() >= reserve and not agree:
         attempts += local.from_starts(dict(states[first:]), executor)
     return _refined(local, attempts, before, ranges), attempts, local.log
@@ -168,25 +164,14 @@ def _refined(
     has_strayed = False
     for remaining in reversed(range(_ROUNDS)):
         is_late = seconds_left() < 0
-        if is_late and not any(attempt.optimal for attempt in attempts):
-            raise SolveError(
-                "No start gave a solution within time_limit. Raise it, or start nearer the optimum."
-            )
-        if program.risks and not any(attempt.optimal for attempt in attempts):
-            # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
-            attempts = local.again(attempts[:_REFINED_OPTIMA], "restart") + attempts[_REFINED_OPTIMA:]
-        if program.risks and program.decisions and not any(attempt.optimal for attempt in attempts):
-            before.restore()
-            points = ranges[0] + spans * stretched_points(32, len(spans))
-            starts = [*map(program.state_at, points), *known]
-            careful = local.in_steps(_nearest_to_feasible(program, starts), spans)
-            attempts = [careful] if careful.optimal else attempts
-        if not any(attempt.optimal for attempt in attempts):
+        if not any_optimal(attempts):
+            attempts = _rescued(local, attempts, before, known, ranges)
+        if not any_optimal(attempts):
             if not (remaining >= _ROUNDS - _RESCUES and _rematched_where_stuck(program, attempts)):
                 break
             attempts = local.again(attempts[:_AGREEING_STARTS], "restart on new scenarios")
             continue
-        optima = [_assessed(program, attempt) for attempt in _distinct(attempts, spans)]
+        optima = [_assessed(program, attempt) for attempt in distinct(attempts, spans)]
         optima.sort(key=lambda optimum: program.sense * optimum.objective)
         leaders, others = optima[:_REFINED_OPTIMA], others + optima[_REFINED_OPTIMA:]
         leaders[0].attempt.state.restore()
@@ -197,13 +182,13 @@ def _refined(
                 raise
             # A long step can take a scenario's equations to another root, such as a recycle's runaway.
             attempts, has_strayed = _in_small_steps(local, leaders, spans), True
-            if not any(attempt.optimal for attempt in attempts):
+            if not any_optimal(attempts):
                 raise
             continue
         # A measure that is exact at one point alone is made so at the best optimum.
         is_local = any(risk.is_local for risk in program.risks)
         if is_late or not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
-            apart = [o for o in others if all(_differ(o.attempt, one.attempt, spans) for one in leaders)]
+            apart = [o for o in others if all(o.attempt.differs_from(one.attempt, spans) for one in leaders)]
             return leaders + apart
         known = [leaders[0].attempt.state]
         loose = [r for r in program.risks if not all(one.assessments[r].settled for one in leaders)]
@@ -220,18 +205,32 @@ def _refined(
     raise _failure(program, attempts)
 
 
+def _rescued(
+    local: LocalSolver, failures: list[LocalSolution], before: State, known: list[State], ranges: np.ndarray
+) -> list[LocalSolution]:
+    """Further tries once every start has failed. The earlier optima are `known`."""
+    program = local.program
+    if seconds_left() < 0:
+        raise SolveError("No start gave a solution within time_limit. Raise it, or start nearer the optimum.")
+    if not program.risks:
+        return failures
+    # A solver can stall where the blocks' variables have drifted from their inputs. These are reset.
+    attempts = local.again(failures[:_REFINED_OPTIMA], "restart") + failures[_REFINED_OPTIMA:]
+    if any_optimal(attempts) or not program.decisions:
+        return attempts
+    before.restore()
+    spans = np.ptp(ranges, axis=0)
+    starts = [*map(program.state_at, ranges[0] + spans * stretched_points(32, len(spans))), *known]
+    careful = local.in_steps(_nearest_to_feasible(program, starts), spans)
+    return [careful] if careful.optimal else attempts
+
+
 def _in_small_steps(local: LocalSolver, optima: list[_Optimum], spans: np.ndarray) -> list[LocalSolution]:
     return [replace(local.in_steps(one.attempt.state, spans), starts=one.attempt.starts) for one in optima]
 
 
 def _nearest_to_feasible(program: StochasticProgram, states: list[State]) -> State:
-    def violation(state: State) -> float:
-        state.restore()
-        values = {risk: risk.value() for risk in program.risks}
-        broken = sum(amount for amount, _ in program.violations(values))
-        return broken if np.isfinite([*values.values()]).all() else np.inf
-
-    return min(reversed(states), key=violation)
+    return min(reversed(states), key=lambda state: program.merit(state)[0])
 
 
 def _rematched_where_stuck(program: StochasticProgram, attempts: list[LocalSolution]) -> bool:
@@ -246,22 +245,6 @@ def _rematched_where_stuck(program: StochasticProgram, attempts: list[LocalSolut
         risk.match_here()
         risk.rebuild()
     return bool(off)
-
-
-def _differ(first: LocalSolution, second: LocalSolution, spans: np.ndarray) -> bool:
-    sizes = np.clip(np.maximum(np.abs(first.decision), np.abs(second.decision)), 1e-3 * spans, spans)
-    return bool((np.abs(first.decision - second.decision) > _SAME * sizes).any())
-
-
-def _distinct(attempts: list[LocalSolution], spans: np.ndarray) -> list[LocalSolution]:
-    kept: list[LocalSolution] = []
-    for attempt in (attempt for attempt in attempts if attempt.optimal):
-        twin = next((i for i, other in enumerate(kept) if not _differ(attempt, other, spans)), None)
-        if twin is None:
-            kept.append(attempt)
-        else:
-            kept[twin] = replace(kept[twin], starts=kept[twin].starts + attempt.starts)
-    return kept
 
 
 def _assessed(program: StochasticProgram, attempt: LocalSolution) -> _Optimum:

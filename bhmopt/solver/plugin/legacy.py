@@ -18,13 +18,14 @@ from bhmopt.solver.ipopt.options import clean_options
 from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import Ipopt, details
 from bhmopt.solver.plugin.suffixes import Loader
-from bhmopt.solver.pyomo_internals import set_symbol_map
+from bhmopt.solver.pyomo_internals import set_capabilities, set_symbol_map
 from bhmopt.solver.threads import SOLVER_LOCK
 
 # These concern the files that an executable needs.
 _WITHOUT_EFFECT = {"solver_io", "validate", "keepfiles", "solnfile", "suffixes", "report_timing"}
 _WITHOUT_EFFECT |= {"file_determinism", "skip_trivial_constraints"}
 _WITHOUT_EFFECT |= {"export_nonlinear_variables", "export_defined_variables"}
+_CAPABILITIES = Bunch(linear=True, quadratic_objective=True, quadratic_constraint=True)
 _VARIABLE_SUFFIXES = {"rc": "Rc", "ipopt_zL_out": "ipopt_zL_out", "ipopt_zU_out": "ipopt_zU_out"}
 
 
@@ -33,11 +34,11 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
 
     def __init__(self, **settings: Any) -> None:
         # Pyomo's stand-in for this claims to have every attribute, so it cannot be copied.
-        self._capabilities = Bunch(linear=True, quadratic_objective=True, quadratic_constraint=True)
+        set_capabilities(self, _CAPABILITIES)
         super().__init__(**_effective(settings))
 
     def has_capability(self, capability: str) -> bool:
-        return bool(self._capabilities[capability])
+        return bool(_CAPABILITIES[capability])
 
     def warm_start_capable(self) -> bool:
         return True

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt, WarmThenCold
 from bhmopt.solver.ipopt.bundled import BundledIpopt, Run
 from bhmopt.solver.ipopt.options import QUIET, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
@@ -25,11 +25,9 @@ _CAREFUL = QUIET | {"max_iter": 500, "acceptable_iter": 0, "bound_relax_factor":
 _COLD = _CAREFUL | {"max_iter": 200, "mu_strategy": "adaptive", "nlp_scaling_method": "none"}
 _COLD |= {"mu_max": 1e-3, "mu_init": 1e-3, "bound_push": 1e-3, "bound_mult_init_method": "mu-based"}
 _COLD |= {"mumps_permuting_scaling": 0, "mumps_scaling": 0}
-_OPTIONS = {
-    "warm start": _COLD | warm_start(1e-6) | {"max_iter": 60},  # any longer, and a cold start is quicker
-    "cold start": _COLD,
-    "cold start with Ipopt's scaling": _CAREFUL,
-}
+_WARM = _COLD | warm_start(1e-6) | {"max_iter": 60}  # any longer, and a cold start is quicker
+_STARTS = WarmThenCold(_WARM, _COLD, _CAREFUL)
+_FOLLOWED = "Newton steps"
 
 
 class ParametricSolver:
@@ -86,7 +84,7 @@ class ParametricSolver:
         run = self.attempts.run(self._ways(x, p, deadline))
         late = run is None or (not run.optimal and time.perf_counter() >= deadline)
         if run is not None and (run.optimal or run.status == OUT_OF_TIME):
-            if self.attempts[-1].name in _OPTIONS:
+            if self.attempts[-1].name != _FOLLOWED:
                 if not np.isfinite(run.x).all():
                     return OUT_OF_TIME if late else str(run.status)
                 self._follow_from(run, p)
@@ -112,29 +110,30 @@ class ParametricSolver:
         follower, now = self._follower, time.perf_counter()
         if follower and self._last and now < deadline:
             # Half of the time is kept for Ipopt, whose iterates are of use even if it does not finish.
-            yield SolveAttempt("Newton steps", lambda _: follower.solve(x, p, (now + deadline) / 2))
+            yield SolveAttempt(_FOLLOWED, lambda _: follower.solve(x, p, (now + deadline) / 2))
             if self.attempts[-1].optimal:
                 return
-        for name in _OPTIONS:
-            yield SolveAttempt(name, partial(self._ipopt, name, x, p, deadline))
+        yield from _STARTS.attempts(partial(self._ipopt, x, p, deadline), self._last)
 
-    def _ipopt(self, name: str, x: np.ndarray, p: np.ndarray, deadline: float, _: Any) -> Run | None:
-        last, size, left = self._last, len(x), deadline - time.perf_counter()
-        if left <= 0 or (last is None and name == "warm start"):
+    def _ipopt(
+        self, x: np.ndarray, p: np.ndarray, deadline: float, options: dict[str, Any], last: Run | None
+    ) -> Run | None:
+        if (left := deadline - time.perf_counter()) <= 0:
             return None
-        # Ipopt takes its time limit only when it is set up.
-        if name not in self._solvers or left < math.inf:
-            limit = {"max_wall_time": left} if left < math.inf else {}
-            self._solvers[name] = BundledIpopt(self._problem.scaled_functions, _OPTIONS[name] | limit)
-        solver = self._solvers.pop(name) if left < math.inf else self._solvers[name]
-        multipliers = (last.x_multipliers, last.g_multipliers) if last and name == "warm start" else (0, 0)
-        of_x, of_g = np.hsplit(np.asarray(self._bounds), [size])
+        # Ipopt takes its time limit only when it is set up, so a solver that has one serves once.
+        limit = {"max_wall_time": left} if left < math.inf else {}
+        key = tuple(options.items())
+        if limit or key not in self._solvers:
+            self._solvers[key] = BundledIpopt(self._problem.scaled_functions, options | limit)
+        solver = self._solvers.pop(key) if limit else self._solvers[key]
+        multipliers = (last.x_multipliers, last.g_multipliers) if last else (0, 0)
+        of_x, of_g = np.hsplit(np.asarray(self._bounds), [len(x)])
         return self._scaling.undo(solver(*self._scaling.apply(x, p, *of_x, *of_g, *multipliers)))
 
     def _compile(self) -> None:
         self._problem = problem = CompiledProblem(self.block)
         self._x_places, self._p_places = map(self._values.positions, (problem.variables, problem.parameters))
-        self._solvers: dict[str, BundledIpopt] = {}
+        self._solvers: dict[tuple[Any, ...], BundledIpopt] = {}
         self._follower = None
         self._follows = PathFollower.suits(problem.functions)
         self._fingerprint = fingerprint(self.block)
