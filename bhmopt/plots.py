@@ -43,10 +43,8 @@ def prediction_band(
     `observed` is a table of measurements for the same rows.
     """
     output, ax = _one_of(output, predictor.outputs, "outputs"), _axes(ax)
-    columns, levels = (
-        list(dict.fromkeys([*predictor.inputs, *([along] if along else [])])),
-        predictor.signature.levels,
-    )
+    columns = list(dict.fromkeys([*predictor.inputs, *([along] if along else [])]))
+    levels = predictor.signature.levels
     x = labelled(numeric_table(X, "X", columns=columns, levels=levels), levels)
     position = _positions(x, along)
     order = np.argsort(position, kind="stable")
@@ -193,9 +191,8 @@ def closed_loop(
     names = [_one_of(name, first.columns, "columns of the run") for name in shown]
     if ax is None:
         size = (7, 0.8 + 1.5 * len(names))
-        ax = _pyplot().subplots(len(names), sharex=True, figsize=size, layout="constrained", squeeze=False)[
-            1
-        ][:, 0]
+        _, panels = _pyplot().subplots(len(names), sharex=True, figsize=size, layout="constrained")
+        ax = np.ravel(panels)
     if np.size(ax) != len(names):
         raise ModelError(f"ax must hold {len(names)} axes, one for each of {listing(names)}.")
     for panel, name in zip(np.ravel(ax), names, strict=True):

@@ -291,20 +291,20 @@ class UncertainBlockData(BlockData):
                 risk.initialize()
                 return risk.expression
         name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"
+        with self._declaring():
+            self.risks[name] = self._risk(name, factor, measure, quantity)
+        return self.risks[name].expression
+
+    def _risk(self, name: str, factor: Any, measure: Measure, quantity: StageQuantity | None) -> Risk:
         if quantity:
-            with self._declaring():
-                self.risks[name] = QuantityRisk(self, name, factor, measure, quantity)
-            return self.risks[name].expression
-        on_nodes = self.extensive and isinstance(measure, measures.Expectation)
-        if self.extensive and not (on_nodes or self.extensive.is_additive):
+            return QuantityRisk(self, name, factor, measure, quantity)
+        if self.extensive and isinstance(measure, measures.Expectation):
+            return ExtensiveExpectation(self, name, factor, measure)
+        if self.extensive and not self.extensive.is_additive:
             raise ModelError(
                 f"With combine=, the extensive form offers expectation and mean, not {measure.name}."
             )
-        with self._declaring():
-            self.risks[name] = (ExtensiveExpectation if on_nodes else CompactRisk)(
-                self, name, factor, measure
-            )
-        return self.risks[name].expression
+        return CompactRisk(self, name, factor, measure)
 
 
 def _needs_quantity(method: str) -> ModelError:

@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from bhmopt.decisions.experiments.belief import representatives
 from bhmopt.decisions.experiments.designs import Designs
+from bhmopt.decisions.experiments.projection import slopes_of
 from bhmopt.decisions.experiments.region import RunRegion
 from bhmopt.decisions.flowsheets.predictor import Flowsheet
 from bhmopt.errors import ModelError, SolveError
@@ -114,22 +115,17 @@ class SafeRuns:
 
     def _designs_at(self, x: np.ndarray) -> np.ndarray:
         """The designs nearest to the best one that give every block these inputs, by Gauss–Newton steps."""
-        designs, rows, inputs = self.designs, self.designs.rows, self.predictor.inputs
+        designs = self.designs
         spans = np.ptp(designs.inputs(), axis=(0, 1))
 
         def gaps(points: np.ndarray) -> np.ndarray:
-            values, found = rows.values(points), []
-            for block in designs.blocks:
-                columns = zip(block.source.predictor.inputs, rows.feed(block, values, (len(x),)), strict=True)
-                found += [
-                    (own - x[:, i]) / spans[i] for name, own in columns if spans[i := inputs.index(name)]
-                ]
-            return np.nan_to_num(np.reshape(found, (-1, len(x))).T)
+            scaled = (designs.set_inputs(points) - x[:, None]) / np.where(spans > 0, spans, np.inf)
+            return np.nan_to_num(scaled.reshape(*points.shape[:-1], -1))
 
         points = np.tile(self.best, (len(x), 1))
         for _ in range(6 if len(self.best) else 0):
-            if np.abs(here := gaps(points)).max(initial=0) < 1e-9:
+            gap, slopes = slopes_of(gaps, points, designs.spans)
+            if np.abs(gap).max() < 1e-9:
                 break
-            slopes = np.stack([gaps(points + step) - here for step in np.diag(1e-5 * designs.spans)], axis=2)
-            points = points - (np.linalg.pinv(slopes / 1e-5, 1e-6) @ here[..., None])[..., 0] * designs.spans
+            points = points - (np.linalg.pinv(slopes, 1e-6) @ gap[..., None])[..., 0] * designs.spans
         return points

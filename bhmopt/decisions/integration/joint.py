@@ -233,10 +233,8 @@ def probability_below(scores: np.ndarray, correlation: np.ndarray, weights: np.n
 
 def _separated(scores: np.ndarray, correlation: np.ndarray, members: np.ndarray, rng: Any) -> float:
     """Genz's separation of variables, whose error is small beside a small probability."""
-    factor, position = (
-        np.linalg.cholesky(correlation + 1e-9 * np.eye(scores.shape[1])),
-        members % len(correlation),
-    )
+    factor = np.linalg.cholesky(correlation + 1e-9 * np.eye(scores.shape[1]))
+    position = members % len(correlation)
     z, probability = np.zeros((len(members), scores.shape[1])), np.ones(len(members))
     for i in range(scores.shape[1]):
         row = factor[position, i]

@@ -231,10 +231,8 @@ class Recourse(Report):
                 self.block.del_component(name)
             elif self.block.component(name) is None:
                 self.block.add_component(name, self.scenarios[0].clone())
-        self._variables, self.scenarios = (
-            [],
-            [self.block.component(name) for name in names[: len(self.chosen)]],
-        )
+        self._variables = []
+        self.scenarios = [self.block.component(name) for name in names[: len(self.chosen)]]
         self.placement, points = new_version(self.block.placement), self.points
         near = self._expansion_point
         x = points.point() if near is None else near

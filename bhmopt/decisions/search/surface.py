@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyomo.core.base.var import VarData
 from tqdm.auto import tqdm
 
+from bhmopt.checks import whole_number
 from bhmopt.decisions.search.integrity import require_intact
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import variable_bounds
@@ -31,11 +33,19 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
         raise ModelError(
             f"'{tied[0]}' is an equality, which a grid cannot honour without a solve at each point."
         )
+    if np.shape(points) != (2,):
+        raise ModelError(f"points must be the numbers along x and along y, such as (40, 40), not {points!r}.")
+    for count in points:
+        whole_number(count, "Each of points", least=1)
     if points[0] * points[1] > MAX_POINTS:
         raise LimitError(
             f"{points[0]:,} × {points[1]:,} points is over the limit of {MAX_POINTS:,}. Use fewer."
         )
+    if x is y:
+        raise ModelError("x and y must be two different variables.")
     for variable in (x, y):
+        if not (isinstance(variable, VarData) and variable.model() is model.model()):
+            raise ModelError(f"x and y must each be one Var of this model, and '{variable}' is not.")
         if not np.isfinite(variable_bounds(variable)).all():
             raise ModelError(f"'{variable.name}' needs both bounds to span a grid.")
     bodies = [program.objective.expr, *(constraint.body for constraint in program.own_constraints())]

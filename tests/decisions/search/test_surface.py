@@ -45,3 +45,18 @@ def test_a_limit_that_cannot_be_judged_is_not_passed_over():
     m.either = Disjunction(expr=[[m.b <= 0.1], [m.b >= 0.5]])
     with pytest.raises(bo.ModelError, match="cannot follow a Disjunction"):
         bo.objective_surface(m, m.a, m.b)
+
+
+def test_the_axes_are_two_variables_of_the_model():
+    m = model(0)
+    for x, words in ((m.b, "two different"), (m.clone().a, "one Var of this model"), ("a", "one Var")):
+        with pytest.raises(bo.ModelError, match=words):
+            bo.objective_surface(m, x, m.b)
+    for points in (5, (0, 3), (2, 2.5)):
+        with pytest.raises(bo.ModelError, match="points"):
+            bo.objective_surface(m, m.a, m.b, points=points)
+
+
+def test_a_drawn_unit_is_dear_but_solves_nothing():
+    alone, fed = (model(feed_sd).unit.source for feed_sd in (0, 0.1))
+    assert (alone.is_dear, fed.is_dear, fed.predictor.needs_solve) == (False, True, False)
