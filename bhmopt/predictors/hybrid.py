@@ -18,8 +18,8 @@ from bhmopt.predictors.assessment.calibration import (
 )
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.gaussians import Gaussians
-from bhmopt.predictors.glass_boxes.emulator import Emulator
-from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
+from bhmopt.predictors.glass_boxes.base import GlassBox
+from bhmopt.predictors.glass_boxes.function import as_glass_box, with_own_units
 from bhmopt.predictors.gp import GaussianProcess, numbers_by_name
 from bhmopt.predictors.residuals.given import GivenOutput, given_model
 from bhmopt.predictors.residuals.model import ResidualModel
@@ -120,7 +120,7 @@ class HybridModel(Updatable):
     ) -> None:
         if discrepancy is not None and not isinstance(discrepancy, GaussianProcess):
             raise ModelError(f"discrepancy must be a bo.GaussianProcess, not {type(discrepancy).__name__}.")
-        table, glass_box, own = read_draws(draws, glass_box)
+        table, glass_box, own = read_draws(draws, GlassBox.of(glass_box))
         dropped = [
             name
             for name in getattr(draws, "posterior", table)
@@ -138,8 +138,7 @@ class HybridModel(Updatable):
         box = as_glass_box(glass_box, names, list(table.columns), (*known.outputs, "y")[0])
         if not box.parameters:
             raise ModelError(f"The glass box uses none of the columns of draws, {listing(table.columns)}.")
-        if isinstance(box, Emulator):
-            box = box.focused(table[list(box.parameters)].to_numpy())
+        box = box.focused(table[list(box.parameters)].to_numpy())
         if unknown := [name for name in known.outputs if name not in box.outputs]:
             raise ModelError(
                 f"The discrepancy has the output {listing(unknown)}, "
@@ -228,8 +227,7 @@ class HybridModel(Updatable):
         return [] if self.record is None else self.record.y.index[self.record.wild.any(axis=1)].tolist()
 
     def check_inputs(self, X: pd.DataFrame) -> None:
-        if isinstance(self.glass_box, SelfChecking):
-            self.glass_box.check_inputs(X)
+        self.glass_box.check_inputs(X)
 
     def report(self) -> FitReport:
         """The least-squares fit, and what the data and priors can and cannot say, in plain sentences."""
@@ -262,17 +260,23 @@ class HybridModel(Updatable):
         )
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        box, values = self.glass_box, self.glass_box_values(x, members, xp)
-        if not isinstance(box, Emulator):
+        values = self.glass_box_values(x, members, xp)
+        if self.glass_box.is_exact:
             return self._around(values, x, members, xp)
-        own, links = x[:, [self.inputs.index(name) for name in box.inputs]], self.signature.logarithmic
-        variances = [
-            box.error_variance(own, values[..., j], name, xp, relative=links[j])
+        variances = self._glass_box_errors(x[:, None], values, xp)[..., 0, 0]
+        error = Gaussians.independent(values, variances, np.zeros((1, 1, 1))).model_covariance
+        gaussians = self._around(values, x, members, xp)
+        return replace(gaussians, model_covariance=gaussians.model_covariance + error)
+
+    def _glass_box_errors(self, x: np.ndarray, values: np.ndarray, xp: Algebra) -> np.ndarray:
+        """As `response_covariance`, for the glass box's own error in its `values`."""
+        box = self.glass_box
+        settings = x[..., [self.inputs.index(name) for name in box.inputs]]
+        errors = [
+            box.error_in_groups(settings, values[..., j], name, xp, relative=self.signature.logarithmic[j])
             for j, name in enumerate(self.outputs)
         ]
-        gaussians = self._around(values, x, members, xp)
-        error = Gaussians.independent(values, stacked(variances, xp), np.zeros((1, 1, 1))).model_covariance
-        return replace(gaussians, model_covariance=gaussians.model_covariance + error)
+        return np.stack(np.broadcast_arrays(*errors), axis=2)
 
     def _around(self, mean: np.ndarray, x: np.ndarray, members: np.ndarray | None, xp: Algebra) -> Gaussians:
         """The Gaussians, given the glass box's values."""
@@ -303,16 +307,11 @@ class HybridModel(Updatable):
     def response_covariance(
         self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS
     ) -> np.ndarray:
-        box, covariance = self.glass_box, self._residual_covariance(x, members, xp)
-        if not isinstance(box, Emulator):
+        covariance = self._residual_covariance(x, members, xp)
+        if self.glass_box.is_exact:
             return covariance
-        own, links = x[..., [self.inputs.index(name) for name in box.inputs]], self.signature.logarithmic
         values = self.glass_box_values(x.reshape(-1, x.shape[2]), members, xp)
-        errors = [
-            box.error_in_groups(own, values[..., j], name, xp, relative=links[j])
-            for j, name in enumerate(self.outputs)
-        ]
-        return covariance + np.stack(np.broadcast_arrays(*errors), axis=2)
+        return covariance + self._glass_box_errors(x, values, xp)
 
     def _residual_covariance(self, x: np.ndarray, members: np.ndarray | None, xp: Algebra) -> np.ndarray:
         if (model := self.residual_model) is not None:
@@ -336,8 +335,8 @@ class HybridModel(Updatable):
         ]
         if self.diagnostics:
             parts.append(f"{self.diagnostics}.")
-        if isinstance(self.glass_box, Emulator):
-            parts.append(self.glass_box.summary())
+        if about_glass_box := self.glass_box.summary():
+            parts.append(about_glass_box)
         if self.has_discrepancy:
             parts.append(
                 "The parameters tune an imperfect model, and are not estimates of physical constants."

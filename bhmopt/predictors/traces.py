@@ -11,7 +11,7 @@ import pandas as pd
 from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError
 from bhmopt.expressions.formula import call_by_name
-from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.glass_boxes.base import GlassBox
 
 _SAMPLE_DIMENSIONS = ("chain", "draw", "sample")
 

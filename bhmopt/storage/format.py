@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import BhmoptError, DataError, ModelError, listing
-from bhmopt.storage.schema import READERS, SCHEMA, assembled, stored
+from bhmopt.storage.schema import READERS, SCHEMA, Supplied, assembled, stored
 
 FORMAT = "bhmopt predictor"
 VERSION = 3
@@ -101,23 +101,17 @@ def load(path: str | os.PathLike[str], *, glass_box: Any = None) -> Any:
     except Exception as error:
         # Damaged bytes can make zipfile, json and NumPy raise nearly anything.
         raise DataError(f"{name} is damaged, or was not written by a predictor's save ({error}).") from error
-    if glass_box is not None and getattr(predictor, "glass_box", None) is not glass_box:
+    if glass_box is not None and not decoder.took_glass_box:
         raise ModelError(f"{name} is complete as it is, so leave out glass_box.")
     return predictor
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    if type(value) not in SCHEMA and hasattr(value, "sensitivities"):
+    if isinstance(value, Supplied) and value.is_code:
         value = ExternalModel(value.inputs, value.parameters, value.outputs)
     if type(value) in SCHEMA:
         name, attributes = SCHEMA[type(value)]
-        try:
-            parts = {key: _encode(getattr(value, attribute), arrays) for key, attribute in attributes.items()}
-        except ModelError:
-            if not getattr(value, "needs_solve", False):
-                raise
-            # Equations that call an external function are passed to `load`, as a user's own glass box is.
-            return _encode(ExternalModel(value.inputs, value.parameters, value.outputs), arrays)
+        parts = {key: _encode(getattr(value, attribute), arrays) for key, attribute in attributes.items()}
         return {"type": name, "fields": parts}
     if callable(value):
         raise ModelError(
@@ -157,11 +151,12 @@ def _decode_label(label: Any) -> Any:
     return pd.Timestamp(label["time"]) if isinstance(label, dict) else label
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Decoder:
     archive: zipfile.ZipFile
     version: int
     glass_box: Any
+    took_glass_box: bool = False
 
     def decode(self, value: Any, annotation: Any) -> Any:
         """`value` as the one of the types in `annotation` that it says it is."""
@@ -183,6 +178,8 @@ class _Decoder:
                 return pd.DataFrame(*map(self.decode, value["parts"], (np.ndarray, pd.Index, pd.Index)))
             if tag == "index" and kind is pd.Index:
                 return pd.Index([_decode_label(label) for label in value["labels"]])
+            if isinstance(instance, ExternalModel) and issubclass(kind, Supplied):
+                return kind.of(self._supplied(instance))
             if is_object and kind is not Any and isinstance(instance, kind):
                 return instance
             if type(value) is kind or (kind is float and tag == "int"):
@@ -205,7 +202,7 @@ class _Decoder:
         instance = make(**values)
         if hasattr(instance, "check_loaded"):
             instance.check_loaded()
-        return self._supplied(instance) if isinstance(instance, ExternalModel) else instance
+        return instance
 
     def _maker(self, name: str) -> tuple[Callable[..., Any], dict[str, str], dict[str, Any]]:
         """What makes the objects called `name`, the argument that each key fills, and their types."""
@@ -228,14 +225,14 @@ class _Decoder:
         return make, attributes, hints
 
     def _supplied(self, saved: ExternalModel) -> Any:
-        box, names = self.glass_box, ("inputs", "parameters", "outputs")
-        if any(getattr(box, name, None) != getattr(saved, name) for name in names):
+        if any(getattr(self.glass_box, role, None) != names for role, names in vars(saved).items()):
             raise ModelError(
-                "This hybrid model's glass box is an object of your own, which a file cannot hold. Pass it "
+                "This hybrid model's glass box is or calls your own code, which a file cannot hold. Pass it "
                 f"as bo.load(path, glass_box=...), with the inputs {listing(saved.inputs)}, the parameters "
                 f"{listing(saved.parameters)} and the outputs {listing(saved.outputs)}, in that order."
             )
-        return box
+        self.took_glass_box = True
+        return self.glass_box
 
 
 def _options(annotation: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from bhmopt.errors import listing
 
@@ -84,6 +84,28 @@ class Caching:
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in _saved_fields(self)}
+
+
+class Supplied:
+    """A glass box. If it is code, a file holds only its names, and `load` is given it again."""
+
+    if TYPE_CHECKING:
+        # Each may be a field or a property.
+        @property
+        def inputs(self) -> tuple[str, ...]: ...
+        @property
+        def parameters(self) -> tuple[str, ...]: ...
+        @property
+        def outputs(self) -> tuple[str, ...]: ...
+
+    @classmethod
+    def of(cls, model: Any) -> Any:
+        """What takes the place of the `model` that `load` was given."""
+        return model
+
+    @property
+    def is_code(self) -> bool:
+        return type(self) not in SCHEMA
 
 
 def _saved_fields(kind: Any) -> list[Field[Any]]:

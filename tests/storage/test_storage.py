@@ -184,8 +184,10 @@ class OwnGlassBox:
         return self.values(x, theta), (x + 0 * theta[:, None])[..., None]
 
 
-def test_a_glass_box_that_is_not_formulas_is_asked_for(made, tmp_path):
-    hybrid = bo.HybridModel(OwnGlassBox(), draws={"k": [1.0, 2.0]})
+@pytest.mark.parametrize("held", [{}, {"w": 1.0}])
+def test_a_glass_box_that_is_not_formulas_is_asked_for(held, made, tmp_path):
+    hybrid = bo.HybridModel(OwnGlassBox(), draws={"k": [1.0, 2.0]}, inputs=["x", *held])
+    hybrid = hybrid.given(held) if held else hybrid
     hybrid.save(tmp_path / "model")
     for wrong in (None, OwnGlassBox(parameters=("c",))):
         with pytest.raises(bo.ModelError, match=r"glass_box=.*'k'"):

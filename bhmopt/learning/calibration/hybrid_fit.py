@@ -26,8 +26,8 @@ from bhmopt.learning.posterior.uniform import as_normal
 from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.assessment.calibration import CalibrationRecord
 from bhmopt.predictors.assessment.parameters import PriorRanges
-from bhmopt.predictors.glass_boxes.emulator import Emulator
-from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking, as_glass_box, with_own_units
+from bhmopt.predictors.glass_boxes.base import GlassBox
+from bhmopt.predictors.glass_boxes.function import as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.storage import stored
 
@@ -135,12 +135,11 @@ def calibrate(
     if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
         by_run = box.parameters
     rows = [len(own.y) for own in readings.merged()[2]]
-    if terms.correlated or isinstance(box, Emulator):
+    if terms.correlated or not box.is_exact:
         check_rows(max(rows))
     draws = _checked_draws(draws, sum(rows) if options.joint and terms.correlated else 0)
     given = [read_prior(name, priors[name]) for name in box.parameters]
-    parameter_priors = within_ranges(box, given) if isinstance(box, Emulator) else given
-    parameter_priors = [as_normal(prior) for prior in parameter_priors]
+    parameter_priors = [as_normal(prior) for prior in within_ranges(box, given)]
     task = _Task(readings, box, parameter_priors, terms, by_run, replace(options, draws=draws))
     late = f"calibrate did not finish within time_limit={time_limit}. Allow longer, or ask for fewer draws."
     with time_limited(time_limit, late):
@@ -200,12 +199,10 @@ class _Task:
     fits: dict[bytes, GlassBoxFit] = field(default_factory=dict)
 
     def with_refined_emulator(self) -> "_Task":
-        def pilot(box: Emulator) -> HybridModel:
+        def pilot(box: GlassBox) -> HybridModel:
             rough = replace(self.options, hyperparameters=None, sampler="importance", draws=_PILOT_DRAWS)
             return replace(self, box=box, options=rough, fits={}).joint_model()[0]
 
-        if not isinstance(self.box, Emulator):
-            return self
         return replace(
             self,
             box=refined(self.box, pilot, self.readings.tables.x, np.random.default_rng(self.options.seed)),
@@ -292,8 +289,7 @@ def _checked_glass_box(glass_box: Any, readings: Readings, priors: Any) -> Glass
             f"The glass box takes {listing(labels)}, which holds labels. Give it a column of numbers, or "
             "leave that input to the discrepancy."
         )
-    if isinstance(box, SelfChecking):
-        box.check_inputs(x)
+    box.check_inputs(x)
     return box
 
 

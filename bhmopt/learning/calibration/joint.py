@@ -29,7 +29,6 @@ from bhmopt.learning.sampling.langevin import Langevin, near_modes
 from bhmopt.learning.sampling.laplace import ParameterDraws
 from bhmopt.learning.sampling.mixing import mixing
 from bhmopt.learning.sampling.weights import representative
-from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.whitening import output_slices
@@ -183,17 +182,17 @@ class Joint:
                     shape_scale=scale,
                     origin=origin,
                     spread=max(float(np.ptp(data.y)), data.spread),
-                    known=self._emulator_error(j),
+                    known=self._glass_box_error(j),
                 )
             )
         return tuple(found)
 
-    def _emulator_error(self, output: int) -> np.ndarray | None:
+    def _glass_box_error(self, output: int) -> np.ndarray | None:
         plain, data = self.fit.posterior, self.fit.data[output]
-        if not isinstance(box := plain.glass_box, Emulator):
+        if plain.glass_box.is_exact:
             return None
         name = self.readings.signature.outputs[output]
-        return box.error_covariance(plain.x[data.rows], name, relative=data.logarithmic)
+        return plain.glass_box.error_covariance(plain.x[data.rows], name, relative=data.logarithmic)
 
     def _linear(self, z: np.ndarray) -> LinearGlassBox:
         residuals, jacobians = zip(*self.posterior.linearized(z[None]), strict=True)

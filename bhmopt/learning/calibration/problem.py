@@ -16,7 +16,7 @@ from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.predictors.assessment.least_squares import LeastSquares
 from bhmopt.predictors.assessment.parameters import PriorRanges
-from bhmopt.predictors.glass_boxes.function import GlassBox, SelfChecking
+from bhmopt.predictors.glass_boxes.base import GlassBox
 
 _MOST_SEARCHED = 12  # with more parameters, random starts find nothing that the others did not
 _MOST_FITS = 8  # each is refined in every set of hyperparameters
@@ -129,6 +129,7 @@ def _no_value(posterior: Posterior, settings: pd.DataFrame, outputs: Sequence[st
     for name, one, residuals in zip(outputs, posterior.likelihoods, posterior.residuals(theta), strict=True):
         for row in one.data.rows[~np.isfinite(residuals[0])][:1]:
             kind = "positive" if one.data.logarithmic else "finite"
-            why = f": {box.explain(posterior.x[row], theta[0])}" if isinstance(box, SelfChecking) else ""
-            where = f" At the priors' medians, {name!r} is not {kind} in row {settings.index[row]} of X{why}."
+            place = f"row {settings.index[row]} of X"
+            why = box.explain(posterior.x[row], theta[0])
+            where = f" At the priors' medians, {name!r} is not {kind} in {place}: {why}."
     return FitError(f"The glass box fails on the data for every parameter set tried.{where}")

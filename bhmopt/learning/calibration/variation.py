@@ -18,7 +18,8 @@ from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import ResidualTerms, run_scale
 from bhmopt.learning.posterior.neighbours import spread_out
 from bhmopt.learning.posterior.priors import Prior
-from bhmopt.predictors.glass_boxes.function import ExplicitModel, GlassBox
+from bhmopt.predictors.glass_boxes.base import GlassBox
+from bhmopt.predictors.glass_boxes.function import ExplicitModel
 from bhmopt.predictors.kernels import correlation
 from bhmopt.predictors.residuals.variation import InputBasis, ParameterVariation
 from bhmopt.predictors.residuals.whitening import by_set
@@ -38,7 +39,7 @@ _NAMED, _UNNAMED, _OVER_INPUTS = 4.0, 2.0, 1.5
 
 
 @dataclass(frozen=True, eq=False)
-class VaryingGlassBox:
+class VaryingGlassBox(GlassBox):
     """Its parameters are the glass box's, then coefficients. Its rows are those of the data alone.
 
     A row's shifts of the varying parameters are design · coefficients, in units of their priors' spreads.

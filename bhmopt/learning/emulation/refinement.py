@@ -16,6 +16,7 @@ from bhmopt.learning.emulation.design import next_runs, refitted, spread_over
 from bhmopt.learning.emulation.fit import MOST_RUNS
 from bhmopt.learning.emulation.simulator import first_failure, results_table
 from bhmopt.learning.posterior.priors import Prior, read_prior
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.glass_boxes.emulator import Emulator
 from bhmopt.predictors.hybrid import HybridModel
 
@@ -32,13 +33,16 @@ _NOTABLE = 0.25  # share of a prediction's variance at which the report names th
 
 
 def refined(
-    box: Emulator, pilot: Callable[[Emulator], HybridModel], x: pd.DataFrame, rng: np.random.Generator
-) -> Emulator:
+    box: GlassBox, pilot: Callable[[GlassBox], HybridModel], x: pd.DataFrame, rng: np.random.Generator
+) -> GlassBox:
     """`box` with more runs, if it can make them, and with the error that it has where the posterior lies.
 
     `pilot` calibrates an emulator roughly, on data whose inputs are `x`.
     """
-    simulator, parameters = box.simulator, list(box.parameters)
+    if not isinstance(box, Emulator):
+        return box
+    simulator = box.simulator
+    parameters = list(box.parameters)
     budget = 0 if simulator is None else min(simulator.budget, MOST_RUNS - len(box.points))
     batch, points = math.ceil(budget / _ROUNDS), _judged_points(box, x, rng)
     settings, idle = points[:, [x.columns.get_loc(name) for name in box.inputs]], 0
@@ -92,9 +96,12 @@ def _is_negligible(box: Emulator, settings: np.ndarray, tolerances: dict[str, np
     return True
 
 
-def within_ranges(box: Emulator, priors: Sequence[Prior]) -> list[Prior]:
+def within_ranges(box: GlassBox, priors: Sequence[Prior]) -> list[Prior]:
     """The priors, cut off where the emulator ends."""
-    ranges, cut = box.parameter_ranges, []
+    ranges = box.parameter_limits()
+    if ranges is None:
+        return list(priors)
+    cut = []
     for name, prior, lower, upper in zip(ranges.names, priors, ranges.lower, ranges.upper, strict=True):
         low, high = max(prior.low, float(lower)), min(prior.high, float(upper))
         if not low < high:

@@ -10,7 +10,7 @@ import numpy as np
 from bhmopt.deadline import check_time
 from bhmopt.learning.posterior.likelihood import Derivatives, WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
-from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.kernels import diagonal
 
 _BATCH_ENTRIES = 500_000  # 4 MB an array keeps memory flat at any number of draws

@@ -13,7 +13,6 @@ from bhmopt.predictors.assessment.least_squares import ROUNDING, LeastSquares
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.assessment.sensitivity import total_effects
-from bhmopt.predictors.glass_boxes.function import SelfChecking
 from bhmopt.storage import stored
 
 # Least squares keeps a wild value within this many of its typical errors, so that it agrees with other tools.
@@ -94,11 +93,11 @@ def _stall_findings(problem: LeastSquares, best: np.ndarray, settled: bool) -> I
     for beyond in best + problem.blocked_moves(best)[:1]:
         failed = ~np.isfinite(box.values(problem.x, beyond[None])[0]) & (problem.weights > 0)
         row = problem.x[failed.any(axis=1).argmax()]
-        reason = f" ({box.explain(row, beyond)})" if isinstance(box, SelfChecking) else ""
+        reason = box.explain(row, beyond)
         yield (
-            f"The data press the best fit against an edge, beyond which the glass box has no value{reason}. "
-            "Widen the model's bounds, if the physics allows. Unless the edge is a bound of one parameter, "
-            "a better fit may lie along it."
+            "The data press the best fit against an edge, beyond which the glass box has no value "
+            f"({reason}). Widen the model's bounds, if the physics allows. Unless the edge is a bound of one "
+            "parameter, a better fit may lie along it."
         )
     if not settled:
         yield (

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from bhmopt.predictors.assessment.parameters import PriorRanges
-from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.glass_boxes.base import GlassBox
 
 #: Rounding leaves a computed value uncertain by up to this share of its size.
 ROUNDING = 1e-14

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.errors import DataError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.glass_boxes.emulator_process import EmulatedOutput, EmulatorError
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
 from bhmopt.storage import UNSAVED, Caching, Immutable, Saveable, stored
@@ -23,7 +24,7 @@ _FOCUS_DRAWS = 32  # average a variance to about a fifth, which is as well as it
 
 @stored("Emulator", "input_ranges parameter_ranges outputs returned points results processes focus failure")
 @dataclass(frozen=True, repr=False, eq=False)
-class Emulator(Report, Saveable, Immutable, Caching):
+class Emulator(GlassBox, Report, Saveable, Immutable, Caching):
     """A Gaussian process through a simulator's runs. `bo.emulate` makes one, and `bo.calibrate` takes it."""
 
     input_ranges: InputRanges
@@ -41,7 +42,7 @@ class Emulator(Report, Saveable, Immutable, Caching):
     failure: str
     #: What makes more runs.
     simulator: Any = field(default=None, metadata=UNSAVED)
-    needs_solve: ClassVar[bool] = False
+    is_exact = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -51,9 +52,8 @@ class Emulator(Report, Saveable, Immutable, Caching):
     def parameters(self) -> tuple[str, ...]:
         return self.parameter_ranges.names
 
-    @property
-    def units(self) -> dict[str, str]:
-        return {}
+    def parameter_limits(self) -> InputRanges:
+        return self.parameter_ranges
 
     @property
     def runs(self) -> pd.DataFrame:
@@ -73,11 +73,9 @@ class Emulator(Report, Saveable, Immutable, Caching):
         return pd.DataFrame(self.values(table.to_numpy(), theta[None])[0], table.index, list(self.outputs))
 
     def called(self, name: str) -> Self:
-        """This emulator with `name` for its output, if the simulator returns a bare number."""
         return replace(self, outputs=(name,)) if self.returned == ("",) and self.outputs != (name,) else self
 
     def focused(self, theta: np.ndarray) -> Self:
-        """This emulator, with the error that it has at the draws `theta`."""
         return replace(self, focus=theta[np.unique(np.linspace(0, len(theta) - 1, _FOCUS_DRAWS, dtype=int))])
 
     def check_inputs(self, X: pd.DataFrame) -> None:
@@ -106,33 +104,22 @@ class Emulator(Report, Saveable, Immutable, Caching):
         values, slopes = map(np.concatenate, zip(*parts, strict=True))
         return np.where(self._outside(x, theta), np.nan, values), slopes / (ranges.upper - ranges.lower)
 
-    def error_variance(
-        self, x: np.ndarray, values: np.ndarray, output: str, xp: Algebra = NUMBERS, *, relative: bool = False
-    ) -> np.ndarray:
-        """Of the error in one output's `values` or, if `relative`, their logarithms: (draws or 1, points)."""
-        error = self._errors[self.outputs.index(output)]
-        variance = error.variance(self.input_ranges.scaled(x), xp)[None]
-        return variance * _rescaling(variance, values, error.output.logarithmic, relative)
-
     def error_covariance(self, x: np.ndarray, output: str, *, relative: bool = False) -> np.ndarray:
-        """Of one output's error between the rows of `x` or, if `relative`, of its logarithm's."""
-        process, u = self.processes[self.outputs.index(output)], self.input_ranges.scaled(x)
+        process = self.processes[self.outputs.index(output)]
+        u = self.input_ranges.scaled(x)
         sizes = np.sqrt(np.mean(process.values(u, self.parameter_ranges.scaled(self.focus)) ** 2, axis=0))
         return self.error_in_groups(x[None], sizes[None], output, relative=relative)[0, 0]
 
     def error_in_groups(
         self, x: np.ndarray, values: np.ndarray, output: str, xp: Algebra = NUMBERS, *, relative: bool = False
     ) -> np.ndarray:
-        """The same between the points of each group, for each draw's `values` (draws, groups × points).
-
-        `x` is (groups, points, inputs), and the result (draws or 1, groups, points, points).
-        """
         error = self._errors[self.outputs.index(output)]
         covariance = xp.named("emulator_covariance", error.covariance(self.input_ranges.scaled(x), xp))
         if error.output.logarithmic == relative:
             return covariance[None]
-        variance, values = np.diagonal(covariance, axis1=1, axis2=2), values.reshape(-1, *x.shape[:2])
-        scales = xp.sqrt(_rescaling(variance, values, error.output.logarithmic, relative))
+        values = values.reshape(-1, *x.shape[:2])
+        # A relative error levels off at 1, since the mean of a positive output grows as its exponential.
+        scales = (values**2 + np.diagonal(covariance, axis1=1, axis2=2)) ** -0.5 if relative else values
         return covariance * scales[..., None] * scales[..., None, :]
 
     @cached_property
@@ -165,11 +152,3 @@ class Emulator(Report, Saveable, Immutable, Caching):
             self.summary(),
             pd.DataFrame(table, index=list(self.outputs)),
         ]
-
-
-def _rescaling(variance: np.ndarray, values: np.ndarray, logarithmic: bool, relative: bool) -> Any:
-    """What turns the `variance` of a process's response into that of `values`, or of their logarithms."""
-    if logarithmic == relative:
-        return 1.0
-    # A relative error levels off at 1, since the mean of a positive output grows as its exponential.
-    return values**2 if logarithmic else 1 / (values**2 + variance)

@@ -159,21 +159,15 @@ class EmulatorError:
     basis: np.ndarray
     root: np.ndarray
 
-    def variance(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        features, left = self._features(x, xp)
-        unexplained = 1 - xp.sum(features**2, axis=1) + xp.sum(left**2, axis=1)
-        return xp.named("emulator_variance", self.output.variance * (unexplained + self.output.nugget))
-
     def covariance(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """Between the points of each group, for `x` of shape (groups, points, inputs)."""
-        output, flat = self.output, x.reshape(-1, x.shape[2])
-        features, left = (part.reshape(*x.shape[:2], -1) for part in self._features(flat, xp))
-        u = output._coordinates(flat, output._x, xp).reshape(x.shape)
-        prior = correlations_between(output.kernel, u, u, np.ones((1, x.shape[2])), xp)[0]
+        output = self.output
+        flat = x.reshape(-1, x.shape[2])
+        u = output._coordinates(flat, output._x, xp)
+        features = xp.named("emulator_feature", xp.matmul(output._kernel(u, self.support, xp), self.basis.T))
+        left = xp.named("emulator_left", xp.matmul(features, self.root.T))
+        u, features, left = (part.reshape(*x.shape[:2], -1) for part in (u, features, left))
+        lengths = np.ones((1, x.shape[2]))
+        prior = 1.0 if x.shape[1] == 1 else correlations_between(output.kernel, u, u, lengths, xp)[0]
         unexplained = prior - xp.matmul(features, features.mT) + xp.matmul(left, left.mT)
         return output.variance * (unexplained + output.nugget * np.eye(x.shape[1]))
-
-    def _features(self, x: np.ndarray, xp: Algebra) -> tuple[np.ndarray, np.ndarray]:
-        across = self.output._correlations(x, self.output._x, self.support, xp)
-        features = xp.named("emulator_feature", xp.matmul(across, self.basis.T))
-        return features, xp.matmul(features, self.root.T)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import cycle
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError, listing
 from bhmopt.expressions import NUMBERS, Algebra, BlockAlgebra, objects
 from bhmopt.expressions.algebra import assign, is_number
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.glass_boxes.copies import EquationCopies
 from bhmopt.predictors.glass_boxes.equation_reader import (
     Equations,
@@ -39,7 +40,7 @@ _FEWEST_TO_SORT = 10_000
 
 @stored("EquationModel", "inputs parameters outputs units equations")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class EquationModel(Report, Immutable, Caching):
+class EquationModel(GlassBox, Report, Immutable, Caching):
     """A glass box whose outputs come from solving r(z, x, θ) = 0 within the variables' bounds.
 
     Give it to `bo.calibrate` or `bo.HybridModel` in place of a function. The equations are read once and
@@ -60,7 +61,7 @@ class EquationModel(Report, Immutable, Caching):
     #: The model's own units for the inputs and outputs that have them, as text. Data must be in these.
     units: dict[str, str]
     equations: Equations
-    needs_solve: ClassVar[bool] = True
+    needs_solve = True
 
     def __init__(
         self,
@@ -179,8 +180,15 @@ class EquationModel(Report, Immutable, Caching):
             raise SolveError(f"The model has no solution at row {table.index[failed[0]]} of X: {reason}.")
         return pd.DataFrame(values, index=table.index, columns=list(self.outputs))
 
+    @property
+    def is_code(self) -> bool:
+        """Whether the equations call an external function."""
+        return super().is_code or any(callable(operation) for operation, *_ in self.equations.formula.steps)
+
+    def stated_units(self) -> dict[str, str]:
+        return self.units
+
     def check_inputs(self, X: pd.DataFrame) -> None:
-        """Raise a `DataError` that names the first row of the clean table `X` to break an input's bounds."""
         x = X[list(self.inputs)].to_numpy()
         for row, column in np.argwhere(self._outside(x, 0))[:1]:
             raise DataError(
@@ -189,7 +197,6 @@ class EquationModel(Report, Immutable, Caching):
             )
 
     def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
-        """Why there is no value at one row of inputs and one of parameters."""
         p = np.concatenate([x, theta])
         for position in np.flatnonzero(self._outside(p, 0))[:1]:
             return self._breach(position, p[position])

@@ -1,12 +1,11 @@
-"""What calibration and hybrid models ask of a physics model, and the kind that is one explicit function."""
+"""A glass box that is one explicit function, and reading whatever the user gives as a glass box."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyomo.environ as pyo
 
 from bhmopt.errors import ModelError, listing
@@ -14,73 +13,23 @@ from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.derivatives import values_and_gradients
 from bhmopt.expressions.formula import SOURCES
 from bhmopt.expressions.units import magnitude, pyomo_unit
-from bhmopt.predictors.glass_boxes.emulator import Emulator
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
 
 
-@runtime_checkable
-class GlassBox(Protocol):
-    """η(x, θ), for `x` of shape (points, inputs) and `theta` of shape (draws, parameters).
-
-    Columns follow the order of the names below. A value that cannot be computed is NaN.
-    """
-
-    @property
-    def inputs(self) -> tuple[str, ...]: ...
-
-    @property
-    def parameters(self) -> tuple[str, ...]: ...
-
-    @property
-    def outputs(self) -> tuple[str, ...]: ...
-
-    @property
-    def needs_solve(self) -> bool:
-        """Whether each value takes the solution of equations, and so is dear."""
-
-    def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        """η, of shape (draws, points, outputs). With a `BlockAlgebra`, `x` and η hold Pyomo expressions."""
-
-    def sensitivities(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """η, and ∂η/∂θ of shape (draws, points, outputs, parameters)."""
-
-
-@runtime_checkable
-class SelfChecking(Protocol):
-    """A glass box that also knows its units and bounds, and can say why it failed."""
-
-    @property
-    def units(self) -> dict[str, str]:
-        """The units, as text, that the model itself gives its inputs and outputs."""
-
-    def check_inputs(self, X: pd.DataFrame) -> None:
-        """Raise a `DataError` for a row of the clean table `X` that no parameters could suit."""
-
-    def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
-        """Why there is no value at one row of inputs and one of parameters."""
-
-
 @stored("ExplicitModel", "formula inputs parameters")
 @dataclass(frozen=True)
-class ExplicitModel:
+class ExplicitModel(GlassBox):
     """A glass box traced from a function. `theta` may also be (draws, points, parameters)."""
 
     formula: Formula
     inputs: tuple[str, ...]
     parameters: tuple[str, ...]
-    needs_solve: ClassVar[bool] = False
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return tuple(self.formula.results)
-
-    @property
-    def units(self) -> dict[str, str]:
-        return {}
-
-    def check_inputs(self, X: pd.DataFrame) -> None:
-        """A formula has no bounds."""
 
     def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
         computed = self.formula.evaluate_steps(self._arguments(x[None], theta[None]))
@@ -88,7 +37,7 @@ class ExplicitModel:
             if operation not in SOURCES and not np.isfinite(value).all():
                 given = ", ".join(f"{np.asarray(computed[operand]).item():.6g}" for operand in operands)
                 return f"it computes {operation}({given})"
-        return f"it gives {self.values(x[None], theta[None]).ravel().tolist()}"
+        return super().explain(x, theta)
 
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         values = np.empty((len(theta), len(x), len(self.outputs)), dtype=object if xp.symbolic else float)
@@ -120,6 +69,7 @@ def as_glass_box(
     """
     if both := [name for name in parameters if name in inputs]:
         raise ModelError(f"{listing(both)} is both an input and a parameter. It can only be one.")
+    model = GlassBox.of(model)
     if isinstance(model, GlassBox):
         for kind, needed, given in (
             ("input", model.inputs, inputs),
@@ -127,7 +77,7 @@ def as_glass_box(
         ):
             if absent := [name for name in needed if name not in given]:
                 raise ModelError(f"The glass box has the {kind} {listing(absent)}, but got {listing(given)}.")
-        return model.called(output) if isinstance(model, Emulator) else model
+        return model.called(output)
     try:
         formula = Formula.trace(model, [*inputs, *parameters], role="the glass box")
     except Exception as error:
@@ -152,14 +102,13 @@ def as_glass_box(
 
 def with_own_units(signature: Signature, box: GlassBox) -> Signature:
     """Add the units that the glass box has itself. Its numbers mean nothing in any others."""
-    if not isinstance(box, SelfChecking):
-        return signature
-    own = {name: unit for name, unit in box.units.items() if name in signature.inputs + signature.outputs}
+    columns = signature.inputs + signature.outputs
+    stated = {name: unit for name, unit in box.stated_units().items() if name in columns}
     for name, unit in signature.units.items():
-        if name in own and not math.isclose(
-            pyo.value(magnitude(pyomo_unit(unit), own[name], role=repr(name))), 1
+        if name in stated and not math.isclose(
+            pyo.value(magnitude(pyomo_unit(unit), stated[name], role=repr(name))), 1
         ):
             raise ModelError(
-                f"{name!r} is given in {unit}, but the glass box has it in {own[name]}. Convert the data."
+                f"{name!r} is given in {unit}, but the glass box has it in {stated[name]}. Convert the data."
             )
-    return replace(signature, units=signature.units | own)
+    return replace(signature, units=signature.units | stated)

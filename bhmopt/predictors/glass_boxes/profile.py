@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,14 @@ from scipy.interpolate import CubicSpline
 from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.expressions import NUMBERS, Algebra
-from bhmopt.predictors.glass_boxes.function import GlassBox
+from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.glass_boxes.ranges import InputRanges
 from bhmopt.storage import stored
 
 
 @stored("ProfileModel", "model axis grid outputs columns")
 @dataclass(frozen=True, repr=False, eq=False)
-class ProfileModel(Report):
+class ProfileModel(GlassBox, Report):
     """An `EquationModel` with time, or another coordinate, as one more input.
 
     Rows that differ only in their time share one solve. A cubic spline joins the points of the grid.
@@ -32,7 +32,7 @@ class ProfileModel(Report):
     outputs: tuple[str, ...]
     #: The position among the model's outputs of each output at each point: (outputs, grid).
     columns: np.ndarray
-    needs_solve: ClassVar[bool] = True
+    needs_solve = True
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -44,25 +44,33 @@ class ProfileModel(Report):
 
     @property
     def units(self) -> dict[str, str]:
-        own = self._model.units
+        stated = self.model.stated_units()
         firsts = zip(self.outputs, (self.model.outputs[i] for i in self.columns[:, 0]), strict=True)
         pairs = [*((name, name) for name in self.model.inputs), *firsts]
-        return {name: own[source] for name, source in pairs if source in own}
+        return {name: stated[source] for name, source in pairs if source in stated}
+
+    @property
+    def is_code(self) -> bool:
+        return self.model.is_code
+
+    def stated_units(self) -> dict[str, str]:
+        return self.units
 
     def solve(self, X: Any, parameters: Mapping[str, float] | None = None) -> pd.DataFrame:
         """The outputs at each row of `X`. Parameters that are not given keep the experiments' values."""
         table = numeric_table(X, "X", columns=self.inputs)
         self.check_inputs(table)
-        profiles = self._model.solve(table, parameters).to_numpy()[:, self.columns]
+        equations: Any = self.model
+        profiles = equations.solve(table, parameters).to_numpy()[:, self.columns]
         values = np.einsum("pog,pg->po", profiles, self._weights(table[self.axis].to_numpy()))
         return pd.DataFrame(values, index=table.index, columns=list(self.outputs))
 
     def check_inputs(self, X: pd.DataFrame) -> None:
-        self._model.check_inputs(X)
+        self.model.check_inputs(X)
         self._range.check(X, "the model was discretised")
 
     def explain(self, x: np.ndarray, theta: np.ndarray) -> str:
-        return self._range.breach(x[-1:]) or self._model.explain(x[:-1], theta)
+        return self._range.breach(x[-1:]) or self.model.explain(x[:-1], theta)
 
     def values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         if xp.symbolic:
@@ -76,10 +84,6 @@ class ProfileModel(Report):
         settings, rows = np.unique(x[:, :-1], axis=0, return_inverse=True)
         values, slopes = self.model.sensitivities(settings, theta)
         return self._read(values, rows.ravel(), x[:, -1]), self._read(slopes, rows.ravel(), x[:, -1])
-
-    @property
-    def _model(self) -> Any:
-        return self.model
 
     @cached_property
     def _range(self) -> InputRanges:

@@ -84,8 +84,8 @@ def test_slopes_and_pyomo_expressions_agree_with_the_values(function):
     xp, t, k = BlockAlgebra(m), objects([m.t])[None], objects([m.k])[None]
     for parameters in (theta[1:], k):
         assert pyo.value(box.values(t, parameters, xp).item()) == pytest.approx(values[1, 0, 0], rel=1e-7)
-    variance = box.error_variance(x[:1], values[1:, :1, 0], "y").item()
-    assert pyo.value(box.error_variance(t, values[1:, :1, 0], "y", xp).item()) == pytest.approx(
+    variance = box.error_in_groups(x[None, :1], values[1:, :1, 0], "y").item()
+    assert pyo.value(box.error_in_groups(t[None], values[1:, :1, 0], "y", xp).item()) == pytest.approx(
         variance, rel=1e-3
     )
 
