@@ -86,10 +86,6 @@ class Approximation:
     def _measure_ranges(self) -> None:
         self.low, self.high = coordinate_ranges(self.source, self.measure)
 
-    def _few_candidates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        kept, weights = even_subsample(self.source.weights[self.candidates], count)
-        return self.candidates[kept], weights
-
     def _survey(self, start: int, stop: int) -> np.ndarray:
         return self.low + stretched_points(stop, len(self.low))[start:] * (self.high - self.low)
 
@@ -102,7 +98,8 @@ class Approximation:
 
     def _adapt_to(self, probes: np.ndarray, normals: Normals) -> None:
         """Decide on smoothing and rule from a first look at the whole posterior."""
-        rows, weights = self._few_candidates(48)
+        kept, weights = even_subsample(self.source.weights[self.candidates], 48)
+        rows = self.candidates[kept]
         leaves = self._leaves(probes)
         if not np.isfinite(self._normals(probes, rows, weights).mean).all(axis=(0, 2)).any():
             raise self.source.no_value(probes[0], self.measure.name)
@@ -133,7 +130,9 @@ class Approximation:
         points = np.vstack([self.point(), self._survey(0, 32)])
         if not self.measure.is_probability or not (self.low < self.high).any():
             return points[:1]
-        value = self._estimate(points, *self._few_candidates(256), self.rule).value
+        rows = self.candidates[:: 1 + len(self.candidates) // 256]
+        weights = self.source.weights[rows]
+        value = self._estimate(points, rows, weights / weights.sum(), self.rule).value
         distance = np.nan_to_num(np.abs(np.log(np.minimum(value, 1 - value).clip(1e-12) / 0.05)), nan=np.inf)
         return points[[0 if is_set and distance[0] < np.log(1000) else distance.argmin()]]
 
