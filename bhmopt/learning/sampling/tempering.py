@@ -10,12 +10,14 @@ from scipy.special import logsumexp, softmax
 from bhmopt.display import at_most
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.mixing import between_groups
+from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import resample, tempering_power
 from bhmopt.predictors.hybrid import Diagnostics
 
-# The populations never meet, so R̂ between them shows what chance decided.
+# The populations exchange no particles, so R̂ between them shows what chance decided.
 _POPULATIONS, _PARTICLES = 4, 1000
 _MOVES = 10  # after each resampling, which leaves about half of the particles distinct
+_GUIDES = 400  # a few for each peak in each set
 _MOST_STAGES = 30  # about three times what nine parameters with dozens of peaks take
 
 
@@ -25,13 +27,21 @@ def by_tempering(proposal: ModeProposal, draws: int, rng: np.random.Generator) -
     for _ in at_most(range(_MOST_STAGES), "Tempering"):
         for population in populations:
             population.advance()
-        z = np.array([population.z for population in populations])
-        mixing = between_groups(z)
-        if mixing.passed and all(population.power == 1 for population in populations):
-            sets = np.concatenate([population.sets for population in populations])
-            kept, effective = resample(np.zeros(len(sets)), draws, rng)
+        if any(population.power < 1 for population in populations):
+            continue
+        z = np.concatenate([population.z for population in populations])
+        sets = np.concatenate([population.sets for population in populations])
+        mixing = between_groups(z.reshape(_POPULATIONS, _PARTICLES, -1))
+        if mixing.passed:
+            kept, effective = resample(np.zeros(len(z)), draws, rng)
             checks = Diagnostics("tempering", min(mixing.effective, effective), r_hat=mixing.r_hat)
-            return proposal.described(np.concatenate(z)[kept], sets[kept], checks)
+            return proposal.described(z[kept], sets[kept], checks)
+        # The populations give the peaks different shares. Jumps between all that were found put those right.
+        chosen = rng.choice(len(z), _GUIDES, replace=False)
+        guide = ModeProposal(Tangent.at(proposal.posterior, z[chosen], sets[chosen]), np.zeros(_GUIDES))
+        for population in populations:
+            for _ in range(_MOVES):
+                population.jump(guide)
     return None
 
 
@@ -56,7 +66,8 @@ class _Population:
         """Raise the power as far as leaves half the particles effective, and then move them."""
         if self.power < 1:
             self._resample()
-        self._jump()
+        # The narrowest of the known peaks might else be overlooked.
+        self.jump(self.proposal)
         for _ in range(_MOVES):
             self._step()
 
@@ -77,11 +88,10 @@ class _Population:
     def _any_sets(self) -> np.ndarray:
         return self.rng.choice(np.flatnonzero(self.shares), _PARTICLES)
 
-    def _jump(self) -> None:
-        """Propose draws from around the known peaks, of which the narrowest might else be overlooked."""
-        z, sets = self.proposal.linear_draws(_PARTICLES, self.rng)
-        log_odds = self.proposal.log_density(self.z, self.sets) - self.proposal.log_density(z, sets)
-        self._consider(z, sets, log_odds)
+    def jump(self, guide: ModeProposal) -> None:
+        """Propose draws from around the points of `guide`."""
+        z, sets = guide.linear_draws(_PARTICLES, self.rng)
+        self._consider(z, sets, guide.log_density(self.z, self.sets) - guide.log_density(z, sets))
 
     def _step(self) -> None:
         """Move some coordinates along the difference of two particles (ter Braak, 2006), or change set."""
