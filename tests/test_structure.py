@@ -11,10 +11,11 @@ import pytest
 import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
-BASICS = {"errors", "display", "tables", "data", "checks", "deadline", "storage", "expressions"}
+BASICS = {"numerics", "errors", "display", "tables", "data", "checks", "deadline", "storage", "expressions"}
 BELOW = BASICS | {"gp", "scenarios", "predictors", "solver"}
 MAY_IMPORT = {
-    "solver": set(),
+    "numerics": {"display", "errors"},
+    "solver": {"numerics"},
     "errors": {"solver"},
     **dict.fromkeys(["display", "tables", "data", "checks", "deadline", "storage"], BASICS),
     "expressions": BASICS | {"solver"},

@@ -15,6 +15,7 @@ from bhmopt.data.tables import paired_tables
 from bhmopt.display import Report
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
+from bhmopt.numerics.roots import bracketed_root
 from bhmopt.predictors.gaussians import Gaussians, Moments
 from bhmopt.predictors.signature import Signature
 
@@ -166,26 +167,19 @@ def mixture_quantile(weights: np.ndarray, mean: np.ndarray, std: np.ndarray, lev
     def average(values: np.ndarray, points: Any) -> np.ndarray:
         return weights @ values if weights.ndim == 1 else np.einsum("mp,mp->p", weights[:, points], values)
 
-    # SciPy's find_root has no use for the density, and takes 1.4 to 9 times as long.
-    own = mean + ndtri(level) * std
-    low, high, guess = own.min(axis=0), own.max(axis=0), average(own, slice(None))
-    resolution = 1e-12 * (high - low)
-    open_ = np.flatnonzero(high > low)
-    for _ in range(100):
-        if not len(open_):
-            break
-        at, scale = guess[open_], std[:, open_]
-        with np.errstate(all="ignore"):
-            z = (at - mean[:, open_]) / scale
-            excess = average(ndtr(z), open_) - level[open_]
-            newton = at - excess * np.sqrt(2 * np.pi) / average(np.exp(-(z**2) / 2) / scale, open_)
-        low[open_] = np.where(excess < 0, at, low[open_])
-        high[open_] = np.where(excess < 0, high[open_], at)
-        inside = (low[open_] <= newton) & (newton <= high[open_])
-        guess[open_] = np.where(inside, newton, (low[open_] + high[open_]) / 2)
-        close = inside & (np.abs(excess) < 1e-6 * np.minimum(level, 1 - level)[open_])
-        open_ = open_[~close & (high[open_] - low[open_] > resolution[open_])]
-    return guess
+    def excess(at: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scale = std[:, points]
+        z = (at - mean[:, points]) / scale
+        density = average(np.exp(-(z**2) / 2) / scale, points) / np.sqrt(2 * np.pi)
+        return average(ndtr(z), points) - level[points], density
+
+    members = mean + ndtri(level) * std
+    low, high = members.min(axis=0), members.max(axis=0)
+    guess = average(members, slice(None))
+    tolerance = 1e-6 * np.minimum(level, 1 - level)
+    return bracketed_root(
+        excess, guess, tolerance=tolerance, resolution=1e-12 * (high - low), low=low, high=high
+    )
 
 
 def _mean_distance(

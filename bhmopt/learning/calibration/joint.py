@@ -21,14 +21,14 @@ from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.learning.posterior.marginal import LinearGlassBox, Marginal
-from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.posterior.neighbours import independent_pieces, spread_out, sweep_share
 from bhmopt.learning.sampling.draws import sample_in_sets
 from bhmopt.learning.sampling.hamiltonian import Chains
-from bhmopt.learning.sampling.langevin import Langevin, near_modes
+from bhmopt.learning.sampling.langevin import Langevin
 from bhmopt.learning.sampling.laplace import ParameterDraws
 from bhmopt.learning.sampling.mixing import mixing
 from bhmopt.learning.sampling.weights import representative
+from bhmopt.numerics.multistart import find_modes, near_modes
 from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.whitening import output_slices

@@ -12,8 +12,9 @@ from bhmopt.errors import FitError
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.likelihood import Observations, ProfiledNoise
-from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.priors import Prior
+from bhmopt.numerics.matrices import leverages
+from bhmopt.numerics.multistart import Modes, find_modes, screened
 from bhmopt.predictors.assessment.least_squares import LeastSquares
 from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.base import GlassBox
@@ -61,17 +62,15 @@ def fit_glass_box(
     likelihoods = tuple(map(ProfiledNoise, data, floors))
     columns = tuple(map(box.outputs.index, outputs))
     posterior = Posterior(box, settings[list(box.inputs)].to_numpy(), tuple(priors), columns, likelihoods)
-    screened, starts = (128, 12) if box.needs_solve else (1024, 48)
-    candidates = np.column_stack([rng.choice(prior.quantiles, screened) for prior in priors])
+    drawn, starts = (128, 12) if box.needs_solve else (1024, 48)
+    candidates = np.column_stack([rng.choice(prior.quantiles, drawn) for prior in priors])
     # A range such as (0, 1e12) hides its plausible values in a corner.
     candidates[1::2] *= rng.uniform(1, 6, candidates[1::2].shape)
     candidates[0] = 0
-    values = posterior.log_density(candidates)
-    valid = np.flatnonzero(np.isfinite(values))
-    if not len(valid):
+    chosen = screened(candidates, posterior.log_density(candidates), starts)
+    if not len(chosen):
         raise _no_value(posterior, settings, outputs)
-    chosen = np.union1d(valid[np.argsort(-values[valid])[: starts // 2]], valid[: starts // 2])
-    modes = find_modes(posterior, candidates[chosen])
+    modes = find_modes(posterior, chosen)
     if not len(modes.points):
         raise FitError("The glass box has no finite derivative in its parameters at any start.")
     # Several optima, or parameters enough to hide one in a narrow valley, call for a wider search.
@@ -114,9 +113,7 @@ def _scales(posterior: Posterior, modes: Modes) -> list[float]:
         for output, r in zip(data, residuals, strict=True)
     ]
     stack = np.vstack(jacobians) * np.sqrt(np.concatenate(weights))[:, None]
-    left, singular, _ = np.linalg.svd(stack / (np.linalg.norm(stack, axis=0) + 1e-300), full_matrices=False)
-    leverages = np.sum(left[:, singular > 1e-8] ** 2, axis=1)
-    lost = [part.sum() for part in np.split(leverages, np.cumsum([len(own.y) for own in data])[:-1])]
+    lost = [part.sum() for part in np.split(leverages(stack), np.cumsum([len(own.y) for own in data])[:-1])]
     return [
         math.sqrt(own.sum_of_squares(r) / freedom) if (freedom := own.total - used) > 0.5 else own.spread
         for own, r, used in zip(data, residuals, lost, strict=True)

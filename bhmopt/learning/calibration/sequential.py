@@ -11,8 +11,8 @@ from bhmopt.gp.conditioning import by_position, misfit
 from bhmopt.learning.calibration.problem import GlassBoxFit
 from bhmopt.learning.calibration.readings import Readings
 from bhmopt.learning.posterior.likelihood import Observations, WhiteNoise
-from bhmopt.learning.posterior.modes import find_modes
 from bhmopt.learning.sampling.draws import sample
+from bhmopt.numerics.multistart import find_modes
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import correlation_and_decay, squared_distances

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.likelihood import Derivatives
-from bhmopt.learning.posterior.modes import covariance_factors
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.matrices import covariance_factors
 from bhmopt.predictors.kernels import diagonal
 from bhmopt.predictors.residuals.whitening import Whitening
 

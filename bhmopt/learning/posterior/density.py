@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from bhmopt.deadline import check_time
-from bhmopt.learning.posterior.likelihood import Derivatives, WhiteNoise
+from bhmopt.learning.posterior.likelihood import WhiteNoise
 from bhmopt.learning.posterior.priors import Prior
+from bhmopt.numerics.ascent import Derivatives
 from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.kernels import diagonal
 

@@ -2,29 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from bhmopt.predictors.assessment.least_squares import ROUNDING
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.matrices import ROUNDING
 
 # A fit closer than this share of an output's spread counts as perfect. Below, covariances are singular.
 _RESOLUTION = 1e-6
-
-
-class Derivatives(NamedTuple):
-    """A log density at several points, its gradients, and positive definite stand-ins for −Hessian."""
-
-    value: np.ndarray
-    gradient: np.ndarray
-    curvature: np.ndarray
-
-    @classmethod
-    def checked(cls, value: np.ndarray, gradient: np.ndarray, curvature: np.ndarray) -> "Derivatives":
-        """With zero density, and harmless derivatives, wherever any of them is not finite."""
-        failed = ~np.isfinite(value + gradient.sum(axis=1) + curvature.sum(axis=(1, 2)))
-        value[failed], gradient[failed], curvature[failed] = -np.inf, 0, np.eye(gradient.shape[1])
-        return cls(value, gradient, curvature)
 
 
 @dataclass(frozen=True)
@@ -132,13 +117,3 @@ class ProfiledNoise(WhiteNoise):
 
     def _variance(self, residuals: np.ndarray, z: np.ndarray) -> np.ndarray:
         return self.data.sum_of_squares(residuals) / self.data.total + self.scale**2
-
-
-def cholesky(matrices: np.ndarray) -> np.ndarray:
-    """Cholesky factors, with NaN for the rare matrix that has none. NumPy would reject the whole stack."""
-    try:
-        return np.linalg.cholesky(matrices)
-    except np.linalg.LinAlgError:
-        if len(matrices) == 1:
-            return np.full_like(matrices, np.nan)
-        return np.concatenate([cholesky(half) for half in np.array_split(matrices, 2)])

@@ -15,8 +15,10 @@ from bhmopt.deadline import check_time
 from bhmopt.gp.arrays import batches, invert_lower
 from bhmopt.learning.posterior import hyperpriors as at
 from bhmopt.learning.posterior.hyperpriors import HyperPrior, ResidualTerms
-from bhmopt.learning.posterior.likelihood import Derivatives, Observations, cholesky
+from bhmopt.learning.posterior.likelihood import Observations
 from bhmopt.learning.posterior.neighbours import in_blocks, in_one_block
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.matrices import cholesky
 from bhmopt.predictors.kernels import correlation_and_decay, diagonal
 from bhmopt.predictors.residuals.covariance import JITTER, TILT_LIMIT, Hyperparameters, OutputRows, tilt
 from bhmopt.predictors.residuals.whitening import output_slices

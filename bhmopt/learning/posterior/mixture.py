@@ -6,6 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bhmopt.numerics.matrices import covariance_factors
+from bhmopt.numerics.multistart import Modes
+
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
@@ -14,6 +17,14 @@ class Mixture:
     weights: np.ndarray
     means: np.ndarray
     factors: np.ndarray
+
+    @classmethod
+    def around(cls, modes: Modes) -> "Mixture":
+        """Laplace's approximation, without the peaks that hold next to no probability."""
+        factors = covariance_factors(modes.curvatures)
+        masses = modes.values + np.linalg.slogdet(factors)[1]
+        kept = np.exp(masses - masses.max()) > 1e-6
+        return cls(softmax(masses[kept]), modes.points[kept], factors[kept])
 
     @property
     def dimension(self) -> int:

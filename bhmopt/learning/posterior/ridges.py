@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from bhmopt.learning.posterior.density import Posterior
-from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.posterior.mixture import Mixture
-from bhmopt.learning.posterior.modes import Modes, ascend, covariance_factors
+from bhmopt.numerics.ascent import Derivatives, ascend
+from bhmopt.numerics.matrices import covariance_factors
+from bhmopt.numerics.multistart import Modes
 from bhmopt.predictors.kernels import diagonal
 
 _POINTS = 40  # a few for each tenth of a ridge
@@ -23,7 +24,8 @@ def straightened(
     posterior: Posterior, modes: Modes, rng: np.random.Generator
 ) -> tuple[Posterior, Mixture, np.ndarray]:
     """The posterior in the coordinates that suit it best, with its modes and points along its ridge."""
-    count, laplace = len(posterior.priors), modes.mixture()
+    count = len(posterior.priors)
+    laplace = Mixture.around(modes)
     if np.abs(laplace.factors[:, :count]).max() < _NARROW:
         ridge, curvatures = np.empty((0, count)), np.empty(0)
     else:

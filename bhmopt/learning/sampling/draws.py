@@ -6,12 +6,12 @@ from scipy.special import softmax
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
-from bhmopt.learning.posterior.modes import Modes, find_modes
 from bhmopt.learning.posterior.ridges import straightened
 from bhmopt.learning.sampling.grouped_chains import by_chains
 from bhmopt.learning.sampling.importance import importance_sample
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws, completed
 from bhmopt.learning.sampling.tempering import by_tempering
+from bhmopt.numerics.multistart import Modes, find_modes
 from bhmopt.predictors.hybrid import Diagnostics
 
 SAMPLERS = ("importance", "nuts")

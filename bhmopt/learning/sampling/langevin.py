@@ -4,18 +4,15 @@ Each step takes one gradient. A step is refused only for the part of its energy 
 brings a bias far below the chance error of so few steps, and lets them be longer.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from bhmopt.learning.posterior.likelihood import Derivatives
-from bhmopt.learning.posterior.modes import ascend, covariance_factors
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.matrices import covariance_factors
+from bhmopt.numerics.multistart import Curved
 
-# In log density. Typical draws lie several times further below a mode, so coming nearer gains nothing.
-_NEAR_A_MODE = 1.0
-_SEARCH_STEPS = 15  # more are taken only along a ridge, which the chains follow as well
 # Updates of the curvature, each followed by two steps. They take a chain from a mode to typical draws.
 _WARM_UP = 3
 # The rest were chosen by comparing predicted spreads with those of long, exact chains on twelve problems.
@@ -24,26 +21,16 @@ _FIRST_STEP, _LONGEST_STEP, _ACCEPTANCE, _ENERGY_TOLERANCE, _ADAPTATION = 0.6, 1
 _PERSISTENCE = 0.6
 
 
-class Curved(Protocol):
+class Target(Curved, Protocol):
     def __call__(self, z: np.ndarray) -> tuple[np.ndarray, ...]:
         """The log density and its gradient at each row."""
-
-    def derivatives(self, z: np.ndarray) -> Derivatives: ...
-
-
-def near_modes(target: Curved, starts: np.ndarray) -> tuple[np.ndarray, Derivatives]:
-    """Where Newton's method takes `starts`, the highest first. Copies replace those of no probability."""
-    z, found = ascend(lambda z, _: target.derivatives(z), starts, tolerance=_NEAR_A_MODE, steps=_SEARCH_STEPS)
-    order = np.argsort(-found.value)
-    kept = np.resize(order[found.value[order] >= found.value.max() - 4 - math.sqrt(z.shape[1])], len(z))
-    return z[kept], Derivatives(*(part[kept] for part in found))
 
 
 @dataclass
 class Langevin:
     """Every array has a row for each chain."""
 
-    target: Curved
+    target: Target
     z: np.ndarray
     value: np.ndarray
     gradient: np.ndarray
@@ -55,7 +42,7 @@ class Langevin:
 
     @classmethod
     def warmed_up(
-        cls, target: Curved, z: np.ndarray, at: Derivatives, rng: np.random.Generator
+        cls, target: Target, z: np.ndarray, at: Derivatives, rng: np.random.Generator
     ) -> "Langevin":
         value, gradient, curvature = (part.copy() for part in at)
         momentum, steps = rng.standard_normal(z.shape), np.full((len(z), 1), _FIRST_STEP)

@@ -8,6 +8,7 @@ curved ridge. That is randomise-then-optimise (Bardsley and others, 2014).
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ from scipy.special import logsumexp, softmax
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
-from bhmopt.learning.posterior.modes import ascend
 from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed
+from bhmopt.numerics.ascent import ascend
+from bhmopt.numerics.multistart import are_twins
 from bhmopt.predictors.hybrid import Diagnostics
 
 #: Whether to use Newton's method, and the share of effective draws from which that is the cheapest way on.
@@ -60,13 +62,10 @@ class ModeProposal:
             steps=50,
         )
         modes = Tangent.at(posterior, z, sets)
-        roots = modes.roots
-        masses = value - np.linalg.slogdet(roots)[1]
-        for later in range(1, len(starts)):
-            for earlier in range(later):
-                own, other = slice(later, None, len(starts)), slice(earlier, None, len(starts))
-                same = np.sum((roots[other] @ (z[own] - z[other])[..., None]) ** 2, axis=(1, 2)) < 1
-                masses[own] = np.where(same, -np.inf, masses[own])
+        curvatures = modes.roots.mT @ modes.roots
+        masses = value - np.linalg.slogdet(modes.roots)[1]
+        for earlier, later in combinations(np.arange(len(z)).reshape(-1, len(starts)).T, 2):
+            masses[later[are_twins(z[later], z[earlier], curvatures[earlier])]] = -np.inf
         # One set must not take over because the linear model failed it: truncated importance sampling.
         totals = logsumexp(masses.reshape(-1, len(starts)), axis=1)
         excess = np.maximum(totals - np.median(totals) - np.log(len(totals)) / 2, 0)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from bhmopt.learning.posterior.conditional import Conditional
+from bhmopt.numerics.iteration import iterate
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,26 +59,28 @@ class Tangent:
     @np.errstate(all="ignore")
     def solve(self, u: np.ndarray, rows: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The z with the coordinates `u`, by Newton's method, and log |det du/dz| there, or NaN if none."""
-        last, last_error = self.points[rows], np.full(len(u), np.inf)
         z = self.linear_solution(u, rows)
-        volume, moving = np.full(len(u), np.nan), np.arange(len(u))
-        for _ in range(steps):
-            if not len(moving):
-                break
-            reached, jacobian = self.coordinates(
-                z[moving], self.posterior.columns_at(z[moving]), rows[moving]
-            )
+        volume = np.full(len(u), np.nan)
+
+        def advance(
+            _: int, moving: np.ndarray, last: np.ndarray, last_error: np.ndarray
+        ) -> tuple[np.ndarray, ...]:
+            here = z[moving]
+            reached, jacobian = self.coordinates(here, self.posterior.columns_at(here), rows[moving])
             miss = u[moving] - reached
-            error, (sign, log_size) = np.linalg.norm(miss, axis=1), np.linalg.slogdet(jacobian)
-            usable = np.isfinite(error + log_size) & (sign != 0)
+            error = np.linalg.norm(miss, axis=1)
+            log_size = np.linalg.slogdet(jacobian)[1]
+            usable = np.isfinite(error + log_size)
             # A hundredth of a standard deviation changes no weight that matters.
             done = usable & (error < 0.01)
             volume[moving[done]] = log_size[done]
             step = np.zeros(miss.shape)
             step[usable] = np.linalg.solve(jacobian[usable], miss[usable, :, None])[..., 0]
             step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True))
-            better = usable & (error < 2 * last_error[moving])
-            last[moving[better]], last_error[moving[better]] = z[moving[better]], error[better]
-            z[moving] = np.where(better[:, None], z[moving] + step, (z[moving] + last[moving]) / 2)
-            moving = moving[~done]
+            better = usable & (error < 2 * last_error)
+            last[better], last_error[better] = here[better], error[better]
+            z[moving] = np.where(better[:, None], here + step, (here + last) / 2)
+            return ~done, last, last_error
+
+        iterate(advance, steps, self.points[rows], np.full(len(u), np.inf))
         return z, volume

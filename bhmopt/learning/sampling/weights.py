@@ -5,6 +5,8 @@ import math
 import numpy as np
 from scipy.special import exprel, softmax
 
+from bhmopt.scenarios.compression import stratified
+
 
 def effective_size(log_weights: np.ndarray) -> float:
     return float(1 / np.sum(softmax(log_weights) ** 2))
@@ -49,8 +51,7 @@ def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> t
 
     Systematic resampling repeats a draw only if its weight demands it.
     """
-    cumulative = np.cumsum(softmax(log_weights))
-    chosen = np.searchsorted(cumulative, (rng.uniform() + np.arange(count)) / count * cumulative[-1])
+    chosen = stratified(softmax(log_weights), count, rng.uniform())
     effective = min(count**2 / np.sum(np.bincount(chosen) ** 2), effective_size(log_weights))
     return rng.permutation(chosen), float(effective)
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import ModelError
+from bhmopt.numerics.matrices import ROUNDING
 from bhmopt.predictors.assessment.lack_of_fit import lack_of_fit
-from bhmopt.predictors.assessment.least_squares import ROUNDING, LeastSquares
+from bhmopt.predictors.assessment.least_squares import LeastSquares
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.assessment.sensitivity import total_effects

@@ -7,11 +7,10 @@ from typing import Self
 import numpy as np
 from scipy.optimize import least_squares
 
+from bhmopt.numerics.matrices import ROUNDING, leverages
 from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.base import GlassBox
 
-#: Rounding leaves a computed value uncertain by up to this share of its size.
-ROUNDING = 1e-14
 # A fit is "about as good" while its χ² exceeds the best by less than this: a likelihood ratio of 90.
 _AS_GOOD = 9.0
 # Screening takes about a tenth of a second at this many Jacobian entries.
@@ -57,7 +56,7 @@ class LeastSquares:
         """The residual variance. With no readings to spare it is unknown, and so infinite."""
         if self.known_noise:
             return 1.0
-        freedom = self._used.sum() - np.linalg.matrix_rank(_unit_columns(self.jacobian(best)), tol=1e-7)
+        freedom = self._used.sum() - round(leverages(self.jacobian(best)).sum())
         return self._mean_square(self.residuals(best[None])[0], self._used, freedom) if freedom else np.inf
 
     def _mean_square(self, residuals: np.ndarray, readings: np.ndarray, freedom: float) -> float:
@@ -93,8 +92,7 @@ class LeastSquares:
 
     def _reweighted(self, theta: np.ndarray) -> Self:
         """Outputs share the parameters, so the degrees of freedom each loses are the sum of its leverages."""
-        directions, sizes, _ = np.linalg.svd(_unit_columns(self.jacobian(theta)), full_matrices=False)
-        spare = 1 - np.sum(directions[:, sizes > 1e-7] ** 2, axis=1)
+        spare = 1 - leverages(self.jacobian(theta))
         residuals, weights = self.residuals(theta[None])[0], self.weights.copy()
         for output in np.setdiff1d(np.arange(weights.shape[1]), self.known_noise):
             readings = self._used & (np.arange(weights.shape[1]) == output)
@@ -205,7 +203,3 @@ class LeastSquares:
             max_nfev=evaluations // (5 if self.box.needs_solve else 1),
         )
         return unscaled(found.x)
-
-
-def _unit_columns(matrix: np.ndarray) -> np.ndarray:
-    return matrix / (np.linalg.norm(matrix, axis=0) + 1e-300)

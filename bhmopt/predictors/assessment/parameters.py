@@ -10,14 +10,13 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from bhmopt.errors import listing
+from bhmopt.numerics.matrices import NO_EFFECT, scaled_spectrum
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.storage import stored
 
 _LEVELS = np.linspace(0, 1, 1001)[1:-1]
 # Parameters that cancel all but a tenth of each other's effect count as collinear (Brun et al., 2001).
 _COLLINEAR = 0.1
-# Below this share of the strongest effect, a combination's effect is rounding error.
-_NO_EFFECT = 1e-7
 _ROWS_NAMED = 10
 
 
@@ -80,22 +79,20 @@ class Estimates:
     @cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each parameter's effect alone, and the effects and directions (columns) of their combinations."""
-        alone = np.sqrt(np.diag(self.information))
-        unit = np.where(alone > 0, alone, 1.0)
-        levels, directions = np.linalg.eigh(self.information / unit / unit[:, None])
-        return unit, np.sqrt(np.maximum(levels, 0)), directions
+        units, levels, directions = scaled_spectrum(self.information)
+        return units, np.sqrt(levels), directions
 
     @cached_property
     def _scaled_covariance(self) -> np.ndarray:
         _, effects, directions = self._spectrum
-        return directions / np.maximum(effects, _NO_EFFECT) ** 2 @ directions.T
+        return directions / np.maximum(effects, NO_EFFECT) ** 2 @ directions.T
 
     @cached_property
     def standard_errors(self) -> np.ndarray:
         """Infinite for a parameter that others can make up for exactly."""
         unit, effects, directions = self._spectrum
-        free = np.sum(directions[:, effects < _NO_EFFECT] ** 2, axis=1) > _NO_EFFECT
-        kept = effects >= _NO_EFFECT
+        free = np.sum(directions[:, effects < NO_EFFECT] ** 2, axis=1) > NO_EFFECT
+        kept = effects >= NO_EFFECT
         return np.where(free, np.inf, np.linalg.norm(directions[:, kept] / effects[kept], axis=1) / unit)
 
     @property

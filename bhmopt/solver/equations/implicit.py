@@ -17,6 +17,7 @@ import casadi as ca
 import numpy as np
 from scipy import sparse
 
+from bhmopt.numerics.iteration import iterate
 from bhmopt.solver.derivatives.batched import BatchedFunction
 from bhmopt.solver.equations.elimination import Sweep, unrolled_sweep
 from bhmopt.solver.equations.roots import FLOOR, Root, SquareSystem
@@ -188,7 +189,7 @@ class _Branch:
         system, found = self.system, np.zeros(p.shape[1], dtype=bool)
         for bound in () if self.sweep.exact else (system.upper, system.lower):
             start = np.where(np.isfinite(bound), 0.99 * bound + 0.01 * self.base.z, self.base.z)
-            trial, good = self._newton(np.tile(start[:, None], len(found)), p)
+            trial, good, _ = self._newton(np.tile(start[:, None], len(found)), p)
             good &= self.inside(trial) & ~found
             z[:, good], found[good] = trial[:, good], True
         misses = 0
@@ -283,51 +284,44 @@ class _Branch:
 
     def _correct(self, guess: np.ndarray, origin: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Newton's method from `guess` and, if that gives no root in bounds, within them from `origin`."""
-        z, converged = self._newton(guess, p)
+        z, converged, _ = self._newton(guess, p)
         missed = np.flatnonzero(~(converged & self.inside(z)))
         if len(missed) and self._bounded_sweep is not None:
-            trial, good, held = self._bounded_newton(self._bounded_sweep, origin[:, missed], p[:, missed])
+            trial, good, held = self._newton(origin[:, missed], p[:, missed], self._bounded_sweep)
             good &= self.inside(trial) | ~converged[missed]
             # What comes to rest against a bound has its root just beyond.
             if (held := held & ~converged[missed]).any():
-                trial[:, held], good[held] = self._newton(trial[:, held], p[:, missed[held]])
+                trial[:, held], good[held], _ = self._newton(trial[:, held], p[:, missed[held]])
             z[:, missed[good]], converged[missed[good]] = trial[:, good], True
         return z, converged
 
-    def _bounded_newton(self, sweep: BatchedFunction, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _newton(
+        self, z: np.ndarray, p: np.ndarray, bounded: BatchedFunction | None = None
+    ) -> tuple[np.ndarray, ...]:
         """The last iterates, which of them are roots, and which are held by a bound.
 
-        Steps that a bound has cut need not shrink, so no determinant may change sign on the way.
+        Steps that the `bounded` sweep has cut need not shrink, so no determinant may change sign on its way.
         """
-        result, (converged, held) = np.empty(z.shape), np.zeros((2, z.shape[1]), dtype=bool)
-        active, previous, previous_error = np.arange(z.shape[1]), np.inf, np.inf
-        for _ in range(_MOST_BOUNDED_SWEEPS):
-            z, (error, step, flips, cuts) = sweep(z, p)
-            sound = (flips == 0) & np.isfinite(error)
-            converged[active] = sound & (error <= _TOLERANCE**2)
-            held[active] = sound & (cuts > 0) & np.isclose(error, previous_error, rtol=1e-3, atol=0)
-            going = sound & ~converged[active] & ~held[active] & ((cuts > 0) | (step < previous))
-            result[:, active] = z
-            if not going.any():
-                break
-            active, z, p, previous_error = active[going], z[:, going], p[:, going], error[going]
-            previous = np.where(cuts > 0, np.inf, step)[going]
-        return result, converged, held
+        result = np.zeros(z.shape)
+        converged, held = np.zeros((2, z.shape[1]), dtype=bool)
 
-    def _newton(self, z: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        result, converged = np.zeros(z.shape), np.zeros(z.shape[1], dtype=bool)
-        active, previous = np.arange(z.shape[1]), np.inf
-        for _ in range(_MOST_SWEEPS):
-            z, (error, step, flips, _) = self._sweep(z, p)
+        def advance(_: int, active: np.ndarray, *state: np.ndarray) -> tuple[np.ndarray, ...]:
+            last, points, last_step, last_error = state
+            new, (error, step, flips, cuts) = (bounded or self._sweep)(last.T, points.T)
             done = (error <= _TOLERANCE**2) & (flips == 0)
-            going = ~done & (step < previous)
-            if not going.all():
-                result[:, active[done]], converged[active[done]] = z[:, done], True
-                if not going.any():
-                    break
-                active, z, p, step = active[going], z[:, going], p[:, going], step[going]
-            previous = step
-        return result, converged
+            going = ~done & (step < last_step)
+            if bounded:
+                sound = (flips == 0) & np.isfinite(error)
+                held[active] = sound & (cuts > 0) & np.isclose(error, last_error, rtol=1e-3, atol=0)
+                going = sound & ~done & ~held[active] & (going | (cuts > 0))
+                step = np.where(cuts > 0, np.inf, step)
+            converged[active] = done
+            result[:, active[~going]] = new[:, ~going]
+            return going, new.T, points, step, error
+
+        unknown = np.full(z.shape[1], np.inf)
+        iterate(advance, _MOST_BOUNDED_SWEEPS if bounded else _MOST_SWEEPS, z.T, p.T, unknown, unknown)
+        return result, converged, held
 
     def inside(self, z: np.ndarray) -> np.ndarray:
         bounded = z[self._bounded]

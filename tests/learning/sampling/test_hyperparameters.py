@@ -11,14 +11,15 @@ from scipy.signal import lfilter
 import bhmopt as bo
 from bhmopt.learning.calibration import joint
 from bhmopt.learning.posterior import marginal
-from bhmopt.learning.posterior.likelihood import Derivatives
 from bhmopt.learning.pymc_library import arviz
 from bhmopt.learning.sampling import draws as ladder
 from bhmopt.learning.sampling import grouped_chains, laplace
 from bhmopt.learning.sampling.hamiltonian import Chains
-from bhmopt.learning.sampling.langevin import Langevin, near_modes
+from bhmopt.learning.sampling.langevin import Langevin
 from bhmopt.learning.sampling.mixing import effective_draws, effective_in_tails, mixing, normal_scores
 from bhmopt.learning.sampling.weights import representative
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.multistart import near_modes
 
 
 class BuiltError(Exception):
