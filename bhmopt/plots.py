@@ -8,6 +8,7 @@ import pandas as pd
 
 from bhmopt.data.cells import label_text, labelled
 from bhmopt.data.tables import numeric_table, paired_tables
+from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.errors import ModelError, listing
 from bhmopt.predictors.assessment.calibration import best_fit_values
 from bhmopt.predictors.base import Predictor
@@ -17,7 +18,7 @@ from bhmopt.predictors.hybrid import HybridModel
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:
     """A histogram of one column of `hybrid.draws`, the first by default, with its median and interval."""
     hybrid = hybrid.unwrapped()[0] if isinstance(hybrid, Predictor) else hybrid
-    if not isinstance(hybrid, HybridModel):
+    if not isinstance(hybrid, HybridModel | HybridSystem):
         raise ModelError(f"posterior needs a hybrid model, not {type(hybrid).__name__}.")
     name = _one_of(name, hybrid.draws.columns, "draws")
     draws, ax = hybrid.draws[name], _axes(ax)

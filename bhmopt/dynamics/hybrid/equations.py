@@ -1,6 +1,6 @@
 """The form of a hybrid system, and the numbers that are learned for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from bhmopt.solver.dynamics.kalman import FilterConstants, SymbolicFilter
 from bhmopt.storage import stored
 
 
-@stored("RateErrors", "targets relative disturbed features weight_errors weight_features")
+@stored("RateErrors", "targets relative disturbed features weight_errors weight_features gates")
 @dataclass(frozen=True, eq=False)
 class RateErrors:
     """The errors r = W φ(x, u) + d + c: a repeatable part, a disturbance, and a run's offset."""
@@ -30,6 +30,8 @@ class RateErrors:
     #: W is sparse: the error (row) and feature (column) of each weight.
     weight_errors: np.ndarray
     weight_features: np.ndarray
+    #: By the name of a state, a factor on the error in its rate.
+    gates: Formula = field(default_factory=lambda: NO_FORMULA)
 
     @classmethod
     def unrepeatable(cls, targets: tuple[str, ...] = (), relative: tuple[bool, ...] = ()) -> Self:
@@ -72,6 +74,8 @@ class HybridEquations:
             errors.weight_errors,
             errors.weight_features,
             self.substeps,
+            positional(errors.gates, (), names),
+            [names.index(name) for name in errors.gates.results],
         )
 
     @cached_property
@@ -80,7 +84,8 @@ class HybridEquations:
 
 
 @stored(
-    "Coefficients", "parameters weights sensor_sd disturbance_sd disturbance_time offset_sd spread initial"
+    "Coefficients",
+    "parameters weights sensor_sd disturbance_sd disturbance_time offset_sd spread initial running_offset_sd",
 )
 @dataclass(frozen=True, eq=False)
 class Coefficients:
@@ -95,6 +100,8 @@ class Coefficients:
     #: Each state's standard deviation over the log: its natural unit.
     spread: np.ndarray
     initial: InitialStates
+    #: A controller finds its offsets from the first readings, so it can afford to expect larger ones.
+    running_offset_sd: np.ndarray | None = None
 
     def constants(self, gate: float) -> FilterConstants:
         variances = (self.sensor_sd**2, self.disturbance_sd**2)
@@ -105,7 +112,7 @@ class Coefficients:
         )
 
 
-@stored("Uncertainty", "seen unseen leading read")
+@stored("Uncertainty", "seen unseen leading read tempering")
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
     """Square roots of covariances of the parameters, the weights and each state's mean start.
@@ -120,9 +127,11 @@ class Uncertainty:
     leading: np.ndarray
     #: Whether each sensor had readings in the fit.
     read: np.ndarray
+    #: The fit took a reading's variance to be this many times its own, and so must any refinement.
+    tempering: float = 1.0
 
     def given(self, initial: InitialStates) -> Self:
         """Without the learned starts that `initial` replaces."""
         kept = np.ones((len(self.seen), 1))
         kept[-len(initial.kinds) :, 0] = [kind == "learned" for kind in initial.kinds]
-        return type(self)(kept * self.seen, kept * self.unseen, kept * self.leading, self.read)
+        return replace(self, seen=kept * self.seen, unseen=kept * self.unseen, leading=kept * self.leading)

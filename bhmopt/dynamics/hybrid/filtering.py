@@ -69,6 +69,12 @@ class FilterPass:
         return float(loss) if np.isfinite(loss) else np.inf
 
     @property
+    @np.errstate(all="ignore")
+    def errors(self) -> np.ndarray:
+        """Each reading less its prediction (points, sensors), or 0."""
+        return self.innovations.standardized * np.exp(self.innovations.log_variance / 2)
+
+    @property
     def columns(self) -> int:
         return len(self.constants.parameters) + len(self.constants.weights) + self.equations.filter.size
 

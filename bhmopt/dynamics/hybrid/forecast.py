@@ -57,7 +57,7 @@ def forecast(
     """
     origins = np.minimum(last.min(axis=1), targets)
     kalman, system, factor = filtered.equations.filter, filtered.equations.physics, uncertainty.seen
-    refinement, used = _Refinement(filtered, factor), uncertainty.read
+    refinement, used = _Refinement(filtered, factor, uncertainty.tempering), uncertainty.read
     read = [system.measured_states.get(name) for name in compress(system.measurements, used)]
     hidden = np.append([name not in read for name in system.states], ~used)
     mean, learned, own = np.empty((3, len(targets), kalman.states + kalman.sensors))
@@ -90,12 +90,13 @@ class _Refinement:
     This makes the prediction that of a filter whose state holds the parameters and weights too.
     """
 
-    def __init__(self, filtered: FilterPass, factor: np.ndarray) -> None:
+    def __init__(self, filtered: FilterPass, factor: np.ndarray, tempering: float) -> None:
+        self.tempering = tempering
         self.filtered, information = filtered, np.zeros((len(factor), len(factor)))
         for points, sensitivities, _ in filtered.sensitivities():
             slopes = self._slopes(sensitivities, len(factor))[filtered.timeline.rows.used[points] > 0]
             information += np.nan_to_num(slopes.T @ slopes, posinf=0, neginf=0)
-        levels, directions = np.linalg.eigh(factor.T @ information @ factor)
+        levels, directions = np.linalg.eigh(factor.T @ information @ factor / tempering)
         self.factor = factor @ directions[:, ::-1]
         self.count = min(int(np.sum(levels > _LEAST_INFORMATION)), _MOST_UPDATED)
         self.firsts = set(filtered.timeline.bounds.tolist())
@@ -117,7 +118,7 @@ class _Refinement:
             shift, covariance = self.start if points.start + k in self.firsts else self.state
             for j in compress(range(len(sensors)), sensors):
                 cross = covariance @ slopes[k, j]
-                gain = cross / (1 + slopes[k, j] @ cross)
+                gain = cross / (self.tempering + slopes[k, j] @ cross)
                 shift = shift + gain * (errors[k, j] - slopes[k, j] @ shift)
                 covariance = covariance - gain[:, None] * cross
             shifts[k], covariances[k] = self.state = shift, covariance

@@ -74,9 +74,13 @@ def with_added_errors(physics: System, errors: RateErrors) -> System:
     steps, results, added = list(physics.formula.steps), dict(physics.formula.results), {}
     for state, name in zip(errors.targets, error_names(physics, errors), strict=True):
         if state in physics.states:
-            steps += [("argument", name), ("add", results[state], len(steps))]
+            steps.append(("argument", name))
+            if state in errors.gates.results:
+                steps += [("argument", f"\0{state}"), ("multiply", len(steps) - 1, len(steps))]
+            steps.append(("add", results[state], len(steps) - 1))
             results[state], added[name] = len(steps) - 1, 0.0
-    return physics.with_formula(Formula(tuple(steps), results), added)
+    gates = selected(errors.gates, {f"\0{state}": state for state in errors.gates.results})
+    return physics.with_formula(substituted(Formula(tuple(steps), results), gates), added)
 
 
 def running_noise(
@@ -90,7 +94,10 @@ def running_noise(
     correlation = np.exp(-period * np.abs(lags - lags[:, None])[..., None] / times).mean(axis=(0, 1))
     variance, persistence = coefficients.disturbance_sd**2 * correlation, np.exp(-dt / times)
     constant = np.ones(len(times) + leading)
-    own = np.concatenate([coefficients.initial.sd**2, variance, coefficients.offset_sd**2, np.zeros(leading)])
+    offsets = (
+        coefficients.offset_sd if coefficients.running_offset_sd is None else coefficients.running_offset_sd
+    )
+    own = np.concatenate([coefficients.initial.sd**2, variance, offsets**2, np.zeros(leading)])
     shared = np.zeros((len(own), leading))
     shared[:n], shared[len(own) - leading :] = directions[-n:], np.eye(leading)
     return NoiseModel(

@@ -1,5 +1,6 @@
 """What `bo.identify` returns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +33,17 @@ from bhmopt.tables import label_text, listing
 _MOST_STEPS = 500
 
 
-@stored("HybridSystem", "equations coefficients uncertainty samples findings input_ranges period time runs")
+class Relearning(ABC):
+    """How a system was learned. The fitting code, which this package never imports, supplies the subclass."""
+
+    @abstractmethod
+    def with_log(self, model: Any, log: Any, time: Any, runs: Any, start: Any, priors: Any) -> "HybridSystem":
+        """`model`, fitted to its own log and this one."""
+
+
+@stored(
+    "HybridSystem", "equations coefficients uncertainty samples findings input_ranges period time runs recipe"
+)
 @dataclass(frozen=True, repr=False, eq=False)
 class HybridSystem(Report, Saveable, Immutable):
     """A system with its parameters, the error in its rates and its noise, as `bo.identify` learns them."""
@@ -49,6 +60,7 @@ class HybridSystem(Report, Saveable, Immutable):
     period: float
     time: str | None
     runs: str | None
+    recipe: Relearning | None = None
 
     @property
     def physics(self) -> System:
@@ -73,6 +85,31 @@ class HybridSystem(Report, Saveable, Immutable):
     def report(self) -> FitReport:
         """What the log says about the model: findings, the plain least-squares fit, and the wild rows."""
         return self.findings
+
+    def update(
+        self,
+        log: Any,
+        *,
+        time: Any = None,
+        runs: Any = None,
+        start: Any = None,
+        priors: Mapping[str, Any] | None = None,
+    ) -> "HybridSystem":
+        """A new model, fitted to this one's runs and those of `log`. This one stays as it is.
+
+        The runs of `log` are new ones. One that repeats an old run from its start, and goes on, replaces it.
+
+        Args:
+            time, runs, start: As for `bo.identify`. By default the fit's.
+            priors: Priors to change.
+        """
+        if self.recipe is None:
+            raise ModelError(
+                "This model was saved by bhmopt 0.2, which kept neither its log nor its priors. Fit all runs "
+                "with bo.identify, whose models can be updated."
+            )
+        time, runs = self._columns(log, time, runs)
+        return self.recipe.with_log(self, log, time, runs, start, priors)
 
     def predict(
         self,
@@ -190,12 +227,16 @@ class HybridSystem(Report, Saveable, Immutable):
             equations, coefficients, self.uncertainty.given(starts), self.input_ranges, wanted, steps
         )
 
-    def _read(self, log: Any, starts: InitialStates, *, time: Any = None, runs: Any = None) -> Timeline:
+    def _columns(self, log: Any, time: Any, runs: Any) -> list[Any]:
+        """`time` and `runs`, which are by default the fit's columns where `log` has them."""
         present = [*column_names(log), *map(str, getattr(getattr(log, "index", None), "names", ()))]
-        time, runs = (
+        return [
             own if given is None and own is not None and own.strip() in present else given
             for given, own in ((time, self.time), (runs, self.runs))
-        )
+        ]
+
+    def _read(self, log: Any, starts: InitialStates, *, time: Any = None, runs: Any = None) -> Timeline:
+        time, runs = self._columns(log, time, runs)
         extra = starts.columns(self.physics, log)
         return read_timeline(
             self.physics,
@@ -218,8 +259,10 @@ class HybridSystem(Report, Saveable, Immutable):
     def _report(self) -> list[str | pd.DataFrame]:
         system, errors, found = self.physics, self.equations.errors, self.coefficients
         parts: list[str | pd.DataFrame] = [
-            f"HybridSystem: {', '.join(system.inputs)} → {', '.join(system.states)} → "
-            f"{', '.join(system.measurements)}"
+            "HybridSystem: "
+            + " → ".join(
+                ", ".join(names) for names in (system.inputs, system.states, system.measurements) if names
+            )
         ]
         if self.equations.learned:
             parts.append(self.findings.parameters[["5%", "median", "95%"]])

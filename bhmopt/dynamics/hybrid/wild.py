@@ -1,5 +1,7 @@
 """Wild readings: those far from what the readings on both sides of them say."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.ndimage import median_filter
 
@@ -63,14 +65,37 @@ def _failure_codes(timeline: Timeline) -> np.ndarray:
 
 
 def lone_surprises(gated: FilterPass) -> np.ndarray:
-    """Readings out of the gate, unless so many follow each other that they show a real change."""
+    """Readings out of the gate, unless so many follow each other, or they so recur, that they are real."""
     found = np.zeros(gated.timeline.rows.used.shape, dtype=bool)
     for sensor, series in enumerate(_series(gated.timeline)):
+        bursts = []
         for points in series:
             outside = np.abs(gated.innovations.surprise[points, sensor]) > GATE
-            for first, end in np.flatnonzero(np.diff(outside, prepend=False, append=False)).reshape(-1, 2):
-                found[points[first:end], sensor] = end - first <= LONGEST_BURST
+            ends = np.flatnonzero(np.diff(outside, prepend=False, append=False)).reshape(-1, 2)
+            bursts += [points[first:end] for first, end in ends if end - first <= LONGEST_BURST]
+        for burst, recurs in zip(bursts, _recurring(gated, sensor, bursts), strict=True):
+            found[burst, sensor] = not recurs
     return found
+
+
+@np.errstate(all="ignore")
+def _recurring(gated: FilterPass, sensor: int, bursts: list[np.ndarray]) -> Iterator[bool]:
+    """Whether each burst has a twin, in conditions that no unsurprising reading comes near.
+
+    A sensor's faults do not follow the plant's inputs, and a model's errors do.
+    """
+    rows, surprise = gated.timeline.rows, gated.innovations.surprise[:, sensor]
+    conditions = np.hstack([gated.carries[:, : gated.equations.filter.states], rows.sensed])
+    conditions = conditions[:, np.ptp(conditions, axis=0) > 0]
+    conditions = conditions / conditions.std(axis=0)
+    usual = (rows.used[:, sensor] > 0) & (np.abs(surprise) <= GATE)
+    firsts = np.array([burst[0] for burst in bursts], dtype=int)
+    for first in firsts:
+        distances = np.linalg.norm(conditions - conditions[first], axis=1)
+        novelty = distances[usual].min(initial=np.inf)
+        ratios = surprise[firsts] / surprise[first]
+        twins = (distances[firsts] < novelty / 2) & (ratios > 0.5) & (ratios < 2)
+        yield novelty > 1 and twins.sum() > 1
 
 
 def _series(timeline: Timeline) -> list[list[np.ndarray]]:

@@ -1,18 +1,20 @@
 """The prior on the discrepancy: where it enters the rates, and the functions that it is made of."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.dynamics.hybrid.equations import RateErrors
+from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.model import columns_of
 from bhmopt.dynamics.system import System
 from bhmopt.errors import LimitError
 from bhmopt.expressions import Formula
 from bhmopt.learning.identification.scales import NEGLIGIBLE, Scales
+from bhmopt.learning.identification.structure import growth_gates
 from bhmopt.learning.posterior.priors import Prior
 from bhmopt.scenarios.quadrature import spread_points
 
@@ -32,6 +34,7 @@ _GAIN_ERROR = 3.0
 _NAMED_SIZE = 2.0
 #: The posterior is a dense matrix, factorised at every iteration.
 MOST_WEIGHTS = 4000
+_MOST_ENTRIES = 200_000_000  # of the Jacobian, which is then 1.6 GB
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +51,6 @@ class ErrorPrior:
     constants: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     @classmethod
-    def none(cls) -> Self:
-        return cls(RateErrors.unrepeatable(), np.zeros(0))
-
-    @classmethod
     def unrepeatable(
         cls, system: System, scales: Scales, names: Sequence[str], priors: Mapping[str, Prior]
     ) -> Self:
@@ -66,29 +65,49 @@ class ErrorPrior:
                 own = (_NAMED_SIZE, True) if one_sign else (_NAMED_SIZE * max(size, value), False)
             sizes.append(own[0])
             relative.append(bool(own[1]))
-        return cls(RateErrors.unrepeatable(tuple(names), tuple(relative)), np.array(sizes))
+        errors = RateErrors.unrepeatable(tuple(names), tuple(relative))
+        return cls(replace(errors, gates=growth_gates(system, scales, names)), np.array(sizes))
 
-    def with_repeatable(
-        self, system: System, scales: Scales, varying: Mapping[str, Prior], learned: Sequence[str]
-    ) -> Self:
-        """These errors with a Gaussian process in each, and one more in each of the `varying` parameters."""
-        more = [_prior_size(prior) for prior in varying.values()]
-        targets = (*self.errors.targets, *varying)
-        sizes = np.append(self.sizes, [size for size, _ in more])
+    @staticmethod
+    def refuse_oversize(
+        system: System,
+        scales: Scales,
+        names: Sequence[str],
+        varying: Sequence[str],
+        priors: Mapping[str, Prior],
+        timeline: Timeline,
+    ) -> None:
         basis = _Basis(system, scales)
-        groups = [
-            (error, keys, amplitudes)
-            for error, (name, size) in enumerate(zip(targets, sizes, strict=True))
-            for keys, amplitudes in basis.groups(
-                system.names.index(name), size, name not in varying, name in learned
-            )
-        ]
-        keys = [key for _, own, _ in groups for key in own]
-        if len(keys) > MOST_WEIGHTS:
+        targets = [*names, *basis.moving(varying)]
+        groups = basis.all_groups(targets, np.ones(len(targets)), varying, priors)
+        weights = sum(len(keys) for _, keys, _ in groups)
+        if weights > MOST_WEIGHTS:
             raise LimitError(
-                f"A discrepancy in every rate of this model has {len(keys):,} weights, and the limit is "
+                f"A discrepancy in every rate of this model has {weights:,} weights, and the limit is "
                 f"{MOST_WEIGHTS:,}. Name the doubtful states or parameters, as in discrepancy=['k']."
             )
+        if (entries := timeline.rows.used.sum() * weights) > _MOST_ENTRIES:
+            raise LimitError(
+                f"The log's readings times the discrepancy's weights are {entries:,.0f}, and the limit is "
+                f"{_MOST_ENTRIES:,}. Thin the log, or name the doubtful terms, as in discrepancy=['k']."
+            )
+
+    def with_repeatable(
+        self,
+        system: System,
+        scales: Scales,
+        varying: Sequence[str],
+        priors: Mapping[str, Prior],
+        timeline: Timeline,
+    ) -> Self:
+        """These errors with a Gaussian process in each, and one more in each of the `varying` parameters."""
+        self.refuse_oversize(system, scales, self.errors.targets, varying, priors, timeline)
+        basis = _Basis(system, scales)
+        more = [_prior_size(priors[name]) for name in basis.moving(varying)]
+        targets = (*self.errors.targets, *basis.moving(varying))
+        sizes = np.append(self.sizes, [size for size, _ in more])
+        groups = basis.all_groups(targets, sizes, varying, priors)
+        keys = [key for _, own, _ in groups for key in own]
         features = {key: position for position, key in enumerate(dict.fromkeys(keys))}
         errors = RateErrors(
             targets,
@@ -97,6 +116,7 @@ class ErrorPrior:
             basis.formula(list(features)),
             np.array([error for error, own, _ in groups for _ in own], int),
             np.array([features[key] for key in keys], int),
+            self.errors.gates,
         )
         amplitudes = np.concatenate([np.zeros(0), *(own for *_, own in groups)])
         membership = np.repeat(range(len(groups)), [len(own) for _, own, _ in groups])
@@ -128,6 +148,22 @@ class _Basis:
         self.length = _RADIAL_LENGTH * np.sqrt(len(self.variables))
         radial = np.exp(-np.sum((points[:, None] - self.centres) ** 2, axis=2) / (2 * self.length**2))
         self.radial_size = np.sqrt(np.mean(np.sum(radial**2, axis=1)))
+
+    def moving(self, parameters: Sequence[str]) -> list[str]:
+        """Those that act on a rate."""
+        return [name for name in parameters if self.scales.slopes[:, self.system.names.index(name)].any()]
+
+    def all_groups(
+        self, targets: Sequence[str], sizes: np.ndarray, varying: Sequence[str], learned: Container[str]
+    ) -> list[tuple[int, list[Any], np.ndarray]]:
+        """The error, the features and their amplitudes, of each group."""
+        return [
+            (error, keys, amplitudes)
+            for error, (name, size) in enumerate(zip(targets, sizes, strict=True))
+            for keys, amplitudes in self.groups(
+                self.system.names.index(name), size, name not in varying, name in learned
+            )
+        ]
 
     def groups(
         self, target: int, size: float, full: bool, learned: bool

@@ -1,20 +1,23 @@
 """The fit report of an identified system."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.learning.identification.discrepancy_fit import DiscrepancyFit
+from bhmopt.learning.identification.feedback import fed_back_inputs
 from bhmopt.learning.identification.laplace import Laplace
+from bhmopt.learning.identification.missing_delays import missing_dead_times
+from bhmopt.learning.identification.scales import follows
 from bhmopt.learning.identification.search import Mode
+from bhmopt.learning.identification.starts import read_states
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges, suspect_finding
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.tables import listing
 
-#: An input follows the readings if they explain all but this share of what its own past leaves unexplained.
-_FEEDBACK = 0.02
-_LAGS = 3
 #: Three runs are the fewest from which their spread can be told from the model's own error.
 _FEW_RUNS = 3
 #: A search that could still gain this much log density may be two standard deviations from the mode.
@@ -22,72 +25,94 @@ _UNSETTLED = 2.0
 
 
 def fit_report(
-    mode: Mode, best: Laplace, draws: np.ndarray, whole: Timeline, more: Iterable[str]
+    posterior: Laplace,
+    hybrid: DiscrepancyFit | None,
+    plain: Mode,
+    best: Laplace,
+    draws: np.ndarray,
+    whole: Timeline,
 ) -> FitReport:
-    """`mode` is the model's own fit, and `best` the least-squares fit of the physics alone."""
-    posterior = mode.posterior
-    wild = whole.rows.used != posterior.timeline.rows.used
-    wild = np.take_along_axis(wild, whole.sampled, axis=0).any(axis=1)
-    suspects = whole.log.table.index[wild]
-    findings = [*more, *_excitation(mode), *_convergence(mode)]
+    """`posterior` is the model's own fit, and `best` the least-squares fit of the physics alone."""
+    mode = posterior.mode
+    system, priors = mode.posterior.equations.physics, mode.posterior.priors
+    wild = whole.rows.used != mode.posterior.timeline.rows.used
+    suspects = whole.log.table.index[np.take_along_axis(wild, whole.sampled, axis=0).any(axis=1)]
+    findings = [
+        *missing_dead_times(plain),
+        *_excitation(mode),
+        *_convergence(plain, hybrid),
+        *_hidden_limits(posterior),
+    ]
     notes = list(_notes(mode))
-    if not posterior.priors:
+    if priors:
+        fitted = best.mode.trial.filtered.coefficients.parameters
+        estimates = Estimates(
+            mode.posterior.equations.learned, fitted, best.information(), draws, PriorRanges.of(priors)
+        )
+        report = estimates.report(
+            suspects=suspects, sensitivity=_sensitivity(mode), findings=findings, notes=notes
+        )
+    else:
         table = pd.DataFrame(columns=["best fit", "standard error", "5%", "median", "95%"], dtype=float)
         found = (*suspect_finding(suspects), *findings)
-        return FitReport(
+        report = FitReport(
             table, pd.DataFrame(), _sensitivity(mode), pd.DataFrame(), suspects, found, tuple(notes)
         )
-    fitted, ranges = best.mode.trial.filtered.coefficients.parameters, PriorRanges.of(posterior.priors)
-    estimates = Estimates(posterior.equations.learned, fitted, best.information(), draws, ranges)
-    return estimates.report(suspects=suspects, sensitivity=_sensitivity(mode), findings=findings, notes=notes)
+    if hybrid is None:
+        return report
+    errors = {"hybrid RMSE": hybrid.left_out_errors, "plain fit RMSE": hybrid.plain_errors(plain)}
+    return replace(report, left_out=pd.DataFrame(errors, list(system.measurements)).dropna(how="all"))
+
+
+def _hidden_limits(posterior: Laplace) -> Iterator[str]:
+    system = posterior.mode.posterior.equations.physics
+    read = read_states(system, posterior.mode.posterior.timeline)
+    shares = posterior.unseen_shares()
+    limited = [i for i, limits in enumerate(system.states.values()) if limits != (None, None)]
+    if names := [system.names[i] for i in limited if i not in read and shares[i] > 0.5]:
+        yield (
+            f"The band of {listing(names)}, which has a limit and no sensor, comes mostly from the prior. So "
+            "does a controller's margin on it, and a longer log would narrow it little. To narrow it, add a "
+            "few spot readings of it as a measurement, or name the doubtful terms with discrepancy=[...]."
+        )
 
 
 def _excitation(mode: Mode) -> Iterator[str]:
     timeline, system = mode.posterior.timeline, mode.posterior.equations.physics
-    table = timeline.log.table.groupby(timeline.log.run).ffill()
-    readings = table[[name for name in system.measurements if name in table]].dropna(axis=1, how="all")
+    table = timeline.log.table
     if constant := [name for name in system.inputs if table[name].nunique() == 1]:
         yield (
             f"The log never moves {listing(constant)}, so it cannot identify the effect of other values: "
             "that rests on the physics and the priors. Add a run with a step."
         )
-    for name in (name for name in system.inputs if name not in constant):
-        if _follows(table[name], readings, timeline.log.run):
-            yield (
-                f"The log cannot identify the effect of {name!r}, which follows the readings, as under "
-                "feedback with no dither. That effect rests on the physics and the priors, so predictions "
-                f"for any other policy are wide. Add dither to {name!r}, or move its set point."
-            )
+    for name in fed_back_inputs(system, timeline.log):
+        yield (
+            f"The log cannot identify the effect of {name!r}, which follows the readings, as under feedback "
+            "with no dither. That effect rests on the physics and the priors, so predictions for any other "
+            f"policy are wide. Add dither to {name!r}, or move its set point."
+        )
 
 
-def _follows(moves: pd.Series, readings: pd.DataFrame, run: np.ndarray) -> bool:
-    """Whether the latest readings all but determine an input that its own past does not."""
-    own = pd.concat([moves.groupby(run).shift(lag) for lag in range(_LAGS + 1)], axis=1).to_numpy()
-    others = np.hstack([readings.groupby(run).shift(lag).to_numpy() for lag in range(_LAGS + 1)])
-    # At its limits a controller's output follows nothing.
-    free = (moves.min() < own[:, 0]) & (own[:, 0] < moves.max())
-    table = np.hstack([own, others])
-    table = table[free & np.isfinite(table).all(axis=1)]
-    if len(table) < 3 * table.shape[1]:
-        return False
-    table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
-    alone, with_readings = (
-        np.var(table[:, 0] - table[:, 1:end] @ np.linalg.lstsq(table[:, 1:end], table[:, 0])[0])
-        for end in (_LAGS + 1, None)
-    )
-    return bool(alone > 1e-12 and with_readings < _FEEDBACK * alone)
-
-
-def _convergence(mode: Mode) -> Iterator[str]:
-    if mode.remaining > _UNSETTLED:
+def _convergence(plain: Mode, hybrid: DiscrepancyFit | None) -> Iterator[str]:
+    if not follows(plain.trial.filtered if hybrid is None else hybrid.mode.trial.filtered):
+        yield (
+            "The fit predicts the log no better than a constant, so its estimates mean little. Check the "
+            "priors, initial= and the unit of time. An unstable plant needs the default discrepancy=True."
+        )
+    elif plain.remaining > _UNSETTLED and follows(plain.trial.filtered):
         yield (
             "The search ended before the fit had settled, so the estimates may be off. Narrow the priors, "
-            "give initial=, or name the doubtful terms with discrepancy=."
+            "or give initial=."
         )
 
 
 def _notes(mode: Mode) -> Iterator[str]:
     equations, runs = mode.posterior.equations, mode.posterior.timeline.runs
+    if equations.learned and mode.posterior.used.any(axis=0).sum() > 1:
+        yield (
+            "The best fit divides each sensor's errors by their own root mean square, so units do not matter "
+            "and a sensor that fits closely counts for more. An unweighted sum of squares gives other values."
+        )
     if not equations.errors.targets:
         yield "With discrepancy=False the bands take the physics as right, and are too narrow if it is not."
     elif runs < _FEW_RUNS:

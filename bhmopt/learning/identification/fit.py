@@ -1,6 +1,7 @@
 """`identify`: from a system and its logs to a hybrid system."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,24 @@ from tqdm.auto import tqdm
 from bhmopt.checks import by_name, whole_number
 from bhmopt.dynamics.hybrid.filtering import MOST_SUBSTEPS
 from bhmopt.dynamics.hybrid.initial import InitialStates
-from bhmopt.dynamics.hybrid.system import HybridSystem
-from bhmopt.dynamics.hybrid.timeline import Timeline, read_timeline
+from bhmopt.dynamics.hybrid.system import HybridSystem, Relearning
+from bhmopt.dynamics.hybrid.timeline import Timeline, lay_out, read_timeline
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, FitError, ModelError
 from bhmopt.learning.identification.dead_times import with_dead_times
+from bhmopt.learning.identification.discrepancy_fit import fit_discrepancy
 from bhmopt.learning.identification.findings import fit_report
 from bhmopt.learning.identification.first_readings import refuse_late_start
 from bhmopt.learning.identification.laplace import Laplace
-from bhmopt.learning.identification.missing_delays import missing_dead_times
+from bhmopt.learning.identification.past_log import PastLog
 from bhmopt.learning.identification.scales import input_ranges
 from bhmopt.learning.identification.search import Mode
 from bhmopt.learning.identification.stages import Stages
+from bhmopt.learning.identification.structure import doubtful_states
 from bhmopt.learning.posterior.priors import Prior, read_prior
+from bhmopt.learning.updating.plain import plain_prior, restored_prior
+from bhmopt.storage import stored
 from bhmopt.tables import listing
 
 
@@ -60,46 +65,112 @@ def identify(
     learned = _read_priors(system, priors)
     names, varying = _doubtful(system, discrepancy, learned)
     starts = _read_initial(system, initial, learned).updated(system, None, start)
+    timeline = _read_timeline(system, log, learned, starts, time, runs)
+    past = PastLog.of(timeline.log)
+    recipe = Identification(
+        past, _saveable({} if priors is None else priors), starts, tuple(names), tuple(varying), seed
+    )
+    given = (getattr(option, "name", option) for option in (time, runs))
+    return recipe.fit(system, timeline, learned, *(name if isinstance(name, str) else None for name in given))
+
+
+@stored("Identification", "log priors initial doubtful varying seed")
+@dataclass(frozen=True, eq=False)
+class Identification(Relearning):
+    """What `identify` was given."""
+
+    log: PastLog
+    #: As plain data, or None for a prior that a file cannot hold.
+    priors: dict[str, Any]
+    initial: InitialStates
+    #: The states and parameters that get every kind of error, and those that get a repeatable one.
+    doubtful: tuple[str, ...]
+    varying: tuple[str, ...]
+    seed: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def fit(
+        self, system: System, timeline: Timeline, priors: dict[str, Prior], time: str | None, runs: str | None
+    ) -> HybridSystem:
+        vars(self)["_read_priors"] = priors  # for `with_log`, until the model is saved
+        with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
+            stages = Stages(system, timeline, priors, self.initial, bar.update)
+            if self.doubtful:
+                stages.refuse_oversize(self.doubtful, self.varying)
+            stages = with_dead_times(stages)
+            first = stages.first()
+            plain = stages.plain(first)
+            hybrid = None
+            if self.doubtful:
+                hybrid = fit_discrepancy(
+                    stages.following(first, self.doubtful, self.varying), first, plain, bar.update
+                )
+            posterior = Laplace(hybrid.mode if hybrid else plain)
+            _check_fit(posterior.mode)
+            # An unstable plant may have no finite free run.
+            best = (
+                Laplace(stages.least_squares(plain)) if priors and np.isfinite(plain.objective) else posterior
+            )
+            draws = posterior.draws(self.seed)
+            return HybridSystem(
+                posterior.mode.posterior.equations,
+                hybrid.coefficients() if hybrid else plain.trial.filtered.coefficients,
+                hybrid.uncertainty(posterior) if hybrid else posterior.uncertainty(),
+                draws,
+                fit_report(posterior, hybrid, plain, best, draws, stages.timeline),
+                input_ranges(stages.system, stages.timeline),
+                timeline.log.period,
+                time,
+                runs,
+                self,
+            )
+
+    def with_log(
+        self, model: HybridSystem, log: Any, time: Any, runs: Any, start: Any, priors: Any
+    ) -> HybridSystem:
+        system, given = (
+            model.physics.with_knots({}),
+            by_name({} if priors is None else priors, "priors", self.priors),
+        )
+        learned = dict(vars(self).get("_read_priors", {}))
+        for name, saved in self.priors.items():
+            if name in given or (name not in learned and saved is not None):
+                learned[name] = read_prior(name, given[name] if name in given else restored_prior(saved))
+        if lost := [name for name in self.priors if name not in learned]:
+            raise ModelError(
+                f"This model was saved without the prior of {listing(lost)}, since a file holds only ranges "
+                "and SciPy's named distributions. Give it again: update(log, priors=...)."
+            )
+        learned = {name: learned[name] for name in self.priors}
+        new = _read_timeline(system, log, learned, self.initial.updated(system, None, start), time, runs)
+        joined = self.log.joined(new.log, system)
+        past = PastLog.of(joined)
+        recipe = replace(self, log=past, priors=self.priors | _saveable(given))
+        return recipe.fit(system, lay_out(system, joined, [*learned]), learned, model.time, model.runs)
+
+
+def _saveable(priors: Mapping[str, Any]) -> dict[str, Any]:
+    saved = {}
+    for name, prior in by_name(priors, "priors").items():
+        try:
+            saved[name] = plain_prior(prior)
+        except TypeError:
+            saved[name] = None
+    return saved
+
+
+def _read_timeline(
+    system: System, log: Any, priors: Mapping[str, Prior], starts: InitialStates, time: Any, runs: Any
+) -> Timeline:
+    extra = starts.columns(system, log)
     timeline = read_timeline(
-        system,
-        log,
-        time=time,
-        runs=runs,
-        learned=[*learned],
-        extra=starts.columns(system, log),
-        start=starts.start,
+        system, log, time=time, runs=runs, learned=[*priors], extra=extra, start=starts.start
     )
     _check_readings(system, log, timeline)
-    refuse_late_start(system, timeline, starts, learned)
-
-    with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
-        stages = with_dead_times(Stages(system, timeline, learned, starts, bar.update))
-        system, timeline = stages.system, stages.timeline
-        first = stages.first()
-        mode = stages.with_errors(first, names, varying) if names else stages.plain(first)
-        _check_fit(mode)
-        posterior = best = Laplace(mode)
-        if learned:
-            plain = stages.plain(mode) if names else mode
-            # An unstable plant may have no finite free run.
-            best = Laplace(stages.least_squares(plain)) if np.isfinite(plain.objective) else posterior
-        draws = posterior.draws(seed)
-        report = fit_report(
-            mode, best, draws, timeline, missing_dead_times(best.mode) if learned or not names else ()
-        )
-        uncertainty = posterior.uncertainty()
-    given = (getattr(option, "name", option) for option in (time, runs))
-    columns = [name if isinstance(name, str) else None for name in given]
-    return HybridSystem(
-        mode.posterior.equations,
-        posterior.coefficients(),
-        uncertainty,
-        draws,
-        report,
-        input_ranges(system, timeline),
-        timeline.log.period,
-        *columns,
-    )
+    refuse_late_start(system, timeline, starts, priors)
+    return timeline
 
 
 def _read_priors(system: System, priors: Mapping[str, Any] | None) -> dict[str, Prior]:
@@ -125,7 +196,7 @@ def _refuse_idle(system: System, names: Sequence[str], role: str) -> None:
 def _doubtful(system: System, discrepancy: Any, learned: Mapping[str, Prior]) -> tuple[list[str], list[str]]:
     """The states and parameters that get every kind of error, and those that get a repeatable one."""
     if isinstance(discrepancy, bool | np.bool_):
-        return (list(system.states), list(learned)) if discrepancy else ([], [])
+        return (doubtful_states(system), list(learned)) if discrepancy else ([], [])
     names = [discrepancy] if isinstance(discrepancy, str) else discrepancy
     known = [*system.states, *system.parameters]
     if not isinstance(names, list | tuple | set) or any(str(name).strip() not in known for name in names):
@@ -160,7 +231,7 @@ def _check_readings(system: System, log: Any, timeline: Timeline) -> None:
     absent = [name for name in system.measurements if name not in column_names(log)]
     if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
         raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
-    later = timeline.rows.used[np.setdiff1d(timeline.sampled, timeline.points[timeline.log.time == 0])]
+    later = timeline.rows.used[timeline.points[timeline.log.time > 0]]
     if later.sum() < 2:
         raise DataError(
             f"log has fewer than two readings of {listing(system.measurements)} after the first rows of its "

@@ -1,6 +1,6 @@
 """The posterior of a hybrid system, as a function of one vector whose prior has about unit spread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +18,7 @@ from bhmopt.learning.posterior.priors import Prior
 #: is the same but for the point of linearisation.
 _MOST_RUN_STARTS = 200
 #: The log standard deviations of the priors on noise; and on the spread between runs, which may well be none.
-_NOISE_SPREAD, _RUN_SPREAD = 1.5, 2.0
+NOISE_SPREAD, _RUN_SPREAD = 1.5, 2.0
 #: That of a disturbance's time. Runs that differ would otherwise pass for one that never ends.
 _TIME_SPREAD = 1.0
 #: A prior precision that no log of a few thousand rows outweighs.
@@ -94,11 +94,10 @@ class LogPosterior:
     sensor_floor: np.ndarray
     #: Near 0, the mode is the least-squares fit.
     prior_weight: float = 1.0
-    #: Whether the Fisher information relates the spread between runs to the rest, at a pass for each size.
-    #: A search can do without. The parameters that scale that spread would seem to be known from it.
-    coupled: bool = False
     #: The disturbances whose time is held at the prior's median.
     brief: Sequence[int] = ()
+    #: Whether the sensors' noise is held at its floor, and the disturbances are held as they are.
+    held: bool = False
 
     @cached_property
     def _states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -155,8 +154,11 @@ class LogPosterior:
         return Coefficients(
             self.parameters(parts.parameters)[0],
             self.error_prior.amplitudes * parts.weights,
-            np.hypot(medians.sensor_sd * np.exp(_NOISE_SPREAD * parts.sensor_sd), self.sensor_floor),
-            medians.disturbance_sd * np.exp(_NOISE_SPREAD * parts.disturbance_sd),
+            np.hypot(
+                (not self.held) * medians.sensor_sd * np.exp(NOISE_SPREAD * parts.sensor_sd),
+                self.sensor_floor,
+            ),
+            medians.disturbance_sd * np.exp(NOISE_SPREAD * parts.disturbance_sd),
             medians.disturbance_time * np.exp(_TIME_SPREAD * parts.disturbance_time),
             medians.offset_sd * np.exp(_RUN_SPREAD * parts.offset_sd),
             medians.spread,
@@ -172,13 +174,16 @@ class LogPosterior:
         start[self.at.start_means] = (found.initial.mean - medians.initial.mean)[learned] / self.start_width[
             learned
         ]
+        disturbed = [
+            errors.targets[: errors.disturbed] for errors in (earlier.equations.errors, self.equations.errors)
+        ]
         spreads = {
-            "sensor_sd": _NOISE_SPREAD,
-            "disturbance_sd": _NOISE_SPREAD,
+            "sensor_sd": NOISE_SPREAD,
+            "disturbance_sd": NOISE_SPREAD,
             "disturbance_time": _TIME_SPREAD,
         }
         for name, spread in spreads.items():
-            if len(getattr(found, name)) == len(getattr(medians, name)):
+            if name == "sensor_sd" or disturbed[0] == disturbed[1]:
                 start[getattr(self.at, name)] = np.log(getattr(found, name) / getattr(medians, name)) / spread
         return start
 
@@ -187,7 +192,7 @@ class LogPosterior:
         changed = vector.copy()
         changed[self.at.disturbance_sd], changed[self.at.offset_sd] = (
             level,
-            min(level, 0) * _NOISE_SPREAD / _RUN_SPREAD,
+            min(level, 0) * NOISE_SPREAD / _RUN_SPREAD,
         )
         return changed
 
@@ -198,18 +203,24 @@ class LogPosterior:
             axis=0
         )
         matched = vector.copy()
-        matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * _NOISE_SPREAD)
+        matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * NOISE_SPREAD)
         return matched
+
+    def starts(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation (runs, states) of the filter's start."""
+        initial, (learned, given, varied) = self.coefficients(vector).initial, self._states
+        mean, sd = (part.copy() for part in self._starts)
+        mean[:, learned] = initial.mean[learned]
+        sd[:, varied] = initial.sd[varied]
+        mean[:, given] += sd[:, given] * vector[self.at.run_starts].reshape(len(mean), len(given))
+        sd[:, given] = 0
+        return mean, sd
 
     @np.errstate(all="ignore")
     def trial(self, vector: np.ndarray, gate: float = np.inf) -> Iterate:
-        coefficients, (learned, given, varied) = self.coefficients(vector), self._states
-        mean, sd = (part.copy() for part in self._starts)
-        mean[:, learned], sd[:, varied] = coefficients.initial.mean[learned], coefficients.initial.sd[varied]
-        mean[:, given] += sd[:, given] * vector[self.at.run_starts].reshape(len(mean), len(given))
-        sd[:, given] = 0
-        filtered = FilterPass.of(self.equations, self.timeline, coefficients, (mean, sd), gate)
-        return Iterate(vector, filtered, sd, self.priors)
+        starts = self.starts(vector)
+        filtered = FilterPass.of(self.equations, self.timeline, self.coefficients(vector), starts, gate)
+        return Iterate(vector, filtered, starts[1], self.priors)
 
     def errors(self, trial: Iterate, reference: Iterate) -> np.ndarray:
         """The prediction errors of `trial`, in the standard deviations of `reference`."""
@@ -219,8 +230,9 @@ class LogPosterior:
     @cached_property
     def differenced(self) -> np.ndarray:
         at = self.at
-        runs = (at.start_means, at.offset_sd, at.start_sd) if self.coupled else ()
-        return np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time, *runs])
+        columns = np.concatenate([at.parameters, at.sensor_sd, at.disturbance_sd, at.disturbance_time])
+        # Held noise is so large that the gain is small, and a fixed gain then misses little.
+        return columns[:0] if self.held else columns
 
     def _differences(self, trial: Iterate, frozen: np.ndarray) -> Differences:
         errors, log_variances = np.zeros((2, self.used.sum(), len(self.differenced)))
@@ -235,13 +247,10 @@ class LogPosterior:
     @np.errstate(all="ignore")
     def curvature(self, trial: Iterate, differences: Differences | None = None) -> Curvature:
         """The exact gradient, and the Fisher information. `differences` from nearby save a pass each."""
-        at, (learned, given, varied), states = self.at, self._states, len(self.start_width)
-        jacobian, initial = self._frozen_gain_jacobian(trial)
+        at, varied, states = self.at, self._states[2], len(self.start_width)
+        jacobian, initial = self.jacobian(trial, whitened_slopes(trial.filtered))
         edges = np.append(0, self.used.sum(axis=1).cumsum())[self.timeline.bounds]
         runs = [slice(first, end) for first, end in pairwise(edges)]
-        jacobian[:, at.start_means] = initial[:, learned] * self.start_width[learned]
-        for rows, columns in zip(runs, at.run_starts.reshape(len(runs), len(given)), strict=True):
-            jacobian[rows, columns] = initial[rows, given] * self.medians.initial.sd[given]
         differences = differences or self._differences(trial, jacobian)
         jacobian[:, self.differenced] += differences.errors
         fisher, variances = jacobian.T @ jacobian, differences.log_variances
@@ -251,28 +260,33 @@ class LogPosterior:
         found, sizes = trial.filtered.coefficients, np.append(at.offset_sd, at.start_sd)
         offsets = initial[:, states + len(at.offset_sd) :] * found.offset_sd
         effects = np.hstack([offsets, initial[:, varied] * found.initial.sd[varied]])
-        if not self.coupled:
-            overlaps = sum((effects[rows].T @ effects[rows]) ** 2 for rows in runs)
-            fisher[np.ix_(sizes, sizes)] += 2 * _RUN_SPREAD**2 * overlaps
+        overlaps = sum((effects[rows].T @ effects[rows]) ** 2 for rows in runs)
+        fisher[np.ix_(sizes, sizes)] += 2 * _RUN_SPREAD**2 * overlaps
         run_effects = np.stack([effects[rows].T @ jacobian[rows] for rows in runs], axis=1)
         run_effects[..., self.noise] = 0
-        return Curvature(self._gradient(trial), fisher, jacobian, run_effects, differences)
+        if self.held:
+            held = np.setdiff1d(self.noise, sizes)
+            fisher[held, held] += _HELD**2
+        return Curvature(self.gradient(trial), fisher, jacobian, run_effects, differences)
 
-    def _frozen_gain_jacobian(self, trial: Iterate) -> tuple[np.ndarray, np.ndarray]:
-        """The columns of the parameters and weights, and those of the filter's start."""
-        at, size = self.at, self.equations.filter.size
+    def jacobian(self, trial: Iterate, chunks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """From the filter's slopes of consecutive readings: those in the vector, and in its start."""
+        at, (learned, given, _), size = self.at, self._states, self.equations.filter.size
         jacobian, initial = np.zeros((self.used.sum(), self.size)), np.zeros((self.used.sum(), size))
-        slopes = self.parameters(trial.vector[at.parameters])[1]
+        units = self.parameters(trial.vector[at.parameters])[1]
         first, weights = 0, slice(self.noise[0] - len(at.weights), self.noise[0])
-        for points, found, _ in trial.filtered.sensitivities():
-            own = -(found.slopes.whitening @ found.predicted)[self.used[points]]
-            rows, first = slice(first, first + len(own)), first + len(own)
-            jacobian[rows, : len(slopes)] = own[:, : len(slopes)] * slopes
-            jacobian[rows, weights] = own[:, len(slopes) : -size] * self.error_prior.amplitudes
-            initial[rows] = own[:, -size:]
+        for slopes in chunks:
+            rows, first = slice(first, first + len(slopes)), first + len(slopes)
+            jacobian[rows, : len(units)] = slopes[:, : len(units)] * units
+            jacobian[rows, weights] = slopes[:, len(units) : -size] * self.error_prior.amplitudes
+            initial[rows] = slopes[:, -size:]
+        jacobian[:, at.start_means] = initial[:, learned] * self.start_width[learned]
+        run = np.searchsorted(self.timeline.bounds, np.nonzero(self.used)[0], side="right") - 1
+        columns = at.run_starts.reshape(self.timeline.runs, len(given))[run]
+        np.put_along_axis(jacobian, columns, initial[:, given] * self.medians.initial.sd[given], axis=1)
         return jacobian, initial
 
-    def _gradient(self, trial: Iterate) -> np.ndarray:
+    def gradient(self, trial: Iterate) -> np.ndarray:
         filtered, (learned, given, varied), states = trial.filtered, self._states, len(self.start_width)
         found, timeline = filtered.coefficients, self.timeline
         constants, mean, variance = self.equations.filter.gradient(
@@ -284,8 +298,8 @@ class LogPosterior:
             (mean[:, :states].sum(axis=0) * self.start_width)[learned],
             (mean[:, given] * self.medians.initial.sd[given]).ravel(),
             constants.weights * self.error_prior.amplitudes,
-            2 * _NOISE_SPREAD * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
-            2 * _NOISE_SPREAD * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
+            2 * NOISE_SPREAD * constants.sensor_variance * (found.sensor_sd**2 - self.sensor_floor**2),
+            2 * NOISE_SPREAD * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
             -_TIME_SPREAD * constants.disturbance_rate / found.disturbance_time,
             2 * _RUN_SPREAD * offset * found.offset_sd**2,
             2 * _RUN_SPREAD * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
@@ -328,3 +342,9 @@ class LogPosterior:
         absorbed = np.sum(effects @ covariance * effects, axis=(1, 2))
         slope[np.append(self.at.offset_sd, self.at.start_sd)] = _RUN_SPREAD * absorbed
         return -slope
+
+
+def whitened_slopes(filtered: FilterPass) -> Iterator[np.ndarray]:
+    """Of the readings' standardized errors, with the gain held fixed, some readings at a time."""
+    for points, found, _ in filtered.sensitivities():
+        yield -(found.slopes.whitening @ found.predicted)[filtered.timeline.rows.used[points] != 0]

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from bhmopt.dynamics.hybrid.filtering import FilterPass
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.system import System
 from bhmopt.errors import FitError
@@ -97,10 +98,12 @@ def _ranges(
     low[inputs], high[inputs] = input_ranges(system, timeline).T
     width = high - low
     width[: len(spread)] = np.maximum(width[: len(spread)], 2 * spread)
-    # A recorded parameter that barely moves the rates must not come to label the runs.
+    # A recorded parameter is measured by what it takes to move a rate. A narrower range could label the runs.
     recorded = slice(inputs.stop, None)
     telling = np.min(rates[:, None] / slopes[:, recorded], axis=0, initial=np.inf)
-    width[recorded] = np.where(width[recorded] >= np.nan_to_num(telling, posinf=0), width[recorded], 0)
+    width[recorded] = np.where(
+        (width[recorded] > 0) & (telling < np.inf), np.maximum(width[recorded], telling), 0
+    )
     return (low + high) / 2, width
 
 
@@ -124,6 +127,13 @@ def _observable(system: System, timeline: Timeline, values: np.ndarray, coupling
             coupling[seen] > NEGLIGIBLE * coupling[seen].max(axis=1, keepdims=True, initial=0)
         ).any(axis=0)
     return seen
+
+
+@np.errstate(all="ignore")
+def follows(filtered: FilterPass) -> bool:
+    """Whether a pass predicts the readings better than a constant would."""
+    timeline = filtered.timeline
+    return bool(np.mean((filtered.errors / sensor_sizes(timeline)[0])[timeline.rows.used != 0] ** 2) < 1)
 
 
 def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:

@@ -1,21 +1,22 @@
 """The posterior's mode by Levenberg–Marquardt, with the discrepancy's scales set by their evidence."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
+from scipy.optimize import minimize
 
 from bhmopt.learning.identification.likelihood import Curvature, Iterate, LogPosterior
 
 #: Each group of weights has a log-normal scale with this median. Above the largest, the discrepancy would
 #: outweigh the physics, and evidence alone then overfits.
-_SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 2.0
+_SCALE_MEDIAN, _LARGEST_SCALE = 0.1, 1.0
 #: The log standard deviations of a group's own factor, and of one that all share. They are wide because
 #: physics is usually wrong in one place, and sometimes in none.
 _OWN_SPREAD, _SHARED_SPREAD = 1.5, 2.0
 #: A step that would gain less log density than this moves the mode by under a third of a standard deviation.
-_GAIN = 0.05
+GAIN = 0.05
 _SCALE_CHANGE = 0.05
 #: No parameter or noise size moves by more than this many of its prior's standard deviations in a step.
 _LONGEST_STEP = 1.5
@@ -55,7 +56,7 @@ def find_mode(
     scales: np.ndarray | None = None,
     *,
     iterations: int = 100,
-    gain: float = _GAIN,
+    gain: float = GAIN,
     refresh: float = _REFRESH,
     progress: Callable[[], object] = lambda: None,
 ) -> Mode:
@@ -66,7 +67,7 @@ def find_mode(
         progress()
         fresh = (
             differences is None
-            or np.abs(trial.vector - differences.vector)[posterior.differenced].max() > refresh
+            or np.abs(trial.vector - differences.vector)[posterior.differenced].max(initial=0) > refresh
         )
         curvature = posterior.curvature(trial, None if fresh else differences)
         differences = curvature.differences
@@ -88,6 +89,27 @@ def find_mode(
             differences, damping = None, 1.0
     objective = trial.filtered.loss + posterior.prior(trial, scales)[0]
     return Mode(posterior, trial, scales, objective, remaining)
+
+
+def polished(mode: Mode, weighted: LogPosterior) -> Mode:
+    """`mode` by BFGS, in the units of the curvature that `weighted` has there.
+
+    Where errors are large, the Fisher information misses their own curvature, and damping for that stalls
+    the parameters that the log barely sees.
+    """
+    posterior, origin = mode.posterior, mode.trial.vector
+    curvature = posterior.curvature(mode.trial)
+    covariance = inverse(curvature.fisher + np.diag(weighted.prior(mode.trial, mode.scales)[2]))
+    root, tilt = np.linalg.cholesky(covariance), posterior.restriction(curvature, covariance)
+
+    def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+        trial = posterior.trial(origin + root @ step)
+        value, slope, _ = posterior.prior(trial, mode.scales)
+        gradient = posterior.gradient(trial) + slope + tilt
+        return trial.filtered.loss + value + tilt @ trial.vector, root.T @ gradient
+
+    step = minimize(objective, 0 * origin, jac=True, method="BFGS", options={"gtol": 3e-3, "maxiter": 40}).x
+    return replace(mode, trial=posterior.trial(origin + root @ step))
 
 
 def _rescaled(

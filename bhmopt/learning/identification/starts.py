@@ -1,12 +1,106 @@
-"""A first guess at where hidden states start, when the user has not said."""
+"""Where the fits set out from: the states' starts, the parameters, and scales from the readings alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from bhmopt.dynamics.hybrid.initial import InitialStates, first_readings
 from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.dynamics.hybrid.wild import spikes
 from bhmopt.dynamics.system import System
+from bhmopt.learning.identification.scales import Scales, sensor_sizes
+from bhmopt.learning.identification.structure import growing_states
+from bhmopt.learning.identification.valley import find_valley
+from bhmopt.learning.posterior.priors import Prior
+
+#: Scales are taken from about this many points.
+_POINTS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class FirstGuess:
+    #: Without the readings that are plainly spikes.
+    timeline: Timeline
+    #: The priors of the starts, and the width of each learned one.
+    initial: InitialStates
+    widths: np.ndarray
+    #: In the priors' coordinates.
+    parameters: np.ndarray
+    scales: Scales
+    #: Whether each state multiplies itself from its start, as cells and cases do.
+    seeds: np.ndarray
+
+
+def first_guess(
+    system: System, timeline: Timeline, priors: Mapping[str, Prior], given: InitialStates, *, search: bool
+) -> FirstGuess:
+    """Without a `search` of the priors, the parameters are their medians."""
+    timeline = timeline.with_rows(used=timeline.rows.used * ~spikes(timeline))
+    kinds, sources, mean = list(given.kinds), list(given.sources), given.mean.copy()
+    signal, noise = sensor_sizes(timeline)
+    earliest = np.ma.masked_invalid([first_readings(timeline, j, any_row=True) for j in range(len(signal))])
+    readings = earliest.mean(axis=1).filled(np.nan)
+    read = read_states(system, timeline)
+    for i, j in read.items():
+        if kinds[i] == "learned" and np.isfinite(first_readings(timeline, j, any_row=False)).mean() >= 0.5:
+            kinds[i], sources[i], mean[i] = "reading", system.measurements[j], readings[j]
+    initial = replace(given, kinds=tuple(kinds), sources=tuple(sources), mean=mean)
+    starts = initial.of_runs(system, timeline, 0 * mean)[0]
+    learned, recorded = initial.of_kind("learned"), initial.of_kind("column")
+    mean[recorded] = starts[:, recorded].mean(axis=0)
+
+    def trajectory(coordinates: np.ndarray) -> np.ndarray:
+        parameters = [prior.value(z)[0] for prior, z in zip(priors.values(), coordinates, strict=True)]
+        states = np.repeat(starts, np.diff(timeline.bounds), axis=0)
+        return with_parameters(system, priors, states, timeline.rows.known, np.array(parameters))
+
+    parameters = np.zeros(len(priors))
+    mean[learned] = guessed_start(system, timeline, trajectory(parameters), learned, readings)[learned]
+    best_starts = mean
+    if search:
+        parameters, best_starts = find_valley(system, timeline, priors, initial)
+    starts[:, learned] = mean[learned] = best_starts[learned]
+    values = trajectory(parameters)
+
+    lower, upper = system.bounds(system.states, system.defaults)
+    size = np.maximum(np.abs(starts).max(axis=0), initial.sd)
+    size = np.where(size > 0, size, np.where(np.isfinite(upper - lower), (upper - lower) / 2, signal.max()))
+    # Until there is a fit, a hidden state is taken to vary by a fifth of its size.
+    least = 0.2 * size
+    for i, j in read.items():
+        (points,) = np.nonzero(timeline.rows.used[:, j])
+        values[:, i] = np.interp(np.arange(len(values)), points, timeline.rows.readings[points, j])
+        least[i] = signal[j]
+    scales = Scales.along(system, timeline, values[:: 1 + len(values) // _POINTS], least)
+
+    seeds = np.isin(range(len(mean)), growing_states(system, scales) if search else ())
+    for i, j in read.items():
+        # A first reading that is lost in its noise says nothing of a few cells. The growth that follows does.
+        if seeds[i] and kinds[i] == "reading" and abs(mean[i]) < 3 * noise[j]:
+            kinds[i], sources[i], mean[i] = "learned", "", best_starts[i]
+    initial = replace(initial, kinds=tuple(kinds), sources=tuple(sources))
+    return FirstGuess(timeline, initial, np.maximum(size, 2 * least), parameters, scales, seeds)
+
+
+def with_parameters(
+    system: System, learned: Iterable[str], states: np.ndarray, known: np.ndarray, parameters: np.ndarray
+) -> np.ndarray:
+    """The system's values (points, names), with the `learned` ones set to `parameters`."""
+    values = np.hstack([states, known])
+    values[:, [system.names.index(name) for name in learned]] = parameters
+    return values
+
+
+def read_states(system: System, timeline: Timeline) -> dict[int, int]:
+    """The position of each state that a sensor reads directly, and that of the sensor."""
+    sampled = timeline.rows.used.any(axis=0)
+    return {
+        system.names.index(state): system.measurements.index(name)
+        for name, state in system.measured_states.items()
+        if sampled[system.measurements.index(name)]
+    }
 
 
 @np.errstate(all="ignore")

@@ -46,6 +46,7 @@ class LogTrials:
             time=time,
             runs=runs,
             start=start,
+            known=(*system.names, *system.measurements),
             readings=system.measurements,
         )
         refuse_misspelt(system, log, read, [time, runs, *(options.get("priors") or ())])

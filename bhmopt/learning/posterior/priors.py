@@ -100,8 +100,8 @@ def read_prior(name: str, given: Any) -> Prior:
         except TypeError as error:
             raise ModelError(f"The prior of {name!r} must be one distribution with its arguments.") from error
         quantiles = (getattr(given, "ppf", None) or given.icdf)(_LEVELS)
-        # SciPy's newer classes all have both a density and a mass function.
-        if not (hasattr(given, "pmf") and np.any(given.pmf(quantiles) > 0)):
+        # SciPy's newer classes have a density even if they are discrete.
+        if np.any(quantiles % 1):
             return _prior(name, low, high, given.logpdf, quantiles)
     raise ModelError(
         f"The prior of {name!r} must be (low, high), or a continuous scipy.stats or PyMC distribution of one "

@@ -49,7 +49,7 @@ class FilterRows(NamedTuple):
     known: Any
     sensed: Any
     readings: Any
-    #: 1 for the readings to use, and 0 for the others, which must still be finite.
+    #: 1 for the readings to use, −1 to score but not use, and 0 for the others, which must still be finite.
     used: Any
 
 
@@ -107,6 +107,9 @@ class SymbolicFilter:
     weight_features: np.ndarray
     #: Integration steps between two points; 0 for a discrete model.
     substeps: int
+    #: Factors on the errors that are added to the rates of the `gated` states.
+    gates: Equations
+    gated: Sequence[int]
 
     @property
     def size(self) -> int:
@@ -177,6 +180,10 @@ class SymbolicFilter:
                 added[position] = error
             else:
                 values[position] = values[position] * ca.exp(error) if relative else values[position] + error
+        for position, gate in zip(
+            self.gated, symbolic(self.gates, ca.SX(0, 1), values).nonzeros(), strict=True
+        ):
+            added[position] *= gate
         rates, measurements = self.explicit(values)
         return rates + added, measurements
 
@@ -244,10 +251,12 @@ class SymbolicFilter:
             self._readout, mean, [row.sensed], constants
         )
         error = row.readings - predicted
+        given, row = row, row._replace(used=ca.fmax(row.used, 0))
         covariance = covariance + self._outage_covariance(row, error, readout, covariance, constants)
         surprise = error / ca.sqrt(_variances(readout, covariance) + constants.sensor_variance)
         outside = ca.fabs(surprise) > constants.gate
         used = row.used * ca.logic_or(ca.logic_not(outside), missed >= LONGEST_BURST)
+        scored = used + row.used - given.used
         next_missed = ca.if_else(row.used, outside * (missed + 1), missed)
 
         # One reading after another, so that no matrix is inverted.
@@ -257,9 +266,9 @@ class SymbolicFilter:
             slope = readout[j, :]
             cross = covariance @ slope.T
             variance = ca.fmax(slope @ cross, 0) + constants.sensor_variance[j]
-            own_gain, weight = cross * (used[j] / variance), used[j] / ca.sqrt(variance)
+            own_gain, weight = cross * (used[j] / variance), scored[j] / ca.sqrt(variance)
             new, new_slopes = error[j] - slope @ shift, ca.SX.eye(m)[j, :] - slope @ gain
-            standardized[j], log_variance[j] = weight * new, used[j] * ca.log(variance)
+            standardized[j], log_variance[j] = weight * new, scored[j] * ca.log(variance)
             whitening[j, :] = weight * new_slopes
             shift, gain = shift + own_gain * new, gain + own_gain @ new_slopes
             covariance = ca.tril2symm(ca.tril(covariance - own_gain @ cross.T))
@@ -279,7 +288,11 @@ class SymbolicFilter:
         next_covariance = ca.densify(transition @ covariance @ transition.T + added)
         next_carry = ca.vertcat(next_mean, *ca.tril(next_covariance).nonzeros(), next_missed)
 
-        arguments = [ca.vertcat(mean, *triangle.nonzeros(), missed), ca.vertcat(*row), ca.vertcat(*constants)]
+        arguments = [
+            ca.vertcat(mean, *triangle.nonzeros(), missed),
+            ca.vertcat(*given),
+            ca.vertcat(*constants),
+        ]
         return (
             arguments,
             Innovations(standardized, log_variance, surprise),

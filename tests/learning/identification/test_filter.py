@@ -84,7 +84,7 @@ def test_forecasts_condition_the_joint_normal_and_its_parameters(steps):
     plant, factor = Linear(), np.array([[Linear.bias_sd], [0], [0]])
     targets = np.arange(steps, plant.rows)
     uncertainty = Uncertainty(factor, factor[:, :0], factor, np.ones(2, bool))
-    found, learned, own = forecast(plant.filtered, uncertainty, targets - steps, targets)
+    found, learned, own = forecast(plant.filtered, uncertainty, (targets - steps)[:, None], targets)
     mean, covariance = plant.joint(plant.bias_sd)
     for i, target in enumerate(targets):
         (at, y, noise), wanted = plant.readings(target - steps + 1), 4 * target + np.arange(4)

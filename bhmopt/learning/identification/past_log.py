@@ -1,0 +1,55 @@
+"""The log that a model was fitted to, and how a new log joins it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.dynamics.logs import Log
+from bhmopt.dynamics.system import System
+from bhmopt.storage import stored
+
+
+@stored("PastLog", "table run time clock")
+@dataclass(frozen=True, eq=False)
+class PastLog:
+    """The rows that a model was fitted to, run by run. Times count from each run's start."""
+
+    table: pd.DataFrame
+    run: np.ndarray
+    time: np.ndarray
+    #: What each run's clock shows at its start.
+    clock: np.ndarray
+
+    @classmethod
+    def of(cls, log: Log) -> Self:
+        return cls(log.table, log.run, log.time, log.clock)
+
+    def joined(self, new: Log, system: System) -> Log:
+        """These runs and then the `new` ones. A reading that is in both counts once."""
+        table = pd.concat([self.table, new.table])
+        for name, default in system.parameters.items():
+            if name in table and name not in self.table.columns.intersection(new.table.columns):
+                lacking = (np.arange(len(table)) < len(self.table)) == (name in new.table)
+                table.loc[lacking, name] = default
+        run = np.append(self.run, new.run + self.run[-1] + 1)
+        time = np.append(self.time, new.time)
+        clock = np.append(self.clock, new.clock)
+        rows = pd.util.hash_pandas_object(
+            pd.DataFrame(np.column_stack([table, time + clock[run]])), index=False
+        )
+        old, given = rows[: len(self.table)], rows[len(self.table) :]
+        # A run that has grown replaces its shorter self, and a copy of an old run is left out.
+        outgrown = old.isin(given).groupby(self.run).transform("all").to_numpy()
+        seen = given.isin(old[~outgrown])
+        kept = ~np.append(outgrown, seen.groupby(new.run).transform("all"))
+        # Where an old run's end overlaps a new run, the new one keeps the readings.
+        repeated = old.isin(given[kept[len(old) :]])
+        overlap = repeated[::-1].groupby(self.run[::-1]).cummin()[::-1]
+        sensors = table.columns.intersection(system.measurements)
+        table.loc[np.append(overlap, np.zeros(len(given), bool)), sensors] = np.nan
+        runs, run = np.unique(run[kept], return_inverse=True)
+        table = table[kept]
+        labels = tuple(map(str, runs))
+        return Log(table, table.index, np.arange(len(table)), run, labels, time[kept], clock[runs], new.dt)
