@@ -199,7 +199,8 @@ class HybridModel(Updatable):
         if gp is None or set(gp.outputs) != set(self.outputs):
             return None
         # δ itself is a plain Gaussian, even where it adds to a logarithm.
-        signature = replace(gp.signature, log_outputs=())
+        signature = self.signature.without(self.inputs[len(gp.inputs) :])
+        signature = replace(signature, outputs=gp.outputs, log_outputs=())
         return assembled(
             GaussianProcess, signature=signature, residual_model=gp.residual_model, means=gp.means
         )
@@ -285,7 +286,7 @@ class HybridModel(Updatable):
             mean[..., log] = xp.log(mean[..., log])
         if (model := self.residual_model) is not None:
             columns = self.signature.with_indicators(x, xp)
-            return model.gaussians(columns, mean, self._reference(x, xp), members, xp)
+            return model.gaussians(columns, mean, self._reference(model, x, xp), members, xp)
         noise = stacked([of_members(variance, members)[:, None] for variance in self.noise_variances], xp)
         gaussians = Gaussians.independent(mean, stacked([np.zeros((1, 1))] * len(self.outputs), xp), noise)
         if (gp := self.discrepancy) is not None:
@@ -294,10 +295,9 @@ class HybridModel(Updatable):
             gaussians = gaussians.plus(added, [self.outputs.index(name) for name in gp.outputs])
         return replace(gaussians, mean=xp.named("hybrid_mean", gaussians.mean))
 
-    def _reference(self, x: np.ndarray, xp: Algebra) -> np.ndarray | None:
+    def _reference(self, model: ResidualModel, x: np.ndarray, xp: Algebra) -> np.ndarray | None:
         """The glass box at the parameters that shape the residuals, if any do."""
-        theta = self.residual_model and self.residual_model.reference
-        return None if theta is None else self._values(x, theta[None], xp)[0]
+        return None if model.reference is None else self._values(x, model.reference[None], xp)[0]
 
     def _values(self, x: np.ndarray, theta: np.ndarray, xp: Algebra) -> np.ndarray:
         box = self.glass_box
@@ -317,7 +317,7 @@ class HybridModel(Updatable):
         if (model := self.residual_model) is not None:
             flat = x.reshape(-1, x.shape[2])
             u = self.signature.with_indicators(flat, xp).reshape(*x.shape[:2], -1)
-            return model.response_covariance(u, self._reference(flat, xp), members, xp)
+            return model.response_covariance(u, self._reference(model, flat, xp), members, xp)
         parts = [np.zeros((1, len(x), x.shape[1], x.shape[1]))] * len(self.outputs)
         if (gp := self.discrepancy) is not None:
             shared = gp.response_covariance(x[..., : len(gp.inputs)], None, xp)
@@ -369,5 +369,6 @@ def _older_hybrid(
     if len(outputs[0].residuals) > 1:
         return changed(hybrid, residual_model=given_model(signature.outputs, outputs), noise_variances=())
     last_input = signature.indicator_columns[outputs[0].x.shape[1] - 1][1]
-    used = replace(signature.without(signature.inputs[last_input + 1 :]), outputs=tuple(processes))
+    used = signature.without(signature.inputs[last_input + 1 :])
+    used = replace(used, outputs=tuple(processes), log_outputs=())
     return changed(hybrid, discrepancy=GaussianProcess.of_given(used, outputs))

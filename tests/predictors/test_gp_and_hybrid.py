@@ -120,6 +120,13 @@ def test_hybrid_adds_the_gp_to_each_draw_and_pickles():
     )
 
 
+def test_the_shared_discrepancy_has_the_hybrids_units_and_only_its_own_inputs():
+    units = {"v0": pyo.units.m / pyo.units.s, "wind": pyo.units.m / pyo.units.s}
+    hybrid = bo.HybridModel(lambda wind, inv_g: wind * inv_g, draws=DRAWS, discrepancy=make_gp(), units=units)
+    assert hybrid.shared_discrepancy.inputs == ("v0", "psi")
+    assert list(hybrid.shared_discrepancy.signature.units) == ["v0"]
+
+
 def test_hybrid_without_a_discrepancy_has_only_noise():
     hybrid = bo.HybridModel(lambda a, inv_g: {"u": a * inv_g, "w": 2.0}, draws=DRAWS, noise_variance=4.0)
     prediction = hybrid.predict({"a": [100.0]})

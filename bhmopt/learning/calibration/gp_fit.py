@@ -20,7 +20,7 @@ from bhmopt.learning.updating.recipe import RECIPE_KEYS, Recipe
 from bhmopt.predictors.glass_boxes.function import as_glass_box
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.kernels import check_kernel
-from bhmopt.storage import assembled, stored
+from bhmopt.storage import assembled, changed, stored
 
 # Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a
 # whole GP, and with more rows they differ less.
@@ -72,9 +72,8 @@ def fit_gp(
         at_edge,
         lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
     )
-    vars(gp)["suspects"] = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
-    vars(gp)["recipe"] = GaussianProcessRecipe.of(readings.tables, runs, options)
-    return gp
+    left_out = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
+    return changed(gp, suspects=left_out, recipe=GaussianProcessRecipe.of(readings.tables, runs, options))
 
 
 @stored("GaussianProcessRecipe", RECIPE_KEYS)

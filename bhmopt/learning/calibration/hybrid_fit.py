@@ -29,7 +29,7 @@ from bhmopt.predictors.assessment.parameters import PriorRanges
 from bhmopt.predictors.glass_boxes.base import GlassBox
 from bhmopt.predictors.glass_boxes.function import as_glass_box, with_own_units
 from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.storage import stored
+from bhmopt.storage import changed, stored
 
 _PILOT_DRAWS = 300  # enough to place a few dozen runs of a simulator
 # A few runs cannot show the shape of their differences, so every parameter may vary. Beyond this many values,
@@ -161,7 +161,7 @@ def calibrate(
     if options.robust:
         found = screen(kept, *task.best_fit(wild).linearized(kept))
         odd = found.odd | found.at_edge
-    vars(hybrid)["record"] = CalibrationRecord(
+    record = CalibrationRecord(
         x,
         y,
         wild=wild | readings.missing_codes,
@@ -170,8 +170,7 @@ def calibrate(
         optima=task.best_fit(wild).optima,
         findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
     )
-    vars(hybrid)["recipe"] = CalibrationRecipe.of(readings.tables, runs, asked)
-    return hybrid
+    return changed(hybrid, record=record, recipe=CalibrationRecipe.of(readings.tables, runs, asked))
 
 
 @stored("CalibrationRecipe", RECIPE_KEYS)

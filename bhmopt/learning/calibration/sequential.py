@@ -16,7 +16,7 @@ from bhmopt.numerics.multistart import find_modes
 from bhmopt.predictors.gp import GaussianProcess
 from bhmopt.predictors.hybrid import HybridModel
 from bhmopt.predictors.kernels import correlation_and_decay, squared_distances
-from bhmopt.predictors.residuals.given import LEAST_NOISE, GivenOutput
+from bhmopt.predictors.residuals.given import LEAST_NOISE, GivenOutput, with_low_rank
 from bhmopt.storage import changed
 
 _ALWAYS_EXACT = 100  # rows, whose 5,000 Pyomo terms are too few to be worth a low rank
@@ -69,9 +69,9 @@ def sequential_model(
         krige(replace(data, y=residuals[0]), readings.spans, kernel, known, rng)
         for data, residuals, known in zip(fit.data, at_the_mean, readings.known, strict=True)
     ]
-    gp = GaussianProcess.of_given(readings.signature, outputs)
+    gp = GaussianProcess.of_given(replace(readings.signature, log_outputs=()), outputs)
     if max(len(output.x) for output in outputs) > _ALWAYS_EXACT:
-        gp = changed(gp, residual_model=gp.residual_model.with_low_rank(readings.probes()))
+        gp = changed(gp, residual_model=with_low_rank(gp.residual_model, readings.probes()))
     return changed(hybrid, discrepancy=gp)
 
 

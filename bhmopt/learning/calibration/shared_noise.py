@@ -22,7 +22,7 @@ def noise_correlation(
     """
     h, sets, outputs = model.hyperparameters, np.arange(len(residuals)), len(data)
     white = np.hstack([rows.white_variance(h[:, j]) for j, rows in enumerate(model.rows)])
-    solved = model.whitening.apply(model.whitening.apply(residuals, sets), sets, transposed=True)
+    solved = model.whitening.solved(residuals, sets)
     # The estimated noise in each row's mean, in units of its sd, and the share of the noise that it shows.
     estimates, shown = (
         np.mean(solved * np.sqrt(white), axis=0),

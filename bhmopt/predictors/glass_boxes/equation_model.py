@@ -31,7 +31,7 @@ from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.errors import UnsupportedModelError
 from bhmopt.solver.plugin.any_solver import available_solver, run_solver
-from bhmopt.storage import Caching, Immutable, stored
+from bhmopt.storage import Caching, Immutable, assembled, stored
 
 # Solvers end slightly outside a bound, and finite differences step across it.
 _INPUT_SLACK = 1e-4
@@ -116,8 +116,8 @@ class EquationModel(GlassBox, Report, Immutable, Caching):
             inputs: Names of fixed Vars or mutable Params to keep as inputs though all experiments share them.
         """
         shared = read_experiments(experiments, [inputs] if isinstance(inputs, str) else list(inputs))
-        box, layout = cls.__new__(cls), shared.layout
-        vars(box).update({field.name: getattr(shared, field.name) for field in fields(cls)})
+        box = assembled(cls, **{field.name: getattr(shared, field.name) for field in fields(cls)})
+        layout = shared.layout
         if layout.axis is None:
             return box, shared.X, shared.Y
         places = {name: position for position, name in enumerate(box.outputs)}

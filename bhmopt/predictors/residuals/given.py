@@ -1,12 +1,12 @@
 """Gaussian processes whose hyperparameters are given: the stationary case of a `ResidualModel`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bhmopt.gp.limits import check_rows
-from bhmopt.predictors.residuals.covariance import Hyperparameters, OutputRows
+from bhmopt.predictors.residuals.covariance import JITTER, Hyperparameters, OutputRows
 from bhmopt.predictors.residuals.model import ResidualModel
 from bhmopt.predictors.residuals.whitening import output_slices
 from bhmopt.storage import reader
@@ -104,4 +104,10 @@ def with_rows(model: ResidualModel, x: np.ndarray, residuals: np.ndarray) -> Res
     whole = given_model(model.outputs, outputs)
     if all(support is None for support in model.supports):
         return whole
-    return whole.with_low_rank(whole.rows[0].u)
+    return with_low_rank(whole, whole.rows[0].u)
+
+
+def with_low_rank(model: ResidualModel, probes: np.ndarray) -> ResidualModel:
+    """Without jitter, the kernel on a support that is still being chosen could be singular."""
+    rows = tuple(replace(each, jitter=max(each.jitter, JITTER)) for each in model.rows)
+    return replace(model, rows=rows).with_low_rank(probes)

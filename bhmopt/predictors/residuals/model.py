@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -36,6 +36,17 @@ _RANK_STEP = 1.22
 _LEAST_RANK = 16
 # Support rows are chosen among this many, which bounds the cost of choosing.
 _CANDIDATE_ROWS = 3 * MAX_RANK
+
+
+class _Chosen(NamedTuple):
+    """Some members, the sets of hyperparameters that they have, and each one's position among those."""
+
+    members: np.ndarray
+    sets: np.ndarray
+    position: np.ndarray
+
+    def by_member(self, by_set: np.ndarray) -> np.ndarray:
+        return by_set if len(by_set) == 1 else by_set[self.position]
 
 
 @stored(
@@ -131,29 +142,30 @@ class ResidualModel(Caching):
 
         `reference` is the glass box at the reference parameters, as (points, outputs).
         """
-        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
-        chosen = np.arange(len(sets)) if members is None or self.sets is None else members
-        used, position = np.unique(sets[chosen], return_inverse=True)
-        mean, covariance = base, np.zeros((1, 1, len(self.rows), len(self.rows)))
+        chosen = self._chosen(members)
+        mean = base
+        covariance = np.zeros((1, 1, len(self.rows), len(self.rows)))
         if self.kernel is not None:
             if xp.symbolic:
-                check_terms(len(x) * len(used) * sum(int(np.count_nonzero(f[0])) for f in self._factors))
+                check_terms(
+                    len(x) * len(chosen.sets) * sum(int(np.count_nonzero(f[0])) for f in self._factors)
+                )
             u = xp.named("scaled_input", (x - self.centre) / self.spans)
             # The factors are read once for each batch, so large ones want many points at a time.
-            size = 1 if xp.symbolic else min(len(used) * len(self.rows[0].u) // 4, 400)
+            size = 1 if xp.symbolic else min(len(chosen.sets) * len(self.rows[0].u) // 4, 400)
+            shapes = self._shapes(reference, len(x), xp)
             parts = [
-                self._formula(
-                    u[part], self._shapes(reference, part, len(u[part]), xp), used, position, chosen, xp
-                )
+                self._formula(u[part], [shape[part] for shape in shapes], chosen, xp)
                 for part in batches(len(x), size)
             ]
             offset, covariance = (np.concatenate(pieces, axis=1) for pieces in zip(*parts, strict=True))
-            mean, covariance = base + offset, covariance[position] if len(used) > 1 else covariance
+            mean = base + offset
+            covariance = chosen.by_member(covariance)
         if self.edges is not None:
             variances = self.edges.covariance(x[:, None], len(self.rows), xp)[..., 0]
             covariance = covariance + variances * np.eye(len(self.rows))
         mean = xp.named("hybrid_mean", mean)
-        gaussians = Gaussians(mean, covariance, self._noise(mean, sets[chosen], xp))
+        gaussians = Gaussians(mean, covariance, self._noise(mean, chosen.sets[chosen.position], xp))
         return gaussians if self.sets is not None else _as_one(gaussians, xp)
 
     def response_covariance(
@@ -163,25 +175,19 @@ class ResidualModel(Caching):
         groups, points, _ = x.shape
         if self.kernel is None:
             return np.zeros((1, groups, len(self.rows), points, points))
-        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
-        used, position = np.unique(
-            sets if members is None or self.sets is None else sets[members], return_inverse=True
-        )
+        chosen = self._chosen(members)
+        used = chosen.sets
         u = xp.named("scaled_input", (x - self.centre) / self.spans)
-        flat, parts = u.reshape(groups * points, -1), []
+        flat = u.reshape(groups * points, -1)
+        parts = []
 
         def products(features: np.ndarray) -> np.ndarray:
             grouped = features.reshape(len(features), groups, points, -1)
             return xp.matmul(grouped, grouped.mT)
 
-        for j, shape in enumerate(self._shapes(reference, slice(None), len(flat), xp)):
-            h, support, factor = self.hyperparameters[used, j], self.supports[j], self._factors[j]
+        for j, shape in enumerate(self._shapes(reference, len(flat), xp)):
+            h = self.hyperparameters[used, j]
             k = self._covariances(j, h, flat, shape, xp)[0]
-            if self.sets is None:
-                means = xp.named("set_mean", xp.matmul(k, self._weights[j][:, :, None]))
-                gaps = (means - xp.sum(means, axis=0) / len(means)).astype(means.dtype)
-            if support is not None:
-                k = np.take_along_axis(k, support[used, None, :], axis=2)
             prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
             correlations = correlations_between(self.kernel, u, u, h.lengths, xp)
             correlations = correlations + max(self.rows[j].margin, 2 * JITTER) * np.eye(points)
@@ -190,14 +196,16 @@ class ResidualModel(Caching):
                 share = h.run_share[:, None, None, None]
                 levels = products(h.run_factors(shape).mT) * self._run_weights(j)[1]
                 prior = prior + levels * (1 - share + share * correlations)
-            own = prior - products(xp.named("whitened", xp.matmul(k, factor[used])))
-            parts.append(
-                own if self.sets is not None else xp.sum(own + products(gaps), axis=0)[None] / len(used)
-            )
+            left = prior - products(xp.named("whitened", self._whitened(j, k, used, xp)))
+            if self.sets is None:
+                means = xp.named("set_mean", xp.matmul(k, self._weights[j][:, :, None]))
+                gaps = (means - xp.sum(means, axis=0) / len(means)).astype(means.dtype)
+                left = xp.sum(left + products(gaps), axis=0)[None] / len(used)
+            parts.append(left)
         covariance = np.stack(parts, axis=2)
         if self.edges is not None:
             covariance = covariance + self.edges.covariance(x, len(self.rows), xp)
-        return covariance if len(covariance) == 1 else covariance[position]
+        return chosen.by_member(covariance)
 
     def with_low_rank(self, probes: np.ndarray) -> "ResidualModel":
         """This model with as few terms in its covariance as keep it right at the scaled inputs `probes`.
@@ -220,42 +228,48 @@ class ResidualModel(Caching):
         )
         return k, prior, prior - np.sum((k @ self._exact_factor(j)) ** 2, axis=2)
 
-    def _shapes(
-        self, reference: np.ndarray | None, part: slice, points: int, xp: Algebra
-    ) -> list[np.ndarray]:
+    @property
+    def _set_of_member(self) -> np.ndarray:
+        return np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
+
+    def _chosen(self, members: np.ndarray | None) -> _Chosen:
+        if members is None or self.sets is None:
+            members = np.arange(len(self._set_of_member))
+        return _Chosen(members, *np.unique(self._set_of_member[members], return_inverse=True))
+
+    def _shapes(self, reference: np.ndarray | None, points: int, xp: Algebra) -> list[np.ndarray]:
         return [
             np.ones(points)
-            if reference is None or own.shape_scale is None
-            else xp.named("shape", reference[part, j] / own.shape_scale)
-            for j, own in enumerate(self.rows)
+            if reference is None or rows.shape_scale is None
+            else xp.named("shape", reference[:, j] / rows.shape_scale)
+            for j, rows in enumerate(self.rows)
         ]
 
+    def _whitened(self, j: int, k: np.ndarray, sets: np.ndarray, xp: Algebra) -> np.ndarray:
+        """Fᵀk for output j, whose squares are what the data explain."""
+        if (support := self.supports[j]) is not None:
+            k = np.take_along_axis(k, support[sets, None, :], axis=2)
+        factor = self._factors[j]
+        return xp.matmul(k, factor if len(sets) == len(factor) else factor[sets])
+
     def _formula(
-        self,
-        u: np.ndarray,
-        shapes: Sequence[np.ndarray],
-        used: np.ndarray,
-        position: np.ndarray,
-        members: np.ndarray,
-        xp: Algebra,
+        self, u: np.ndarray, shapes: Sequence[np.ndarray], chosen: _Chosen, xp: Algebra
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The members' means, and the covariances of the sets `used`, where they have their `position`."""
+        """The means of the `chosen` members, and the covariances of their sets."""
+        members, sets, position = chosen
         kind = object if xp.symbolic else float
         count = len(self.rows)
         mean: np.ndarray = np.empty((len(members), len(u), count), dtype=kind)
-        covariance: np.ndarray = np.zeros((len(used), len(u), count, count), dtype=kind)
+        covariance: np.ndarray = np.zeros((len(sets), len(u), count, count), dtype=kind)
         whitened = []
-        for j, (support, weights) in enumerate(zip(self.supports, self._weights, strict=True)):
-            k, prior = self._covariances(j, self.hyperparameters[used, j], u, shapes[j], xp)
-            if len(used) == len(members):
+        for j, weights in enumerate(self._weights):
+            k, prior = self._covariances(j, self.hyperparameters[sets, j], u, shapes[j], xp)
+            if len(sets) == len(members):
                 mean[..., j] = xp.matmul(k[position], weights[members, :, None])[..., 0]
             else:
-                for own, draws in by_set(position):
-                    mean[draws, :, j] = xp.matmul(weights[members[draws]], k[own].T)
-            if support is not None:
-                k = np.take_along_axis(k, support[used, None, :], axis=2)
-            factor = self._factors[j]
-            whitened.append(xp.matmul(k, factor if len(used) == len(factor) else factor[used]))
+                for place, draws in by_set(position):
+                    mean[draws, :, j] = xp.matmul(weights[members[draws]], k[place].T)
+            whitened.append(self._whitened(j, k, sets, xp))
             if self.conditions_jointly:
                 whitened[j] = xp.named("whitened", whitened[j])
             covariance[..., j, j] = prior - _row_sums(whitened[j] ** 2, xp)
@@ -328,10 +342,11 @@ class ResidualModel(Caching):
     @cached_property
     def _weights(self) -> list[np.ndarray]:
         """K⁻¹ residuals, as (members, rows) for each output."""
-        sets = np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
-        residuals = np.broadcast_to(self.residuals, (len(sets), self.residuals.shape[1]))
-        weights = self.whitening.apply(self.whitening.apply(residuals, sets), sets, transposed=True)
-        return [weights[:, own] for own in output_slices(self.rows)]
+        sets = self._set_of_member
+        weights = self.whitening.solved(
+            np.broadcast_to(self.residuals, (len(sets), self.residuals.shape[1])), sets
+        )
+        return [weights[:, part] for part in output_slices(self.rows)]
 
     def _exact_factor(self, j: int) -> np.ndarray:
         """F, such that the data explain |Fᵀk|² of output j's variance."""
@@ -362,7 +377,7 @@ class ResidualModel(Caching):
             [self._covariances(j, h[[s]], rows.u[own], rows.shape[own])[0] for s, own in enumerate(support)]
         )
         square = np.take_along_axis(across, support[:, None, :], axis=2)
-        root = np.linalg.cholesky(square * (1 + JITTER * np.eye(support.shape[1])))
+        root = np.linalg.cholesky(square * (1 + rows.jitter * np.eye(support.shape[1])))
         return root, _solve_lower(root, across)
 
     def _support(self, j: int, probes: np.ndarray, most: int) -> np.ndarray | None:

@@ -36,6 +36,10 @@ class Whitening:
             result[draws] = flat.reshape(len(draws), *vectors.shape[1:])
         return result
 
+    def solved(self, vectors: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        """The inverse covariance times `vectors`."""
+        return self.apply(self.apply(vectors, sets), sets, transposed=True)
+
     def precisions(self) -> np.ndarray:
         """The diagonal of the inverse covariance, as (sets, residuals)."""
         result = np.empty((len(self.factors[0]), sum(positions.size for positions in self.positions)))
