@@ -96,7 +96,8 @@ def _are_numbers(texts: Sequence[str]) -> bool:
 def as_numbers(frame: pd.DataFrame, role: str, levels: Levels) -> pd.DataFrame:
     values = np.empty(frame.shape)
     for position, name in enumerate(frame.columns):
-        column, where = frame[name], f"Column {name!r} of {role}"
+        column = frame[name]
+        where = f"Column {name!r} of {role}"
         values[:, position] = (
             _level_positions(column, levels[name], where)
             if name in levels

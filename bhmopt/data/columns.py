@@ -32,7 +32,8 @@ def named_table(table: Any, role: str, *, columns: Sequence[str] | None = None) 
     frame = as_frame(table, role)
     kept: dict[str, pd.Series] = {}
     for position, label in enumerate(frame.columns):
-        name, column = str(label).strip(), frame.iloc[:, position]
+        name = str(label).strip()
+        column = frame.iloc[:, position]
         if columns is None and re.fullmatch(r"(Unnamed: \d+)?", name):
             _refuse_nameless_data(column, position, role)
             continue
@@ -58,7 +59,8 @@ def split_column(table: Any, given: Any, option: str, role: str) -> tuple[pd.Dat
     if given is None:
         return frame, None
     if isinstance(given, str):
-        name, names = given.strip(), [_original_name(frame, label) for label in frame.columns]
+        name = given.strip()
+        names = [_original_name(frame, label) for label in frame.columns]
         if name in names:
             column = named_table(frame, role, columns=[name])[name]
             return frame.loc[:, [each != name for each in names]], column

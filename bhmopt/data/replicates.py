@@ -7,7 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from bhmopt.errors import DataError
 
 #: Separate runs lie this many times the noise apart, and this share of the sensor's range.
-_NOISES, _SHARE = 10.0, 0.05
+_NOISES = 10.0
+_SHARE = 0.05
 #: With fewer times, the means' scatter is too often tiny by chance.
 _LEAST_TIMES = 6
 

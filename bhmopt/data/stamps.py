@@ -177,7 +177,8 @@ def _read_dates(text: pd.Series, role: str, utc: bool, *, dayfirst: bool) -> pd.
 def _crosses_midnight(dates: pd.Series, run: np.ndarray) -> bool:
     """Whether rows run on into the next day, which they cannot do if day and month are swapped."""
     order = np.lexsort([elapsed(dates, dates.min()), run])
-    ordered, within = dates.iloc[order], np.diff(run[order]) == 0
+    ordered = dates.iloc[order]
+    within = np.diff(run[order]) == 0
     intervals = np.diff(elapsed(ordered, ordered.min()))[within]
     new_day = (np.diff(ordered.dt.day_of_year) != 0)[within]
     return bool(np.any(intervals[new_day] < DAY))

@@ -53,7 +53,8 @@ def paired_tables(
         x, y = _without_blank_lines(x, y), _without_blank_lines(y, x)
         _refuse_different_rows(x, y)
     used = x.notna().any(axis=1).to_numpy() | y.notna().any(axis=1).to_numpy()
-    x, y = x[used], y[used]
+    x = x[used]
+    y = y[used]
     _refuse_gaps(x, "X")
     if not allow_missing_outputs:
         _refuse_gaps(y, "Y")
@@ -79,7 +80,8 @@ def positive_outputs(positive: bool | str | Sequence[str], y: pd.DataFrame) -> t
 
 def standardised(values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, ...]:
     """`values` measured from the centre of its `rows` in their standard deviations, and those two."""
-    centre, scale = values[rows].mean(axis=0), values[rows].std(axis=0)
+    centre = values[rows].mean(axis=0)
+    scale = values[rows].std(axis=0)
     # A column that never moved is measured against its own size, which follows its units.
     constant = scale <= 1e-12 * abs(centre)
     centre = np.where(constant, values[rows][0], centre)

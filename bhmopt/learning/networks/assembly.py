@@ -23,7 +23,9 @@ from bhmopt.predictors.signature import Signature
 
 # A large table can spare a fifth of its rows. One of 150 rows spares a tenth, which costs it about 3% in
 # error, and so does a log of 50 operating points.
-_RESERVED_SHARE, _HALF_SHARE_ROWS, _FULL_SHARE_POINTS = 0.2, 150, 100
+_RESERVED_SHARE = 0.2
+_HALF_SHARE_ROWS = 150
+_FULL_SHARE_POINTS = 100
 _REFIT_VARIANCE = 0.1  # wild rows that add less to the errors' variance are not worth a second fit
 _SLOW = 4.0  # rows of memory, which independent inputs do not show by chance
 
