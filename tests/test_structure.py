@@ -11,13 +11,13 @@ import pytest
 import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
-BASICS = {"numerics", "errors", "display", "tables", "data", "checks", "deadline", "storage", "expressions"}
+BASICS = {"numerics", "errors", "display", "data", "checks", "deadline", "storage", "expressions"}
 BELOW = BASICS | {"gp", "scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "numerics": {"display", "errors"},
     "solver": {"numerics"},
     "errors": {"solver"},
-    **dict.fromkeys(["display", "tables", "data", "checks", "deadline", "storage"], BASICS),
+    **dict.fromkeys(["display", "data", "checks", "deadline", "storage"], BASICS),
     "expressions": BASICS | {"solver"},
     **dict.fromkeys(["gp", "predictors", "scenarios", "dynamics"], BELOW),
     **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),

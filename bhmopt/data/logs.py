@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ import pandas as pd
 from bhmopt.data.cells import is_blank
 from bhmopt.data.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
 from bhmopt.data.columns import as_frame
-from bhmopt.data.dataset import number_runs, split_runs
+from bhmopt.data.dataset import Dataset, number_runs, split_runs
 from bhmopt.data.replicates import refuse_mixed_runs
 from bhmopt.data.stamps import elapsed, is_clock, parse_stamps, read_start
 from bhmopt.data.tables import numeric_table
@@ -21,22 +22,54 @@ from bhmopt.errors import DataError
 _PERIOD_TOLERANCE = 0.02
 
 
-@dataclass(frozen=True, eq=False)
-class Log:
-    """The `table` has the user's row labels, and NaN where there is no value. It holds no copy of a row."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Log(Dataset):
+    """A `Dataset` run by run and in time order, with no copy of a row. `x` may have gaps too."""
 
-    table: pd.DataFrame
-    #: The labels of the user's rows, in their order and without blank lines, and the row of `table` for each.
-    index: pd.Index
-    order: np.ndarray
-    #: The number of each row's run, and the label of each run.
-    run: np.ndarray
-    labels: tuple[str, ...]
     #: Since the run's start, in the unit of the model's `dt`. Replicates have the same time.
     time: np.ndarray
     #: What each run's clock shows at its start, in that unit. A date counts as 0.
     clock: np.ndarray
     dt: float
+    #: The labels of the user's rows, in their order and without blank lines, and the row of `table` for each.
+    index: pd.Index
+    order: np.ndarray
+
+    @classmethod
+    def from_table(
+        cls,
+        table: pd.DataFrame,
+        readings: Sequence[str],
+        *,
+        run: np.ndarray,
+        labels: tuple[str, ...],
+        time: np.ndarray,
+        dt: float,
+    ) -> Self:
+        """The rows of a clean `table`, sorted. Its `readings` are the outputs. Every clock starts at 0."""
+        measured = table.columns.isin(readings)
+        order = np.lexsort([time, run])
+        return cls(
+            x=table.loc[:, ~measured],
+            y=table.loc[:, measured],
+            run=run,
+            labels=labels,
+            time=time,
+            positions=np.arange(len(table)),
+            noise_sd=np.full((len(table), measured.sum()), np.nan),
+            clock=np.zeros(len(labels)),
+            dt=dt,
+            index=table.index,
+            order=order.argsort(),
+        ).take(order)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The inputs beside the readings."""
+        return pd.DataFrame(np.hstack([self.x, self.y]), self.x.index, [*self.x, *self.y])
+
+    def with_table(self, table: pd.DataFrame) -> Self:
+        return replace(self, x=table[self.x.columns], y=table[self.y.columns])
 
     @property
     def period(self) -> float:
@@ -47,7 +80,8 @@ class Log:
         """Whether each row but the last is followed, in its run, by the row one sample later."""
         return (np.diff(self.run) == 0) & (np.abs(np.diff(self.time) - self.dt) <= JITTER * self.dt)
 
-    def check_period(self, dt: float, role: str = "log") -> None:
+    def check_period(self, role: str = "log") -> None:
+        dt = self.dt
         usual = self._usual_intervals()
         if abs(usual.mean() - dt) > _PERIOD_TOLERANCE * dt + 2 * usual.std() / np.sqrt(len(usual)):
             raise DataError(
@@ -72,12 +106,10 @@ class Log:
         kept, position = np.unique(original, return_inverse=True)
         runs, run = np.unique(self.run[kept], return_inverse=True)
         return replace(
-            self,
-            table=self.table.iloc[kept],
+            self.take(kept),
             order=position[self.order],
             run=run,
             labels=tuple(self.labels[number] for number in runs),
-            time=self.time[kept],
             clock=self.clock[runs],
         )
 
@@ -111,28 +143,24 @@ def read_log(
     table = table.iloc[rows]
     run, names = number_runs(labels, rows)
     if stamps is None:
-        read = _untimed(table, rows, run, names, dt, role)
-        refuse_unnamed_clock(frame.iloc[rows], [*columns, *known], read.run, read.time, dt, role)
+        run, run_labels, times = _untimed(table, rows, run, names, dt, role)
+        refuse_unnamed_clock(frame.iloc[rows], [*columns, *known], run, times, dt, role)
         origin = 0.0 if start is None else read_start(start, pd.Series([0.0]), 1.0)
-        read = replace(read, time=read.time - origin, clock=read.clock + origin)
-        read = _without_repeated_runs(read, readings, bool(names), role) if readings else read
+        read = Log.from_table(table, readings, run=run, labels=run_labels, time=times - origin, dt=dt)
+        read = _without_repeated_runs(replace(read, clock=read.clock + origin), bool(names), role)
     else:
         stamps = stamps.iloc[rows]
         times, clock = _run_times(stamps, run, start, unit_seconds, role)
         if (dateless := is_clock(stamps)) or time is None:
             _refuse_restart(table, run, times, dateless, role)
-        order = np.lexsort([times, run])
-        names = names or ("0",)
-        read = Log(
-            table.iloc[order], table.index, order.argsort(), run[order], names, times[order], clock, dt
-        )
-        read = _one_setting_a_time(read, readings if replicates else (), stamps.iloc[order], role)
+        read = Log.from_table(table, readings, run=run, labels=names or ("0",), time=times, dt=dt)
+        read = _one_setting_a_time(replace(read, clock=clock), replicates, stamps.iloc[read.positions], role)
     for row in np.flatnonzero(read.time < 0)[:1]:
         raise DataError(
             f"Row {read.table.index[row]} of {role} is before start={start!r}, where the states are first "
             "known. Drop the earlier rows, or give an earlier start=."
         )
-    return read
+    return replace(read, positions=rows[read.positions])
 
 
 def _blank_lines(
@@ -187,17 +215,19 @@ def _refuse_restart(
         )
 
 
-def _one_setting_a_time(log: Log, readings: Sequence[str], stamps: pd.Series, role: str) -> Log:
+def _one_setting_a_time(log: Log, replicates: bool, stamps: pd.Series, role: str) -> Log:
     """Exports that overlap repeat rows, and some give each sensor its own row. Both make one row.
 
-    Rows whose `readings` differ are replicates, and stay. If all of them are there twice, half are copies.
+    With `replicates`, rows whose readings differ stay. If all of them are there twice, half are copies.
     """
     first = np.append(True, (np.diff(log.run) != 0) | (np.diff(log.time) != 0))
     if first.all():
         return log
-    table, moment = log.table, first.cumsum() - 1
+    table = log.table
+    moment = first.cumsum() - 1
     groups = table.groupby(moment)
-    differs, is_reading = (groups.max() > groups.min()).to_numpy(dtype=bool), table.columns.isin(readings)
+    differs = (groups.max() > groups.min()).to_numpy(dtype=bool)
+    is_reading = table.columns.isin(log.y.columns) & replicates
     for group, column in np.argwhere(differs & ~is_reading)[:1]:
         raise DataError(
             f"{role} has different values of {table.columns[column]!r} at the time "
@@ -213,15 +243,17 @@ def _one_setting_a_time(log: Log, readings: Sequence[str], stamps: pd.Series, ro
     alike = rows.groupby([moment, *table.to_numpy().T], dropna=False).ngroup().to_numpy()
     copies = np.gcd.reduceat(np.bincount(alike)[alike], np.flatnonzero(first))[moment]
     reading = rows.groupby(alike).cumcount() % (np.bincount(alike)[alike] // copies)
-    return replace(log, table=table).without_copies(
-        rows.groupby([alike, reading]).transform("first").to_numpy()
-    )
+    original = rows.groupby([alike, reading]).transform("first").to_numpy()
+    return log.with_table(table).without_copies(original)
 
 
 def _untimed(
     table: pd.DataFrame, rows: np.ndarray, codes: np.ndarray, names: tuple[str, ...], dt: float, role: str
-) -> Log:
-    """A blank line or another label starts a run. Row numbers that skip show that rows were dropped."""
+) -> tuple[np.ndarray, tuple[str, ...], np.ndarray]:
+    """Each row's run, the runs' labels, and each row's time.
+
+    A blank line or another label starts a run. Row numbers that skip show that rows were dropped.
+    """
     samples = np.ones(len(rows) - 1)
     if table.index.dtype.kind in "iu":
         skips = np.diff(table.index.to_numpy(dtype=np.int64))
@@ -242,16 +274,16 @@ def _untimed(
     run = starts.cumsum() - 1
     labels = tuple(names[code] if names else str(number) for number, code in enumerate(codes[starts]))
     steps = np.append(0, samples.cumsum())
-    times = dt * (steps - steps[starts][run])
-    return Log(table, table.index, np.arange(len(table)), run, labels, times, np.zeros(len(labels)), dt)
+    return run, labels, dt * (steps - steps[starts][run])
 
 
-def _without_repeated_runs(log: Log, readings: Sequence[str], labelled: bool, role: str) -> Log:
+def _without_repeated_runs(log: Log, labelled: bool, role: str) -> Log:
     """With no times, a log that was appended to itself shows only in readings that recur exactly."""
     values = np.column_stack([log.time, log.table])
-    original, firsts = np.arange(len(values)), dict[tuple[str, bytes], int]()
+    original = np.arange(len(values))
+    firsts: dict[tuple[str, bytes], int] = {}
     for run, (first, end) in enumerate(pairwise(np.searchsorted(log.run, np.arange(len(log.labels) + 1)))):
-        if log.table[list(readings)].iloc[first:end].nunique().max() <= 2:
+        if (log.y.iloc[first:end].nunique() <= 2).all():
             continue
         key = (log.labels[run] * labelled, values[first:end].tobytes())
         original[first:end] += firsts.setdefault(key, first) - first

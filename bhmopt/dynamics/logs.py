@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.data.cells import is_code
 from bhmopt.data.logs import Log, read_log
@@ -41,20 +42,19 @@ def model_log(
         known=(*model.names, *model.measurements),
         role=role,
     )
-    refuse_misspelt(model, log, read, [time, runs, *unwanted], role)
+    _refuse_misspelt(model, log, read, [time, runs, *unwanted], role)
     return read
 
 
-def refuse_misspelt(model: DynamicModel, log: Any, read: Log, used: Sequence[Any], role: str = "log") -> None:
+def _refuse_misspelt(model: DynamicModel, log: Any, read: Log, used: Sequence[Any], role: str) -> None:
     """Refuse a column that misses the name of a parameter or a measurement only by its capitals.
 
     `used` holds what else names columns of `log`, and the names for which no column is wanted.
     """
     present = column_names(log)
     known = {*model.names, *model.measurements, *read.table}
-    spoken_for = {
-        name.strip() for name in (getattr(each, "name", each) for each in used) if isinstance(name, str)
-    }
+    headings = (each.name if isinstance(each, pd.Series | pd.Index) else each for each in used)
+    spoken_for = {name.strip() for name in headings if isinstance(name, str)}
     absent = {
         name.casefold(): name for name in (*model.parameters, *model.measurements) if name not in present
     }

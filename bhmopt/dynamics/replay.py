@@ -35,8 +35,9 @@ def one_step_errors(
     measured = [column for name, column in zip(needed, columns, strict=True) if name in model.states]
     read = model_log(model, log, columns, time=time, runs=runs, readings=measured, replicates=False)
     refuse_impossible_inputs(model, read)
-    read.check_period(model.dt)
-    table, joined = read.table.set_axis(needed, axis=1), read.steps()
+    read.check_period()
+    table = read.table[columns].set_axis(needed, axis=1)
+    joined = read.steps()
     for name, column in zip(needed, columns, strict=True):
         if column in model.measurements:
             table[name] = _earlier(table[name], joined, -_whole_delay(model, column))
@@ -82,9 +83,11 @@ def free_run(model: DynamicModel, initial: Mapping[str, float], log: Any, time: 
     start = finite_vector(model.initial | by_name(initial, "initial"), list(model.states), "initial")
     columns = [*model.inputs, *model.logged_parameters(log)]
     read = model_log(model, log, columns, time=time, unwanted=model.measurements, role="inputs")
-    read.check_period(model.dt, "inputs")
+    read.check_period("inputs")
     _refuse_gaps(read)
-    table, values, size = read.table, model.values(read.table).astype(float), len(start)
+    table = read.table
+    values = model.values(table).astype(float)
+    size = len(start)
     refuse_varying(model, values[:, model.input_columns.stop :], "inputs")
     values[0, :size] = start
     # A reading is taken just before the row's own inputs start to act.

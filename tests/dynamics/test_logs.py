@@ -135,7 +135,7 @@ def test_uneven_times_come_in_the_units_of_dt():
         ([0, 10, 20, 30], "2 times dt"),
         (dates(np.array([0, 1, 2, 3])), "0.2 times dt"),
         ([0, 5.5, 11, 16.5], "1.1 times dt"),
-        ([0, 5, 0, 5], "different values of 'x' at the time 0"),
+        ([0, 5, 0, 5], "different values of 'u' at the time 0"),
         ([0, 5, np.nan, 15], "Row 2"),
         (["2024-01-01 10:00:00", "2024-01-01 10:00:05", "noon", "2024-01-01 10:00:15"], "Row 2.*'noon'"),
     ],

@@ -26,7 +26,7 @@ def replay(estimator: Estimator, history: Any, belief: Belief, depth: int) -> tu
     known = [*system.inputs, *system.logged_parameters(history)]
     log = model_log(system, history, [*sensors, *known], role="history")
     refuse_impossible_inputs(system, log)
-    log.check_period(system.dt, "history")
+    log.check_period("history")
     last = log.run == log.run[-1]
     steps = np.append(0, np.rint(np.diff(log.time[last]) / system.dt).cumsum()).astype(int)
     table = log.table[last].groupby(steps).last()

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, whole_number
+from bhmopt.data.cells import label_text
 from bhmopt.display import Report
 from bhmopt.dynamics.hybrid.batch import build_batch
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, Uncertainty
@@ -22,12 +23,11 @@ from bhmopt.dynamics.hybrid.wild import GATE, lone_surprises, plainly_wild
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, FitError, LimitError, ModelError
+from bhmopt.errors import DataError, FitError, LimitError, ModelError, listing
 from bhmopt.predictors.assessment.report import FitReport
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.storage import Immutable, Saveable, stored
-from bhmopt.tables import label_text, listing
 
 #: A batch's block holds a few dozen paths, and its covariance grows as the square of their length.
 _MOST_STEPS = 500

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from bhmopt.data.logs import Log
 from bhmopt.dynamics.hybrid.timeline import Timeline, lay_out
-from bhmopt.dynamics.logs import Log
 from bhmopt.dynamics.system import System
 from bhmopt.learning.identification.search import Mode, find_mode
 from bhmopt.learning.identification.stages import Stages
@@ -79,7 +79,7 @@ def _always_in_the_run(longest: System, log: Log) -> Log:
         for name, steps in anchors
         if name in log.table
     }
-    return replace(log, table=log.table.assign(**kept))
+    return log.with_table(log.table.assign(**kept))
 
 
 def _knots(lag: float, low: float, high: float) -> list[int]:

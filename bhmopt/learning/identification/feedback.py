@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.logs import Log
+from bhmopt.data.logs import Log
+from bhmopt.data.tables import standardised
 from bhmopt.dynamics.system import System
 
 #: An input follows the readings if they explain all but this share of what its own past leaves unexplained.
@@ -27,7 +28,7 @@ def _follows(moves: pd.Series, readings: pd.DataFrame, run: np.ndarray) -> bool:
     table = table[free & np.isfinite(table).all(axis=1)]
     if len(table) < 3 * table.shape[1]:
         return False
-    table = (table - table.mean(axis=0)) / np.where(table.std(axis=0) > 0, table.std(axis=0), 1)
+    table = standardised(table)[0]
     alone, with_readings = (
         np.var(table[:, 0] - table[:, 1:end] @ np.linalg.lstsq(table[:, 1:end], table[:, 0])[0])
         for end in (_LAGS + 1, None)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.dynamics.hybrid.timeline import Timeline
+from bhmopt.errors import listing
 from bhmopt.learning.identification.discrepancy_fit import DiscrepancyFit
 from bhmopt.learning.identification.feedback import fed_back_inputs
 from bhmopt.learning.identification.laplace import Laplace
@@ -16,7 +17,6 @@ from bhmopt.learning.identification.search import Mode
 from bhmopt.learning.identification.starts import read_states
 from bhmopt.predictors.assessment.parameters import Estimates, PriorRanges, suspect_finding
 from bhmopt.predictors.assessment.report import FitReport
-from bhmopt.tables import listing
 
 #: Three runs are the fewest from which their spread can be told from the model's own error.
 _FEW_RUNS = 3

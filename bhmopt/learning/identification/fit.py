@@ -15,7 +15,7 @@ from bhmopt.dynamics.hybrid.system import HybridSystem, Relearning
 from bhmopt.dynamics.hybrid.timeline import Timeline, lay_out, read_timeline
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, FitError, ModelError
+from bhmopt.errors import DataError, FitError, ModelError, listing
 from bhmopt.learning.identification.dead_times import with_dead_times
 from bhmopt.learning.identification.discrepancy_fit import fit_discrepancy
 from bhmopt.learning.identification.findings import fit_report
@@ -29,7 +29,6 @@ from bhmopt.learning.identification.structure import doubtful_states
 from bhmopt.learning.posterior.priors import Prior, read_prior
 from bhmopt.learning.updating.plain import plain_prior, restored_prior
 from bhmopt.storage import stored
-from bhmopt.tables import listing
 
 
 def identify(

@@ -1,12 +1,12 @@
 """The log that a model was fitted to, and how a new log joins it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from bhmopt.dynamics.logs import Log
+from bhmopt.data.logs import Log
 from bhmopt.dynamics.system import System
 from bhmopt.storage import stored
 
@@ -50,6 +50,8 @@ class PastLog:
         sensors = table.columns.intersection(system.measurements)
         table.loc[np.append(overlap, np.zeros(len(given), bool)), sensors] = np.nan
         runs, run = np.unique(run[kept], return_inverse=True)
-        table = table[kept]
         labels = tuple(map(str, runs))
-        return Log(table, table.index, np.arange(len(table)), run, labels, time[kept], clock[runs], new.dt)
+        joined = Log.from_table(
+            table[kept], list(sensors), run=run, labels=labels, time=time[kept], dt=new.dt
+        )
+        return replace(joined, clock=clock[runs])

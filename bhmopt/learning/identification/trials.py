@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.checks import by_name, whole_number
+from bhmopt.data.logs import Log
 from bhmopt.dynamics.hybrid.initial import InitialStates
 from bhmopt.dynamics.hybrid.system import HybridSystem
-from bhmopt.dynamics.logs import Log, read_log, refuse_misspelt
+from bhmopt.dynamics.logs import model_log
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.learning.identification.fit import identify
@@ -36,20 +37,19 @@ class LogTrials:
             *system.measurements,
             *(s.strip() for s in starts if isinstance(s, str)),
         ]
-        columns = dict.fromkeys([*system.inputs, *(name for name in optional if name in column_names(log))])
+        columns = [*system.inputs, *(name for name in optional if name in column_names(log))]
         start = InitialStates.unknown(len(system.states)).updated(system, None, options.get("start")).start
-        read = read_log(
+        learned = list(options.get("priors") or ())
+        read = model_log(
+            system,
             log,
-            list(columns),
-            dt=system.dt,
-            unit_seconds=system.unit_seconds,
+            columns,
             time=time,
             runs=runs,
             start=start,
-            known=(*system.names, *system.measurements),
             readings=system.measurements,
+            unwanted=learned,
         )
-        refuse_misspelt(system, log, read, [time, runs, *(options.get("priors") or ())])
         if start is not None:
             read, options["start"] = replace(read, clock=0 * read.clock), 0
         return cls(
