@@ -20,9 +20,9 @@ from bhmopt.learning.identification.search import Mode, find_mode
 _MOST_TEMPERING = 9.0
 #: Disturbances may explain this share of the errors' variance. That keeps an integrating or unstable model
 #: near its readings, and leaves the rest for the repeatable error to explain.
-_DISTURBED_SHARE = 0.1
+_DISTURBED_SHARE = 0.15
 #: Before the data have spoken, an offset in a run moves a sensor by at most this share of its signal.
-_OFFSET_SHARE = 0.1
+_OFFSET_SHARE = 0.07
 #: The noise is set anew after each round of iterations, until it changes by less than this share.
 _ROUNDS, _ITERATIONS, _SETTLED = 8, 4, 0.1
 
