@@ -12,6 +12,7 @@ import pyomo.environ as pyo
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import assign
 from bhmopt.expressions.shared import shortened
+from bhmopt.numerics.roots import bracketed_root
 
 
 class Unknowns(Protocol):
@@ -69,28 +70,14 @@ class Numbers:
         return values
 
     def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
-        """Secant steps at every point at once, kept inside a bracket."""
-        previous_gap = gap(guess)
-        previous = np.full(len(previous_gap), guess)
-        low, high = np.full_like(previous, -np.inf), np.full_like(previous, np.inf)
-        score = previous - np.clip(previous_gap / 2, -1, 1)
-        for iteration in range(120):
-            current_gap = gap(score)
-            for at, found in ((previous, previous_gap), (score, current_gap)):
-                low = np.where(found < 0, np.maximum(low, at), low)
-                high = np.where(found > 0, np.minimum(high, at), high)
-            unsettled = (np.abs(current_gap) > 1e-8) & (high - low > 1e-11 * (1 + np.abs(score)))
-            if not unsettled.any():
-                break
-            secant = score - current_gap * (score - previous) / (current_gap - previous_gap)
-            stride = 1 + np.abs(score)
-            cautious = np.where(
-                np.isfinite(high - low), (low + high) / 2, score - np.sign(current_gap) * stride
-            )
-            trusted = (low < secant) & (secant < high) & (np.abs(secant - score) < stride)
-            step = np.where(trusted & (iteration < 8 or iteration % 2 == 1), secant, cautious)
-            previous, previous_gap, score = score, current_gap, np.where(unsettled, step, score)
-        return self.define("score", np.where(np.isfinite(current_gap), score, np.nan))
+        at_guess = gap(guess)
+        scores = np.full(len(at_guess), guess)
+
+        def gaps(at: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, None]:
+            scores[points] = at
+            return (at_guess if (scores == guess).all() else gap(scores.copy()))[points], None
+
+        return self.define("score", bracketed_root(gaps, scores, tolerance=1e-8, resolution=1e-11))
 
     def fixed_point(
         self, label: str, function: Callable[[Any], Any], start: Any, shape: tuple[int, ...]
