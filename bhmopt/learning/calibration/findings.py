@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.errors import listing
+from bhmopt.learning.posterior.likelihood import RESOLUTION
 from bhmopt.predictors.hybrid import HybridModel
 
 # Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
@@ -26,6 +27,9 @@ def findings(hybrid: HybridModel, odd_rows: pd.Index) -> tuple[str, ...]:
     if model.edges is not None:
         found.append(model.edges.finding)
     drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE
+    # A perfect fit leaves no error that could wander. Its noise rests on the floor.
+    floors = RESOLUTION * np.array([rows.spread for rows in model.rows])
+    drifting &= np.median(model.hyperparameters.noise_sd, axis=0) > 2 * floors
     for output in np.array(model.outputs)[drifting].tolist():
         found.append(
             f"The error in {output!r} wanders from row to row. That may be a drifting sensor or fine "

@@ -8,8 +8,8 @@ import numpy as np
 from bhmopt.numerics.ascent import Derivatives
 from bhmopt.numerics.matrices import ROUNDING
 
-# A fit closer than this share of an output's spread counts as perfect. Below, covariances are singular.
-_RESOLUTION = 1e-6
+#: A fit closer than this share of an output's spread counts as perfect. Below, covariances are singular.
+RESOLUTION = 1e-6
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Observations:
 
     @property
     def least_noise(self) -> float:
-        return max(_RESOLUTION * self.spread, ROUNDING * self._size)
+        return max(RESOLUTION * self.spread, ROUNDING * self._size)
 
     @property
     def _size(self) -> float:

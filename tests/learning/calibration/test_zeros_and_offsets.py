@@ -68,3 +68,10 @@ def test_a_response_that_is_zero_in_half_its_range_keeps_its_mean(seed):
         prediction = model.predict(X[60:])
         assert prediction.mean.y.mean() == pytest.approx(y[60:].mean(), rel=0.4)
         assert (y[60:] > prediction.quantile(0.95).y).mean() < 0.2
+
+
+@pytest.mark.parametrize("slope", [0, 2, 3e7])
+def test_data_without_noise_are_not_said_to_drift(slope):
+    x = np.linspace(0, 10, 40)
+    hybrid = bo.calibrate(lambda x, a: a * x, {"x": x}, {"y": slope * x}, priors={"a": (-1, 1 + 2 * slope)})
+    assert hybrid.report().findings == ()
