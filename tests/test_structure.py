@@ -12,14 +12,14 @@ import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
 BASICS = {"numerics", "errors", "display", "data", "checks", "deadline", "storage", "expressions"}
-BELOW = BASICS | {"gp", "scenarios", "predictors", "solver"}
+BELOW = BASICS | {"gp", "inference", "scenarios", "predictors", "solver"}
 MAY_IMPORT = {
     "numerics": {"display", "errors"},
     "solver": {"numerics"},
     "errors": {"solver"},
     **dict.fromkeys(["display", "data", "checks", "deadline", "storage"], BASICS),
     "expressions": BASICS | {"solver"},
-    **dict.fromkeys(["gp", "predictors", "scenarios", "dynamics"], BELOW),
+    **dict.fromkeys(["gp", "inference", "predictors", "scenarios", "dynamics"], BELOW),
     **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),
     **dict.fromkeys(["idaes", "plots"], BELOW | {"dynamics", "decisions"}),
 }

@@ -11,6 +11,7 @@ import pandas as pd
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.gp.arrays import of_members, stacked
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.predictors.assessment.calibration import (
     CalibrationRecord,
     calibration_findings,
@@ -28,46 +29,6 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.predictors.traces import read_draws
 from bhmopt.predictors.updating import Refit, Updatable
 from bhmopt.storage import assembled, changed, reader, stored
-
-
-@stored(
-    "Diagnostics",
-    "sampler effective_draws modes evaluations failed_evaluations chains pareto_k r_hat divergences "
-    "hyperparameter_sets hyperparameter_draws",
-)
-@dataclass(frozen=True)
-class Diagnostics:
-    """How a posterior was sampled, and the checks that it passed."""
-
-    #: "importance", "tempering", "metropolis", "hamiltonian" or "nuts".
-    sampler: str
-    #: How many independent draws would estimate a mean as well.
-    effective_draws: float
-    #: How many peaks of the posterior the sampler started from. A flat ridge may count as several.
-    modes: int = 1
-    #: How often the glass box was evaluated on the data, and how often it gave no finite value.
-    evaluations: int = 0
-    failed_evaluations: int = 0
-    chains: int = 1
-    pareto_k: float | None = None
-    r_hat: float | None = None
-    divergences: int | None = None
-    #: How many sets of hyperparameters the draws share, and how many independent draws they stand for.
-    hyperparameter_sets: int | None = None
-    hyperparameter_draws: float | None = None
-
-    def __str__(self) -> str:
-        check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
-        text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
-        if self.hyperparameter_sets:
-            sets, pool = self.hyperparameter_sets, self.hyperparameter_draws
-            text += f". Sets of hyperparameters: {sets:,}, chosen from {pool:,.0f} effective draws"
-        if self.failed_evaluations:
-            text += (
-                f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "
-                "proposed parameter sets, which the posterior excludes"
-            )
-        return text
 
 
 @stored(

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
@@ -12,7 +13,6 @@ from bhmopt.learning.sampling.importance import importance_sample
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws, completed
 from bhmopt.learning.sampling.tempering import by_tempering
 from bhmopt.numerics.multistart import Modes, find_modes
-from bhmopt.predictors.hybrid import Diagnostics
 
 SAMPLERS = ("importance", "nuts")
 # Up to this many, an adaptive proposal learns any shape sooner than chains would explore it.

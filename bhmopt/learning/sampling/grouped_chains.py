@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.sampling.hamiltonian import Chains
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.mixing import Mixing, effective_draws, largest_r_hat
 from bhmopt.learning.sampling.ridge_walk import RidgeWalk
 from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import resample
-from bhmopt.predictors.hybrid import Diagnostics
 
 # Chains in each group and their number, then the transitions between checks and the most checks.
 _GROUP, _GROUPS, _LENGTH, _ROUNDS = 24, 4, 20, 25

@@ -7,12 +7,12 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bhmopt.display import at_most
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.sampling.flow import Blend, Flow
 from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed, tempering_power
 from bhmopt.numerics.matrices import covariance_factors
-from bhmopt.predictors.hybrid import Diagnostics
 
 _ROUNDS = 30  # by then NUTS would have been as quick
 _REMEMBERED_ROUNDS = 5  # older proposals are too poor to be worth evaluating again

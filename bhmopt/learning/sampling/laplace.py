@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.posterior.conditional import Conditional
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
@@ -21,7 +22,6 @@ from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import effective_size, pareto_limit, resample, smoothed
 from bhmopt.numerics.ascent import ascend
 from bhmopt.numerics.multistart import are_twins
-from bhmopt.predictors.hybrid import Diagnostics
 
 #: Whether to use Newton's method, and the share of effective draws from which that is the cheapest way on.
 _ATTEMPTS = ((False, 0.2), (True, 0.02), (False, 0.02))

@@ -11,12 +11,12 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
-from bhmopt.errors import FitError
+from bhmopt.errors import FitError, LimitError
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.posterior.density import Posterior
 from bhmopt.learning.posterior.mixture import Mixture
 from bhmopt.learning.pymc_library import INTERPRETED, pm, pt, pytensor
 from bhmopt.learning.sampling.mixing import Mixing, effective_draws, effective_in_tails, mixing, normal_scores
-from bhmopt.predictors.hybrid import Diagnostics
 
 CHAINS = 4
 #: Target acceptance rate, tuning steps and thinning. Each is tried if the one before fails its checks.
@@ -85,7 +85,11 @@ def nuts_sample(
     """Draws, chain after chain, that pass the checks on R̂, bulk and tail effective size, and divergences."""
     folded, length = Folded(posterior, modes), max(500, math.ceil(draws / CHAINS))
     for acceptance, tuning, thinning in _ATTEMPTS:
-        u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
+        try:
+            u, divergences = _run_chains(folded, acceptance, tuning, length * thinning, rng)
+        except LimitError as error:
+            # PyTensor appends a page about its graph to any error.
+            raise LimitError(str(error).splitlines()[0]) from None
         z = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
         by_chain = z.reshape(CHAINS, length, -1)
         effective = effective_draws(normal_scores(by_chain))

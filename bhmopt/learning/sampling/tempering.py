@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bhmopt.display import at_most
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.learning.sampling.laplace import ModeProposal, ParameterDraws
 from bhmopt.learning.sampling.mixing import between_groups
 from bhmopt.learning.sampling.tangent import Tangent
 from bhmopt.learning.sampling.weights import resample, tempering_power
-from bhmopt.predictors.hybrid import Diagnostics
 
 # The populations exchange no particles, so R̂ between them shows what chance decided.
 _POPULATIONS, _PARTICLES = 4, 1000

@@ -1,6 +1,7 @@
 """The density that both samplers share, their diagnostics, and their agreement."""
 
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -139,6 +140,19 @@ def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, 
     assert float(arviz.rhat(hybrid.to_arviz()["posterior"]["a"].values)) < 1.02
     assert hybrid.diagnostics.r_hat <= 1.01
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_time_limit_that_ends_nuts_gives_its_plain_message(monkeypatch):
+    calls = count()
+
+    def density(self, u):
+        if next(calls) > 20:
+            raise bo.LimitError("Time is up.")
+        return -u @ u / 2, -u
+
+    monkeypatch.setattr(nuts.Folded, "log_density_and_gradient", density)
+    with pytest.raises(bo.LimitError, match=r"^Time is up\.$"):
+        bo.calibrate(*TWO_MODES, priors={"a": (-3, 3)}, sampler="nuts")
 
 
 def slightly_apart(u):
