@@ -17,7 +17,6 @@ from bhmopt.data.cells import labelled
 from bhmopt.data.columns import as_frame, named_table
 from bhmopt.data.dataset import Dataset
 from bhmopt.display import Report
-from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.system import System
 from bhmopt.errors import BhmoptError, DataError, ModelError, listing
 from bhmopt.learning.calibration.gp_fit import fit_gp
@@ -106,17 +105,20 @@ def cross_validate(
         )
     fold_of = trials.groups * min(folds, count) // count
 
-    names, scored_folds = list(trials.models), range(int(forward), fold_of.max() + 1)
+    names = list(trials.models)
+    scored_folds = range(int(forward), fold_of.max() + 1)
     train = {fold: fold_of < fold if forward else fold_of != fold for fold in scored_folds}
-    fitted, parts = {}, []
+    fitted = {}
     for fold, name in tqdm(list(product(train, names)), desc="Validating", disable=None, leave=False):
         with _in_fold(fold, name):
             fitted[fold, name] = trials.fit(name, train[fold])
     # One wild reading would outweigh every other error. It is wild if most fits that met it said so.
     votes = [
-        rows * (2 * trials.index.isin(_suspects(fitted[fold, names[-1]])) - 1) for fold, rows in train.items()
+        rows * (2 * trials.index.isin(fitted[fold, names[-1]].suspect_rows) - 1)
+        for fold, rows in train.items()
     ]
     wild = np.sum(votes, axis=0) > 0
+    parts = []
     for (fold, name), model in fitted.items():
         with _in_fold(fold, name):
             scored = _scored(*trials.predict(model, train[fold], fold_of == fold, wild))
@@ -132,10 +134,6 @@ def _in_fold(fold: int, model: str) -> Iterator[None]:
         yield
     except BhmoptError as error:
         raise type(error)(f"In fold {fold + 1}, with the model {model!r}: {error}") from error
-
-
-def _suspects(model: Any) -> list[Any]:
-    return (model.report() if isinstance(model, HybridSystem) else model).suspect_rows
 
 
 @dataclass(frozen=True, eq=False)

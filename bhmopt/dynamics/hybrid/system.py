@@ -82,6 +82,11 @@ class HybridSystem(Report, Saveable, Immutable):
         """One equally weighted posterior draw of the learned parameters a row."""
         return pd.DataFrame(self.samples, columns=list(self.equations.learned), copy=True)
 
+    @property
+    def suspect_rows(self) -> list[Any]:
+        """The labels of the rows with a wild reading, which the fit ignored."""
+        return self.findings.suspect_rows
+
     def report(self) -> FitReport:
         """What the log says about the model: findings, the plain least-squares fit, and the wild rows."""
         return self.findings
