@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from bhmopt.expressions import Algebra
+from bhmopt.numerics.iteration import iterate
 from bhmopt.solver.dynamics.model import ModelFunction, solve_each
 
 # Where Newton's method needs more, a shorter element is the cheaper cure.
@@ -19,6 +20,8 @@ _CHUNK_ENTRIES = 2_000_000  # 16 MB of Newton matrices
 # The usual limits on how fast a step size may change, and the usual safety factor.
 _SHRINK, _GROW, _SAFETY = 0.2, 4.0, 0.8
 _POINTS = 3  # of an adaptive element: the fifth order suits tolerances of 1e-3 to 1e-6
+
+_Model = TypeVar("_Model")
 
 
 class Element(NamedTuple):
@@ -71,12 +74,13 @@ def collocate(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, poi
 
 def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, points: int, size: int) -> Element:
     rows, names = values.shape
-    found = Element(*(np.full((rows, *shape), np.nan) for shape in ((points, size), (size, names), (size,))))
-    active, weights = np.arange(rows), lengths[:, None, None] * radau_matrix(points)
-    inner, start = np.repeat(values[:, None], points, axis=1), values[:, None, :size]
-    identity, previous = np.eye(points * size), np.zeros((rows, points, size))
-    retreats = np.zeros(rows, dtype=int)
-    for iteration in range(_ITERATIONS if rows else 0):
+    element = Element(
+        *(np.full((rows, *shape), np.nan) for shape in ((points, size), (size, names), (size,)))
+    )
+    identity = np.eye(points * size)
+
+    def advance(iteration: int, active: np.ndarray, *state: np.ndarray) -> tuple[np.ndarray, ...]:
+        weights, start, inner, previous, retreats = state
         slopes, jacobian = rates.linearize(inner.reshape(-1, names))
         jacobian = jacobian.reshape(-1, points, size, names)
         residual = inner[..., :size] - start - weights @ slopes.reshape(-1, points, size)
@@ -88,26 +92,25 @@ def _newton(rates: ModelFunction, values: np.ndarray, lengths: np.ndarray, point
         settled = (np.abs(change) <= _LAST_STEP * magnitude) | (np.abs(residual) <= rounding)
         lost = np.asarray(~np.isfinite(change).all(axis=(1, 2)))
         if (done := settled.all(axis=(1, 2)) & ~lost).any():
-            found.states[active[done]] = inner[done, :, :size] - change[done]
-            found.jacobian[active[done]] = _sensitivity(matrix[done], weights[done], jacobian[done])
-            found.rounding[active[done]] = rounding[done, -1]
-        retreats[active[lost]] += 1
-        going = ~done & (retreats[active] <= min(iteration, _RETREATS))
-        if not going.any():
-            break
-        if iteration:
+            element.states[active[done]] = inner[done, :, :size] - change[done]
+            element.jacobian[active[done]] = _sensitivity(matrix[done], weights[done], jacobian[done])
+            element.rounding[active[done]] = rounding[done, -1]
+        retreats += lost
+        going = ~done & (retreats <= min(iteration, _RETREATS))
+        if iteration and going.any():
             # Halve a step that undoes the last one, as about a square root; and retreat from where f is NaN.
             now, before = change / magnitude, previous / magnitude
             undoing = (now * before).sum(axis=(1, 2)) < -0.5 * (before**2).sum(axis=(1, 2))
             change[undoing] /= 2
             change[lost] = -previous[lost] / 2
         inner[..., :size] -= change
-        previous = np.where(lost[:, None, None], -change, change)
-        if not going.all():
-            active, weights, inner, start, previous = (
-                part[going] for part in (active, weights, inner, start, previous)
-            )
-    return found
+        return going, weights, start, inner, np.where(lost[:, None, None], -change, change), retreats
+
+    weights = lengths[:, None, None] * radau_matrix(points)
+    inner = np.repeat(values[:, None], points, axis=1)
+    previous = np.zeros((rows, points, size))
+    iterate(advance, _ITERATIONS, weights, values[:, None, :size], inner, previous, np.zeros(rows, dtype=int))
+    return element
 
 
 def _sensitivity(matrix: np.ndarray, weights: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
@@ -142,6 +145,18 @@ def fixed_steps(
         states.append(element.states)
         jacobian = chained(element.jacobian, jacobian)
     return np.stack(states, axis=1), jacobian
+
+
+def first_accurate(
+    model: _Model,
+    finer: Callable[[_Model], _Model | None],
+    error: Callable[[_Model], float],
+    tolerance: float,
+) -> tuple[_Model, float]:
+    """Refine `model` until its `error` is within `tolerance` or there is none `finer`. Return both."""
+    while not (size := error(model)) <= tolerance and (following := finer(model)) is not None:
+        model = following
+    return model, size
 
 
 def adaptive_steps(

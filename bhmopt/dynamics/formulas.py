@@ -61,17 +61,6 @@ def substituted(formula: Formula, definitions: Formula) -> Formula:
     return add.formula(add.copy(formula, lambda step, _: defined.get(step)))
 
 
-def with_terms(formula: Formula, terms: Mapping[str, str | float]) -> Formula:
-    """`formula` with a number, or the argument of a name, added to some of its results."""
-    add = Writer()
-    results = add.copy(formula)
-    for name, term in terms.items():
-        results[name] = add(
-            "add", results[name], add("argument" if isinstance(term, str) else "constant", term)
-        )
-    return add.formula(results)
-
-
 def merged(formula: Formula, changes: Formula) -> Formula:
     """`formula` with the results of `changes` in place of its own."""
     add = Writer()

@@ -23,21 +23,19 @@ def steady_state(
     resting: np.ndarray | None = None,
     readings: np.ndarray | None = None,
     mismatch: Callable[[np.ndarray], np.ndarray] | None = None,
+    frozen: bool = False,
 ) -> np.ndarray:
     """`guess` (names,) with its `free` columns as near to a steady state as the `readings` allow.
 
     `limits` (2, columns) and `sizes` cover the states, and the inputs if any is free. Only the `resting`
     states need be steady: by default, all. `mismatch(values)` is added to each step. A reading may be NaN.
+    Steady means unchanged by a step or, if the other states are `frozen`, that the rates vanish.
     The `guess` comes back if the model has no value there.
     """
     system = system.undelayed
     resting = np.arange(len(system.states)) if resting is None else resting
     readings = np.full(len(system.measurements), np.nan) if readings is None else readings
     read = np.isfinite(readings)
-    reading_sizes = first_positive(np.abs(system.measure(guess[None])[1][0, read, : len(sizes)]) @ sizes)
-    weights = np.concatenate(
-        [1 / sizes[resting], _READING_WEIGHT / reading_sizes, _GUESS_WEIGHT / sizes[free]]
-    )
     identity = np.eye(len(guess))
 
     def placed(x: np.ndarray) -> np.ndarray:
@@ -45,16 +43,26 @@ def steady_state(
         values[free] = x
         return values
 
-    def residuals(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values = placed(x)
-        (following,), (slopes,) = system.linearize(values[None])
-        (measured,), (readout,) = system.measure(values[None])
+    def drift(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (change,), (slopes,) = (system.rates if frozen else system.linearize)(values[None])
         if mismatch is not None:
-            following += mismatch(values)
-            slopes[:, free] += approx_fprime(x, lambda near: mismatch(placed(near)), 1e-7 * sizes[free])
-        errors = [following[resting] - values[resting], (measured - readings)[read], x - guess[free]]
-        jacobian = np.vstack([slopes[resting] - identity[resting], readout[read], identity[free]])
-        return np.concatenate(errors) * weights, jacobian[:, free] * weights[:, None]
+            change += mismatch(values)
+            slopes[:, free] += approx_fprime(values[free], lambda x: mismatch(placed(x)), 1e-7 * sizes[free])
+        if frozen and system.continuous:
+            return change[resting], slopes[resting]
+        return change[resting] - values[resting], slopes[resting] - identity[resting]
+
+    # A rate has no natural size but the one that it starts with.
+    drift_sizes = first_positive(np.abs(drift(guess)[0])) if frozen else sizes[resting]
+    reading_sizes = first_positive(np.abs(system.measure(guess[None])[1][0, read, : len(sizes)]) @ sizes)
+    weights = np.concatenate([1 / drift_sizes, _READING_WEIGHT / reading_sizes, _GUESS_WEIGHT / sizes[free]])
+
+    def residuals(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        change, slopes = drift(placed(x))
+        (measured,), (readout,) = system.measure(placed(x)[None])
+        errors = np.concatenate([change, (measured - readings)[read], x - guess[free]])
+        jacobian = np.vstack([slopes, readout[read], identity[free]])
+        return errors * weights, jacobian[:, free] * weights[:, None]
 
     lower, upper = limits[:, free]
     first = guess[free].clip(lower, upper)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.dynamics.collocation import radau_matrix
+from bhmopt.dynamics.collocation import radau_residuals
 from bhmopt.dynamics.delays import interpolated
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, RateErrors, Uncertainty
 from bhmopt.dynamics.hybrid.running import error_names, with_added_errors
@@ -186,19 +186,14 @@ class _Collocation:
         self.variables.append(scaled)
         inner = scaled * spread
         inner[:, 1:] = xp.named("neighbours", inner[:, :1] + _NUDGE * inner[:, 1:])
-        starts = np.concatenate([values[:, :, None, : len(spread)], inner[:, :, :-1, -1]], axis=2)[
-            ..., None, :
-        ]
-        known = np.broadcast_to(
-            values[:, :, None, None, len(spread) :], (*shape[:-1], len(system.names) - len(spread))
-        )
-        at = np.concatenate([inner if system.continuous else starts, known], axis=-1)
-        rates = np.stack(list(system.evaluate(system.formula, at, xp).values()), axis=-1)
+
+        def rates(at: np.ndarray) -> np.ndarray:
+            return np.stack(list(system.evaluate(system.formula, at, xp).values()), axis=-1)
+
         if system.continuous:
-            slopes = np.linalg.inv(radau_matrix(system.collocation_points))
-            residuals = xp.matmul(slopes, inner - starts) - system.dt / system.elements * rates
+            residuals = radau_residuals(rates, values, inner, system.dt, xp)
         else:
-            residuals = inner - rates
+            residuals = inner - rates(values[:, :, None, None])
         residuals = residuals * (1 / spread)
         residuals[:, :1] = xp.named("residuals", residuals[:, :1])
         residuals[:, 1:] = (residuals[:, 1:] - residuals[:, :1]) * (1 / _NUDGE)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bhmopt.dynamics.collocation import first_accurate
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.solver.dynamics.kalman import FilterConstants, FilterRows, FilterSlopes, Innovations
@@ -159,13 +160,17 @@ class FilterPass:
             self.timeline.rows.readings[own, j].std() if own.any() else 0 for j, own in enumerate(used.T)
         ]
         tolerance = np.clip(0.1 / max(np.max(signals / coefficients.sensor_sd), 1), 1e-5, 2e-3)
-        while finite.any():
-            coarse, fine = (
-                each.filter.advance(states, direct, rows) for each in (equations, equations.finer)
-            )
-            with np.errstate(all="ignore"):
-                error = np.sqrt(np.mean(((coarse - fine)[finite] / coefficients.spread) ** 2, axis=0)).max()
-            if error <= tolerance or equations.substeps >= MOST_SUBSTEPS:
-                return equations, bool(error <= 10 * tolerance)
-            equations = equations.finer
-        return equations, False
+        if not finite.any():
+            return equations, False
+
+        @np.errstate(all="ignore")
+        def error(coarse: HybridEquations) -> float:
+            change = coarse.filter.advance(states, direct, rows)
+            change = change - coarse.finer.filter.advance(states, direct, rows)
+            return float(np.sqrt(np.mean((change[finite] / coefficients.spread) ** 2, axis=0)).max())
+
+        def finer(coarse: HybridEquations) -> HybridEquations | None:
+            return coarse.finer if coarse.substeps < MOST_SUBSTEPS else None
+
+        equations, size = first_accurate(equations, finer, error, tolerance)
+        return equations, bool(size <= 10 * tolerance)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.dynamics.formulas import selected, substituted
+from bhmopt.dynamics.formulas import Writer, selected, substituted
 from bhmopt.dynamics.hybrid.equations import Coefficients, HybridEquations, RateErrors
 from bhmopt.dynamics.noise import NoiseModel
 from bhmopt.dynamics.system import System
@@ -71,16 +71,18 @@ def error_names(system: System, errors: RateErrors) -> list[str]:
 
 def with_added_errors(physics: System, errors: RateErrors) -> System:
     """`physics` with a parameter added to each rate that has an error."""
-    steps, results, added = list(physics.formula.steps), dict(physics.formula.results), {}
+    add = Writer()
+    rates = add.copy(physics.formula)
+    gates = add.copy(errors.gates)
+    defaults = {}
     for state, name in zip(errors.targets, error_names(physics, errors), strict=True):
         if state in physics.states:
-            steps.append(("argument", name))
-            if state in errors.gates.results:
-                steps += [("argument", f"\0{state}"), ("multiply", len(steps) - 1, len(steps))]
-            steps.append(("add", results[state], len(steps) - 1))
-            results[state], added[name] = len(steps) - 1, 0.0
-    gates = selected(errors.gates, {f"\0{state}": state for state in errors.gates.results})
-    return physics.with_formula(substituted(Formula(tuple(steps), results), gates), added)
+            error = add("argument", name)
+            rates[state] = add(
+                "add", rates[state], add("multiply", error, gates[state]) if state in gates else error
+            )
+            defaults[name] = 0.0
+    return physics.with_formula(add.formula(rates), defaults)
 
 
 def running_noise(

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.dynamics.formulas import Writer
 from bhmopt.dynamics.hybrid.equations import RateErrors
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.model import columns_of
@@ -210,12 +211,12 @@ class _Basis:
         # With no mean over the log, the features leave a parameter its meaning: its average there.
         raw = Formula.trace(features, names)
         means = raw.evaluate(columns_of(scales.values, names))
-        steps, results = list(raw.steps), dict(raw.results)
+        add = Writer()
+        results = add.copy(raw)
         for name, key in zip(results, keys, strict=True):
             if key[0] != "constant":
-                steps += [("constant", -float(np.mean(means[name]))), ("add", results[name], len(steps))]
-                results[name] = len(steps) - 1
-        return Formula(tuple(steps), results)
+                results[name] = add("add", results[name], add("constant", -float(np.mean(means[name]))))
+        return add.formula(results)
 
 
 def _spectrum(count: int) -> np.ndarray:

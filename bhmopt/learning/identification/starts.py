@@ -1,14 +1,16 @@
 """Where the fits set out from: the states' starts, the parameters, and scales from the readings alone."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from bhmopt.dynamics.hybrid.initial import InitialStates, first_readings
 from bhmopt.dynamics.hybrid.timeline import Timeline
 from bhmopt.dynamics.hybrid.wild import spikes
+from bhmopt.dynamics.scales import first_positive
+from bhmopt.dynamics.steady import steady_state
 from bhmopt.dynamics.system import System
 from bhmopt.learning.identification.scales import Scales, sensor_sizes
 from bhmopt.learning.identification.structure import growing_states
@@ -118,41 +120,20 @@ def guessed_start(
     size = np.abs(timeline.rows.readings * timeline.rows.used).max() or 1.0
     start[unknown] = np.where(own | np.isfinite(upper - lower), system.typical[: len(own)], size)[unknown]
 
+    def solved(guess: np.ndarray, free: np.ndarray, least: float, **goal: Any) -> np.ndarray:
+        """States that are positive stay above `least`."""
+        states = guess[: len(lower)]
+        limits = np.array([np.where(states > 0, least, -np.inf), np.full(len(states), np.inf)])
+        sizes = first_positive(np.abs(states))
+        return steady_state(system, guess, free, limits=limits, sizes=sizes, frozen=True, **goal)
+
     seen = np.nan_to_num(system.measure(start[None])[1][0, present][:, unknown]).any(axis=0)
-    misfit = lambda v: (system.compiled.measurements(v) - readings)[:, present]  # noqa: E731
-    start = _solved(misfit, start, unknown[seen], least=-np.inf)
+    start = solved(start, unknown[seen], -np.inf, resting=unknown[:0], readings=readings)
 
     hidden = unknown[~seen & ~own[unknown]]
-    rates = lambda v: system.compiled.rates(v)[:, hidden] - (not system.continuous) * v[:, hidden]  # noqa: E731
-    steady = _solved(rates, start, hidden, least=0.0)
+    steady = solved(start, hidden, 0.0, resting=hidden)
     # A batch is steady only once it is used up, and each search for that goes on towards zero.
-    settled = np.abs(np.log(_solved(rates, steady, hidden, least=0.0) / steady)[hidden]) < 0.5
+    settled = np.abs(np.log(solved(steady, hidden, 0.0, resting=hidden) / steady)[hidden]) < 0.5
     settled &= steady[hidden] != start[hidden]
     start[hidden[settled]] = steady[hidden[settled]]
     return start
-
-
-def _solved(
-    residuals: Callable[[np.ndarray], np.ndarray], start: np.ndarray, states: np.ndarray, least: float
-) -> np.ndarray:
-    """`start` with the `states` that make the residuals least. Those that are positive stay above `least`."""
-    first, size = residuals(start[None])[0], np.where(start == 0, 1.0, np.abs(start))[states]
-    if not len(states) or not np.isfinite(first).all():
-        return start
-
-    def moved(ratios: np.ndarray) -> np.ndarray:
-        trial = start.copy()
-        trial[states] = ratios * size
-        return trial
-
-    weight, bounds = (
-        np.where(first == 0, 1.0, np.abs(first)),
-        (np.where(start[states] > 0, least, -np.inf), np.inf),
-    )
-    found = least_squares(
-        lambda ratios: residuals(moved(ratios)[None])[0] / weight,
-        start[states] / size,
-        bounds=bounds,
-        max_nfev=50,
-    )
-    return moved(found.x)
