@@ -11,6 +11,7 @@ import bhmopt as bo
 from benchmarks.calibration_problems import Problem, coverage
 from models import reactor
 from models.ballistics import INPUT_BOUNDS, NOISE_SD, shot, true_range
+from tests.promise import assert_delivers
 
 pytestmark = pytest.mark.study
 
@@ -22,8 +23,8 @@ def shots(unit_points):
     return X, true_range(X["v0"], X["psi"]).to_frame("y")
 
 
-@pytest.mark.xfail(reason="The ratio of CRPS is 0.63, against a target of 0.6.")
-def test_six_random_shots():
+@pytest.fixture(scope="module")
+def six_shots():
     """The ratio of CRPS over 30 data sets varies by about 0.05, so this takes three times as many."""
     new, truth = shots(qmc.Sobol(2, rng=0).random(128))
     scores = {}
@@ -49,10 +50,20 @@ def test_six_random_shots():
     means = pd.DataFrame(scores).T.groupby(level=0).mean()
     thirties = pd.DataFrame(scores).T["CRPS"].unstack(0).groupby(lambda seed: seed // 30).mean()
     print(f"\n{means.round(3)}\nRatio in each 30: {(thirties.joint / thirties.sequential).round(2).tolist()}")
-    assert 0.85 <= means.loc["joint", "coverage"] <= 0.99
-    assert 0.85 <= means.loc["GP", "coverage"] <= 0.99
-    assert pd.DataFrame(scores).T["coverage"].unstack(0)[["joint", "GP"]].quantile(0.1).min() >= 0.6
-    assert means.loc["joint", "CRPS"] <= 0.6 * means.loc["sequential", "CRPS"]
+    return pd.DataFrame(scores).T.sort_index()
+
+
+@pytest.mark.parametrize("model", ["joint", "GP"])
+def test_six_random_shots_are_covered(six_shots, model):
+    shares = six_shots.loc[model, "coverage"]
+    assert_delivers(shares, 0.9)
+    assert 0.85 <= shares.mean() <= 0.99
+    assert shares.quantile(0.1) >= 0.6
+
+
+@pytest.mark.xfail(reason="The ratio of CRPS is 0.63, against a target of 0.6.", raises=AssertionError)
+def test_six_random_shots_score_far_better_than_the_sequential_scheme(six_shots):
+    assert six_shots.loc["joint", "CRPS"].mean() <= 0.6 * six_shots.loc["sequential", "CRPS"].mean()
 
 
 @pytest.mark.parametrize(
@@ -92,5 +103,6 @@ def test_four_swept_batches_cover_other_conditions(hybrid):
         )
         shares.append(coverage(model.predict(new, noise=False), reactor.plant(new)))
     print(f"\nMean {np.mean(shares):.3f}, 10th percentile {np.quantile(shares, 0.1):.3f}")
+    assert_delivers(shares, 0.9)
     assert np.mean(shares) >= 0.85
     assert np.quantile(shares, 0.1) >= 0.7

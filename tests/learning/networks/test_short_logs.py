@@ -113,7 +113,7 @@ def test_the_design_effect_of_shared_errors_matches_its_closed_form():
 
 def test_fifty_rows_of_the_jet_give_honest_intervals(coverage):
     X, Y = mismatch_data(generate_log(450, seed=2))
-    assert coverage(bo.fit_bnn(X[:50], Y[:50], time=range(50), epochs=300), X[50:], Y[50:]).min() >= 0.75
+    assert coverage(bo.fit_bnn(X[:50], Y[:50], time=range(50), epochs=300), X[50:], Y[50:]).min() >= 0.8
 
 
 @pytest.mark.parametrize("seed", [0, 10])
