@@ -3,7 +3,7 @@
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.calls import BufferedFunction
 
 
 class FatropController:

@@ -19,7 +19,7 @@ from scipy.signal import lfilter
 import bhmopt as bo
 from benchmarks.calibration_problems import coverage
 from benchmarks.panel_problems import PANEL
-from bhmopt.learning.posterior import hyperpriors
+from bhmopt.calibration.posterior import hyperpriors
 
 OPTIONS = {"draws": 500, "seed": 0}
 UPTAKE = {"priors": {"v": (0, 10), "K": (0.01, 10)}, **OPTIONS}

@@ -73,3 +73,21 @@ def deviations(values: Any, names: Sequence[str], role: str) -> np.ndarray:
     """Standard deviations for some of `names`; the others get zero."""
     given = by_name(values, role, names)
     return np.array([real_number(given.get(name, 0), f"{role}[{name!r}]", least=0) for name in names])
+
+
+def numbers_by_name(
+    given: Any, names: Sequence[str], role: str, *, above: float = -math.inf, at_least: float = -math.inf
+) -> np.ndarray:
+    """A finite number for each of `names`, from one number or a mapping."""
+    numbers = dict(given) if isinstance(given, Mapping | pd.Series) else dict.fromkeys(names, given)
+    if unknown := [name for name in numbers if name not in names]:
+        raise ModelError(f"{role} names {listing(unknown)}, which is none of {listing(names)}.")
+    if absent := [name for name in names if name not in numbers]:
+        raise ModelError(f"{role} lacks {listing(absent)}.")
+    for name, value in numbers.items():
+        if not isinstance(value, int | float | np.integer | np.floating) or not math.isfinite(value):
+            raise ModelError(f"{role} for {name!r} must be a finite number, not {value!r}.")
+        if value <= above or value < at_least:
+            limit = f"above {above}" if value <= above else f"at least {at_least}"
+            raise ModelError(f"{role} for {name!r} must be {limit}, not {value}.")
+    return np.array([numbers[name] for name in names], dtype=float)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from bhmopt.solver.errors import BhmoptError, SolveError, printable
+from bhmopt.compile.errors import BhmoptError, SolveError, printable
 
 __all__ = [
     "BhmoptError",

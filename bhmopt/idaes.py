@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 
+from bhmopt.calibration.gaussian_process import GaussianProcess
 from bhmopt.decisions.block import UncertainBlock
 from bhmopt.decisions.source import require_predictor
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions.units import conversion, magnitude, pint_unit, units_of
+from bhmopt.gp.given import GivenOutput
 from bhmopt.gp.limits import check_rows
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.gp import GaussianProcess
-from bhmopt.predictors.residuals.given import GivenOutput
 from bhmopt.predictors.signature import Signature
 
 __all__ = ["as_surrogate", "from_pysmo"]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bhmopt.calibration.assessment.calibration import best_fit_values
+from bhmopt.calibration.hybrid import HybridModel
 from bhmopt.data.cells import label_text, labelled
 from bhmopt.data.tables import numeric_table, paired_tables
-from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.errors import ModelError, listing
-from bhmopt.predictors.assessment.calibration import best_fit_values
+from bhmopt.identification.system import HybridSystem
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.hybrid import HybridModel
 
 
 def posterior(hybrid: Any, name: str | None = None, *, level: float = 0.9, ax: Any = None) -> Any:

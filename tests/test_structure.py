@@ -11,26 +11,25 @@ import pytest
 import bhmopt
 
 PACKAGE = Path(bhmopt.__file__).parent
-BASICS = {"numerics", "errors", "display", "data", "checks", "deadline", "storage", "expressions"}
-BELOW = BASICS | {"gp", "inference", "scenarios", "predictors", "solver"}
-MAY_IMPORT = {
-    "numerics": {"display", "errors"},
-    "solver": {"numerics"},
-    "errors": {"solver"},
-    **dict.fromkeys(["display", "data", "checks", "deadline", "storage"], BASICS),
-    "expressions": BASICS | {"solver"},
-    **dict.fromkeys(["gp", "inference", "predictors", "scenarios", "dynamics"], BELOW),
-    **dict.fromkeys(["learning", "decisions", "control"], BELOW | {"dynamics"}),
-    **dict.fromkeys(["idaes", "plots"], BELOW | {"dynamics", "decisions"}),
-}
+#: A package may import those of earlier lines, and those before it on its own line if that is a tuple.
+LAYERS = [
+    ("compile", "errors", "display", "checks", "deadline", "storage", "data", "numerics"),
+    ("solver", "expressions"),
+    ("predictors", "inference", "gp", "scenarios", "physics"),
+    {"calibration", "networks", "dynamics"},
+    ("filtering", "identification"),
+    {"decisions", "control", "validation"},
+    {"experiments", "idaes", "plots"},
+]
 ONLY_IN = {
-    "casadi": "solver",
-    "cyipopt": "solver",
-    "torch": "learning",
-    "pymc": "learning",
-    "pytensor": "learning",
+    "casadi": {"compile", "solver", "dynamics", "filtering", "identification"},
+    "cyipopt": {"solver"},
+    "torch": {"networks"},
+    "pymc": {"inference"},
+    "pytensor": {"inference", "calibration"},
+    "idaes": {"idaes"},
+    "matplotlib": {"plots"},
 }
-ONLY_IN |= {"idaes": "idaes", "matplotlib": "plots"}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
@@ -42,16 +41,19 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def importable(package):
+    line = next(i for i, layer in enumerate(LAYERS) if package in layer)
+    beside = LAYERS[line][: LAYERS[line].index(package)] if isinstance(LAYERS[line], tuple) else ()
+    return {package, *beside}.union(*LAYERS[:line])
+
+
 def test_imports_run_one_way():
     wrong = []
     for path in MODULES:
         name = path.relative_to(PACKAGE).as_posix()
         layer = name.split("/")[0].removesuffix(".py")
         for top, *rest in imports(path):
-            if top == "bhmopt":
-                allowed = rest[0] in MAY_IMPORT[layer] | {layer}
-            else:
-                allowed = ONLY_IN.get(top, layer) == layer
+            allowed = rest[0] in importable(layer) if top == "bhmopt" else layer in ONLY_IN.get(top, {layer})
             if not allowed:
                 wrong.append(f"{name} imports {'.'.join([top, *rest])}")
     assert not wrong

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bhmopt.dynamics.formulas import guarded, positional
+from bhmopt.dynamics.compiled import ModelFunction
 from bhmopt.dynamics.system import Bound, System
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Algebra, Formula
-from bhmopt.solver.dynamics.model import ModelFunction
+from bhmopt.expressions.rewriting import guarded, positional
 
 Function = Callable[..., Any] | None
 _SIDES = "lower", "upper"

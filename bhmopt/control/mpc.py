@@ -23,9 +23,9 @@ from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.step import Step
 from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
-from bhmopt.dynamics.hybrid.system import HybridSystem
 from bhmopt.dynamics.system import System
 from bhmopt.errors import ModelError, listing
+from bhmopt.identification.system import HybridSystem
 from bhmopt.predictors.base import Predictor
 
 

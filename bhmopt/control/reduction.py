@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import qmc
 
+from bhmopt.numerics.compression import keeping_moments
 from bhmopt.predictors.base import Predictor, Wrapper
 from bhmopt.predictors.signature import Signature
-from bhmopt.scenarios.compression import keeping_moments
 
 # The mean may err by this share of a standard deviation, and a standard deviation by this share of itself.
 _TOLERANCE = 0.03

@@ -13,6 +13,7 @@ from pyomo.core.base.block import BlockData, ScalarBlock
 from pyomo.dae import ContinuousSet
 
 from bhmopt.checks import whole_number
+from bhmopt.compile.pyomo_internals import drop_rule, init_scalar_block
 from bhmopt.decisions.extensive import ExtensiveExpectation, ExtensiveForm
 from bhmopt.decisions.flowsheets.wiring import Node, closed_inputs, combined, in_series, node_of, outputs_in
 from bhmopt.decisions.integration import measures
@@ -31,7 +32,6 @@ from bhmopt.expressions.algebra import ancestors, is_number
 from bhmopt.expressions.units import difference_unit, pint_unit, pyomo_unit
 from bhmopt.predictors.base import Predictor
 from bhmopt.predictors.prediction import check_level
-from bhmopt.solver.pyomo_internals import drop_rule, init_scalar_block
 
 Function = Callable[..., Any] | str | StageQuantity
 

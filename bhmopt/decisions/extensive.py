@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.calibration.hybrid import HybridModel
 from bhmopt.decisions.integration.measure import Measure
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import Formulation, Risk
@@ -15,8 +16,7 @@ from bhmopt.decisions.source import current_point, current_values
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
 from bhmopt.expressions.algebra import assign
-from bhmopt.predictors.hybrid import HybridModel
-from bhmopt.scenarios.quadrature import gauss_hermite
+from bhmopt.numerics.quadrature import gauss_hermite
 
 MAX_SCENARIOS = 500_000
 

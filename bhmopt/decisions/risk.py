@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.compile.threads import paused_gc
+from bhmopt.compile.translation.defined import Definition
 from bhmopt.decisions.expression import MeasureExpression
 from bhmopt.decisions.integration.approximation import FEW_MEMBERS
 from bhmopt.decisions.integration.measure import Measure, margin_score
@@ -21,8 +23,6 @@ from bhmopt.errors import ModelError
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import ancestors
 from bhmopt.expressions.shared import PartVariable, PartVariables, shortened
-from bhmopt.solver.threads import paused_gc
-from bhmopt.solver.translation.defined import Definition
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,15 +10,15 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 
+from bhmopt.compile.derivatives.expressions import compile_expressions
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.units import magnitude
+from bhmopt.numerics.compression import even_subsample
+from bhmopt.numerics.quadrature import stretched_points
 from bhmopt.predictors.base import Cost, Predictor
-from bhmopt.scenarios.compression import even_subsample
-from bhmopt.scenarios.quadrature import stretched_points
-from bhmopt.solver.derivatives.expressions import compile_expressions
 
 #: Four measures' surveys, at 16 pieces each.
 _REMEMBERED = 64

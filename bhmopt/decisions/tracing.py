@@ -9,13 +9,13 @@ from typing import Any
 
 import pyomo.environ as pyo
 
+from bhmopt.compile.pyomo_internals import PyomoUnit
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import leaves_of
 from bhmopt.expressions.formula import SOURCES, call_by_name
 from bhmopt.expressions.units import difference_unit, has_units, magnitude, pint_unit, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
-from bhmopt.solver.pyomo_internals import PyomoUnit
 
 
 def trace_outputs(function: Callable[..., Any] | str, signature: Signature, role: str) -> tuple[Formula, Any]:

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from bhmopt.dynamics.compiled import ModelFunction, solve_each
 from bhmopt.expressions import Algebra
 from bhmopt.numerics.iteration import iterate
-from bhmopt.solver.dynamics.model import ModelFunction, solve_each
 
 # Where Newton's method needs more, a shorter element is the cheaper cure.
 _ITERATIONS, _RETREATS = 15, 1

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from bhmopt.checks import real_number
-from bhmopt.dynamics.formulas import merged, passed_through, selected, substituted
 from bhmopt.dynamics.model import DynamicModel
 from bhmopt.errors import DataError, ModelError, listing
+from bhmopt.expressions.rewriting import merged, passed_through, selected, substituted
 
 
 def read_delays(model: DynamicModel, given: Any) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from bhmopt.checks import by_name
 from bhmopt.data.time_units import SECONDS
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, first_accurate, fixed_steps
-from bhmopt.dynamics.formulas import guarded, passed_through, positional, selected, substituted
+from bhmopt.dynamics.compiled import AlgebraicVariables, CompiledDynamics
+from bhmopt.dynamics.lags import InputLag, Lags, ReadingLag
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
-from bhmopt.solver.dynamics.lags import InputLag, Lags, ReadingLag
-from bhmopt.solver.dynamics.model import AlgebraicVariables, CompiledDynamics
+from bhmopt.expressions.rewriting import guarded, passed_through, positional, selected, substituted
 from bhmopt.storage import Caching, changed
 
 #: A number, the name of a parameter, or None for no limit.

@@ -13,10 +13,10 @@ from bhmopt.data.dataset import mark_time
 from bhmopt.data.logs import Log
 from bhmopt.dynamics.collocation import with_states
 from bhmopt.dynamics.delays import interpolated, refuse_varying
-from bhmopt.dynamics.formulas import selected
 from bhmopt.dynamics.logs import model_log, refuse_impossible_inputs
 from bhmopt.dynamics.model import DynamicModel, column_names
 from bhmopt.errors import DataError, ModelError, SolveError, listing
+from bhmopt.expressions.rewriting import selected
 
 
 def lagged_name(name: str, lag: int) -> str:

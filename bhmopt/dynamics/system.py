@@ -15,12 +15,12 @@ from bhmopt.data.time_units import unit_symbol
 from bhmopt.display import Report
 from bhmopt.dynamics.dae.reader import read_pyomo
 from bhmopt.dynamics.delays import read_delays
-from bhmopt.dynamics.formulas import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.dynamics.model import Bound, DynamicModel
 from bhmopt.dynamics.replay import free_run, one_step_errors
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import is_number
+from bhmopt.expressions.rewriting import NO_FORMULA, as_residuals, passed_through, selected
 from bhmopt.storage import changed, stored
 
 __all__ = ["Bound", "System"]

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.compile.derivatives.rules import unary_rules
+from bhmopt.compile.functions.calls import ExternalCall
+from bhmopt.compile.functions.native import CUBIC_ROOTS, cubic_root_derivatives
 from bhmopt.expressions.formula import SOURCES, Formula
-from bhmopt.solver.derivatives.rules import unary_rules
-from bhmopt.solver.functions.calls import ExternalCall
-from bhmopt.solver.functions.native import CUBIC_ROOTS, cubic_root_derivatives
 
 _UNARY = unary_rules(vars(np) | {"inverse": lambda a: np.divide(1.0, a)}, float)
 #: An operation's partial derivative in its operand number `i`, given its result `f` and its operands.

@@ -12,14 +12,14 @@ import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
 from pyomo.core.expr import ExternalFunctionExpression
 
+from bhmopt.compile.errors import UnsupportedModelError
+from bhmopt.compile.functions.calls import ExternalCall, elementwise, read_call
+from bhmopt.compile.functions.native import CUBIC_ROOTS, native_call
+from bhmopt.compile.pyomo_internals import PyomoUnit
+from bhmopt.compile.translation.operators import CONDITIONS, UNARY_FUNCTIONS
+from bhmopt.compile.translation.tape import operator_of
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
-from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.functions.calls import ExternalCall, elementwise, read_call
-from bhmopt.solver.functions.native import CUBIC_ROOTS, native_call
-from bhmopt.solver.pyomo_internals import PyomoUnit
-from bhmopt.solver.translation.operators import CONDITIONS, UNARY_FUNCTIONS
-from bhmopt.solver.translation.tape import operator_of
 from bhmopt.storage import stored
 
 #: An operation, then the positions of the earlier steps that are its operands. The three SOURCES

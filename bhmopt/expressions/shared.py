@@ -16,9 +16,9 @@ from pyomo.core.base.expression import ExpressionData, IndexedExpression
 from pyomo.core.base.var import IndexedVar
 from pyomo.core.expr import Expr_ifExpression, ProductExpression, SumExpression
 
-from bhmopt.solver.pyomo_internals import add_member, held_values, operate, set_members
-from bhmopt.solver.threads import paused_gc
-from bhmopt.solver.translation.defined import Abbreviation, Definition
+from bhmopt.compile.pyomo_internals import add_member, held_values, operate, set_members
+from bhmopt.compile.threads import paused_gc
+from bhmopt.compile.translation.defined import Abbreviation, Definition
 
 #: Levels of an expression that are entered at once. With two frames each, far below Python's limit.
 _DEEPEST = 150

@@ -7,9 +7,9 @@ from typing import Any
 import pyomo.environ as pyo
 from pyomo.core.base.units_container import UnitsError
 
+from bhmopt.compile.pyomo_internals import PyomoUnit, pint_unit_of
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import is_number, leaves_of
-from bhmopt.solver.pyomo_internals import PyomoUnit, pint_unit_of
 
 
 def unit_text(unit: Any) -> str:

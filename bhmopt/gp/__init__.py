@@ -1,1 +1,1 @@
-"""Gaussian processes: conditioning on data, the marginal likelihood, and the limits on their size."""
+"""Gaussian processes: kernels, the covariance of a model's errors, and conditioning on data."""

@@ -1,1 +1,1 @@
-"""Posteriors, and draws from them."""
+"""Priors, and what is reported of a sampler."""

@@ -1,1 +1,1 @@
-"""Learned models, as numbers or as Pyomo expressions."""
+"""What every learned model is: the protocol, its wrappers, predictions and the fit report."""

@@ -17,10 +17,10 @@ from bhmopt.data.columns import named_table
 from bhmopt.display import Report
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.numerics.compression import even_subsample
 from bhmopt.predictors.gaussians import Gaussians, Linearization, Moments, mixture_moments
 from bhmopt.predictors.prediction import Prediction
 from bhmopt.predictors.signature import Signature
-from bhmopt.scenarios.compression import even_subsample
 from bhmopt.storage import Immutable, Saveable, stored
 
 CHUNK_ENTRIES = 250_000  # 2 MB an array, which stays in the processor's cache

@@ -1,10 +1,7 @@
 """Any Pyomo model, solved by Ipopt in process. Importing this registers `bhmopt_ipopt` with Pyomo.
 
-Three layers, each built on the next:
-
-- `SolverFactory("bhmopt_ipopt")`, in `interface` and `legacy`: a Pyomo solver.
-- `problem.CompiledProblem`: a block compiled once and solved from arrays.
-- `expressions.compile_expressions`: any Pyomo expressions as a function of arrays.
+`SolverFactory("bhmopt_ipopt")` is in `plugin`. It rests on `ipopt.problem.CompiledProblem`: a block that is
+compiled once and solved from arrays.
 """
 
 from bhmopt.solver.plugin.alias import use_as_ipopt

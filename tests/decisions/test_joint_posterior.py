@@ -7,7 +7,7 @@ from scipy import stats
 
 import bhmopt as bo
 from models import ballistics
-from tests.learning.calibration.brute_force import brute_force
+from tests.calibration.brute_force import brute_force
 
 
 def calibrated(draws):

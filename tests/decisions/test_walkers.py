@@ -13,7 +13,7 @@ from pyomo.repn.plugins.nl_writer import NLWriter
 from pyomo.util.check_units import assert_units_consistent
 
 import bhmopt as bo
-from bhmopt.solver.translation.defined import Abbreviation
+from bhmopt.compile.translation.defined import Abbreviation
 from tests.decisions.test_flowsheets import learned, runs
 
 MEASURES = {

@@ -4,7 +4,7 @@ import pytest
 
 import bhmopt as bo
 from bhmopt.dynamics.delays import held_means
-from bhmopt.dynamics.hybrid.timeline import read_timeline
+from bhmopt.filtering.timeline import read_timeline
 
 
 def response(inputs, times, lag, tau, power=1):

@@ -12,9 +12,9 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern
 
 import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.gp.given import GivenOutput, given_model
 from bhmopt.gp.limits import MAX_ROWS
-from bhmopt.predictors.glass_boxes.function import as_glass_box
-from bhmopt.predictors.residuals.given import GivenOutput, given_model
+from bhmopt.physics.function import as_glass_box
 from models.ballistics import X, Y, shot
 
 LENGTHS = {"v0": 17.15, "psi": 117.7}

@@ -6,7 +6,7 @@ import pyomo.environ as pyo
 import pytest
 
 import bhmopt as bo
-from bhmopt.learning.pymc_library import arviz
+from bhmopt.inference.pymc_library import arviz
 
 A, B = np.random.default_rng(0).normal(2, 0.1, (2, 50)), np.random.default_rng(1).normal(5, 1, (2, 50, 2, 3))
 X = pd.DataFrame({"x": [3.0]})

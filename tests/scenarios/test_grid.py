@@ -9,7 +9,7 @@ import pytest
 import bhmopt as bo
 from bhmopt.expressions import BlockAlgebra, objects
 from tests.mixtures import mixture
-from tests.predictors.glass_boxes.test_models import read
+from tests.physics.test_models import read
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bhmopt as bo
-from bhmopt.scenarios.compression import compress, even_subsample, keeping_moments, reweight, stratified, thin
-from bhmopt.scenarios.quadrature import sparse_grid
+from bhmopt.numerics.compression import compress, even_subsample, keeping_moments, reweight, stratified, thin
+from bhmopt.numerics.quadrature import sparse_grid
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

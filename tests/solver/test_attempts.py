@@ -7,12 +7,12 @@ import pyomo.environ as pyo
 import pytest
 from pyomo.opt import SolverResults
 
+from bhmopt.compile.translation.structure import Structure
 from bhmopt.expressions import Formula
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.plugin.any_solver import SolverStatus
 from bhmopt.solver.repeated.parametric import ParametricSolver
-from bhmopt.solver.translation.structure import Structure
 
 
 def ends(status, **rules):

@@ -11,7 +11,7 @@ from pyomo.core import SymbolMap
 from pyomo.opt import Solution, SolverResults
 
 import bhmopt
-from bhmopt.solver import pyomo_internals as internals
+from bhmopt.compile import pyomo_internals as internals
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pyomo.environ as pyo
 import pytest
 
+from bhmopt.compile.threads import SOLVER_LOCK, muted, stdout_to
 from bhmopt.solver.plugin.any_solver import available_solver, run_solver
-from bhmopt.solver.threads import SOLVER_LOCK, muted, stdout_to
 
 
 def process_state():

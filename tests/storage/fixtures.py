@@ -9,7 +9,7 @@ import pandas as pd
 import pyomo.environ as pyo
 
 import bhmopt as bo
-from tests.predictors.glass_boxes.test_parmest import Decay
+from tests.physics.test_parmest import Decay
 from tests.storage.saved_models import POINTS, glass_box, predictors
 
 LOG = pd.DataFrame({"q": [1.0, 1.0, 0.2, 0.2], "level": [1.0, np.nan, np.nan, np.nan]})

@@ -14,7 +14,7 @@ import pytest
 
 import bhmopt as bo
 from bhmopt import storage
-from bhmopt.dynamics.hybrid.batch import Batch
+from bhmopt.identification.batch import Batch
 from tests.mixtures import mixture
 from tests.storage import fixtures
 from tests.storage.saved_models import decision, predictors, summary

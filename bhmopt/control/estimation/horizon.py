@@ -7,12 +7,12 @@ from itertools import product
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.compile.pyomo_internals import read_values, write_values
 from bhmopt.control.estimation.belief import Belief, WindowSample
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.natural import BEYOND_DOUBT
 from bhmopt.expressions import BlockAlgebra, objects
 from bhmopt.solver.ipopt.bundled import SUCCESS
-from bhmopt.solver.pyomo_internals import read_values, write_values
 from bhmopt.solver.repeated.parametric import ParametricSolver
 
 #: Samples in the window. The filter's covariance stands for earlier ones, so a longer window gains little.

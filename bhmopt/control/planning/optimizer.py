@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.compile.pyomo_internals import read_values, write_values
 from bhmopt.control.planning.block import PERCENT, TreeBlock
 from bhmopt.control.planning.survey import Survey
 from bhmopt.errors import SolveError
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
-from bhmopt.solver.pyomo_internals import read_values, write_values
 from bhmopt.solver.repeated.parametric import OUT_OF_TIME, ParametricSolver
 from bhmopt.solver.repeated.values import Values
 

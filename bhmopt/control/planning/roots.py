@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.dynamics.formulas import Writer, constant_at
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import Formula
 from bhmopt.expressions.formula import Step
+from bhmopt.expressions.rewriting import Writer, constant_at
 
 # The rounded part, as a share of the usual size of the root's argument or of a distance. Elsewhere the
 # error is its square, and a sharper corner would cost the solver many iterations.

@@ -7,8 +7,8 @@ import numpy as np
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
 from bhmopt.expressions import Algebra
 from bhmopt.expressions.algebra import is_number, is_zero, plus
+from bhmopt.gp.kernels import diagonal
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.kernels import diagonal
 
 #: A covariance between this many inputs costs about as much as one more call.
 _FEW_INPUTS = 64

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pyomo.core.expr import replace_expressions
 
+from bhmopt.calibration.runs import WithRuns
 from bhmopt.decisions.flowsheets.predictor import Flowsheet, Link, Unit
 from bhmopt.decisions.source import Source, current_values, input_expression, named_inputs
 from bhmopt.decisions.tracing import output_symbols, pure_formula
@@ -17,7 +18,6 @@ from bhmopt.expressions.algebra import is_number, leaves_of
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import conversion, pint_unit, unit_text
 from bhmopt.predictors.base import Predictor
-from bhmopt.predictors.residuals.runs import WithRuns
 from bhmopt.predictors.signature import Signature
 
 _ARGUMENT = Formula((("argument", "0"),), {"": 0})

@@ -13,8 +13,8 @@ from bhmopt.decisions.integration.sampling import SampledValue, sampled
 from bhmopt.decisions.integration.smoothing import Draws, Smoothing, needs_smoothing
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns
 from bhmopt.decisions.source import Source, current_point, finite_range
-from bhmopt.scenarios.compression import even_subsample
-from bhmopt.scenarios.quadrature import stretched_points
+from bhmopt.numerics.compression import even_subsample
+from bhmopt.numerics.quadrature import stretched_points
 
 #: A predictor with this many members or fewer is not compressed.
 FEW_MEMBERS = 12

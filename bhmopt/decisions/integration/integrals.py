@@ -13,7 +13,7 @@ from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, exac
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
-from bhmopt.scenarios.quadrature import MAX_NODES, sparse_grid, sparse_grid_size
+from bhmopt.numerics.quadrature import MAX_NODES, sparse_grid, sparse_grid_size
 
 Function = Callable[[Mapping[str, Any], Algebra], Any]
 

@@ -29,7 +29,7 @@ from bhmopt.decisions.integration.piecewise import (
 )
 from bhmopt.decisions.integration.sampling import correlated_normals
 from bhmopt.expressions.algebra import Algebra, is_number
-from bhmopt.scenarios.compression import stratified
+from bhmopt.numerics.compression import stratified
 
 #: Gives a standard error of about 0.2% of the risk, however small that is.
 _SAMPLES = 2**16

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.scenarios.compression import stratified
+from bhmopt.numerics.compression import stratified
 
 
 def correlated_normals(covariance: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> np.ndarray:

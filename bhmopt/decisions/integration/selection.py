@@ -12,7 +12,7 @@ from bhmopt.decisions.integration.measure import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.unknowns import Numbers
 from bhmopt.decisions.source import Source, current_values
-from bhmopt.scenarios.compression import compress, rebalance, reweight, thin
+from bhmopt.numerics.compression import compress, rebalance, reweight, thin
 
 #: On fresh survey points, which leaves room for the 1% that is promised between them.
 _SURVEY_TOLERANCE = 7e-3

@@ -13,9 +13,9 @@ from bhmopt.decisions.integration.smoothing import BANDWIDTH, is_exact, needs_sm
 from bhmopt.decisions.integration.unknowns import Numbers, Unknowns, Variables
 from bhmopt.decisions.source import Source, current_point
 from bhmopt.expressions import BlockAlgebra, objects
+from bhmopt.numerics.compression import keeping_moments, reweight
+from bhmopt.numerics.quadrature import spread_points, stretched_points
 from bhmopt.predictors.prediction import mixture_quantile
-from bhmopt.scenarios.compression import keeping_moments, reweight
-from bhmopt.scenarios.quadrature import spread_points, stretched_points
 
 #: Of members that are dear, the few are chosen from this many.
 _MOST_DEAR_MEMBERS = 500

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from bhmopt.compile.derivatives.expressions import compile_expressions
 from bhmopt.decisions.integration.integrals import Rule
 from bhmopt.decisions.integration.measure import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
@@ -19,7 +20,6 @@ from bhmopt.decisions.recourse.stage_solver import Responses
 from bhmopt.decisions.risk import Formulation
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
-from bhmopt.solver.derivatives.expressions import compile_expressions
 
 VALUE = Formula((("argument", "q"),), {"": 0})
 HOLDS = Formula((("argument", "q"), ("constant", 0.0), ("less_equal", 0, 1)), {"": 2})

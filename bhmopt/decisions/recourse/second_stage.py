@@ -22,7 +22,7 @@ from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions import BlockAlgebra
 from bhmopt.expressions.algebra import assign, leaves_of
 from bhmopt.expressions.units import magnitude
-from bhmopt.scenarios.compression import compress
+from bhmopt.numerics.compression import compress
 
 #: The most scenarios that are chosen from a larger sample, and the largest sample.
 MAX_CHOSEN, MAX_SAMPLE = 400, 20_000

@@ -10,6 +10,8 @@ import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 from pyomo.network import Arc
 
+from bhmopt.compile.translation.components import integer_variables
+from bhmopt.compile.translation.structure import Structure, active_parts
 from bhmopt.decisions.source import finite_range
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions.algebra import ancestors, is_number
@@ -20,8 +22,6 @@ from bhmopt.solver.ipopt.options import warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.ipopt.solution import ArraySolution
-from bhmopt.solver.translation.components import integer_variables
-from bhmopt.solver.translation.structure import Structure, active_parts
 
 _ROLE = "The function given to recourse"
 # A second stage is small. From a neighbour's solution it takes a few iterations, or will not converge.

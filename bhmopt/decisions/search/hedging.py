@@ -16,13 +16,13 @@ from pyomo.opt import SolverResults, SolverStatus, TerminationCondition
 from pyomo.repn import generate_standard_repn
 
 from bhmopt.checks import whole_number
+from bhmopt.compile.threads import stdout_to
 from bhmopt.decisions.recourse.risk import RecourseRisk, first_stage_variables, recourse_risks
 from bhmopt.decisions.search.mpisppy_internals import iterations_made, set_probability
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values, finite_range
 from bhmopt.errors import ModelError, SolveError
 from bhmopt.expressions.algebra import assign
-from bhmopt.solver.threads import stdout_to
 
 _SOLVED = (
     TerminationCondition.optimal,

@@ -16,8 +16,8 @@ import pyomo.environ as pyo
 from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver, MovingBox, any_optimal
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
-from bhmopt.predictors.glass_boxes.copies import large_copies, solve_nested
-from bhmopt.scenarios.quadrature import stretched_points
+from bhmopt.numerics.quadrature import stretched_points
+from bhmopt.physics.copies import large_copies, solve_nested
 from bhmopt.solver.attempts import SolveAttempt
 from bhmopt.solver.plugin.any_solver import run_solver
 from bhmopt.solver.plugin.interface import Ipopt

@@ -11,6 +11,7 @@ import pyomo.environ as pyo
 from pyomo.common.collections import ComponentMap, ComponentSet
 from pyomo.repn import generate_standard_repn
 
+from bhmopt.compile.translation.defined import is_implied
 from bhmopt.decisions.block import UncertainBlockData
 from bhmopt.decisions.flowsheets.wiring import typical_inputs
 from bhmopt.decisions.integration.selection import Assessment
@@ -20,7 +21,6 @@ from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import ancestors, assign, leaves_of
 from bhmopt.expressions.shared import PartVariables
 from bhmopt.solver.ipopt.solution import fixed_values_miss
-from bhmopt.solver.translation.defined import is_implied
 
 _BOX = "bhmopt_step_limits"
 

@@ -23,7 +23,7 @@ from bhmopt.decisions.search.verification import require_followed, require_limit
 from bhmopt.decisions.source import current_point
 from bhmopt.errors import ModelError, SolveError
 from bhmopt.expressions.algebra import assign
-from bhmopt.scenarios.quadrature import spread_points, stretched_points
+from bhmopt.numerics.quadrature import spread_points, stretched_points
 from bhmopt.solver.attempts import AttemptLog
 from bhmopt.solver.ipopt.scaling import scale_factors
 from bhmopt.solver.plugin.any_solver import available_solver

@@ -8,7 +8,7 @@ from pyomo.common.errors import PyomoException
 from pyomo.dae import ContinuousSet, DerivativeVar
 
 from bhmopt.errors import ModelError, listing
-from bhmopt.predictors.glass_boxes.equation_reader import find_components
+from bhmopt.physics.equation_reader import find_components
 
 #: The names and indices that lead to a component, with ... for its time.
 Path = tuple[tuple[str, tuple[Any, ...]], ...]

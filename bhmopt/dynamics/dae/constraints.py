@@ -12,12 +12,12 @@ from typing import Any
 import pyomo.environ as pyo
 from pyomo.dae import DerivativeVar
 
+from bhmopt.compile.errors import UnsupportedModelError
+from bhmopt.compile.translation.structure import active_parts
 from bhmopt.dynamics.dae.clock import Clock
 from bhmopt.dynamics.dae.slices import IF_IT_VARIES, Slices
 from bhmopt.errors import ModelError
-from bhmopt.predictors.glass_boxes.equation_reader import bounds_of
-from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.translation.structure import active_parts
+from bhmopt.physics.equation_reader import bounds_of
 
 
 @dataclass

@@ -9,17 +9,17 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
 from pyomo.dae import DerivativeVar
 
+from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.dynamics.dae.clock import Clock, find_clock, find_in_time
 from bhmopt.dynamics.dae.constraints import Statement, active_constraints, sort_constraints
+from bhmopt.dynamics.dae.index_reduction import reduce_equations
 from bhmopt.dynamics.dae.slices import IF_IT_VARIES, SliceReader, Slices
 from bhmopt.dynamics.dae.start import read_start
 from bhmopt.dynamics.dae.times import Times, refined
-from bhmopt.dynamics.formulas import as_conditions, positional, selected
 from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import Formula
-from bhmopt.predictors.glass_boxes.equation_reader import MOST_EQUATIONS, bounds_of, refuse_discrete
-from bhmopt.solver.dynamics.reduction import reduce_equations
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.expressions.rewriting import as_conditions, positional, selected
+from bhmopt.physics.equation_reader import MOST_EQUATIONS, bounds_of, refuse_discrete
 
 
 class PyomoDynamics(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 from pyomo.core.expr import ExternalFunctionExpression
 from pyomo.dae import Integral
 
+from bhmopt.compile.functions.calls import read_call
+from bhmopt.compile.pyomo_internals import declared_bounds, given_lower, given_upper
 from bhmopt.dynamics.dae.clock import Clock, Path
 from bhmopt.dynamics.dae.times import Times
 from bhmopt.errors import ModelError
-from bhmopt.predictors.glass_boxes.equation_reader import _Reader, bounds_of
-from bhmopt.solver.functions.calls import read_call
-from bhmopt.solver.pyomo_internals import declared_bounds, given_lower, given_upper
+from bhmopt.physics.equation_reader import _Reader, bounds_of
 
 IF_IT_VARIES = (
     "Name whatever varies as an input or a parameter, or add a state whose rate is 1 to stand for the time."

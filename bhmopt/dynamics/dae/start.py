@@ -10,10 +10,10 @@ from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from bhmopt.dynamics.dae.clock import Clock
-from bhmopt.dynamics.formulas import positional, selected
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Formula
-from bhmopt.predictors.glass_boxes.equation_reader import _arguments, _Reader, bounds_of
+from bhmopt.expressions.rewriting import positional, selected
+from bhmopt.physics.equation_reader import _arguments, _Reader, bounds_of
 from bhmopt.solver.equations.roots import SquareSystem
 
 _AGREEMENT = 1e-6  # of an equation's largest term; a start that a solver left is no closer

@@ -10,8 +10,8 @@ import pyomo.environ as pyo
 from pyomo.common.log import LoggingIntercept
 from pyomo.dae import DerivativeVar
 
+from bhmopt.compile.pyomo_internals import entries_of
 from bhmopt.dynamics.dae.clock import Clock
-from bhmopt.solver.pyomo_internals import entries_of
 
 # A rule is any Python function, so only calling it shows whether it changes with time. This many equal
 # parts meet the round times. A large model gets fewer, since each time costs a copy of its constraints.

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.calls import BufferedFunction
 
 _SUMS = (ca.OP_ADD, ca.OP_SUB)
 _CARRYING = (*_SUMS, ca.OP_MUL, ca.OP_DIV, ca.OP_NEG, ca.OP_TWICE)

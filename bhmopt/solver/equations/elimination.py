@@ -15,7 +15,7 @@ from casadi import SX
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.compile.errors import UnsupportedModelError
 
 _subtract, _multiply, _divide = (partial(SX.binary, code) for code in (ca.OP_SUB, ca.OP_MUL, ca.OP_DIV))
 

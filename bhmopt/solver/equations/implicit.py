@@ -17,8 +17,8 @@ import casadi as ca
 import numpy as np
 from scipy import sparse
 
+from bhmopt.compile.derivatives.batched import BatchedFunction
 from bhmopt.numerics.iteration import iterate
-from bhmopt.solver.derivatives.batched import BatchedFunction
 from bhmopt.solver.equations.elimination import Sweep, unrolled_sweep
 from bhmopt.solver.equations.roots import FLOOR, Root, SquareSystem
 

@@ -11,11 +11,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.translation.operators import operators
 from bhmopt.solver.equations.cancellation import Cancellation
 from bhmopt.solver.ipopt.bundled import BundledIpopt
 from bhmopt.solver.ipopt.options import QUIET
-from bhmopt.solver.translation.operators import operators
 
 #: A residual is judged against the size of its terms, Σⱼ |∂r/∂zⱼ| (|zⱼ| + FLOOR · scaleⱼ).
 FLOOR = 1e-3

@@ -10,11 +10,11 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.nlp import NlpFunctions
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.nlp import NlpFunctions
+from bhmopt.compile.threads import SOLVER_LOCK, stdout_to
 from bhmopt.solver.ipopt.external import Cyipopt
 from bhmopt.solver.ipopt.solution import SUCCESS, Run
-from bhmopt.solver.threads import SOLVER_LOCK, stdout_to
 
 __all__ = ["SUCCESS", "BundledIpopt", "Run", "displaced", "nlpsol_settings"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.nlp import NlpFunctions
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.nlp import NlpFunctions
 from bhmopt.solver.ipopt.solution import ArraySolution, Run, excess
 
 

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from pyomo.common.tee import capture_output
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.nlp import NlpFunctions
-from bhmopt.solver.errors import SolverOptionError
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.nlp import NlpFunctions
+from bhmopt.compile.errors import SolverOptionError
+from bhmopt.compile.threads import SOLVER_LOCK
 from bhmopt.solver.ipopt.solution import Run
-from bhmopt.solver.threads import SOLVER_LOCK
 
 #: Trouble with libraries is told once, so it is not muted along with the failures of single solves.
 library_logger = logging.getLogger("bhmopt.solver.libraries")

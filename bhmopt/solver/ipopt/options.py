@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from pyomo.core import Var
 
-from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
-from bhmopt.solver.errors import SolverOptionError
+from bhmopt.compile.derivatives.nlp import NlpFunctions, nlp_functions
+from bhmopt.compile.errors import SolverOptionError
+from bhmopt.compile.threads import SOLVER_LOCK
+from bhmopt.compile.translation.program import schedule
+from bhmopt.compile.translation.scalars import ScalarGraph
+from bhmopt.compile.translation.tape import Tape
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.external import LIBRARIES, library_logger, load_error
-from bhmopt.solver.threads import SOLVER_LOCK
-from bhmopt.solver.translation.program import schedule
-from bhmopt.solver.translation.scalars import ScalarGraph
-from bhmopt.solver.translation.tape import Tape
 
 # Without the last, Ipopt would read any ipopt.opt in the working directory.
 QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}

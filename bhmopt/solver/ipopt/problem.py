@@ -10,10 +10,18 @@ import numpy as np
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.staleflag import StaleFlagManager
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.expressions import compile_tape
-from bhmopt.solver.derivatives.nlp import NlpFunctions, nlp_functions
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.expressions import compile_tape
+from bhmopt.compile.derivatives.nlp import NlpFunctions, nlp_functions
+from bhmopt.compile.errors import UnsupportedModelError
+from bhmopt.compile.pyomo_internals import given_lower, given_upper
+from bhmopt.compile.threads import paused_gc
+from bhmopt.compile.translation.components import integer_variables, leaf_values, variable_bounds
+from bhmopt.compile.translation.graph import Graph
+from bhmopt.compile.translation.program import schedule
+from bhmopt.compile.translation.scalars import ScalarGraph, prefers_scalars
+from bhmopt.compile.translation.structure import Structure, active_parts
+from bhmopt.compile.translation.tape import Tape
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.integers import IntegerSearch
@@ -30,14 +38,6 @@ from bhmopt.solver.ipopt.solution import (
     excess,
     fixed_values_miss,
 )
-from bhmopt.solver.pyomo_internals import given_lower, given_upper
-from bhmopt.solver.threads import paused_gc
-from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
-from bhmopt.solver.translation.graph import Graph
-from bhmopt.solver.translation.program import schedule
-from bhmopt.solver.translation.scalars import ScalarGraph, prefers_scalars
-from bhmopt.solver.translation.structure import Structure, active_parts
-from bhmopt.solver.translation.tape import Tape
 
 Bounds = tuple[np.ndarray, np.ndarray]
 

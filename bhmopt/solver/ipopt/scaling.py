@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.derivatives.nlp import NlpFunctions
+from bhmopt.compile.derivatives.nlp import NlpFunctions
+from bhmopt.compile.translation.graph import take
+from bhmopt.compile.translation.operators import MX
 from bhmopt.solver.ipopt.bundled import Run
-from bhmopt.solver.translation.graph import take
-from bhmopt.solver.translation.operators import MX
 
 #: Ipopt moves a start 0.01 inside its bounds, and relaxes them by 1e-8: too far for a smaller variable.
 TINY_VARIABLE = 1e-2

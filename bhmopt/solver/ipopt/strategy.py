@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.compile.functions.calls import wide_differences
+from bhmopt.compile.translation.components import integer_variables, leaf_values, variable_bounds
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt
-from bhmopt.solver.functions.calls import wide_differences
 from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
@@ -26,7 +27,6 @@ from bhmopt.solver.ipopt.solution import (
     ArraySolution,
     fixed_values_miss,
 )
-from bhmopt.solver.translation.components import integer_variables, leaf_values, variable_bounds
 
 _BROKE_DOWN = ("Restoration_Failed", "Error_In_Step_Computation")
 _LOST = ("Infeasible_Problem_Detected", *_BROKE_DOWN)

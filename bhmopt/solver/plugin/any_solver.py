@@ -8,8 +8,8 @@ from pyomo.common.errors import ApplicationError, PyomoException
 from pyomo.contrib.solver.common.base import LegacySolverWrapper, SolverBase
 from pyomo.contrib.solver.common.results import SolutionStatus
 
-from bhmopt.solver.errors import BhmoptError, SolveError
-from bhmopt.solver.threads import muted
+from bhmopt.compile.errors import BhmoptError, SolveError
+from bhmopt.compile.threads import muted
 
 # Where Pyomo and this solver log a solver that is missing, or a solve that fails.
 _LOGGERS = ("pyomo.core", "pyomo.opt", "pyomo.solvers", "bhmopt.solver")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyomo.opt import SolverFactory
 
-from bhmopt.solver.functions.native import NativeFunction
+from bhmopt.compile.functions.native import NativeFunction
 
 
 def supply_idaes_functions(undo: ExitStack) -> None:

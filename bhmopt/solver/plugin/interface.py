@@ -19,7 +19,10 @@ from pyomo.contrib.solver.common.results import Results, SolutionStatus
 from pyomo.contrib.solver.common.solution_loader import NoSolutionSolutionLoader, SolutionLoader
 from pyomo.core.staleflag import StaleFlagManager
 
-from bhmopt.solver.errors import NoPointError, NotOptimalError, UnsupportedModelError
+from bhmopt.compile.errors import NoPointError, NotOptimalError, UnsupportedModelError
+from bhmopt.compile.threads import SOLVER_LOCK, paused_gc
+from bhmopt.compile.translation.components import crossed_variables
+from bhmopt.compile.translation.structure import Structure, active_parts
 from bhmopt.solver.ipopt.backends import BACKENDS, logger
 from bhmopt.solver.ipopt.options import clean_options, has_linear_solver, with_option_file
 from bhmopt.solver.ipopt.outcome import Outcome, crossed_bounds, judge, with_linear_proof
@@ -27,9 +30,6 @@ from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.solution import NEARLY_CONVERGED
 from bhmopt.solver.ipopt.strategy import Request, solve_model
 from bhmopt.solver.plugin.suffixes import Loader, read_multipliers, read_scaling, reverses_objective
-from bhmopt.solver.threads import SOLVER_LOCK, paused_gc
-from bhmopt.solver.translation.components import crossed_variables
-from bhmopt.solver.translation.structure import Structure, active_parts
 
 
 class IpoptConfig(SolverConfig):

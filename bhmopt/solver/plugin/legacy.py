@@ -12,14 +12,14 @@ from pyomo.core import SymbolMap
 from pyomo.core.base.label import NumericLabeler
 from pyomo.opt import Solution, SolutionStatus, SolverResults, SolverStatus, TerminationCondition
 
-from bhmopt.solver.errors import NotOptimalError
+from bhmopt.compile.errors import NotOptimalError
+from bhmopt.compile.pyomo_internals import set_capabilities, set_symbol_map
+from bhmopt.compile.threads import SOLVER_LOCK
 from bhmopt.solver.ipopt.backends import logger
 from bhmopt.solver.ipopt.options import clean_options
 from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import Ipopt, details
 from bhmopt.solver.plugin.suffixes import Loader
-from bhmopt.solver.pyomo_internals import set_capabilities, set_symbol_map
-from bhmopt.solver.threads import SOLVER_LOCK
 
 # These concern the files that an executable needs.
 _WITHOUT_EFFECT = {"solver_io", "validate", "keepfiles", "solnfile", "suffixes", "report_timing"}

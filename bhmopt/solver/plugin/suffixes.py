@@ -9,7 +9,7 @@ from pyomo.contrib.solver.common.solution_loader import SolutionLoader
 from pyomo.core import value
 from pyomo.core.base.suffix import SuffixFinder
 
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import Scaling
 from bhmopt.solver.ipopt.solution import ArraySolution

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
-from bhmopt.solver.derivatives.calls import BufferedFunction
-from bhmopt.solver.derivatives.nlp import NlpFunctions
-from bhmopt.solver.translation.graph import pattern, spread, take
+from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.nlp import NlpFunctions
+from bhmopt.compile.translation.graph import pattern, spread, take
 
 _TO_BOUNDARY = 0.995  # the usual fraction of an interior-point method
 _DUAL_SHIFT = 1e-7  # lets the multiplier of an equality be eliminated too

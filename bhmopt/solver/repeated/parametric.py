@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.compile.pyomo_internals import fingerprint
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt, WarmThenCold
 from bhmopt.solver.ipopt.bundled import BundledIpopt, Run
 from bhmopt.solver.ipopt.options import QUIET, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import Scaling
-from bhmopt.solver.pyomo_internals import fingerprint
 from bhmopt.solver.repeated.sensitivity import PathFollower
 from bhmopt.solver.repeated.values import Values
 

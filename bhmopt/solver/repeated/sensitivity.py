@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bhmopt.solver.derivatives.nlp import NlpFunctions
+from bhmopt.compile.derivatives.nlp import NlpFunctions
 from bhmopt.solver.ipopt.bundled import SUCCESS, Run
 from bhmopt.solver.repeated.newton import NewtonSteps
 

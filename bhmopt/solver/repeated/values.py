@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.solver.pyomo_internals import read_values, write_values
+from bhmopt.compile.pyomo_internals import read_values, write_values
 
 
 class Values:

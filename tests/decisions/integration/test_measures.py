@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import bhmopt as bo
+from bhmopt.compile.derivatives.expressions import compile_expressions
+from bhmopt.compile.translation.defined import is_implied
 from bhmopt.expressions import Formula
-from bhmopt.solver.derivatives.expressions import compile_expressions
-from bhmopt.solver.translation.defined import is_implied
 from tests.mixtures import mixture
 
 X = 0.4

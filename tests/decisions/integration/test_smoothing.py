@@ -5,7 +5,7 @@ import pyomo.environ as pyo
 import pytest
 
 import bhmopt as bo
-from tests.predictors.glass_boxes.test_models import changed, read
+from tests.physics.test_models import changed, read
 
 SHAPES = [
     lambda t, k, c, exp=pyo.exp: c * exp(-k * t),

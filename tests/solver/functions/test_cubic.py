@@ -10,9 +10,9 @@ import pyomo.environ as pyo
 import pytest
 
 import bhmopt as bo
-from bhmopt.solver.functions.native import CUBIC_ROOTS, native_call, native_values
+from bhmopt.compile.functions.native import CUBIC_ROOTS, native_call, native_values
+from bhmopt.compile.translation.operators import operators
 from bhmopt.solver.ipopt.problem import CompiledProblem
-from bhmopt.solver.translation.operators import operators
 
 
 def cubics(count):

@@ -15,9 +15,9 @@ import pytest
 from pyomo.dae import ContinuousSet, DerivativeVar
 
 import bhmopt as bo
-from bhmopt.solver.derivatives.expressions import compile_expressions
-from bhmopt.solver.errors import UnsupportedModelError
-from bhmopt.solver.functions.native import native_call
+from bhmopt.compile.derivatives.expressions import compile_expressions
+from bhmopt.compile.errors import UnsupportedModelError
+from bhmopt.compile.functions.native import native_call
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
 

@@ -11,7 +11,7 @@ import pytest
 from pyomo.gdp import Disjunction
 
 import bhmopt as bo
-from bhmopt.solver.errors import SolverOptionError, UnsupportedModelError
+from bhmopt.compile.errors import SolverOptionError, UnsupportedModelError
 
 
 def plant(seed, unit=1.0):

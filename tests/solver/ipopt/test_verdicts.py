@@ -9,7 +9,7 @@ from pyomo.contrib.solver.common.util import NoOptimalSolutionError, NoSolutionE
 from pytest import approx
 
 import bhmopt as bo
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
 LENIENT = {"raise_exception_on_nonoptimal_result": False, "load_solutions": False}

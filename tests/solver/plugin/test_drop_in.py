@@ -13,8 +13,8 @@ import pytest
 from pyomo.contrib.solver.common.factory import SolverFactory
 
 import bhmopt as bo
+from bhmopt.compile.errors import SolverOptionError
 from bhmopt.solver.equations.roots import SquareSystem
-from bhmopt.solver.errors import SolverOptionError
 from bhmopt.solver.ipopt.external import Cyipopt
 from bhmopt.solver.plugin.any_solver import run_solver
 

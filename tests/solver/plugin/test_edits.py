@@ -6,7 +6,7 @@ import pytest
 from pyomo.core.base.matrix_constraint import MatrixConstraint
 from pyomo.repn.beta.matrix import compile_block_linear_constraints
 
-from bhmopt.solver.errors import UnsupportedModelError
+from bhmopt.compile.errors import UnsupportedModelError
 
 
 def convex_model():

@@ -14,7 +14,7 @@ from pytest import approx
 
 import bhmopt as bo
 from benchmarks.solver_models import oscillator_control
-from bhmopt.solver.errors import SolverOptionError
+from bhmopt.compile.errors import SolverOptionError
 from bhmopt.solver.ipopt import options as solver_options
 from bhmopt.solver.plugin.interface import Ipopt
 

@@ -10,7 +10,7 @@ from pytest import approx
 from scipy.optimize import brentq
 
 from benchmarks.solver_models import scenario_average
-from bhmopt.solver.derivatives.expressions import compile_expressions
+from bhmopt.compile.derivatives.expressions import compile_expressions
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.plugin import interface
 

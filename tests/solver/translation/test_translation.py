@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyomo.core.expr.calculus.derivatives import differentiate
 from pyomo.core.expr.numeric_expr import MaxExpression, MinExpression
 
-from bhmopt.solver.derivatives.expressions import compile_expressions
+from bhmopt.compile.derivatives.expressions import compile_expressions
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
 
@@ -96,10 +96,10 @@ def compiled_as(m, scalars, large=False, cut=False):
     """Compile by a route that the model's size would otherwise choose."""
     with (
         mock.patch("bhmopt.solver.ipopt.problem.prefers_scalars", return_value=scalars),
-        mock.patch("bhmopt.solver.translation.graph._MOST_COPIED", 0 if large else np.inf),
-        mock.patch("bhmopt.solver.translation.graph._LONG_SUM", 2 if large else np.inf),
-        mock.patch("bhmopt.solver.derivatives.joint._FEWEST_SAVED", 0),
-        mock.patch("bhmopt.solver.translation.cutting._STEPS_PER_LEVEL", 1e-9 if cut else np.inf),
+        mock.patch("bhmopt.compile.translation.graph._MOST_COPIED", 0 if large else np.inf),
+        mock.patch("bhmopt.compile.translation.graph._LONG_SUM", 2 if large else np.inf),
+        mock.patch("bhmopt.compile.derivatives.joint._FEWEST_SAVED", 0),
+        mock.patch("bhmopt.compile.translation.cutting._STEPS_PER_LEVEL", 1e-9 if cut else np.inf),
     ):
         problem = CompiledProblem(m)
         assert problem.functions

@@ -1,0 +1,1 @@
+"""Hybrid models and Gaussian processes, and their fit to a table."""

@@ -1,0 +1,45 @@
+"""What a calibration noticed about the data or about its own sampling, for the fit report."""
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.calibration.hybrid import HybridModel
+from bhmopt.calibration.posterior.likelihood import RESOLUTION
+from bhmopt.errors import listing
+
+# Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
+_LEAST_DRAWS = 8
+# The spread between fewer runs than this is mostly the prior's.
+LEAST_RUNS = 3
+# Drift is worth a word once it is probably a good part of the noise.
+_DRIFT_SHARE = 0.3
+
+
+def findings(hybrid: HybridModel, odd_rows: pd.Index) -> tuple[str, ...]:
+    model, diagnostics, found = hybrid.residual_model, hybrid.diagnostics, []
+    if model is None or diagnostics is None:
+        return ()
+    if len(odd_rows):
+        found.append(
+            f"The fit keeps row {listing(odd_rows[:10].tolist())}, which is far from the others but "
+            "has none beyond it to check it by. If it is a mistake, drop it; if not, measure more there."
+        )
+    if model.edges is not None:
+        found.append(model.edges.finding)
+    drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE
+    # A perfect fit leaves no error that could wander. Its noise rests on the floor.
+    floors = RESOLUTION * np.array([rows.spread for rows in model.rows])
+    drifting &= np.median(model.hyperparameters.noise_sd, axis=0) > 2 * floors
+    for output in np.array(model.outputs)[drifting].tolist():
+        found.append(
+            f"The error in {output!r} wanders from row to row. That may be a drifting sensor or fine "
+            "structure, so the model does not expect it to repeat. Repeat the experiment, and give runs=."
+        )
+    if 0 < len(hybrid.run_labels) < LEAST_RUNS:
+        found.append(f"With fewer than {LEAST_RUNS} runs, how much a new one differs is a guess. Add runs.")
+    if (effective := diagnostics.hyperparameter_draws) is not None and effective < _LEAST_DRAWS:
+        found.append(
+            f"The hyperparameters' chains mixed slowly ({effective:.0f} effective draws), so intervals may "
+            'change with the seed. hyperparameters="sampled" runs them until they agree.'
+        )
+    return tuple(found)

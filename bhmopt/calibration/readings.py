@@ -1,0 +1,157 @@
+"""The user's tables and what is known of them, checked and put on the scales that the models use."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bhmopt.calibration.posterior.likelihood import Observations
+from bhmopt.data.cells import is_code
+from bhmopt.data.dataset import Dataset
+from bhmopt.data.tables import positive_outputs
+from bhmopt.errors import DataError, ModelError, listing
+from bhmopt.numerics.quadrature import spread_points
+from bhmopt.predictors.signature import Signature
+
+# Enough to tell sets of hyperparameters apart in a few inputs, at less cost than one step of their sampler.
+_PROBES = 64
+# In ranges of the other values. Nearer than this, a 999 may be a reading.
+_CODE_DISTANCE = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Readings:
+    """A `Dataset` as the GP and the glass box see it. Every array has a row for each row of `tables`."""
+
+    tables: Dataset
+    signature: Signature
+    #: The inputs, with a column for each level of a categorical one, and the range of each such column.
+    x: np.ndarray
+    bounds: np.ndarray
+    #: (rows, outputs): logarithms for positive outputs, and NaN where there is no reading to use.
+    y: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        Y: Any,
+        *,
+        runs: Any = None,
+        input_bounds: Mapping[str, Any] | None = None,
+        needs_ranges: bool = True,
+        noise_sd: Any = None,
+        positive: bool | str | Sequence[str] = False,
+        units: Mapping[str, Any] | None = None,
+        robust: bool = True,
+    ) -> "Readings":
+        tables = Dataset.of(X, Y, runs=runs, noise_sd=noise_sd, allow_missing_outputs=True)
+        x, y = tables.x, tables.y
+        codes = _missing_codes(y) & robust
+        logged = positive_outputs(positive, y.mask(codes))
+        signature = Signature.of(x, list(y), log_outputs=logged, units=units, levels=tables.levels)
+        bounds = _ranges(x, signature, input_bounds, needs_ranges)
+        return cls(
+            tables,
+            signature,
+            signature.with_indicators(x.to_numpy()),
+            bounds,
+            signature.linked(y.mask(codes)),
+        )
+
+    @property
+    def runs(self) -> np.ndarray:
+        return self.tables.run
+
+    @property
+    def run_labels(self) -> tuple[str, ...]:
+        return self.tables.labels
+
+    @property
+    def noise_sd(self) -> np.ndarray:
+        return self.tables.noise_sd
+
+    @property
+    def spans(self) -> np.ndarray:
+        return self.bounds[1] - self.bounds[0]
+
+    @property
+    def known(self) -> list[float | None]:
+        """Each output's typical noise, if it is known: the root mean square over its readings."""
+        squares = [sd[~np.isnan(y)] ** 2 for sd, y in zip(self.noise_sd.T, self.y.T, strict=True)]
+        return [None if np.isnan(own).any() else math.sqrt(own.mean()) for own in squares]
+
+    @property
+    def missing_codes(self) -> np.ndarray:
+        """Which entries of Y hold a number, but no reading to use."""
+        return self.tables.y.notna().to_numpy() & np.isnan(self.y)
+
+    def without(self, left_out: np.ndarray) -> "Readings":
+        return replace(self, y=np.where(left_out, np.nan, self.y))
+
+    def merged(self) -> tuple[np.ndarray, np.ndarray, list[Observations]]:
+        """A row for each distinct pair of inputs and run, each row's pair, and each output's data on them."""
+        _, first, setting = np.unique(np.column_stack([self.x, self.runs]), True, True, axis=0)
+        data = []
+        for j, typical in enumerate(self.known):
+            weights = (typical / self.noise_sd[:, j]) ** 2 if typical else np.ones(len(self.x))
+            log = bool(self.signature.logarithmic[j])
+            data.append(Observations.of(self.x[first], setting.ravel(), self.y[:, j], weights, log))
+        return first, setting.ravel(), data
+
+    def probes(self) -> np.ndarray:
+        """Inputs where the model may be used: over their ranges, a little beyond, and among the data."""
+        low, high = (
+            np.minimum(self.bounds[0], self.x.min(axis=0)),
+            np.maximum(self.bounds[1], self.x.max(axis=0)),
+        )
+        cube = spread_points(_PROBES, len(low))
+        distinct = np.unique(self.x, axis=0)
+        rows = distinct[(spread_points(_PROBES, 1)[:, 0] * len(distinct)).astype(int)]
+        spread = low + (high - low) * (1.2 * cube - 0.1)
+        near = rows + 0.1 * np.ptp(self.x, axis=0) * (cube - 0.5)
+        numeric = np.array([level is None for *_, level in self.signature.indicator_columns])
+        return np.where(numeric, np.where(np.arange(_PROBES)[:, None] % 3, spread, near), rows)
+
+
+def _missing_codes(y: pd.DataFrame) -> pd.DataFrame:
+    """Where `y` holds a logger's code for no reading, far outside its other values or alone in its sign."""
+    codes = is_code(y)
+    if not codes.to_numpy().any():
+        return codes
+    low, high = y.mask(codes).min(), y.mask(codes).max()
+    reach = _CODE_DISTANCE * (high - low)
+    return codes & ((y < low - reach) | (y > high + reach) | ((y < 0) & (low > 0)))
+
+
+def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bool) -> np.ndarray:
+    """The low and high end of each input's declared bounds or, where it has none, of its data."""
+    if not isinstance(input_bounds, Mapping | None):
+        raise ModelError('input_bounds must give (low, high) by input name, such as {"T": (300, 400)}.')
+    ranges = dict(signature.data_bounds)
+    for name, bounds in (input_bounds or {}).items():
+        if name not in ranges:
+            raise ModelError(f"input_bounds names {name!r}, but X has the columns {listing(ranges)}.")
+        if name in signature.levels:
+            raise ModelError(f"input_bounds names {name!r}, which is categorical and has no range.")
+        try:
+            low, high = map(float, bounds)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not 0 < high - low < math.inf:
+            raise ModelError(
+                f"input_bounds of {name!r} must be finite (low, high), low first, not {bounds!r}."
+            )
+        ranges[name] = low, high
+    ranges |= dict.fromkeys(signature.levels, (0.0, 1.0))
+    constant = [name for name, (low, high) in ranges.items() if high - low <= 1e-12 * x[name].abs().max()]
+    if constant and needed:
+        raise DataError(
+            f"Column {listing(constant)} of X is constant, so the data cannot show how far from that "
+            "value the model holds. Give its range in input_bounds, or drop the column."
+        )
+    ranges |= {name: (ranges[name][0], ranges[name][0] + abs(ranges[name][0]) + 1) for name in constant}
+    return np.array([ranges[signature.inputs[position]] for _, position, _ in signature.indicator_columns]).T

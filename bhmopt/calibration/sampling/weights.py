@@ -1,0 +1,68 @@
+"""Importance weights: their Pareto smoothing and its check, as in ArviZ, and resampling."""
+
+import math
+
+import numpy as np
+from scipy.special import exprel, softmax
+
+from bhmopt.numerics.compression import stratified
+
+
+def effective_size(log_weights: np.ndarray) -> float:
+    return float(1 / np.sum(softmax(log_weights) ** 2))
+
+
+def tempering_power(log_weights: np.ndarray, least: float) -> float:
+    """A power of the weights, at most 1, that is small enough to leave `least` effective draws, if any is."""
+    for power in 0.8 ** np.arange(80):
+        if effective_size(power * log_weights) >= least:
+            break
+    return float(power)
+
+
+def pareto_limit(count: int) -> float:
+    """The largest Pareto k at which `count` draws give reliable averages (Vehtari and others, 2024)."""
+    return min(1 - 1 / math.log10(count), 0.7)
+
+
+def smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """The log weights with the largest replaced by quantiles of a generalised Pareto fit, and its shape k.
+
+    The fit is that of Zhang and Stephens (2009).
+    """
+    count = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
+    result, tail = log_weights - log_weights.max(), np.argsort(log_weights)[-count - 1 :]
+    largest = np.exp(result[tail])
+    excess = np.maximum(largest[1:] - largest[0], 1e-300)
+    grid = np.arange(30 + math.isqrt(count)) + 0.5
+    rates = 1 / excess[-1] + (1 - np.sqrt(len(grid) / grid)) / (3 * excess[int(count / 4 + 0.5) - 1])
+    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    rate = softmax(count * (np.log(-rates / shapes) - shapes - 1)) @ rates
+    shape = np.log1p(-rate * excess).mean()
+    # A weak prior, worth ten draws, at 0.5.
+    k, depth = float((count * shape + 5) / (count + 10)), -np.log1p(-(np.arange(count) + 0.5) / count)
+    with np.errstate(over="ignore"):
+        result[tail[1:]] = np.minimum(np.log(largest[0] - shape / rate * depth * exprel(k * depth)), 0)
+    return result, k
+
+
+def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Positions of `count` draws in random order, and how many independent ones they are worth.
+
+    Systematic resampling repeats a draw only if its weight demands it.
+    """
+    chosen = stratified(softmax(log_weights), count, rng.uniform())
+    effective = min(count**2 / np.sum(np.bincount(chosen) ** 2), effective_size(log_weights))
+    return rng.permutation(chosen), float(effective)
+
+
+def representative(features: np.ndarray, count: int) -> np.ndarray:
+    """The positions of `count` rows whose mean is close to that of all: herding, and then exchanges."""
+    centred = features - features.mean(axis=0)
+    gram, chosen = centred @ centred.T, np.zeros(0, dtype=int)
+    for turn in range(3 * count):
+        chosen = chosen[turn >= count :]
+        costs = np.diag(gram) + 2 * gram[chosen].sum(axis=0)
+        costs[chosen] = np.inf
+        chosen = np.append(chosen, costs.argmin())
+    return chosen

@@ -1,0 +1,1 @@
+"""From Pyomo's expressions and from formulas to CasADi's functions, with their derivatives."""

@@ -1,0 +1,137 @@
+"""The form of a hybrid system, and the numbers that are learned for it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bhmopt.dynamics.system import System
+from bhmopt.expressions import Formula
+from bhmopt.expressions.rewriting import NO_FORMULA, positional
+from bhmopt.filtering.initial import InitialStates
+from bhmopt.filtering.kalman import FilterConstants, SymbolicFilter
+from bhmopt.storage import stored
+
+
+@stored("RateErrors", "targets relative disturbed features weight_errors weight_features gates")
+@dataclass(frozen=True, eq=False)
+class RateErrors:
+    """The errors r = W φ(x, u) + d + c: a repeatable part, a disturbance, and a run's offset."""
+
+    #: A state's error is added to its rate (or next value). A parameter's changes that parameter.
+    targets: tuple[str, ...]
+    #: Whether each error multiplies its parameter by exp(r), or is added.
+    relative: tuple[bool, ...]
+    #: This many errors, the first, have d and c.
+    disturbed: int
+    #: φ, whose results are in order.
+    features: Formula
+    #: W is sparse: the error (row) and feature (column) of each weight.
+    weight_errors: np.ndarray
+    weight_features: np.ndarray
+    #: By the name of a state, a factor on the error in its rate.
+    gates: Formula = field(default_factory=lambda: NO_FORMULA)
+
+    @classmethod
+    def unrepeatable(cls, targets: tuple[str, ...] = (), relative: tuple[bool, ...] = ()) -> Self:
+        """Disturbances and offsets alone."""
+        return cls(targets, relative, len(targets), NO_FORMULA, np.zeros(0, int), np.zeros(0, int))
+
+    def matrix(self, weights: np.ndarray) -> np.ndarray:
+        """W (..., errors, features) for each set of `weights`."""
+        matrix = np.zeros((*weights.shape[:-1], len(self.targets), len(self.features.results)))
+        matrix[..., self.weight_errors, self.weight_features] = weights
+        return matrix
+
+
+@stored("HybridEquations", "physics learned errors substeps")
+@dataclass(frozen=True, eq=False)
+class HybridEquations:
+    """The user's physics, which of its parameters are `learned`, and where it may be wrong."""
+
+    physics: System
+    learned: tuple[str, ...]
+    errors: RateErrors
+    #: Integration steps between two points in time; 0 for a discrete model.
+    substeps: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("filter", "finer")}
+
+    @cached_property
+    def filter(self) -> SymbolicFilter:
+        names, errors = self.physics.names, self.errors
+        return SymbolicFilter(
+            self.physics.compiled.explicit,
+            positional(errors.features, (), names),
+            len(self.physics.states),
+            len(names),
+            [names.index(name) for name in self.learned],
+            [names.index(name) for name in errors.targets],
+            errors.relative,
+            errors.disturbed,
+            errors.weight_errors,
+            errors.weight_features,
+            self.substeps,
+            positional(errors.gates, (), names),
+            [names.index(name) for name in errors.gates.results],
+        )
+
+    @cached_property
+    def finer(self) -> Self:
+        return replace(self, substeps=2 * self.substeps)
+
+
+@stored(
+    "Coefficients",
+    "parameters weights sensor_sd disturbance_sd disturbance_time offset_sd spread initial running_offset_sd",
+)
+@dataclass(frozen=True, eq=False)
+class Coefficients:
+    """One value of everything that is learned."""
+
+    parameters: np.ndarray
+    weights: np.ndarray
+    sensor_sd: np.ndarray
+    disturbance_sd: np.ndarray
+    disturbance_time: np.ndarray
+    offset_sd: np.ndarray
+    #: Each state's standard deviation over the log: its natural unit.
+    spread: np.ndarray
+    initial: InitialStates
+    #: A controller finds its offsets from the first readings, so it can afford to expect larger ones.
+    running_offset_sd: np.ndarray | None = None
+
+    def constants(self, gate: float) -> FilterConstants:
+        variances = (self.sensor_sd**2, self.disturbance_sd**2)
+        # An outage can leave a state anywhere in its range, which is about twice its spread each way.
+        outage = (2 * self.spread) ** 2
+        return FilterConstants(
+            self.parameters, self.weights, *variances, 1 / self.disturbance_time, outage, np.array([gate])
+        )
+
+
+@stored("Uncertainty", "seen unseen leading read tempering")
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """Square roots of covariances of the parameters, the weights and each state's mean start.
+
+    Their columns come in the order of their effect on the states.
+    """
+
+    #: The posterior's, and what is added for errors that move hidden states but no sensor.
+    seen: np.ndarray
+    unseen: np.ndarray
+    #: A few columns that stand for the sum of both in a controller.
+    leading: np.ndarray
+    #: Whether each sensor had readings in the fit.
+    read: np.ndarray
+    #: The fit took a reading's variance to be this many times its own, and so must any refinement.
+    tempering: float = 1.0
+
+    def given(self, initial: InitialStates) -> Self:
+        """Without the learned starts that `initial` replaces."""
+        kept = np.ones((len(self.seen), 1))
+        kept[-len(initial.kinds) :, 0] = [kind == "learned" for kind in initial.kinds]
+        return replace(self, seen=kept * self.seen, unseen=kept * self.unseen, leading=kept * self.leading)

@@ -1,0 +1,1 @@
+"""A dynamic model with a learned error, and its fit to logs."""

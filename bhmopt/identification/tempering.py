@@ -1,0 +1,120 @@
+"""The fit of the discrepancy, in which a stretch of like errors counts as one reading.
+
+A real sensor is far more precise than a rough model. Taken at their word, hundreds of readings of one
+transient would bend the rates to explain lags that the model lacks, and ruin its free runs. So each sensor's
+variance is held at that of the model's own errors, times the number of readings over which they last.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.signal import correlate
+
+from bhmopt.filtering.passes import FilterPass
+from bhmopt.identification.likelihood import NOISE_SPREAD, LogPosterior, whitened_slopes
+from bhmopt.identification.scales import follows
+from bhmopt.identification.search import Mode, find_mode
+
+#: However long the errors last, this many readings count as one. With more, a rich log teaches too little.
+_MOST_TEMPERING = 9.0
+#: Disturbances may explain this share of the errors' variance. That keeps an integrating or unstable model
+#: near its readings, and leaves the rest for the repeatable error to explain.
+_DISTURBED_SHARE = 0.15
+#: Before the data have spoken, an offset in a run moves a sensor by at most this share of its signal.
+_OFFSET_SHARE = 0.07
+#: The noise is set anew after each round of iterations, until it changes by less than this share.
+_ROUNDS, _ITERATIONS, _SETTLED = 8, 4, 0.1
+
+
+def tempered_fit(
+    posterior: LogPosterior, vector: np.ndarray, errors: np.ndarray, progress: Callable[[], object]
+) -> Mode:
+    """From the `vector` of a fit that left these prediction `errors` (points, sensors)."""
+    least = posterior.sensor_floor
+    scales = None
+    for _ in range(_ROUNDS):
+        sizes, tempering = _error_sizes(errors, posterior.used)
+        noise = np.fmax(sizes * np.sqrt(tempering), least)
+        if posterior.held and np.abs(np.log(noise / posterior.sensor_floor)).max() < _SETTLED:
+            break
+        # The priors of the parameters are tempered too, so that only the errors are held back.
+        posterior = replace(
+            posterior,
+            sensor_floor=noise,
+            prior_weight=1 / tempering[posterior.used.any(axis=0)].mean(),
+            held=True,
+        )
+        for _ in range(2 if scales is None else 1):
+            vector = _with_small_disturbances(posterior, vector, noise / np.sqrt(tempering))
+        mode = find_mode(posterior, vector, scales, iterations=_ITERATIONS, gain=0.3, progress=progress)
+        if not np.isfinite(mode.objective):
+            break
+        vector, scales, errors = mode.trial.vector, mode.scales, _undisturbed_errors(mode)
+    return mode
+
+
+def stepwise_fit(
+    posterior: LogPosterior, vector: np.ndarray, errors: np.ndarray, progress: Callable[[], object]
+) -> Mode:
+    """For a log that free runs would misread: of an unstable plant, or one under feedback alone.
+
+    The disturbances are learned with the rest. A floor on the sensors' noise would itself be an error
+    for the weights to explain, so there is one only if the one-step `errors` of an earlier fit clearly last.
+    """
+    sizes, tempering = _error_sizes(errors, posterior.used)
+    floor = np.fmax(sizes * (np.sqrt(tempering) - 2), posterior.sensor_floor)
+    posterior = replace(posterior, sensor_floor=floor)
+    return find_mode(posterior, vector, iterations=_ROUNDS * _ITERATIONS, gain=0.3, progress=progress)
+
+
+@np.errstate(all="ignore")
+def _undisturbed_errors(mode: Mode) -> np.ndarray:
+    """The errors with no disturbance to hide them, unless the model then loses the log."""
+    posterior, filtered = mode.posterior, mode.trial.filtered
+    coefficients = replace(filtered.coefficients, disturbance_sd=0 * filtered.coefficients.disturbance_sd)
+    free = FilterPass.of(
+        posterior.equations, posterior.timeline, coefficients, posterior.starts(mode.trial.vector)
+    )
+    return (free if follows(free) else filtered).errors
+
+
+@np.errstate(all="ignore")
+def _error_sizes(errors: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each sensor: the root mean square of its errors, and how many of its readings count as one."""
+    sizes, tempering = np.ones((2, used.shape[1]))
+    for sensor in np.flatnonzero(used.any(axis=0)):
+        series = errors[used[:, sensor], sensor]
+        sizes[sensor] = np.sqrt(np.mean(series**2))
+        correlations = correlate(series, series)[len(series) - 1 :] / (series @ series)
+        lasting = 2 * correlations[: np.argmin(np.append(correlations, 0) > 0)].sum() - 1
+        # A few readings cannot show that their errors are independent, and a fit hides what lasts longest.
+        lasting *= np.exp(2 / np.sqrt(len(series)))
+        tempering[sensor] = np.fmin(max(lasting, 1) ** 2, _MOST_TEMPERING)
+    return sizes, tempering
+
+
+@np.errstate(all="ignore")
+def _with_small_disturbances(posterior: LogPosterior, vector: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`vector` with its disturbances scaled to their share of errors of these `sizes`."""
+    coefficients = posterior.coefficients(vector)
+    coefficients = replace(coefficients, offset_sd=0 * coefficients.offset_sd)
+    starts = posterior.starts(vector)[0]
+    alone = FilterPass.of(posterior.equations, posterior.timeline, coefficients, (starts, 0 * starts))
+    variances = np.exp(alone.innovations.log_variance) - coefficients.sensor_sd**2
+    share = np.nanmax(np.mean(variances, axis=0, where=posterior.used) / sizes**2)
+    scaled = vector.copy()
+    change = np.nan_to_num(np.log(_DISTURBED_SHARE / share), posinf=0, neginf=0)
+    scaled[posterior.at.disturbance_sd] += change / (2 * NOISE_SPREAD)
+    return scaled
+
+
+@np.errstate(all="ignore")
+def modest_offsets(posterior: LogPosterior, vector: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """The priors' medians of the offsets, lowered where a rate integrates its offset into a large error."""
+    medians = posterior.medians
+    quiet = replace(medians, offset_sd=0 * medians.offset_sd, disturbance_sd=0 * medians.disturbance_sd)
+    free = replace(posterior, medians=quiet, sensor_floor=np.where(signal > 0, signal, 1))
+    trial = free.trial(vector)
+    slopes = free.jacobian(trial, whitened_slopes(trial.filtered))[1][:, -len(medians.offset_sd) :]
+    return np.fmin(medians.offset_sd, _OFFSET_SHARE / np.sqrt(np.mean(slopes**2, axis=0)))

@@ -1,1 +1,0 @@
-"""Fitting a hybrid model or a Gaussian process to a table."""

@@ -1,1 +1,0 @@
-"""Learning a dynamic model, its error and its noise from logs."""

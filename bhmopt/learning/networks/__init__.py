@@ -1,1 +1,0 @@
-"""Fitting Bayesian neural networks and affine models."""

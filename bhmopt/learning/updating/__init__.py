@@ -1,1 +1,0 @@
-"""What a fit keeps so that `update` can repeat it with more rows: its data, options and priors."""

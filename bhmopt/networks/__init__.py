@@ -1,0 +1,1 @@
+"""Bayesian neural networks and affine models. Only `training` needs torch."""

@@ -1,0 +1,1 @@
+"""Fitting a network: its rows, their screening, and the optimiser."""

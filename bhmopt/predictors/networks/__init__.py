@@ -1,1 +1,0 @@
-"""A fitted Bayesian neural network and its layers, in NumPy alone."""

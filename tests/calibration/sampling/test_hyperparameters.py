@@ -1,0 +1,203 @@
+"""The hyperparameters' density against SciPy's and its own differences, and the samplers on known targets."""
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+import pytest
+import scipy.stats as st
+from scipy.linalg import block_diag
+from scipy.signal import lfilter
+
+import bhmopt as bo
+from bhmopt.calibration import joint
+from bhmopt.calibration.posterior import marginal
+from bhmopt.calibration.sampling import draws as ladder
+from bhmopt.calibration.sampling import grouped_chains, laplace
+from bhmopt.calibration.sampling.hamiltonian import Chains
+from bhmopt.calibration.sampling.langevin import Langevin
+from bhmopt.calibration.sampling.mixing import effective_draws, effective_in_tails, mixing, normal_scores
+from bhmopt.calibration.sampling.weights import representative
+from bhmopt.inference.pymc_library import arviz
+from bhmopt.numerics.ascent import Derivatives
+from bhmopt.numerics.multistart import near_modes
+
+
+class BuiltError(Exception):
+    pass
+
+
+def density(monkeypatch, rows, repeats=0, **options):
+    """What `calibrate` would sample, for two outputs of which one has gaps, and its outputs' rows."""
+
+    def intercept(*given):
+        raise BuiltError(marginal.Marginal(*given), given[2])
+
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.uniform(size=(rows, 2))[np.r_[:rows, :repeats]], columns=["s", "t"])
+    Y = pd.DataFrame({"u": 1 + X["s"] ** 2, "v": 2 + X["t"]}) + rng.normal(0, 0.05, (len(X), 2))
+    Y.iloc[1::4, 1] = np.nan
+    monkeypatch.setattr(joint, "Marginal", intercept)
+    with pytest.raises(BuiltError) as built:
+        priors = {"a": st.norm(1, 2), "b": st.norm(0, 3)}
+        bo.calibrate(lambda s, t, a, b: {"u": a * s + b, "v": b + a * t}, X, Y, priors=priors, **options)
+    return built.value.args
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (8, {"repeats": 3, "positive": "v"}),
+        (
+            9,
+            {"runs": list("abc") * 3, "varies": "a", "kernel": "squared_exponential", "noise_sd": {"u": 0.1}},
+        ),
+        (8, {"repeats": 3, "discrepancy": ["b"]}),
+        (100, {"runs": list("ab") * 50}),
+    ],
+)
+def test_gradients_match_differences(monkeypatch, rows, options):
+    target, _ = density(monkeypatch, rows, **options)
+    z, direction = np.random.default_rng(1).normal(0, 0.7, (2, 6, target.dimension))
+    differences = (target(z + 1e-5 * direction)[0] - target(z - 1e-5 * direction)[0]) / 2e-5
+    np.testing.assert_allclose(np.sum(target(z)[1] * direction, axis=1), differences, rtol=1e-4, atol=1e-4)
+
+
+def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypatch):
+    monkeypatch.setattr(joint, "independent_pieces", lambda *_: 0.0)  # no ceilings on the sizes
+    target, rows = density(monkeypatch, 12, runs=list("abc") * 4)
+    z, linear = np.random.default_rng(1).normal(size=(5, target.dimension)), target.linear
+    h, added = target.hyperparameters(z)
+    own = block_diag(
+        *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
+    )
+    covariances = own + linear.jacobian / (linear.prior_precision + added[:, None]) @ linear.jacobian.T
+    normals = [st.multivariate_normal(linear.jacobian @ linear.prior_mean, each) for each in covariances]
+    expected = [normal.logpdf(linear.residuals) for normal in normals] + st.norm.logpdf(z).sum(axis=1)
+    assert np.ptp(target(z)[0] - expected) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, {"discrepancy": False}, {"runs": list("abc") * 4}])
+def test_the_curvature_is_the_average_information_of_the_covariance_that_predicts(monkeypatch, options):
+    monkeypatch.setattr(joint, "independent_pieces", lambda *_: 0.0)  # no ceilings on the sizes
+    target, rows = density(monkeypatch, 12, **options)
+    z, linear = np.random.default_rng(1).normal(0, 0.7, (1, target.dimension)), target.linear
+    outputs = np.nonzero(target.prior.free)[0]
+    h, added = target.hyperparameters(z + 1e-6 * np.eye(len(outputs) + 1, z.size, k=-1))
+    first, *moved = block_diag(
+        *(each.covariance("matern52", h[:, j], each.drift_correlations()) for j, each in enumerate(rows))
+    )
+    precision = np.linalg.inv(
+        first + linear.jacobian / (linear.prior_precision + added[0]) @ linear.jacobian.T
+    )
+    changes = (moved - first) / 1e-6 @ precision @ (linear.residuals - linear.jacobian @ linear.prior_mean)
+    expected = changes @ precision @ changes.T / 2 * (outputs[:, None] == outputs) + np.eye(len(outputs))
+    found = target.derivatives(z).curvature[0, : len(outputs), : len(outputs)]
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+
+
+class LogGamma:
+    """Skewed and badly scaled: exp(z / scales) has a gamma distribution of shape 3."""
+
+    scales = np.array([0.02, 1, 0.3])
+
+    def __call__(self, z):
+        u = z / self.scales
+        return np.sum(3 * u - np.exp(u), axis=1), (3 - np.exp(u)) / self.scales
+
+    def derivatives(self, z):
+        return Derivatives(*self(z), (np.exp(z / self.scales) / self.scales**2)[:, None] * np.eye(3))
+
+    def largest_error(self, draws):
+        return st.kstest(np.exp(np.vstack(draws) / self.scales), st.gamma(3).cdf).statistic.max()
+
+
+def test_hamiltonian_chains_sample_a_skewed_and_badly_scaled_target():
+    target, rng = LogGamma(), np.random.default_rng(0)
+    draws = Chains.warmed_up(target, np.zeros((32, 3)), np.diag(target.scales**2), rng).draws(100)
+    assert mixing(draws)[0] > 800
+    assert target.largest_error(draws) < 0.04
+
+
+def test_short_langevin_chains_sample_it_too():
+    target, rng = LogGamma(), np.random.default_rng(0)
+    starts = near_modes(target, rng.normal(size=(1000, 3)) * target.scales)
+    assert target.largest_error(Langevin.warmed_up(target, *starts, rng).draws(8)) < 0.03
+
+
+def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_disagree():
+    draws = np.random.default_rng(0).normal(size=(200, 400, 1))
+    for step in range(1, 400):
+        draws[:, step] = 0.6 * draws[:, step - 1] + 0.8 * draws[:, step]
+    assert mixing(draws)[0] == pytest.approx(80_000 * 0.4 / 1.6, rel=0.1)
+    assert mixing(draws + np.arange(200)[:, None, None] % 2)[1] > 1.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_r_hat_is_arvizs_and_sees_a_narrow_chain_or_one_that_heavy_tails_hide(seed):
+    rng = np.random.default_rng(seed)
+    narrow = rng.normal(size=(4, 400)) * [[0.3], [1], [1], [1]]
+    hidden = rng.standard_cauchy((4, 400)) + np.array([[2], [0], [0], [0]])
+    for draws in (narrow, hidden):
+        assert mixing(draws[..., None])[1] == pytest.approx(arviz.rhat(draws))
+        assert mixing(draws[..., None])[1] > 1.02
+
+
+def test_bulk_and_tail_effective_sizes_agree_with_arviz():
+    shocks = np.random.default_rng(0).standard_t(2, size=(4, 4000))
+    draws = lfilter([1], [1, -0.7], shocks)
+    assert effective_draws(normal_scores(draws[..., None])) == pytest.approx(arviz.ess(draws), rel=0.05)
+    tails = arviz.ess(draws, method="tail", prob=(0.05, 0.95))
+    assert effective_in_tails(draws[..., None]) == pytest.approx(tails, rel=0.05)
+
+
+def test_groups_of_chains_that_differ_only_in_spread_do_not_pass():
+    draws = np.random.default_rng(0).normal(size=(96, 40, 2))
+    assert grouped_chains._checked(draws, "metropolis") is not None
+    draws[:24, :, 1] *= 0.3
+    assert grouped_chains._checked(draws, "metropolis") is None
+
+
+def test_representative_rows_have_the_mean_of_all():
+    features = np.random.default_rng(0).lognormal(size=(400, 4))
+    chosen = representative(features, 8)
+    assert len(set(chosen)) == 8
+    np.testing.assert_allclose(features[chosen].mean(axis=0), features.mean(axis=0), rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "sampler", "most"),
+    [(((True, 0.05),), "importance", 8), ((), "metropolis", 8), ((), "hamiltonian", 2.5)],
+)
+def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
+    monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
+    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
+    monkeypatch.setattr(grouped_chains, "_MOST_WALKED", 2 * (sampler == "metropolis"))
+    x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
+    options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
+    hybrid = bo.calibrate(lambda x, v, k: v * (1 - pyo.exp(-k * x)), {"x": x}, {"y": y}, **options)
+    v, k = np.meshgrid(np.linspace(0, most, 800), np.linspace(0, 3, 800))
+    mass = st.norm.pdf(y, v[..., None] * (1 - np.exp(-k[..., None] * x)), 0.05).prod(axis=2).sum(axis=0)
+    assert hybrid.diagnostics.sampler == sampler
+    assert (
+        st.kstest(hybrid.draws["v"], lambda at: np.interp(at, v[0], mass.cumsum() / mass.sum())).statistic
+        < 0.06
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_tempering_weighs_peaks_that_the_search_did_not_list(monkeypatch, seed):
+    """Few, noisy readings of a wave leave its frequency with a peak at each of many aliases."""
+    monkeypatch.setattr(laplace, "_ATTEMPTS", ())
+    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
+    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, 6)
+    y = np.sin(3 * x) + rng.normal(0, 0.5, 6)
+    options = {"priors": {"a": (0, 2), "w": (0, 20)}, "discrepancy": False, "noise_sd": 0.5, "robust": False}
+    hybrid = bo.calibrate(lambda x, a, w: a * pyo.sin(w * x), {"x": x}, {"y": y}, **options)
+    w, a = np.meshgrid(np.linspace(0, 20, 4000), np.linspace(0, 2, 100))
+    mass = st.norm.pdf(y, a[..., None] * np.sin(w[..., None] * x), 0.5).prod(axis=2).sum(axis=0)
+    assert hybrid.diagnostics.sampler == "tempering"
+    exact = np.interp(hybrid.draws["w"], w[0], mass.cumsum() / mass.sum())
+    assert st.kstest(exact, "uniform").statistic < 0.05
