@@ -85,6 +85,11 @@ def _excitation(mode: Mode) -> Iterator[str]:
             f"The log never moves {listing(constant)}, so it cannot identify the effect of other values: "
             "that rests on the physics and the priors. Add a run with a step."
         )
+    if stuck := [name for name in system.measurements if name in table and table[name].std() == 0]:
+        yield (
+            f"The readings of {listing(stuck)} never change. The fit takes them as written, so if the sensor "
+            "is stuck, make them NaN."
+        )
     for name in fed_back_inputs(system, timeline.log):
         yield (
             f"The log cannot identify the effect of {name!r}, which follows the readings, as under feedback "
@@ -97,7 +102,7 @@ def _convergence(plain: Mode, hybrid: DiscrepancyFit | None) -> Iterator[str]:
     if not follows(plain.trial.filtered if hybrid is None else hybrid.mode.trial.filtered):
         yield (
             "The fit predicts the log no better than a constant, so its estimates mean little. Check the "
-            "priors, initial= and the unit of time. An unstable plant needs the default discrepancy=True."
+            "priors, initial=, the sensors and the unit of time. No plain fit can follow an unstable plant."
         )
     elif plain.remaining > _UNSETTLED and follows(plain.trial.filtered):
         yield (

@@ -45,7 +45,8 @@ def _in_blocks(timeline: Timeline, lengths: np.ndarray, warm_up: float) -> Timel
     run = _runs(timeline)
     length = np.maximum(lengths, 2)[run]
     within = (np.arange(len(timeline)) - timeline.bounds[run]) % length
-    read = within < np.maximum(warm_up * length, 1)
+    # The inputs may have moved unseen in a gap, and no model is to blame for that.
+    read = (within < np.maximum(warm_up * length, 1)) | (timeline.rows.outage > 0)
     return timeline.with_rows(used=timeline.rows.used * np.where(read, 1.0, -1.0)[:, None])
 
 

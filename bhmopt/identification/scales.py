@@ -131,9 +131,11 @@ def _observable(system: System, timeline: Timeline, values: np.ndarray, coupling
 
 @np.errstate(all="ignore")
 def follows(filtered: FilterPass) -> bool:
-    """Whether a pass predicts the readings better than a constant would."""
-    timeline = filtered.timeline
-    return bool(np.mean((filtered.errors / sensor_sizes(timeline)[0])[timeline.rows.used != 0] ** 2) < 1)
+    """Whether a pass predicts the readings better than a constant would, of the sensors that move."""
+    rows = filtered.timeline.rows
+    spread = np.ma.masked_array(rows.readings, rows.used == 0).std(axis=0).filled(0)
+    judged = (rows.used != 0) & (spread > NEGLIGIBLE * np.abs(rows.readings).max(axis=0))
+    return bool(np.sum((filtered.errors / spread)[judged] ** 2) <= judged.sum())
 
 
 def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:

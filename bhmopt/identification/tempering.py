@@ -25,6 +25,9 @@ _DISTURBED_SHARE = 0.15
 _OFFSET_SHARE = 0.07
 #: The noise is set anew after each round of iterations, until it changes by less than this share.
 _ROUNDS, _ITERATIONS, _SETTLED = 8, 4, 0.1
+#: The rounds end before a sensor's errors grow by this factor, as they do if another one, which is stuck or
+#: otherwise easy to fit, takes the model over.
+_MOST_WORSENING = 2.0
 
 
 def tempered_fit(
@@ -33,8 +36,10 @@ def tempered_fit(
     """From the `vector` of a fit that left these prediction `errors` (points, sensors)."""
     least = posterior.sensor_floor
     scales = None
+    sizes, tempering = _error_sizes(errors, posterior.used)
+    ceiling = _MOST_WORSENING * np.fmax(sizes, least)
+    modes = []
     for _ in range(_ROUNDS):
-        sizes, tempering = _error_sizes(errors, posterior.used)
         noise = np.fmax(sizes * np.sqrt(tempering), least)
         if posterior.held and np.abs(np.log(noise / posterior.sensor_floor)).max() < _SETTLED:
             break
@@ -48,10 +53,12 @@ def tempered_fit(
         for _ in range(2 if scales is None else 1):
             vector = _with_small_disturbances(posterior, vector, noise / np.sqrt(tempering))
         mode = find_mode(posterior, vector, scales, iterations=_ITERATIONS, gain=0.3, progress=progress)
-        if not np.isfinite(mode.objective):
-            break
-        vector, scales, errors = mode.trial.vector, mode.scales, _undisturbed_errors(mode)
-    return mode
+        sizes, tempering = _error_sizes(_undisturbed_errors(mode), posterior.used)
+        if not (sizes <= ceiling).all():
+            return modes[-1] if modes else mode
+        modes.append(mode)
+        vector, scales = mode.trial.vector, mode.scales
+    return modes[-1]
 
 
 def stepwise_fit(
@@ -100,9 +107,10 @@ def _with_small_disturbances(posterior: LogPosterior, vector: np.ndarray, sizes:
     coefficients = posterior.coefficients(vector)
     coefficients = replace(coefficients, offset_sd=0 * coefficients.offset_sd)
     starts = posterior.starts(vector)[0]
-    alone = FilterPass.of(posterior.equations, posterior.timeline, coefficients, (starts, 0 * starts))
+    timeline = posterior.timeline.with_rows(outage=0 * posterior.timeline.rows.outage)
+    alone = FilterPass.of(posterior.equations, timeline, coefficients, (starts, 0 * starts))
     variances = np.exp(alone.innovations.log_variance) - coefficients.sensor_sd**2
-    share = np.nanmax(np.mean(variances, axis=0, where=posterior.used) / sizes**2)
+    share = np.nanmax(np.sum(variances, axis=0, where=posterior.used) / posterior.used.sum(axis=0) / sizes**2)
     scaled = vector.copy()
     change = np.nan_to_num(np.log(_DISTURBED_SHARE / share), posinf=0, neginf=0)
     scaled[posterior.at.disturbance_sd] += change / (2 * NOISE_SPREAD)

@@ -149,3 +149,23 @@ def test_cross_validation_leaves_out_whole_runs_and_scores_no_warm_up():
     held_out = plain_fit(log[:30], runs="run").predict(log[30:], warm_up=5)
     assert scored["mean"].loc[35:].to_numpy() == pytest.approx(held_out.mean["x"].loc[35:].to_numpy())
     assert result.helps == {"x": False}
+
+
+def test_a_stuck_sensor_is_named_and_does_not_take_the_model_over():
+    system, new = lag(measurements=lambda x: {"x": x, "twice": 2 * x}), lag_log(seed=1)
+    learned = plain_fit(lag_log(range(40)).assign(twice=1.0), system, discrepancy=True)
+    assert any("'twice' never change" in finding for finding in learned.report().findings)
+    assert (learned.predict(new).mean["x"] - new["x"]).std() < 0.1
+
+
+def test_an_outage_does_not_widen_an_integrators_bands():
+    system = bo.System(
+        lambda x, u, K: x + K * (u - 0.5), states={"x": None}, inputs={"u": (0, 1)}, parameters={"K": 1}, dt=1
+    )
+    log = lag_log(range(60))
+    log["x"] = np.random.default_rng(0).normal(system.simulate({"x": 0}, log)["x"], 0.02)
+    whole, cut = (
+        bo.identify(system, rows, priors={"K": (0, 5)}, time="t").predict(log).std["x"].mean()
+        for rows in (log, log.drop(index=range(20, 36)))
+    )
+    assert cut < 2 * whole
