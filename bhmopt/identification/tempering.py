@@ -25,9 +25,6 @@ _DISTURBED_SHARE = 0.15
 _OFFSET_SHARE = 0.07
 #: The noise is set anew after each round of iterations, until it changes by less than this share.
 _ROUNDS, _ITERATIONS, _SETTLED = 8, 4, 0.1
-#: The rounds end before a sensor's errors grow by this factor, as they do if another one, which is stuck or
-#: otherwise easy to fit, takes the model over.
-_MOST_WORSENING = 2.0
 
 
 def tempered_fit(
@@ -36,10 +33,8 @@ def tempered_fit(
     """From the `vector` of a fit that left these prediction `errors` (points, sensors)."""
     least = posterior.sensor_floor
     scales = None
-    sizes, tempering = _error_sizes(errors, posterior.used)
-    ceiling = _MOST_WORSENING * np.fmax(sizes, least)
-    modes = []
     for _ in range(_ROUNDS):
+        sizes, tempering = _error_sizes(errors, posterior.used)
         noise = np.fmax(sizes * np.sqrt(tempering), least)
         if posterior.held and np.abs(np.log(noise / posterior.sensor_floor)).max() < _SETTLED:
             break
@@ -52,13 +47,13 @@ def tempered_fit(
         )
         for _ in range(2 if scales is None else 1):
             vector = _with_small_disturbances(posterior, vector, noise / np.sqrt(tempering))
-        mode = find_mode(posterior, vector, scales, iterations=_ITERATIONS, gain=0.3, progress=progress)
-        sizes, tempering = _error_sizes(_undisturbed_errors(mode), posterior.used)
-        if not (sizes <= ceiling).all():
-            return modes[-1] if modes else mode
-        modes.append(mode)
-        vector, scales = mode.trial.vector, mode.scales
-    return modes[-1]
+        # Stopping early holds the weights back too, which independent errors do not need.
+        iterations = round(_ITERATIONS * _MOST_TEMPERING / tempering.max())
+        mode = find_mode(posterior, vector, scales, iterations=iterations, gain=0.3, progress=progress)
+        if not np.isfinite(mode.objective):
+            break
+        vector, scales, errors = mode.trial.vector, mode.scales, _undisturbed_errors(mode)
+    return mode
 
 
 def stepwise_fit(
