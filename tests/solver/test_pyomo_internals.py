@@ -87,5 +87,6 @@ def test_results_are_loaded_through_smap(m):
 
 def test_the_solver_names_them_nowhere_else():
     private = re.compile(r"""(?<!self)[."]_(value|lb|ub|data|expr|domain|fixed|fcn|smap)\b|_PyomoUnit""")
-    files = (Path(bhmopt.__file__).parent / "solver").rglob("*.py")
+    package = Path(bhmopt.__file__).parent
+    files = [file for folder in ("compile", "solver") for file in (package / folder).rglob("*.py")]
     assert [file.name for file in files if private.search(file.read_text("utf-8"))] == ["pyomo_internals.py"]
