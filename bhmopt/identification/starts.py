@@ -17,8 +17,8 @@ from bhmopt.identification.structure import growing_states
 from bhmopt.identification.valley import find_valley
 from bhmopt.inference.priors import Prior
 
-#: Scales are taken from about this many points.
-_POINTS = 2000
+#: Scales are taken from about this many points, or from far fewer if they only serve to size the problem.
+_POINTS, _FEW_POINTS = 2000, 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,8 @@ def first_guess(
         (points,) = np.nonzero(timeline.rows.used[:, j])
         values[:, i] = np.interp(np.arange(len(values)), points, timeline.rows.readings[points, j])
         least[i] = signal[j]
-    scales = Scales.along(system, timeline, values[:: 1 + len(values) // _POINTS], least)
+    stride = 1 + len(values) // (_POINTS if search else _FEW_POINTS)
+    scales = Scales.along(system, timeline, values[::stride], least)
 
     seeds = np.isin(range(len(mean)), growing_states(system, scales) if search else ())
     for i, j in read.items():
