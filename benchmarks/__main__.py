@@ -1,4 +1,7 @@
-"""Runs every benchmark, each in a process of its own and on one thread. The peers need `ipopt` on PATH."""
+"""Runs every benchmark that needs no data folder, each in a process of its own and on one thread.
+
+The peers need `ipopt` on PATH.
+"""
 
 import os
 import subprocess
