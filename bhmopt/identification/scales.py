@@ -98,12 +98,13 @@ def _ranges(
     low[inputs], high[inputs] = input_ranges(system, timeline).T
     width = high - low
     width[: len(spread)] = np.maximum(width[: len(spread)], 2 * spread)
-    # A recorded parameter is measured by what it takes to move a rate. A narrower range could label the runs.
+    # A recorded parameter is measured by what it takes to move a rate. One that moves by less than that, and
+    # only between runs, would just come to label them.
     recorded = slice(inputs.stop, None)
     telling = np.min(rates[:, None] / slopes[:, recorded], axis=0, initial=np.inf)
-    width[recorded] = np.where(
-        (width[recorded] > 0) & (telling < np.inf), np.maximum(width[recorded], telling), 0
-    )
+    steps = np.diff(timeline.rows.known[:, len(system.inputs) :], axis=0)
+    moves = np.delete(steps, timeline.bounds[1:-1] - 1, axis=0).any(axis=0) & (telling < np.inf)
+    width[recorded] = np.where(moves | (width[recorded] >= telling), np.maximum(width[recorded], telling), 0)
     return (low + high) / 2, width
 
 
