@@ -22,6 +22,7 @@ from bhmopt.solver.repeated.values import Values
 #: Every stage pays the same, or a plan would buy relief now with a larger violation later.
 PERCENT = 100.0
 _SLACK_WEIGHT = 100.0
+_BY_NODE = "state", "input", "slack", "dynamics", "limit", "rate_limit"
 
 
 class Cells:
@@ -131,6 +132,35 @@ class TreeBlock:
 
     def set_root(self, state: np.ndarray) -> None:
         self.values.array[self._root] = state
+
+    def moved_on(self, schedule: np.ndarray) -> bool:
+        """Whether a forecast in `schedule` is nearer to the last one a stage later than at the same stage."""
+        # An algebraic variable has no known successor, and would be left behind by its states.
+        if not schedule.size or self.algebra.initializers:
+            return False
+        last = self.parameters.read()
+        later, same = (np.abs(schedule[:-1] - part).sum(axis=0) for part in (last[1:], last[:-1]))
+        return bool((later < same).any())
+
+    @cached_property
+    def following(self) -> np.ndarray:
+        """Each node's child on its own branch. A leaf has itself."""
+        tree, nodes = self.tree, np.arange(len(self.tree))
+        heirs = nodes[1:][tree.branch[1:] == tree.branch[tree.parent[1:]].clip(0)]
+        nodes[tree.parent[heirs]] = heirs
+        return nodes
+
+    def successor(self, item: Any) -> Any:
+        """The variable or constraint that does the job of `item` one stage later, or else `item` itself."""
+        component, following = item.parent_component(), self.following
+        if self._inner and component.local_name in ("inner_state", "collocation"):
+            # These are numbered by step, and there may be a step into each node after the root.
+            following = following[1:] - 1 if len(self._inner[1]) == len(following) - 1 else following
+        elif component.local_name not in _BY_NODE:
+            return item
+        node, *rest = item.index()
+        key = (int(following[node]), *rest)
+        return component.get(key, item)
 
     def set_margins(self, shifts: np.ndarray) -> None:
         """Hold each row of `model.limit` at its states plus `shifts` (rows, states)."""

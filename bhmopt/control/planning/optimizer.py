@@ -86,6 +86,17 @@ class Optimizer:
         self.solver.rescale()
         self._weight = COST_RANGE / scales.cost
 
+    def carried(self, plan: np.ndarray, schedule: np.ndarray) -> np.ndarray:
+        """The last `plan` as a start for this step, whose parameters are `schedule`.
+
+        If a forecast has moved on, so do the plan and the solver's multipliers. At a steady state that would
+        be slower, since the plan's last stages differ from the others.
+        """
+        if self.block.moved_on(schedule):
+            self.solver.carry(self.block.successor)
+            return plan[self.block.following]
+        return np.concatenate([plan[1:2], plan[1:]])
+
     def solve(self) -> None:
         """Leave the solution in the block, or raise `SolveError`."""
         kept = self.attempts.run(self._ladder())
@@ -168,6 +179,9 @@ class _PyomoSolver:
 
     def restart(self) -> None:
         """Such a solver keeps nothing between solves."""
+
+    def carry(self, successor: Any) -> None:
+        """It starts from the last plan as it is."""
 
     def rescale(self) -> None:
         """It reads the model's scaling factors at each solve, if at all."""

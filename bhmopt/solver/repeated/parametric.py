@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import is_
 from typing import Any
@@ -41,6 +41,8 @@ class ParametricSolver:
 
     _follower: PathFollower | None
     _follows: bool
+    #: For each entry of [x, g], that of its successor.
+    _sources: np.ndarray | None
 
     def __init__(self, block: Any, values: Values | None = None) -> None:
         self.block, self.attempts, self._given = block, AttemptLog(), values
@@ -53,6 +55,20 @@ class ParametricSolver:
     def restart(self) -> None:
         """Forget the last solution's multipliers."""
         self._last: Run | None = None
+
+    def carry(self, successor: Callable[[Any], Any]) -> None:
+        """Start each variable and each constraint from the value and multipliers of its `successor`."""
+        if self._sources is None:
+            items = [*self._problem.variables, *self._problem.constraints]
+            places = {id(item): place for place, item in enumerate(items)}
+            self._sources = np.array([places.get(id(successor(item)), k) for k, item in enumerate(items)])
+        size, array = len(self._x_places), self._values.array
+        array[self._x_places] = x = array[self._x_places[self._sources[:size]]]
+        if last := self._last:
+            moved = np.concatenate([last.x_multipliers, last.g_multipliers])[self._sources]
+            self._last = Run(last.status, last.iterations, x, moved[:size], moved[size:])
+            if self._follower:
+                self._follower.carry(self._sources)
 
     def rescale(self) -> None:
         """Read the variables' factors from the block's `scaling_factor` suffix."""
@@ -134,7 +150,7 @@ class ParametricSolver:
         self._problem = problem = CompiledProblem(self.block)
         self._x_places, self._p_places = map(self._values.positions, (problem.variables, problem.parameters))
         self._solvers: dict[tuple[Any, ...], BundledIpopt] = {}
-        self._follower = None
+        self._follower = self._sources = None
         self._follows = PathFollower.suits(problem.functions)
         self._fingerprint = fingerprint(self.block)
         self.restart()

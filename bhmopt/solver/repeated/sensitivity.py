@@ -89,6 +89,19 @@ class PathFollower:
         last[parts.slacks], last[parts.duals] = last[parts.room][:count].clip(0), duals
         self._last, self._system = last, None
 
+    def carry(self, sources: np.ndarray) -> None:
+        """Give each entry of [x, g] the slacks and multipliers of its entry in `sources`."""
+        parts, count, rows = self._steps.parts, self._count, np.arange(len(self._at))
+        by_entry = np.full((2, len(sources)), -1)
+        by_entry[self._sides, self._at] = rows
+        taken = by_entry[self._sides, sources[self._at]]
+        alike = (taken >= 0) & ((taken < count) == (rows < count))
+        taken = np.where(alike, taken, rows)
+        last = self._last.copy()
+        last[parts.duals] = last[parts.duals][taken]
+        last[parts.slacks] = last[parts.slacks][taken[:count]]
+        self._last, self._system = last, None
+
     def solve(self, x: np.ndarray, p: np.ndarray, deadline: float) -> Run:
         """A local minimum near `x`, unless the status says otherwise."""
         total, parts = 0, self._steps.parts
