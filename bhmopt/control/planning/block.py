@@ -160,7 +160,7 @@ class TreeBlock:
             return item
         node, *rest = item.index()
         key = (int(following[node]), *rest)
-        return component.get(key, item)
+        return component[key] if key in component.index_set() else item
 
     def set_margins(self, shifts: np.ndarray) -> None:
         """Hold each row of `model.limit` at its states plus `shifts` (rows, states)."""
