@@ -127,7 +127,7 @@ def our_scores(split: Split) -> dict:
 
 
 def plain_fit(split: Split) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Least squares: its residuals, its test predictions, and their Student t quantiles by the delta method."""
+    """Least squares: its residuals, its test predictions, and their quantiles by the delta method."""
     physics, priors = split.table.physics, split.table.priors
     inputs = [name for name in inspect.signature(physics).parameters if name not in priors]
 

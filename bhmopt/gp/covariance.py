@@ -67,7 +67,7 @@ class Hyperparameters:
         return self.run_sds[..., None] * np.array([np.ones(len(shape)), shape])
 
 
-@stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin")
+@stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin times")
 @dataclass(frozen=True, eq=False)
 class OutputRows:
     """Where one output was measured: the distinct pairs of inputs and run."""
@@ -90,10 +90,18 @@ class OutputRows:
     jitter: float = JITTER
     #: The share added to a prior variance, so that rounding cannot take what the data leave below zero.
     margin: float = 2 * JITTER
+    #: From −1 at the earliest row of the data to 0 at the latest, if the plant may drift.
+    times: np.ndarray | None = None
 
     def taken(self, rows: np.ndarray) -> "OutputRows":
         parts = {name: getattr(self, name)[rows] for name in ("u", "runs", "shape", "level", "counts")}
-        return replace(self, **parts, known=None if self.known is None else self.known[np.ix_(rows, rows)])
+        known = None if self.known is None else self.known[np.ix_(rows, rows)]
+        return replace(self, **parts, known=known, times=None if self.times is None else self.times[rows])
+
+    @property
+    def places(self) -> np.ndarray:
+        """The scaled inputs, and then the time if there is one."""
+        return self.u if self.times is None else np.column_stack([self.u, self.times])
 
     def nearest_shape(self, u: np.ndarray) -> np.ndarray:
         """A stand-in for e at the scaled inputs `u` that needs no glass box."""

@@ -57,10 +57,12 @@ class ResidualTerms:
     runs: bool
     #: Whether the discrepancy is the whole model, as in `fit_gp`.
     alone: bool = False
+    #: Whether the plant takes a random walk in time.
+    walk: bool = False
 
     @property
     def correlated(self) -> bool:
-        return self.discrepancy or self.runs
+        return self.discrepancy or self.runs or self.walk
 
 
 @dataclass(frozen=True, eq=False)
