@@ -16,6 +16,8 @@ _GROUPED_THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
 # Digits and no letters, however mistyped, or a number with an exponent.
 _NUMBER_LIKE = re.compile(r"[\W_]*\d[\W\d_]*([eE][+-]?\d+)?")
 _NUMBER_AND_UNIT = re.compile(r"\W*\d[\d.,]*(.*)")
+#: A cell such as "<0.2", as its sign and its number.
+BEYOND_A_LIMIT = r"^([<>≤≥])=?\s*([-+−]?[.,]?\d.*)"
 _TRUTH = {"true": "1", "false": "0"}
 MAX_LEVELS = 50  # each level is an input of its own, and a column with more is a name or a note
 #: The levels of each categorical column, by its name.
@@ -39,6 +41,17 @@ def is_blank(column: pd.Series) -> np.ndarray:
 def is_code(values: Any) -> Any:
     """Where `values` may be a code for no reading. One just under 100 is more likely a percentage."""
     return np.isin(np.abs(values), _CODES) & ((values < 0) | (values > 100))
+
+
+def logger_codes(values: np.ndarray) -> np.ndarray:
+    """Where a column holds a code: a candidate that outnumbers the readings near it, or alone is below 0."""
+    codes = is_code(values)
+    others = values[~codes & ~np.isnan(values)]
+    for code in np.unique(values[codes]) if len(others) else ():
+        near = np.abs(others - code) <= np.ptp(np.quantile(others, [0.25, 0.75])) / 2
+        if near.sum() >= np.sum(values == code) and not code < 0 <= others.min():
+            codes &= values != code
+    return codes & (len(others) > 0)
 
 
 def label_text(label: Any) -> str:
@@ -144,9 +157,12 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
     unreadable = pd.to_numeric(text, errors="coerce").isna().to_numpy()
     if unreadable.any():
         row = unreadable.argmax()
+        advice = "Correct it"
+        if re.match(BEYOND_A_LIMIT, text.iloc[row]):
+            advice = "Only calibrate, fit_gp and identify learn from readings beyond a limit. Give a number"
         raise DataError(
             f"{where} has {column[~blank].iloc[row]!r} in row {text.index[row]}, which is not a number. "
-            'Correct it or, if this input holds labels, convert it with astype("category").'
+            f'{advice} or, if this input holds labels, convert it with astype("category").'
         )
     values = np.full(len(column), np.nan)
     values[~blank] = text.to_numpy(dtype=object).astype(float)

@@ -10,6 +10,7 @@ from scipy.constants import golden
 
 from bhmopt.checks import real_number
 from bhmopt.data.cells import as_labels, column_levels, holds_text
+from bhmopt.data.censoring import split_sides, with_side_columns
 from bhmopt.data.columns import as_frame, named_table, split_column
 from bhmopt.data.stamps import holds_times, read_stamps
 from bhmopt.data.tables import numeric_table, paired_tables
@@ -34,6 +35,8 @@ class Dataset:
     positions: np.ndarray
     #: The known standard deviation of each entry of `y`, or NaN.
     noise_sd: np.ndarray
+    #: −1 where the value is only known to be at most that in `y`, 1 where at least, and otherwise 0.
+    censored: np.ndarray
 
     @staticmethod
     def of(
@@ -44,6 +47,8 @@ class Dataset:
         time: Any = None,
         noise_sd: Any = None,
         allow_missing_outputs: bool = False,
+        allow_censored: bool = False,
+        detection_limits: Any = None,
     ) -> "Dataset":
         """`runs` and `time` each name a column of `X` or hold a value a row. Text inputs are categorical."""
         frame, stamps = split_column(X, time, "time", "X")
@@ -55,7 +60,10 @@ class Dataset:
         # As a column, the positions lose the same empty rows as the inputs.
         position = max(x.columns, key=len) + " position"
         x[position] = np.where(x.notna().any(axis=1), np.arange(len(x)), np.nan)
+        if allow_censored:
+            Y = with_side_columns(named_table(Y, "Y"))
         x, y = paired_tables(x, Y, allow_missing_outputs=allow_missing_outputs)
+        y, censored = split_sides(y, detection_limits)
         positions = x.pop(position).to_numpy(dtype=int)
         run, labels = number_runs(row_labels, positions, sort=True)
         times = None if stamps is None else read_stamps(stamps.iloc[positions], "X", only_order=True)
@@ -68,6 +76,7 @@ class Dataset:
             time=times,
             positions=positions,
             noise_sd=_known_noise(noise_sd, X, y, positions),
+            censored=censored,
         )
 
     @property
@@ -85,6 +94,7 @@ class Dataset:
             time=None if self.time is None else self.time[rows],
             positions=self.positions[rows],
             noise_sd=self.noise_sd[rows],
+            censored=self.censored[rows],
         )
 
     def in_fixed_order(self) -> Self:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.data.cells import is_blank
+from bhmopt.data.censoring import split_sides, with_side_columns
 from bhmopt.data.clocks import JITTER, LEAST_DISORDER, log_stamps, refuse_unnamed_clock
-from bhmopt.data.columns import as_frame
+from bhmopt.data.columns import as_frame, named_table
 from bhmopt.data.dataset import Dataset, number_runs, split_runs
 from bhmopt.data.replicates import refuse_mixed_runs
 from bhmopt.data.stamps import elapsed, is_clock, parse_stamps, read_start
@@ -57,6 +58,7 @@ class Log(Dataset):
             time=time,
             positions=np.arange(len(table)),
             noise_sd=np.full((len(table), measured.sum()), np.nan),
+            censored=np.zeros((len(table), measured.sum()), dtype=int),
             clock=np.zeros(len(labels)),
             dt=dt,
             index=table.index,
@@ -127,6 +129,8 @@ def read_log(
     replicates: bool = True,
     known: Sequence[str] = (),
     role: str = "log",
+    allow_censored: bool = False,
+    detection_limits: Any = None,
 ) -> Log:
     """Read the `columns` of `log`. `time` and `runs` each name a column or the index, or hold a value a row.
 
@@ -135,7 +139,13 @@ def read_log(
     `readings` may have several values at one time. A column whose name is `known` is not taken for a clock.
     """
     frame = as_frame(log, role)
-    table = numeric_table(frame, role, columns=columns, allow_missing=True, keep_empty_rows=True)
+    signed = [name for name in readings if name in columns and allow_censored]
+    cells = with_side_columns(named_table(frame, role, columns=columns), signed)
+    sides = list(cells.columns.difference(list(columns)))
+    readings = [*readings, *sides]
+    table = numeric_table(
+        cells if sides else frame, role, columns=list(cells), allow_missing=True, keep_empty_rows=True
+    )
     stamps = log_stamps(frame, time, columns, unit_seconds, role)
     labels = split_runs(log, runs, role)[1]
     keys = [values for values in (stamps, labels) if values is not None]
@@ -160,7 +170,9 @@ def read_log(
             f"Row {read.table.index[row]} of {role} is before start={start!r}, where the states are first "
             "known. Drop the earlier rows, or give an earlier start=."
         )
-    return replace(read, positions=rows[read.positions])
+    y, censored = split_sides(read.y, detection_limits)
+    noise_sd = read.noise_sd[:, : y.shape[1]]
+    return replace(read, y=y, censored=censored, noise_sd=noise_sd, positions=rows[read.positions])
 
 
 def _blank_lines(

@@ -1,0 +1,55 @@
+"""The verdict on readings, from their held-out errors."""
+
+import numpy as np
+import pytest
+
+from bhmopt.data.cells import logger_codes
+from bhmopt.data.wild import Screen
+
+X = np.linspace(0, 1, 40)
+
+
+def verdict(changes, x=X, seed=0, time=None):
+    errors = np.random.default_rng(seed).normal(0, 0.1, len(x))
+    errors[list(changes)] += list(changes.values())
+    return Screen(5 * x + errors, x[:, None], np.zeros(len(x), dtype=int), time).verdict(
+        errors, np.ones(len(x))
+    )
+
+
+def test_normal_errors_are_sound():
+    assert not any(verdict({}, seed=seed).odd.any() for seed in range(50))
+
+
+def test_a_lone_reading_is_wild_and_likelier_to_be_real_at_an_edge():
+    inner, outer = verdict({20: 3}), verdict({39: 3})
+    assert np.flatnonzero(inner.wild).tolist() == [20]
+    assert np.flatnonzero(outer.wild).tolist() == [39]
+    assert 0.005 < inner.real[20] < 0.2 < 0.5 < outer.real[39]
+
+
+def test_a_repeat_settles_it_either_way():
+    x = np.append(X, X[20])
+    assert not verdict({20: 3, 40: 3}, x).wild.any()
+    assert verdict({20: 3}, x).real[20] < 1e-6
+
+
+def test_neighbours_in_time_bear_each_other_out():
+    x, shift = np.random.default_rng(0).permutation(X), dict.fromkeys(range(36, 40), 3)
+    assert verdict(shift, x).wild.sum() == 4
+    assert not verdict(shift, x, time=np.arange(40.0)).wild.any()
+
+
+@pytest.mark.parametrize(
+    ("others", "code", "count", "is_code"),
+    [
+        (np.linspace(200, 500, 90), 999, 30, True),
+        (np.append(np.linspace(200, 500, 90), 4000), 999, 1, True),
+        (np.linspace(0, 5000, 90), -99, 1, True),
+        (np.linspace(500, 1500, 90), 999, 1, False),
+        (np.linspace(-200, 50, 90), -99, 2, False),
+        (np.linspace(10, 20, 90), 99, 1, False),
+    ],
+)
+def test_a_code_is_told_from_a_reading(others, code, count, is_code):
+    assert logger_codes(np.r_[others, np.nan, [code] * count]).sum() == count * is_code
