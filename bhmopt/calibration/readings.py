@@ -67,6 +67,12 @@ class Readings:
         return self.tables.run
 
     @property
+    def times(self) -> np.ndarray:
+        """From −1 at the earliest row to 0 at the latest. With no times, all are 0."""
+        elapsed = self.tables.time
+        return np.zeros(len(self.x)) if elapsed is None else elapsed / elapsed.max() - 1
+
+    @property
     def run_labels(self) -> tuple[str, ...]:
         return self.tables.labels
 
@@ -93,8 +99,8 @@ class Readings:
         return replace(self, y=np.where(left_out, np.nan, self.y))
 
     def merged(self) -> tuple[np.ndarray, np.ndarray, list[Observations]]:
-        """A row for each distinct pair of inputs and run, each row's pair, and each output's data on them."""
-        _, first, setting = np.unique(np.column_stack([self.x, self.runs]), True, True, axis=0)
+        """A row for each distinct setting (inputs, run and time), each row's setting, and the data there."""
+        _, first, setting = np.unique(np.column_stack([self.x, self.runs, self.times]), True, True, axis=0)
         data = []
         for j, typical in enumerate(self.known):
             weights = (typical / self.noise_sd[:, j]) ** 2 if typical else np.ones(len(self.x))
