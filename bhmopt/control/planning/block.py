@@ -1,6 +1,6 @@
 """The scenario tree as a Pyomo block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -103,12 +103,13 @@ class TreeBlock:
             lambda lags, columns: steps[self.tree.ancestors(lags)[: self.tree.decisions], columns]
         )
 
-    def finish(self, mismatch: np.ndarray, *, adaptive: bool) -> None:
+    def finish(self, mismatch: np.ndarray, hold: Callable[..., np.ndarray], *, adaptive: bool) -> None:
         """Add the equations, the limits and the objective, given the `mismatch` (nodes − 1, states).
 
-        An `adaptive` tree has parameters for the limits' margins and for a pull towards the last plan.
+        `hold` does the job of `System.hold` in each step. An `adaptive` tree has parameters for the limits'
+        margins and for a pull towards the last plan.
         """
-        self._dynamics(mismatch)
+        self._dynamics(mismatch, hold)
         earlier = np.vstack(
             [self.previous_inputs.symbols, self.inputs.symbols[self.tree.parent[self.decisions[1:]]]]
         )
@@ -215,7 +216,7 @@ class TreeBlock:
         results = self.system.evaluate(self.roots.rounded(self.system.formula), values, self.algebra)
         return np.stack([results[name] for name in self.system.states], axis=-1).astype(object)
 
-    def _dynamics(self, mismatch: np.ndarray) -> None:
+    def _dynamics(self, mismatch: np.ndarray, hold: Callable[..., np.ndarray]) -> None:
         system, parents, children = self.system, self.tree.parent[1:], self.states.symbols[1:]
         # An ODE's step can end on its node's own variables, unless that puts a predictor inside its rates.
         direct = system.continuous and not any(map(pyo.is_potentially_variable, mismatch.flat))
@@ -224,7 +225,7 @@ class TreeBlock:
         values = self.features(Features.acting(system), self.symbols, self.past.symbols)[sources]
         if self.uncertain:
             values[:, self.uncertain] = self.scenarios.symbols[1:]
-        values = system.hold(values, self.algebra)
+        values = hold(values, self.algebra)
         if system.continuous:
             nominal = self._collocation(values, sources, children - mismatch if direct else None)
         else:

@@ -13,6 +13,7 @@ from bhmopt.control.planning.survey import Survey
 from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.tracking import Tracker
 from bhmopt.errors import SolveError
+from bhmopt.expressions import Algebra
 from bhmopt.scenarios.branches import Branches
 
 #: How far, in standard deviations, the first step's prediction may differ from the predictor's own.
@@ -54,7 +55,7 @@ class Fixed:
         block.probabilities.write(block.tree.probabilities(self.probabilities))
         mismatch = np.zeros((len(block.tree) - 1, len(self.moved)), dtype=object)
         mismatch[:, self.moved] = self.offsets.symbols
-        block.finish(self._with_mean(mismatch), adaptive=self.adaptive)
+        block.finish(self._with_mean(mismatch), self._hold, adaptive=self.adaptive)
         self.restart()
 
     def expected(self, record: np.ndarray) -> np.ndarray:
@@ -75,6 +76,9 @@ class Fixed:
 
     def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
         return mismatch
+
+    def _hold(self, values: np.ndarray, xp: Algebra) -> np.ndarray:
+        return self.block.system.hold(values, xp)
 
     def _on_branches(self, points: np.ndarray) -> np.ndarray:
         """A row of `points` for each node after the root: its branch's, or the mean if none branches."""
