@@ -1,11 +1,9 @@
 """What a calibration noticed about the data or about its own sampling, for the fit report."""
 
 import numpy as np
-import pandas as pd
 
 from bhmopt.calibration.hybrid import HybridModel
 from bhmopt.calibration.posterior.likelihood import RESOLUTION
-from bhmopt.errors import listing
 
 # Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
 _LEAST_DRAWS = 8
@@ -15,15 +13,10 @@ LEAST_RUNS = 3
 _DRIFT_SHARE = 0.3
 
 
-def findings(hybrid: HybridModel, odd_rows: pd.Index) -> tuple[str, ...]:
+def findings(hybrid: HybridModel) -> tuple[str, ...]:
     model, diagnostics, found = hybrid.residual_model, hybrid.diagnostics, []
     if model is None or diagnostics is None:
         return ()
-    if len(odd_rows):
-        found.append(
-            f"The fit keeps row {listing(odd_rows[:10].tolist())}, which is far from the others but "
-            "has none beyond it to check it by. If it is a mistake, drop it; if not, measure more there."
-        )
     if model.edges is not None:
         found.append(model.edges.finding)
     drifting = np.quantile(model.hyperparameters.drift_shares.sum(axis=2), 0.2, axis=0) > _DRIFT_SHARE

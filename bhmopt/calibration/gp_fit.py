@@ -9,13 +9,13 @@ import numpy as np
 from bhmopt.calibration.gaussian_process import GaussianProcess
 from bhmopt.calibration.joint import Joint
 from bhmopt.calibration.options import FitOptions
-from bhmopt.calibration.outliers import screen, without_wild_values
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.calibration.posterior.hyperpriors import ResidualTerms
 from bhmopt.calibration.posterior.likelihood import WhiteNoise
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.recipe import RECIPE_KEYS, Recipe
+from bhmopt.calibration.screening import screened_fit
 from bhmopt.gp.kernels import check_kernel
 from bhmopt.gp.limits import check_rows
 from bhmopt.inference.priors import Prior
@@ -35,6 +35,7 @@ def fit_gp(
     runs: Any = None,
     kernel: str = "matern52",
     noise_sd: Any = None,
+    detection_limits: Mapping[str, tuple[float | None, float | None]] | None = None,
     positive: bool | str | Sequence[str] = False,
     robust: bool = True,
     units: Mapping[str, Any] | None = None,
@@ -48,7 +49,12 @@ def fit_gp(
     The options are those of `bo.calibrate`. With `runs`, it predicts a new run.
     """
     options = FitOptions(
-        input_bounds=input_bounds, kernel=kernel, positive=positive, robust=robust, seed=seed
+        input_bounds=input_bounds,
+        kernel=kernel,
+        detection_limits=detection_limits,
+        positive=positive,
+        robust=robust,
+        seed=seed,
     )
     check_kernel(kernel)
     readings = Readings.of(
@@ -57,22 +63,15 @@ def fit_gp(
         runs=runs,
         input_bounds=input_bounds,
         noise_sd=noise_sd,
+        detection_limits=detection_limits,
         positive=positive,
         units=units,
         robust=robust,
     )
     check_rows(max(len(own.y) for own in readings.merged()[2]))
     terms = ResidualTerms(kernel, discrepancy=True, runs=runs is not None, alone=True)
-    suspects = at_edge = np.zeros(readings.y.shape, dtype=bool)
-    if robust:
-        suspects, _, at_edge, _ = screen(readings, readings.y)
-    gp, wild = without_wild_values(
-        readings,
-        suspects,
-        at_edge,
-        lambda left_out: _fit(readings.without(left_out), terms, np.random.default_rng(seed)),
-    )
-    left_out = readings.tables.y.index[(wild | readings.missing_codes).any(axis=1)]
+    gp, used = screened_fit(readings, lambda used: _fit(used, terms, np.random.default_rng(seed)))
+    left_out = readings.tables.y.index[used.left_out.any(axis=1)]
     return changed(gp, suspects=left_out, recipe=GaussianProcessRecipe.of(readings.tables, runs, options))
 
 

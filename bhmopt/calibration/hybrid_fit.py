@@ -13,11 +13,11 @@ from bhmopt.calibration.findings import findings
 from bhmopt.calibration.hybrid import HybridModel
 from bhmopt.calibration.joint import MAX_ENTRIES, Joint
 from bhmopt.calibration.options import CalibrationOptions
-from bhmopt.calibration.outliers import GROSS, screen, without_wild_values
 from bhmopt.calibration.posterior.hyperpriors import ResidualTerms
 from bhmopt.calibration.problem import GlassBoxFit, fit_glass_box
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.recipe import RECIPE_KEYS, Recipe
+from bhmopt.calibration.screening import screened_fit
 from bhmopt.calibration.sequential import sequential_model
 from bhmopt.calibration.variation import VaryingGlassBox
 from bhmopt.checks import whole_number
@@ -53,6 +53,7 @@ def calibrate(
     kernel: str | None = None,
     hyperparameters: str | None = None,
     noise_sd: Any = None,
+    detection_limits: Mapping[str, tuple[float | None, float | None]] | None = None,
     positive: bool | str | Sequence[str] = False,
     robust: bool = True,
     units: Mapping[str, Any] | None = None,
@@ -88,6 +89,8 @@ def calibrate(
         noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a
             dict or table of either by output. For a positive output it is that of the logarithm, so about
             the relative error.
+        detection_limits: `(low, high)` by output, with `None` for no limit. A reading at or beyond one says
+            only that the value is. A cell such as `"<0.2"` says the same.
         positive: Outputs modelled as log y = log η + δ + ε, so that they stay positive; `True` for all.
         robust: Whether the joint method leaves out wild values, which its report names.
         units: Pyomo units of the columns, by name.
@@ -108,6 +111,7 @@ def calibrate(
         discrepancy=discrepancy,
         kernel=kernel,
         hyperparameters=hyperparameters,
+        detection_limits=detection_limits,
         positive=positive,
         robust=robust,
         time_limit=time_limit,
@@ -126,10 +130,16 @@ def calibrate(
         input_bounds=input_bounds,
         needs_ranges=options.additive or bool(options.by_inputs),
         noise_sd=noise_sd,
+        detection_limits=detection_limits,
         positive=positive,
         units=units,
         robust=options.robust,
     )
+    censored = readings.tables.censored != 0
+    if censored.any() and not options.joint:
+        raise ModelError(
+            'The sequential scheme has no readings beyond a detection limit. Use method="joint".'
+        )
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
@@ -145,30 +155,26 @@ def calibrate(
     with time_limited(time_limit, late):
         task = task.with_refined_emulator()
         if options.joint:
-            hybrid, wild = task.joint_model()
+            hybrid, used = task.joint_model()
         else:
-            wild, rng = np.zeros(readings.y.shape, dtype=bool), np.random.default_rng(seed)
+            used, rng = readings, np.random.default_rng(seed)
             hybrid = sequential_model(
                 readings,
-                task.best_fit(wild),
+                task.best_fit(used),
                 terms.kernel if options.additive else None,
                 options.sampler,
                 draws,
                 rng,
             )
-    x, y, kept = readings.tables.x, readings.tables.y, readings.without(wild)
-    odd = wild
-    if options.robust:
-        found = screen(kept, *task.best_fit(wild).linearized(kept))
-        odd = found.odd | found.at_edge
+    x, y = readings.tables.x, readings.tables.y
     record = CalibrationRecord(
         x,
-        y,
-        wild=wild | readings.missing_codes,
+        y.mask(censored & ~used.left_out),
+        wild=used.left_out,
         noise_sd=readings.noise_sd * np.where(readings.signature.logarithmic, y, 1),
         priors=PriorRanges.of(parameter_priors),
-        optima=task.best_fit(wild).optima,
-        findings=findings(hybrid, y.index[odd.any(axis=1)]) + emulator_findings(hybrid, x, given),
+        optima=task.best_fit(used).optima,
+        findings=findings(hybrid) + emulator_findings(hybrid, x, given),
     )
     return changed(hybrid, record=record, recipe=CalibrationRecipe.of(readings.tables, runs, asked))
 
@@ -207,32 +213,20 @@ class _Task:
             box=refined(self.box, pilot, self.readings.tables.x, np.random.default_rng(self.options.seed)),
         )
 
-    def best_fit(self, left_out: np.ndarray) -> GlassBoxFit:
-        if (key := left_out.tobytes()) not in self.fits:
-            kept, rng = self.readings.without(left_out), np.random.default_rng(self.options.seed)
-            self.fits[key] = fit_glass_box(self.box, kept, self.priors, rng)
+    def best_fit(self, readings: Readings) -> GlassBoxFit:
+        if (key := readings.y.tobytes()) not in self.fits:
+            rng = np.random.default_rng(self.options.seed)
+            self.fits[key] = fit_glass_box(self.box, readings, self.priors, rng)
         return self.fits[key]
 
-    def joint_model(self) -> tuple[HybridModel, np.ndarray]:
-        """The model, and which readings it found wild."""
-        readings, none = self.readings, np.zeros(self.readings.y.shape, dtype=bool)
-        if not self.options.robust:
-            return self._without(none), none
-        # Gross values would drag least squares so far that its residuals meant nothing.
-        # At an edge, only the glass box can tell whether a steep rise is expected.
-        found = screen(readings, readings.y, strictness=GROSS)
-        gross = found.suspects & ~found.at_edge
-        residuals, slopes = self.best_fit(gross).linearized(readings)
-        found = screen(readings, residuals, slopes)
-        suspects = found.suspects | (gross & ~np.isfinite(residuals))
-        if self.options.by_inputs:
-            # Wider intervals for one output would break the balances, so a value at an edge is believed.
-            suspects &= ~found.at_edge
-        return without_wild_values(readings, suspects, found.at_edge, self._without)
+    def joint_model(self) -> tuple[HybridModel, Readings]:
+        """The model, and the readings that it used."""
+        # A glass box that is declared right leaves no room for a feature that it lacks.
+        doubts = self.terms.correlated or bool(self.options.by_inputs)
+        return screened_fit(self.readings, self._fitted, self.best_fit, doubts=doubts)
 
-    def _without(self, left_out: np.ndarray) -> HybridModel:
-        readings = self.readings.without(left_out)
-        fit = self.best_fit(left_out)
+    def _fitted(self, readings: Readings) -> HybridModel:
+        fit = self.best_fit(readings)
         rng = np.random.default_rng(self.options.seed)
         posterior = fit.posterior
         count = len(self.priors)

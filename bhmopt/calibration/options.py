@@ -16,6 +16,7 @@ from bhmopt.gp.kernels import check_kernel
 class FitOptions:
     input_bounds: Mapping[str, tuple[float, float]] | None
     kernel: Any
+    detection_limits: Mapping[str, tuple[float | None, float | None]] | None
     positive: bool | str | Sequence[str]
     robust: bool
     seed: int | None

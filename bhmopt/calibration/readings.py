@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.calibration.posterior.likelihood import Observations
-from bhmopt.data.cells import is_code
+from bhmopt.data.cells import logger_codes
 from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import positive_outputs
 from bhmopt.errors import DataError, ModelError, listing
@@ -18,8 +18,6 @@ from bhmopt.predictors.signature import Signature
 
 # Enough to tell sets of hyperparameters apart in a few inputs, at less cost than one step of their sampler.
 _PROBES = 64
-# In ranges of the other values. Nearer than this, a 999 may be a reading.
-_CODE_DISTANCE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +31,11 @@ class Readings:
     bounds: np.ndarray
     #: (rows, outputs): logarithms for positive outputs, and NaN where there is no reading to use.
     y: np.ndarray
+    #: Whether wild values are to be left out.
+    robust: bool = True
+    #: For each of `y`, the share of a plain reading that it is worth for the response, and for the noise.
+    weights: Any = 1.0
+    freedom: Any = 1.0
 
     @classmethod
     def of(
@@ -47,10 +50,23 @@ class Readings:
         positive: bool | str | Sequence[str] = False,
         units: Mapping[str, Any] | None = None,
         robust: bool = True,
+        detection_limits: Any = None,
     ) -> "Readings":
-        tables = Dataset.of(X, Y, runs=runs, noise_sd=noise_sd, allow_missing_outputs=True)
+        tables = Dataset.of(
+            X,
+            Y,
+            runs=runs,
+            noise_sd=noise_sd,
+            allow_missing_outputs=True,
+            allow_censored=True,
+            detection_limits=detection_limits,
+        )
         x, y = tables.x, tables.y
-        codes = _missing_codes(y) & robust
+        codes = np.apply_along_axis(logger_codes, 0, y) & (tables.censored == 0) & robust
+        if len(unseen := y.columns[(y.isna() | codes | (tables.censored != 0)).all()]):
+            raise DataError(
+                f"Every reading of {listing(unseen)} is beyond a detection limit. Drop the column."
+            )
         logged = positive_outputs(positive, y.mask(codes))
         signature = Signature.of(x, list(y), log_outputs=logged, units=units, levels=tables.levels)
         bounds = _ranges(x, signature, input_bounds, needs_ranges)
@@ -60,6 +76,7 @@ class Readings:
             signature.with_indicators(x.to_numpy()),
             bounds,
             signature.linked(y.mask(codes)),
+            robust,
         )
 
     @property
@@ -91,7 +108,7 @@ class Readings:
         return [None if np.isnan(own).any() else math.sqrt(own.mean()) for own in squares]
 
     @property
-    def missing_codes(self) -> np.ndarray:
+    def left_out(self) -> np.ndarray:
         """Which entries of Y hold a number, but no reading to use."""
         return self.tables.y.notna().to_numpy() & np.isnan(self.y)
 
@@ -103,9 +120,15 @@ class Readings:
         _, first, setting = np.unique(np.column_stack([self.x, self.runs, self.times]), True, True, axis=0)
         data = []
         for j, typical in enumerate(self.known):
-            weights = (typical / self.noise_sd[:, j]) ** 2 if typical else np.ones(len(self.x))
+            weights = np.broadcast_to(self.weights, self.y.shape)[:, j]
+            weights = weights * (typical / self.noise_sd[:, j]) ** 2 if typical else weights
             log = bool(self.signature.logarithmic[j])
-            data.append(Observations.of(self.x[first], setting.ravel(), self.y[:, j], weights, log))
+            own = Observations.of(self.x[first], setting.ravel(), self.y[:, j], weights, log)
+            seen = ~np.isnan(self.y[:, j])
+            freedom = pd.Series(np.broadcast_to(self.freedom, self.y.shape)[seen, j])
+            data.append(
+                replace(own, readings=own.readings * freedom.groupby(setting.ravel()[seen]).mean().to_numpy())
+            )
         return first, setting.ravel(), data
 
     def probes(self) -> np.ndarray:
@@ -121,16 +144,6 @@ class Readings:
         near = rows + 0.1 * np.ptp(self.x, axis=0) * (cube - 0.5)
         numeric = np.array([level is None for *_, level in self.signature.indicator_columns])
         return np.where(numeric, np.where(np.arange(_PROBES)[:, None] % 3, spread, near), rows)
-
-
-def _missing_codes(y: pd.DataFrame) -> pd.DataFrame:
-    """Where `y` holds a logger's code for no reading, far outside its other values or alone in its sign."""
-    codes = is_code(y)
-    if not codes.to_numpy().any():
-        return codes
-    low, high = y.mask(codes).min(), y.mask(codes).max()
-    reach = _CODE_DISTANCE * (high - low)
-    return codes & ((y < low - reach) | (y > high + reach) | ((y < 0) & (low > 0)))
 
 
 def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bool) -> np.ndarray:

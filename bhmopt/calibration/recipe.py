@@ -11,6 +11,7 @@ import pandas as pd
 from bhmopt.calibration.options import FitOptions
 from bhmopt.calibration.updating import Refit
 from bhmopt.data.cells import label_text, labelled
+from bhmopt.data.censoring import with_side_columns, with_signs
 from bhmopt.data.columns import named_table
 from bhmopt.data.dataset import Dataset, split_runs
 from bhmopt.data.tables import numeric_table
@@ -20,7 +21,7 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.storage import UNSAVED, Caching
 
 #: The fields of a `Recipe`, for `@stored`.
-RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved"
+RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved censored"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class Recipe(Refit, Caching):
     #: Options that are not plain data. Their values last until the model is saved or pickled.
     unsaved: tuple[str, ...]
     unsaved_values: dict[str, Any] | None = field(default=None, metadata=UNSAVED)
+    #: As in `Dataset`. None in files from before there were detection limits.
+    censored: np.ndarray | None = None
 
     @classmethod
     def of(cls, rows: Dataset, runs: Any, given: FitOptions) -> Self:
@@ -67,6 +70,7 @@ class Recipe(Refit, Caching):
             options=options,
             unsaved=tuple(unsaved),
             unsaved_values=unsaved,
+            censored=rows.censored,
         )
 
     @staticmethod
@@ -84,7 +88,8 @@ class Recipe(Refit, Caching):
         labels = self._run_labels(model, X, runs)
         levels = _all_levels(signature, X)
         x = numeric_table(X, "X", columns=signature.inputs, keep_empty_rows=True, levels=levels)
-        y = numeric_table(Y, "Y", columns=signature.outputs, allow_missing=True, keep_empty_rows=True)
+        cells = with_side_columns(named_table(Y, "Y", columns=signature.outputs))
+        y = numeric_table(cells, "Y", columns=list(cells), allow_missing=True, keep_empty_rows=True)
         if y.isna().all(axis=None):
             raise DataError(f"Y has no values of {listing(y)}.")
         # An output that was not measured in the new rows is only a gap among all rows.
@@ -95,7 +100,10 @@ class Recipe(Refit, Caching):
             x, y.drop(columns=unmeasured), runs=labels, noise_sd=noise_sd, allow_missing_outputs=True
         )
         index = _joined_labels(self.x.index, new.x.index)
-        tables = (labelled(self.x, signature.levels), labelled(new.x, levels)), (self.y, new.y)
+        tables = (
+            (labelled(self.x, signature.levels), labelled(new.x, levels)),
+            (with_signs(self.y, self.censored), with_signs(new.y, new.censored)),
+        )
         x, y = (pd.concat(pair, ignore_index=True).set_axis(index) for pair in tables)
         if labels is not None:
             options["runs"] = pd.Series(

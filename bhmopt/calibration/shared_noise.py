@@ -33,7 +33,7 @@ def noise_correlation(
         scores[data[j].rows, j], shares[data[j].rows, j] = estimates[part], shown[part]
     repeated = ~np.isnan(deviations)
     kept = [
-        np.sum(own.readings - 1) / max(count, 1)
+        np.sum((own.readings - 1).clip(0)) / max(count, 1)
         for own, count in zip(data, repeated.sum(axis=0), strict=True)
     ]
     scores = np.vstack([scores, np.nan_to_num(deviations) / np.median(h.noise_sd, axis=0)])

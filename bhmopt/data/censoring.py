@@ -48,9 +48,11 @@ def split_sides(table: pd.DataFrame, detection_limits: Any) -> tuple[pd.DataFram
     return y, sides
 
 
-def with_signs(y: pd.DataFrame, sides: np.ndarray) -> pd.DataFrame:
+def with_signs(y: pd.DataFrame, sides: np.ndarray | None) -> pd.DataFrame:
     """The table that would be read as `y` and its `sides`."""
-    return y.mask(sides != 0, np.where(sides < 0, "<", ">") + y.map(str)) if sides.any() else y
+    if sides is None or not sides.any():
+        return y
+    return y.mask(sides != 0, np.where(sides < 0, "<", ">") + y.map(str))
 
 
 def _limits(name: str, given: Any) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Wild values at the edge of the data, which may yet be the start of something real."""
+"""Odd readings that may yet be real, and the doubt that they leave in a prediction."""
 
 from dataclasses import dataclass
 
@@ -9,20 +9,21 @@ from bhmopt.errors import listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.storage import stored
 
-# Enough neighbours to enclose a row on its inner side, in a few inputs.
-_NEIGHBOURS = 6
-# At a neighbour, 5% of the reading's error is left.
-_STEEPNESS = 3.0
+# A shape is ½ at this share of the way to a neighbour. It is then 99% at its row, and 0.4% at the neighbour.
+_REACH, _STEEPNESS = 0.45, 5.0
+# Each shape adds terms to a block, so only the largest are kept.
+_MOST = 8
 
 
 @stored("EdgeReadings", "labels outputs sizes slopes intercepts")
 @dataclass(frozen=True, eq=False)
 class EdgeReadings:
-    """Each adds to its output an unknown multiple of a shape that is 1 beyond its row and 0 among the others:
+    """Each adds to its output an unknown multiple of a shape that is 1 at its row and 0 at the others:
 
         shape(x) = Π (1 + tanh(slope · x + intercept)) / 2,
 
-    with a factor for each neighbouring row, which is ½ midway to it. The multiple has the sd `sizes`.
+    with a factor for each neighbouring row, which is ½ about midway to it. The multiple has the sd `sizes`:
+    the reading's error times the probability that it is real.
     """
 
     #: The rows, as a message lists them.
@@ -34,26 +35,33 @@ class EdgeReadings:
     intercepts: np.ndarray
 
     @classmethod
-    def of(cls, x: np.ndarray, kept: np.ndarray, errors: np.ndarray, index: pd.Index) -> "EdgeReadings":
-        """`errors` (rows, outputs) is zero but at these readings, which lie beyond the `kept` ones."""
-        rows, outputs = np.nonzero(errors)
-        spans, slopes, intercepts = np.ptp(x, axis=0) + 1e-300, [], []
-        for row, output in zip(rows, outputs, strict=True):
-            gaps = (x[row] - np.unique(x[kept[:, output]], axis=0)) / spans
-            gaps = gaps[gaps.any(axis=1)]
-            gaps = gaps[np.resize(np.argsort(np.sum(gaps**2, axis=1)), _NEIGHBOURS)]
-            slopes.append(_STEEPNESS * gaps / np.sum(gaps**2, axis=1, keepdims=True) / spans)
-            intercepts.append(_STEEPNESS / 2 - slopes[-1] @ x[row])
-        # The shape is less than 1 at the row itself, where the sd is to be the reading's error.
-        at_row = ((1 + np.tanh(_STEEPNESS / 2)) / 2) ** _NEIGHBOURS
-        labels, sizes = listing(index[np.unique(rows)].tolist()), np.abs(errors[rows, outputs]) / at_row
-        return cls(labels, outputs, sizes, np.array(slopes), np.array(intercepts))
+    def of(
+        cls, x: np.ndarray, sound: np.ndarray, sizes: np.ndarray, sds: np.ndarray, index: pd.Index
+    ) -> "EdgeReadings | None":
+        """For the `sizes` (rows, outputs) that exceed the `sds` of a prediction, between the `sound` rows."""
+        rows, outputs = np.nonzero(sizes > sds)
+        largest = np.argsort(-(sizes / sds)[rows, outputs], kind="stable")
+        # Repeats share one shape.
+        first = np.unique(np.column_stack([x[rows], outputs])[largest], return_index=True, axis=0)[1]
+        chosen = largest[np.sort(first)[:_MOST]]
+        if not len(chosen):
+            return None
+        rows, outputs = rows[chosen], outputs[chosen]
+        spans = np.ptp(x, axis=0) + 1e-300
+        walls = [_walls((x[row] - x[sound[:, j]]) / spans) for row, j in zip(rows, outputs, strict=True)]
+        most = max(map(len, walls))
+        slopes = _STEEPNESS * np.array([np.pad(own, ((0, most - len(own)), (0, 0))) for own in walls]) / spans
+        intercepts = _STEEPNESS * _REACH - np.sum(slopes * x[rows, None], axis=2)
+        intercepts[~slopes.any(axis=2)] = _STEEPNESS
+        return cls(
+            listing(index[np.unique(rows)].tolist()), outputs, sizes[rows, outputs], slopes, intercepts
+        )
 
     @property
     def finding(self) -> str:
         return (
-            f"Row {self.labels} has none beyond it to check it by, so the intervals there still reach its "
-            "value. If it is a mistake, drop it; if not, measure more there."
+            f"The odd reading in row {self.labels} may be real, so the intervals near it are wider. If it "
+            "is a mistake, drop it. If not, measure there again."
         )
 
     def covariance(self, x: np.ndarray, count: int, xp: Algebra = NUMBERS) -> np.ndarray:
@@ -67,3 +75,14 @@ class EdgeReadings:
             sd = xp.named("edge_sd", size * np.prod(factors, axis=1)).reshape(x.shape[:2])
             covariance[:, j] += sd[:, :, None] * sd[:, None, :]
         return covariance
+
+
+def _walls(gaps: np.ndarray) -> np.ndarray:
+    """Directions that fence a row off from others at these `gaps` from it, scaled so that each gap is 1."""
+    walls = np.empty((0, gaps.shape[1]))
+    gaps = gaps[gaps.any(axis=1)]
+    while len(gaps):
+        nearest = gaps[np.sum(gaps**2, axis=1).argmin()]
+        walls = np.vstack([walls, nearest / (nearest @ nearest)])
+        gaps = gaps[gaps @ walls[-1] < 2 * _REACH]
+    return walls

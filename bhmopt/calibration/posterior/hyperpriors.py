@@ -120,7 +120,7 @@ class HyperPrior:
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
                 table[DRIFT, 0] += _SWEEP * sweep
                 # What replicates agree on does repeat, so two readings a row all but rule out drift.
-                table[DRIFT, 0] -= 2 * _DRIFT[1] * min(data[j].total / len(data[j].y) - 1, 1)
+                table[DRIFT, 0] -= 2 * _DRIFT[1] * np.clip(data[j].total / len(data[j].y) - 1, 0, 1)
             if terms.discrepancy:
                 table[inputs : 3 * inputs] = 0, 2 / reach
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]

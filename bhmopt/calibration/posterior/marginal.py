@@ -186,7 +186,7 @@ class Marginal:
             return value, gradient
         changes[..., at.WHITE, :] += white_slopes * (white * self.inverse_counts * fit.solved)[..., None, :]
         information = self._information(changes, fit)
-        repeated = (white_slopes * self.repeats[:, :, None]) @ white_slopes.mT
+        repeated = (white_slopes * self.repeats.clip(0)[:, :, None]) @ white_slopes.mT
         information[..., at.WHITE, at.WHITE] += repeated.sum(axis=2) / 2
         information *= scale[..., None] * scale[..., None, :]
         diagonal(information)[...] += 16 * excess * self.prior.width**2
