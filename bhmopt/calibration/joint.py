@@ -1,10 +1,9 @@
 """The joint posterior of a glass box's parameters and of everything that its residuals hold.
 
-Hyperparameters are sampled first, with the parameters linearised and integrated out. A few sets are chosen
-that predict as all the draws do. The parameters are then sampled exactly, given those sets.
+The hyperparameters come first, with the parameters linearised and integrated out. A fixed rule chooses a few
+sets of them. The parameters are then sampled exactly, given those sets.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,15 +14,14 @@ from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.calibration.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
 from bhmopt.calibration.posterior.marginal import LinearGlassBox, Marginal
-from bhmopt.calibration.posterior.neighbours import independent_pieces, spread_out, sweep_share
+from bhmopt.calibration.posterior.neighbours import independent_pieces, sweep_share
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.sampling.draws import sample_in_sets
+from bhmopt.calibration.sampling.fixed_rule import Gaussian, fit_gaussian, pattern
 from bhmopt.calibration.sampling.hamiltonian import Chains
-from bhmopt.calibration.sampling.langevin import Langevin
 from bhmopt.calibration.sampling.laplace import ParameterDraws
 from bhmopt.calibration.sampling.mixing import mixing
-from bhmopt.calibration.sampling.weights import representative
 from bhmopt.calibration.shared_noise import noise_correlation
 from bhmopt.calibration.variation import VaryingGlassBox
 from bhmopt.errors import FitError
@@ -31,7 +29,7 @@ from bhmopt.gp.covariance import Hyperparameters, OutputRows
 from bhmopt.gp.limits import MAX_ROWS
 from bhmopt.gp.model import ResidualModel
 from bhmopt.gp.whitening import output_slices
-from bhmopt.numerics.multistart import find_modes, near_modes
+from bhmopt.numerics.multistart import find_modes
 
 #: The most numbers that a model may need for prediction: 2 GB.
 MAX_ENTRIES = 250_000_000
@@ -39,20 +37,15 @@ MAX_ENTRIES = 250_000_000
 _QUICK_ENTRIES = 50_000_000
 # Fewer rows than this get no noise level of their own, or the onset of a rise would pass for noise.
 _PEAK_ROWS = 3
-# The rows of all chains' matrices together. Up to this, they cost little more than the calls to NumPy.
-_ROWS_IN_CHAINS, _CHAINS = 400, (3, 32)
-# Draws of each chain between checks, and how many checks the default may take.
-_LENGTH, _CHECKS = 8, 3
-# The chains go on while chance may change predicted spreads by more than this share.
-_SPREAD_ERROR = 0.15
-# With "sampled": transitions between checks, the most checks, and the fewest chains that R̂ can compare.
-_THOROUGH_LENGTH, _THOROUGH_CHECKS, _THOROUGH_CHAINS = 20, 100, 8
-# Draws are compared by what they would predict from this many rows.
-_JUDGED_ROWS = 30
+# With "sampled": transitions between checks, the most checks, and the chains.
+_THOROUGH_LENGTH, _THOROUGH_CHECKS, _THOROUGH_CHAINS = 20, 100, 16
 # With "sampled", more sets than this would only repeat what the chains know.
 _MOST_SETS = 1000
-# With eight, 90% intervals far from 300 rows covered about three points less.
-_LEAST_SETS = 12
+# Pairs of sets. Each set costs rows²/2 Pyomo terms, and with more rows the sets differ less. With four pairs,
+# 90% intervals far from 300 rows covered about three points less.
+_PAIRS, _ROWS_IN_PAIRS = (6, 32), 450
+# `fit_gp` keeps only the mean and variance of the sets' mixture, and white noise has few hyperparameters.
+_GP_PAIRS, _NOISE_PAIRS = 3, 16
 
 
 @dataclass(frozen=True)
@@ -60,9 +53,10 @@ class HyperparameterSets:
     model: ResidualModel
     #: (sets, parameters): what each set adds to the precision of a varying parameter's prior.
     precisions: np.ndarray
+    weights: np.ndarray
     #: The point at which the glass box was linearised, then its other modes.
     modes: np.ndarray
-    #: Of the draws that the sets were chosen from; None if nothing was left to sample.
+    #: Of the chains that the sets came from, if they were sampled.
     effective_draws: float | None
 
 
@@ -75,58 +69,80 @@ class Joint:
     posterior: Posterior
 
     def sets(self, wanted: str | int | None, rng: np.random.Generator) -> HyperparameterSets:
-        """`wanted` is a number of sets, or `calibrate`'s option `hyperparameters`."""
+        """`wanted` is `calibrate`'s option `hyperparameters`."""
         modes = np.pad(self.fit.points, ((0, 0), (0, len(self.posterior.priors) - self.fit.points.shape[1])))
         marginal = Marginal(
             self.terms, self._prior, self._rows, self.fit.data, self.fit.scales, self._linear(modes[0])
         )
-        count, effective = self._count(wanted), None
-        z = np.zeros((1, marginal.dimension))
-        if z.size:
-            rows = marginal.index.shape[2] + 12 if self.terms.correlated else 0
-            chains = int(np.clip(_ROWS_IN_CHAINS / (rows or marginal.index.size / 10), *_CHAINS))
-            z, found = near_modes(marginal, 0.5 * rng.standard_normal((min(chains, 2 * count + 4), z.size)))
-            if np.isinf(found.value[0]):
-                raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
-        if not self.terms.alone:
-            # The parameters that suit the residuals' covariance can lie far from those of least squares.
-            h, precisions = marginal.hyperparameters(z[:1])
-            conditional = Conditional.of(self.posterior, self._model(h).whitening, precisions, modes[0])
-            modes = find_modes(conditional, modes, tolerance=0.01).points
-            marginal.linearize(self._linear(modes[0]))
-        if z.size:
-            z, found = (z, found) if self.terms.alone else near_modes(marginal, z)
-            short = Langevin.warmed_up(marginal, z, found, rng)
-            if wanted == "sampled":
-                z, effective = _thorough_draws(short, count)
-            else:
-                z, effective = self._chosen(marginal, short, count)
+
+        def linearize_again(z: np.ndarray) -> None:
+            """The parameters that suit the residuals' covariance can lie far from those of least squares."""
+            nonlocal modes
+            if not self.terms.alone:
+                h, precisions = marginal.hyperparameters(z[None])
+                conditional = Conditional.of(self.posterior, self._model(h).whitening, precisions, modes[0])
+                modes = find_modes(conditional, modes, tolerance=0.01).points
+                marginal.linearize(self._linear(modes[0]))
+
+        places = self._places(marginal.dimension)
+        gaussian = fit_gaussian(marginal.derivatives, places, linearize_again)
+        if wanted == "sampled" and len(places):
+            count = int(np.clip(MAX_ENTRIES // self._entries, 1, _MOST_SETS))
+            z, effective = _thorough_draws(marginal, gaussian, count, rng)
+            weights = np.full(len(z), 1 / len(z))
+        else:
+            standard, weights = pattern(0 if wanted == "shared" else self._pairs, len(places))
+            z, effective = gaussian.at(standard[:, places]), None
         h, precisions = marginal.hyperparameters(z)
         model = self._model(h)
         if len(self._rows) > 1:
             model = self._with_shared_noise(model, precisions, modes[0])
-        return HyperparameterSets(model, precisions, modes, effective)
+        return HyperparameterSets(model, precisions, weights, modes, effective)
 
     def parameters(
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
-        return sample_in_sets(conditional, sets.modes, sampler, draws, rng)
+        conditional = replace(conditional, offsets=conditional.offsets + np.log(sets.weights))
+        drawn = sample_in_sets(conditional, sets.modes, sampler, draws, rng)
+        diagnostics = replace(
+            drawn.diagnostics,
+            hyperparameter_sets=len(np.unique(drawn.sets)),
+            hyperparameter_draws=sets.effective_draws,
+        )
+        return drawn._replace(diagnostics=diagnostics)
 
     def finished(self, model: ResidualModel, residuals: np.ndarray, sets: np.ndarray | None) -> ResidualModel:
         model = model.with_changes(residuals=residuals, sets=sets)
         return model.with_low_rank(self._probes) if self.terms.correlated else model
 
-    def _count(self, wanted: str | int | None) -> int:
+    @property
+    def _entries(self) -> int:
+        """How many numbers a set's factorisation holds."""
         rows = [len(own.u) for own in self._rows]
         dense = self.terms.correlated or self._rows[0].known is not None
-        entries = sum(count**2 for count in rows) if dense else sum(rows) * len(rows)
-        most = MAX_ENTRIES if wanted == "sampled" else min(max(_QUICK_ENTRIES, 3 * entries), MAX_ENTRIES)
-        if wanted is None:
-            # Each set costs rows²/2 Pyomo terms, and with more rows the sets differ less.
-            wanted = int(np.clip(900 / (max(rows) + 9), _LEAST_SETS, 64)) if self.terms.correlated else 32
-        count = {"sampled": _MOST_SETS, "shared": 1}.get(wanted, wanted)  # type: ignore[arg-type]
-        return int(np.clip(most // entries, 1, count))
+        return sum(count**2 for count in rows) if dense else sum(rows) * len(rows)
+
+    @property
+    def _pairs(self) -> float:
+        affordable = min(max(_QUICK_ENTRIES // self._entries, 4), MAX_ENTRIES // self._entries) // 2
+        if self.terms.alone:
+            return min(_GP_PAIRS, affordable)
+        rows = max(len(own.u) for own in self._rows)
+        wanted = np.clip(_ROWS_IN_PAIRS / (rows + 9), *_PAIRS) if self.terms.correlated else _NOISE_PAIRS
+        return min(float(wanted), affordable)
+
+    def _places(self, dimension: int) -> np.ndarray:
+        """Each coordinate's place if inputs and outputs stood in the order of their names."""
+        signature = self.readings.signature
+        free = self._prior.free
+        inputs = np.argsort([name for name, *_ in signature.indicator_columns])
+        # An output's entries start with a length scale and two tilts for each input.
+        entries = np.arange(free.shape[1])
+        entries[: 3 * len(inputs)] = entries[: 3 * len(inputs)].reshape(3, -1)[:, inputs].ravel()
+        by_name = np.ix_(np.argsort(signature.outputs), entries)
+        coordinates = np.cumsum(free).reshape(free.shape) - 1
+        return np.r_[np.argsort(coordinates[by_name][free[by_name]]), free.sum() : dimension]
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -211,7 +227,7 @@ class Joint:
             medians,
         )
 
-    def _model(self, h: Hyperparameters, rows: Sequence[OutputRows] = ()) -> ResidualModel:
+    def _model(self, h: Hyperparameters) -> ResidualModel:
         limits = [
             log_ceiling(scale) ** 2 if own.logarithmic else np.inf
             for own, scale in zip(self.fit.data, self.fit.scales, strict=True)
@@ -222,7 +238,7 @@ class Joint:
             centre=self._centre,
             spans=self.readings.spans,
             hyperparameters=h,
-            rows=tuple(rows) or self._rows,
+            rows=self._rows,
             residuals=np.empty(0),
             sets=None,
             noise_correlation=None,
@@ -231,48 +247,6 @@ class Joint:
             variance_limits=np.array(limits),
             supports=(None,) * len(self._rows),
         )
-
-    def _chosen(self, marginal: Marginal, chains: Langevin, count: int) -> tuple[np.ndarray, float]:
-        """`count` draws that agree with many on each hyperparameter and on the spreads that they predict.
-
-        With them comes how many independent draws the many are worth.
-        """
-        draws, spreads = [], []
-        for _ in range(_CHECKS):
-            draws.append(chains.draws(_LENGTH))
-            spreads.append(self._spreads(marginal, draws[-1]))
-            logs = np.log(np.concatenate(spreads, axis=1))
-            # Chains that have stayed apart show in this as well as those that move slowly.
-            variances = logs.mean(axis=1).var(axis=0, ddof=1) / len(logs)
-            error = float(np.sqrt(max(part.mean() for part in np.split(variances, len(self._rows)))))
-            if error <= _SPREAD_ERROR and logs[..., 0].size >= 3 * count:
-                break
-        z, own = (np.concatenate(np.concatenate(parts, axis=1)) for parts in (draws, spreads))
-        effective = min(float(np.concatenate(logs).var(axis=0).sum() / (variances.sum() + 1e-300)), len(z))
-        # Waves in its rank fix a hyperparameter's distribution, as in Cramér and von Mises's test.
-        waves, ranks = np.arange(1, 9), (z.argsort(axis=0).argsort(axis=0)[..., None] + 0.5) / len(z)
-        noise = own[:, :: own.shape[1] // len(self._rows)]
-        groups = [(np.cos(np.pi * waves * ranks) / waves).reshape(len(z), -1)]
-        # The mean of a spread's logarithm fixes the middle of the mixture, and that of a power its tails.
-        # The fewer the sets, the more lies beyond the widest of them, and the higher the power must be.
-        power = min(1 + _LEAST_SETS / count, 2)
-        for each in (noise, own):
-            groups += [np.log(each), each**power / np.mean(each**power, axis=0)]
-        features = np.hstack([part / np.sqrt(part.shape[1]) for part in groups])
-        return z[representative(features, min(count, len(z)))], max(effective, 1.0)
-
-    def _spreads(self, marginal: Marginal, draws: np.ndarray) -> np.ndarray:
-        """For (chains, length) draws and one output after another, the noise and the sd at the probes."""
-        h = marginal.hyperparameters(np.concatenate(draws))[0]
-        spreads = h.noise_sd[..., None]
-        if self.terms.correlated:
-            variances = self._model(h, self._judged_rows).variances(self._probes)
-            spreads = np.dstack([spreads, np.sqrt(variances).reshape(*h.noise_sd.shape, -1)])
-        return spreads.reshape(*draws.shape[:2], -1)
-
-    @cached_property
-    def _judged_rows(self) -> list[OutputRows]:
-        return [own.taken(spread_out(own.u, own.runs, _JUDGED_ROWS)) for own in self._rows]
 
     def _with_shared_noise(
         self, model: ResidualModel, precisions: np.ndarray, at: np.ndarray
@@ -298,11 +272,10 @@ class Joint:
         return replace(model, noise_correlation=found, conditions_jointly=True)
 
 
-def _thorough_draws(short: Langevin, count: int) -> tuple[np.ndarray, float]:
+def _thorough_draws(marginal: Marginal, guess: Gaussian, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
-    pilot = short.draws(_LENGTH)
-    starts = np.concatenate(pilot[:, ::-2].swapaxes(0, 1))[: max(len(pilot), _THOROUGH_CHAINS)]
-    chains = Chains.warmed_up(short.target, starts, np.mean(short.roots @ short.roots.mT, axis=0), short.rng)
+    starts = guess.at(rng.standard_normal((_THOROUGH_CHAINS, marginal.dimension)))
+    chains = Chains.warmed_up(marginal, starts, np.linalg.inv(guess.precision), rng)
     draws = np.empty((len(starts), 0, starts.shape[1]))
     for _ in range(_THOROUGH_CHECKS):
         draws = np.concatenate([draws, chains.draws(_THOROUGH_LENGTH)], axis=1)

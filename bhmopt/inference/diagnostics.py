@@ -27,7 +27,7 @@ class Diagnostics:
     pareto_k: float | None = None
     r_hat: float | None = None
     divergences: int | None = None
-    #: How many sets of hyperparameters the draws share, and how many independent draws they stand for.
+    #: How many sets of hyperparameters the draws share, and their effective draws if they were sampled.
     hyperparameter_sets: int | None = None
     hyperparameter_draws: float | None = None
 
@@ -35,8 +35,7 @@ class Diagnostics:
         check = f"R̂ {self.r_hat:.3f}" if self.pareto_k is None else f"Pareto k {self.pareto_k:.2f}"
         text = f"Sampler: {self.sampler}, {self.effective_draws:,.0f} effective draws, {check}"
         if self.hyperparameter_sets:
-            sets, pool = self.hyperparameter_sets, self.hyperparameter_draws
-            text += f". Sets of hyperparameters: {sets:,}, chosen from {pool:,.0f} effective draws"
+            text += f". Sets of hyperparameters: {self.hyperparameter_sets:,}"
         if self.failed_evaluations:
             text += (
                 f". The glass box had no value for {self.failed_evaluations:,} of {self.evaluations:,} "

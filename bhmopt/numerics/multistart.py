@@ -1,15 +1,10 @@
 """The peaks of a log density from many starts: screen them, ascend from them, and drop the twins."""
 
-import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from bhmopt.numerics.ascent import Derivatives, ascend
-
-# In log density. Typical draws lie several times further below a mode, so coming nearer gains nothing.
-_NEAR_A_MODE = 1.0
-_STEPS_TO_NEAR = 15  # more are taken only along a ridge, which chains follow as well
 
 
 class Curved(Protocol):
@@ -47,11 +42,3 @@ def are_twins(points: np.ndarray, peaks: np.ndarray, curvatures: np.ndarray) -> 
     """Whether each point lies within one standard deviation of its peak."""
     gaps = points - peaks
     return np.einsum("ni,nij,nj->n", gaps, curvatures, gaps) <= 1
-
-
-def near_modes(target: Curved, starts: np.ndarray) -> tuple[np.ndarray, Derivatives]:
-    """Starts for chains, the highest first. Twins stay, and copies replace the ends of no probability."""
-    z, at = ascend(lambda z, _: target.derivatives(z), starts, tolerance=_NEAR_A_MODE, steps=_STEPS_TO_NEAR)
-    order = np.argsort(-at.value)
-    kept = np.resize(order[at.value[order] >= at.value.max() - 4 - math.sqrt(z.shape[1])], len(z))
-    return z[kept], Derivatives(*(part[kept] for part in at))

@@ -54,15 +54,3 @@ def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> t
     chosen = stratified(softmax(log_weights), count, rng.uniform())
     effective = min(count**2 / np.sum(np.bincount(chosen) ** 2), effective_size(log_weights))
     return rng.permutation(chosen), float(effective)
-
-
-def representative(features: np.ndarray, count: int) -> np.ndarray:
-    """The positions of `count` rows whose mean is close to that of all: herding, and then exchanges."""
-    centred = features - features.mean(axis=0)
-    gram, chosen = centred @ centred.T, np.zeros(0, dtype=int)
-    for turn in range(3 * count):
-        chosen = chosen[turn >= count :]
-        costs = np.diag(gram) + 2 * gram[chosen].sum(axis=0)
-        costs[chosen] = np.inf
-        chosen = np.append(chosen, costs.argmin())
-    return chosen

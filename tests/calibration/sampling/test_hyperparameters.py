@@ -14,12 +14,9 @@ from bhmopt.calibration.posterior import marginal
 from bhmopt.calibration.sampling import draws as ladder
 from bhmopt.calibration.sampling import grouped_chains, laplace
 from bhmopt.calibration.sampling.hamiltonian import Chains
-from bhmopt.calibration.sampling.langevin import Langevin
 from bhmopt.calibration.sampling.mixing import effective_draws, effective_in_tails, mixing, normal_scores
-from bhmopt.calibration.sampling.weights import representative
 from bhmopt.inference.pymc_library import arviz
 from bhmopt.numerics.ascent import Derivatives
-from bhmopt.numerics.multistart import near_modes
 
 
 class BuiltError(Exception):
@@ -118,12 +115,6 @@ def test_hamiltonian_chains_sample_a_skewed_and_badly_scaled_target():
     assert target.largest_error(draws) < 0.04
 
 
-def test_short_langevin_chains_sample_it_too():
-    target, rng = LogGamma(), np.random.default_rng(0)
-    starts = near_modes(target, rng.normal(size=(1000, 3)) * target.scales)
-    assert target.largest_error(Langevin.warmed_up(target, *starts, rng).draws(8)) < 0.03
-
-
 def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_disagree():
     draws = np.random.default_rng(0).normal(size=(200, 400, 1))
     for step in range(1, 400):
@@ -155,13 +146,6 @@ def test_groups_of_chains_that_differ_only_in_spread_do_not_pass():
     assert grouped_chains._checked(draws, "metropolis") is not None
     draws[:24, :, 1] *= 0.3
     assert grouped_chains._checked(draws, "metropolis") is None
-
-
-def test_representative_rows_have_the_mean_of_all():
-    features = np.random.default_rng(0).lognormal(size=(400, 4))
-    chosen = representative(features, 8)
-    assert len(set(chosen)) == 8
-    np.testing.assert_allclose(features[chosen].mean(axis=0), features.mean(axis=0), rtol=0.06)
 
 
 @pytest.mark.parametrize(
