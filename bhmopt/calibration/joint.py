@@ -199,6 +199,7 @@ class Joint:
                     origin=origin,
                     spread=max(float(np.ptp(data.y)), data.spread),
                     known=self._glass_box_error(j),
+                    times=self.readings.times[self.fit.rows][data.rows] if self.terms.walk else None,
                 )
             )
         return tuple(found)

@@ -91,9 +91,9 @@ def in_blocks(rows: Sequence[OutputRows]) -> tuple[np.ndarray, int]:
         return in_one_block(rows), 0
     count, leading, local = min(count, _MOST_BLOCKS), [], []
     for own in rows:
-        leading.append(spread_out(own.u, own.runs, _BLOCK))
+        leading.append(spread_out(own.places, own.runs, _BLOCK))
         rest = np.setdiff1d(np.arange(len(own.u)), leading[-1])
-        groups = neighbourhoods(own.u[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
+        groups = neighbourhoods(own.places[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
         local += [rest[groups[i]] for i in np.linspace(0, len(groups) - 1, count).round().astype(int)]
     parts = np.repeat(_padded(leading), count, axis=0), _padded(local)
     return np.hstack(parts).reshape(len(rows), count, -1), _BLOCK
