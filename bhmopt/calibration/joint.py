@@ -46,6 +46,9 @@ _MOST_SETS = 1000
 _PAIRS, _ROWS_IN_PAIRS = (6, 32), 450
 # `fit_gp` keeps only the mean and variance of the sets' mixture, and white noise has few hyperparameters.
 _GP_PAIRS, _NOISE_PAIRS = 3, 16
+# With no glass box, sizes and length scales trade along a curved ridge, which drives a Gaussian that is fitted at
+# its full width to short lengths. So it is fitted on this share of its width.
+_GP_REACH = 0.4
 
 
 @dataclass(frozen=True)
@@ -84,15 +87,17 @@ class Joint:
                 modes = find_modes(conditional, modes, tolerance=0.01).points
                 marginal.linearize(self._linear(modes[0]))
 
-        places = self._places(marginal.dimension)
-        gaussian = fit_gaussian(marginal.derivatives, places, linearize_again)
-        if wanted == "sampled" and len(places):
+        standard, weights = pattern(self._pairs, marginal.dimension)
+        standard = standard[:, self._places(marginal.dimension)]
+        reach = _GP_REACH if self.terms.alone else 1
+        gaussian = fit_gaussian(marginal.derivatives, reach * standard, weights, linearize_again)
+        z, effective = gaussian.at(standard), None
+        if wanted == "shared":
+            z, weights = gaussian.mean[None], np.ones(1)
+        elif wanted == "sampled" and marginal.dimension:
             count = int(np.clip(MAX_ENTRIES // self._entries, 1, _MOST_SETS))
             z, effective = _thorough_draws(marginal, gaussian, count, rng)
             weights = np.full(len(z), 1 / len(z))
-        else:
-            standard, weights = pattern(0 if wanted == "shared" else self._pairs, len(places))
-            z, effective = gaussian.at(standard[:, places]), None
         h, precisions = marginal.hyperparameters(z)
         model = self._model(h)
         if len(self._rows) > 1:
@@ -273,7 +278,9 @@ class Joint:
         return replace(model, noise_correlation=found, conditions_jointly=True)
 
 
-def _thorough_draws(marginal: Marginal, guess: Gaussian, count: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+def _thorough_draws(
+    marginal: Marginal, guess: Gaussian, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
     """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
     starts = guess.at(rng.standard_normal((_THOROUGH_CHAINS, marginal.dimension)))
     chains = Chains.warmed_up(marginal, starts, np.linalg.inv(guess.precision), rng)

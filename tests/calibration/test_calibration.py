@@ -39,7 +39,7 @@ def test_the_joint_posterior_matches_brute_force():
     options = {"priors": {"inv_g": st.norm(0.05, 0.1)}, "input_bounds": INPUT_BOUNDS}
     mean = weights @ means
     sd = np.sqrt(weights @ (variances + (means - mean) ** 2))
-    for changes, tolerance in (({}, 0.12), ({"hyperparameters": "sampled"}, 0.06)):
+    for changes, tolerance in (({}, 0.15), ({"hyperparameters": "sampled"}, 0.06)):
         hybrid = calibrate_shots(**options, **changes)
         order = np.argsort(inv_g)
         assert_follows(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import chdtri, logsumexp, ndtri, softmax
+from scipy.stats import qmc
 
 from bhmopt.numerics.matrices import covariance_factors
 from bhmopt.numerics.multistart import Modes
@@ -44,8 +45,9 @@ class Mixture:
         return np.log(self.weights) - np.linalg.slogdet(self.factors)[1]
 
     def standard_draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        normal = rng.standard_normal((count, self.dimension))
-        return normal / np.sqrt(rng.chisquare(self.freedom, (count, 1)) / self.freedom)
+        """Any stretch of them is spread evenly, which averages far better than independent draws would."""
+        cube = qmc.Sobol(self.dimension + 1, bits=53, rng=rng).random_base2(int(count).bit_length())[:count]
+        return ndtri(cube[:, 1:]) / np.sqrt(chdtri(self.freedom, cube[:, :1]) / self.freedom)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         u = self.standard_draws(count, rng)

@@ -8,6 +8,8 @@ from scipy.spatial import KDTree
 
 from bhmopt.gp.covariance import OutputRows
 
+# Up to this many rows, one matrix costs little more than its blocks would.
+_EXACT_ROWS = 225
 # Matrices of twice this size are the largest whose cost is still mostly in their entries, not their factors.
 _BLOCK = 45
 # Further neighbourhoods would narrow the hyperparameters by less than changes a prediction.
@@ -86,14 +88,19 @@ def _padded(lists: Sequence[np.ndarray]) -> np.ndarray:
 
 def in_blocks(rows: Sequence[OutputRows]) -> tuple[np.ndarray, int]:
     """Each output's rows in each block, with −1 for none, and how many lead every block alike."""
-    count = math.ceil(max(len(own.u) for own in rows) / _BLOCK) - 1
-    if count <= 1:
+    most = max(len(own.u) for own in rows)
+    if most <= _EXACT_ROWS:
         return in_one_block(rows), 0
-    count, leading, local = min(count, _MOST_BLOCKS), [], []
+    count = min(math.ceil(most / _BLOCK) - 1, _MOST_BLOCKS)
+    leading, local = [], []
     for own in rows:
-        leading.append(spread_out(own.places, own.runs, _BLOCK))
-        rest = np.setdiff1d(np.arange(len(own.u)), leading[-1])
-        groups = neighbourhoods(own.places[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
+        # Sorted by what they hold, so that the table's order of columns cannot matter.
+        points = own.places.round(9)
+        points = points[:, np.lexsort(np.sort(points, axis=0))]
+        order = np.lexsort(points.T)
+        leading.append(order[spread_out(points[order], own.runs[order], _BLOCK)])
+        rest = order[~np.isin(order, leading[-1])]
+        groups = neighbourhoods(points[rest], own.runs[rest], max(count, math.ceil(len(rest) / _BLOCK)))
         local += [rest[groups[i]] for i in np.linspace(0, len(groups) - 1, count).round().astype(int)]
     parts = np.repeat(_padded(leading), count, axis=0), _padded(local)
     return np.hstack(parts).reshape(len(rows), count, -1), _BLOCK

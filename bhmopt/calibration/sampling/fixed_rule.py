@@ -19,9 +19,6 @@ from bhmopt.numerics.matrices import covariance_factors
 _STEPS = 16
 # A log density that is still rising after moves of so many prior standard deviations has no peak.
 _MOST_STEPS = 3 * _STEPS
-# The points that the fit averages over, and their spread in its standard deviations. At 0 it would be
-# Laplace's approximation, which is too wide, and at 1 the variational one, which is too narrow.
-_POINTS, _REACH = 12, 0.3
 
 
 class Gaussian(NamedTuple):
@@ -67,16 +64,15 @@ def _uncorrelated(count: int, dimension: int) -> np.ndarray:
 
 def fit_gaussian(
     derivatives: Callable[[np.ndarray], Derivatives],
-    places: np.ndarray,
+    standard: np.ndarray,
+    weights: np.ndarray,
     halfway: Callable[[np.ndarray], None],
 ) -> Gaussian:
-    """A Gaussian near a posterior whose prior is standard normal.
+    """The Gaussian nearest a posterior whose prior is standard normal, as judged on a `pattern`.
 
-    Each coordinate takes the pattern's column in its place of `places`. `halfway` is called once with the
-    mean, and may refine the posterior around it.
+    `halfway` is called once with the mean, and may refine the posterior around it.
     """
-    size = len(places)
-    standard = _REACH * pattern(_POINTS / 2, size)[0][:, places]
+    size = standard.shape[1]
     fitted = Gaussian(np.zeros(size), 4 * np.eye(size))
     if not size:
         halfway(fitted.mean)
@@ -88,8 +84,8 @@ def fit_gaussian(
         if not finite.any():
             raise FitError("The data have no finite likelihood. Check the outputs for extreme values.")
         rate = 1 - progress / _STEPS
-        precision = (1 - rate) * fitted.precision + rate * curvature[finite].mean(axis=0)
-        move = np.linalg.solve(precision, gradient[finite].mean(axis=0))
+        precision = (1 - rate) * fitted.precision + rate * np.average(curvature, 0, weights * finite)
+        move = np.linalg.solve(precision, np.average(gradient, 0, weights * finite))
         # No step is longer than the prior's standard deviation, and a part of a step counts as that part.
         share = 1 / max(1, np.abs(move).max())
         fitted = Gaussian(fitted.mean + rate * share * move, precision)

@@ -28,7 +28,7 @@ def test_the_fit_recovers_a_gaussian_that_lies_far_out_in_the_prior():
     def derivatives(z):
         return Derivatives(np.zeros(len(z)), (mean - z) @ precision, np.tile(precision, (len(z), 1, 1)))
 
-    fitted = fit_gaussian(derivatives, np.arange(9), visits.append)
+    fitted = fit_gaussian(derivatives, *pattern(6, 9), visits.append)
     np.testing.assert_allclose(fitted.mean, mean, atol=1e-3)
     np.testing.assert_allclose(fitted.root @ fitted.root.T @ precision, np.eye(9), atol=1e-6)
     assert len(visits) == 1
@@ -48,7 +48,7 @@ def calibrated(X, Y, seed):
     return bo.calibrate(glass_box, X, Y, priors={"k": (0, 3)}, seed=seed)
 
 
-@pytest.mark.parametrize("rows", [15, 100])
+@pytest.mark.parametrize("rows", [15, 240])
 @pytest.mark.parametrize("learn", [calibrated, bo.fit_gp])
 def test_seeds_and_the_order_of_rows_and_columns_leave_the_spread_alone(learn, rows):
     X, Y = plant(rows)
