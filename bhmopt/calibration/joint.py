@@ -46,8 +46,8 @@ _MOST_SETS = 1000
 _PAIRS, _ROWS_IN_PAIRS = (6, 32), 450
 # `fit_gp` keeps only the mean and variance of the sets' mixture, and white noise has few hyperparameters.
 _GP_PAIRS, _NOISE_PAIRS = 3, 16
-# With no glass box, sizes and length scales trade along a curved ridge, which drives a Gaussian that is fitted at
-# its full width to short lengths. So it is fitted on this share of its width.
+# With no glass box, sizes and length scales trade along a curved ridge, which drives a Gaussian that is
+# fitted at its full width to short lengths. So it is fitted on this share of its width.
 _GP_REACH = 0.4
 
 

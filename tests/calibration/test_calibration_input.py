@@ -82,9 +82,9 @@ def test_a_row_with_no_output_is_left_out():
 
 
 def test_any_column_name_works_through_values():
-    x = X.set_axis(["speed (m/s)", "yield"], axis=1)
+    x = X.set_axis(["speed (m/s)", "lambda"], axis=1)
     hybrid = calibrate(
-        lambda **v: shot(v["speed (m/s)"], v["yield"], v["1/g"]), x, priors={"1/g": (0.001, 1)}
+        lambda **v: shot(v["speed (m/s)"], v["lambda"], v["1/g"]), x, priors={"1/g": (0.001, 1)}
     )
     np.testing.assert_allclose(hybrid.predict(x).mean, calibrate().predict(X).mean)
 

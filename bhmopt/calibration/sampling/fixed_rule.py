@@ -1,7 +1,7 @@
 """A few points that stand for a posterior, chosen with no random numbers.
 
-A Gaussian is fitted by natural gradients (Khan and Rue, 2023), whose averages are taken over one fixed pattern
-of points. Every step is continuous in the data, so like data give like points.
+A Gaussian is fitted by natural gradients (Khan and Rue, 2023), whose averages are taken over one fixed
+pattern of points. Every step is continuous in the data, so like data give like points.
 """
 
 import math
