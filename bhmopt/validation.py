@@ -12,12 +12,14 @@ import pandas as pd
 from scipy.special import bdtr
 from tqdm.auto import tqdm
 
+from bhmopt.calibration.clock import split_time
 from bhmopt.calibration.gp_fit import fit_gp
 from bhmopt.calibration.hybrid_fit import calibrate
 from bhmopt.checks import whole_number
 from bhmopt.data.cells import labelled
 from bhmopt.data.columns import as_frame, named_table
 from bhmopt.data.dataset import Dataset
+from bhmopt.data.stamps import parse_stamps
 from bhmopt.display import Report
 from bhmopt.dynamics.system import System
 from bhmopt.errors import BhmoptError, DataError, ModelError, listing
@@ -75,7 +77,7 @@ def cross_validate(
         glass_box: As for `bo.calibrate`.
         models: Your own to compare: a function `fit(X, Y)` by name, the baseline first, the candidate last.
         runs: Each row's run, as a column of `X` (which is then no input) or a list. Runs are left out whole.
-            Without it the folds are consecutive blocks of rows.
+            Without it the folds are consecutive blocks of rows, or of `time=` if that is among the options.
         folds: How many folds. With fewer runs or rows than this, each is left out in turn.
         forward: Train only on earlier folds, as a forecast must. The first fold is then never scored.
         level: The probability of the central intervals whose coverage is counted.
@@ -155,13 +157,20 @@ class _TableTrials:
         fitters = _fitters(glass_box, models, seed, options)
         X = as_frame(X, "X")
         has_gaps = glass_box is not None or models is not None
-        rows = Dataset.of(X, Y, runs=runs, time=options.get("time"), allow_missing_outputs=has_gaps)
+        time = options.get("time")
+        may_drift = glass_box is not None and options.get("method") != "sequential"
+        if may_drift:
+            X, time = split_time(X, time)
+        rows = Dataset.of(X, Y, runs=runs, time=time, allow_missing_outputs=has_gaps)
         by_row = {
             name: _rows_of(options[name], rows.positions, len(X)) for name in {"noise_sd"} & set(options)
         }
         groups = np.arange(len(rows.x))
         if rows.time is not None:
-            by_row["time"] = rows.time
+            # Under a name that no input has, a model finds the times of the rows that it is to predict.
+            name = max(rows.x, key=len) + " when"
+            stamps = parse_stamps(time.iloc[rows.positions], "X") if may_drift else rows.time
+            by_row["time"] = pd.Series(stamps, rows.x.index, name=name)
             groups = np.unique(rows.time, return_inverse=True)[1]
         if rows.labels:
             groups = pd.factorize(rows.run)[0]
@@ -193,7 +202,8 @@ class _TableTrials:
     def predict(
         self, model: Any, _: np.ndarray, test: np.ndarray, wild: np.ndarray
     ) -> tuple[Prediction, pd.DataFrame]:
-        return model.predict(self.X[test]), self.Y[test].mask(np.outer(wild[test], [True] * self.Y.shape[1]))
+        X = pd.concat([self.X, self.by_row.get("time")], axis=1)
+        return model.predict(X[test]), self.Y[test].mask(np.outer(wild[test], [True] * self.Y.shape[1]))
 
 
 def _rows_of(value: Any, positions: np.ndarray, rows: int) -> Any:
@@ -221,8 +231,6 @@ def _fitters(
     if glass_box is None:
         shared = {name: options[name] for name in ("positive", "robust", "units") if name in options}
         return {"affine": partial(fit_affine, **shared), "network": partial(fit_bnn, seed=seed, **options)}
-    if "time" in options:
-        raise ModelError("time= is for networks and systems. With a glass box, sort the rows by time.")
     hybrid = partial(calibrate, glass_box, seed=seed, **options)
     gp = partial(fit_gp, seed=seed, **{name: options[name] for name in _GP_OPTIONS if name in options})
     return {"glass box": partial(hybrid, discrepancy=False), "GP": gp, "hybrid": hybrid}

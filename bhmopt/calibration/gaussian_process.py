@@ -9,6 +9,7 @@ import pandas as pd
 
 from bhmopt.calibration.assessment.lack_of_fit import lack_of_fit
 from bhmopt.calibration.assessment.sensitivity import total_effects
+from bhmopt.calibration.clock import Clock
 from bhmopt.calibration.updating import Refit, Updatable
 from bhmopt.checks import numbers_by_name
 from bhmopt.data.dataset import Dataset
@@ -26,7 +27,7 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.storage import assembled, changed, reader, stored
 
 
-@stored("GaussianProcess", "signature residual_model means suspects run_labels run recipe")
+@stored("GaussianProcess", "signature residual_model means suspects run_labels run recipe clock")
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class GaussianProcess(Updatable):
     """An independent Gaussian process for each column of `Y`, given the data. `bo.fit_gp` learns one.
@@ -52,6 +53,7 @@ class GaussianProcess(Updatable):
     run: int | None = None
     #: How `bo.fit_gp` made it, for `update`.
     recipe: Refit | None = None
+    clock: Clock | None = None
 
     def __init__(
         self,
@@ -145,7 +147,9 @@ class GaussianProcess(Updatable):
             findings.append(self.residual_model.edges.finding)
         if self.recipe is not None and self.run is None:
             kept = ~self.recipe.y.index.isin(self.suspect_rows)
-            findings += lack_of_fit(self, self.recipe.x[kept], self.recipe.y[kept], independent=False)
+            findings += lack_of_fit(
+                self, self.recipe.x, self.recipe.y.mul(np.where(kept, 1, np.nan), axis=0), independent=False
+            )
         return tuple(findings)
 
     def report(self) -> FitReport:
@@ -183,6 +187,7 @@ class GaussianProcess(Updatable):
     def _report(self) -> list[str | pd.DataFrame]:
         model = self.residual_model
         size = f"{model.kernel} kernel on {max(len(rows.u) for rows in model.rows)} distinct rows"
+        size += self.occasion and f", for {self.occasion}"
         return [*super()._report(), size, self.hyperparameters, *self.findings]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.calibration.clock import timed_readings
 from bhmopt.calibration.gaussian_process import GaussianProcess
 from bhmopt.calibration.joint import Joint
 from bhmopt.calibration.options import FitOptions
@@ -33,6 +34,7 @@ def fit_gp(
     *,
     input_bounds: Mapping[str, tuple[float, float]] | None = None,
     runs: Any = None,
+    time: Any = None,
     kernel: str = "matern52",
     noise_sd: Any = None,
     detection_limits: Mapping[str, tuple[float | None, float | None]] | None = None,
@@ -57,9 +59,10 @@ def fit_gp(
         seed=seed,
     )
     check_kernel(kernel)
-    readings = Readings.of(
+    readings, clock = timed_readings(
         X,
         Y,
+        time=time,
         runs=runs,
         input_bounds=input_bounds,
         noise_sd=noise_sd,
@@ -69,10 +72,14 @@ def fit_gp(
         robust=robust,
     )
     check_rows(max(len(own.y) for own in readings.merged()[2]))
-    terms = ResidualTerms(kernel, discrepancy=True, runs=runs is not None, alone=True)
+    terms = ResidualTerms(
+        kernel, discrepancy=True, runs=runs is not None, alone=True, walk=readings.times.any()
+    )
     gp, used = screened_fit(readings, lambda used: _fit(used, terms, np.random.default_rng(seed)))
     left_out = readings.tables.y.index[used.left_out.any(axis=1)]
-    return changed(gp, suspects=left_out, recipe=GaussianProcessRecipe.of(readings.tables, runs, options))
+    return changed(
+        gp, suspects=left_out, clock=clock, recipe=GaussianProcessRecipe.of(readings.tables, runs, options)
+    )
 
 
 @stored("GaussianProcessRecipe", RECIPE_KEYS)

@@ -13,6 +13,7 @@ from bhmopt.calibration.assessment.calibration import (
     calibration_findings,
     calibration_report,
 )
+from bhmopt.calibration.clock import Clock
 from bhmopt.calibration.gaussian_process import GaussianProcess
 from bhmopt.calibration.traces import read_draws
 from bhmopt.calibration.updating import Refit, Updatable
@@ -35,7 +36,7 @@ from bhmopt.storage import assembled, changed, reader, stored
 @stored(
     "HybridModel",
     "signature glass_box samples sample_names diagnostics residual_model variation run_labels run "
-    "discrepancy noise_variances record recipe",
+    "discrepancy noise_variances record recipe clock",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class HybridModel(Updatable):
@@ -69,6 +70,7 @@ class HybridModel(Updatable):
     record: CalibrationRecord | None = None
     #: How `bo.calibrate` made it, for `update`.
     recipe: Refit | None = None
+    clock: Clock | None = None
 
     def __init__(
         self,
@@ -289,10 +291,9 @@ class HybridModel(Updatable):
 
     def _report(self) -> list[str | pd.DataFrame]:
         summary = self.draws.quantile([0.05, 0.5, 0.95]).set_axis(["5%", "median", "95%"]).T
-        about = "a new run" if self.run is None else f"the run {self.run_labels[self.run]!r}"
         parts: list[str | pd.DataFrame] = [
             *super()._report(),
-            f"{len(self.samples):,} posterior draws" + (f", for {about}" if self.run_labels else ""),
+            f"{len(self.samples):,} posterior draws" + (self.occasion and f", for {self.occasion}"),
             summary,
         ]
         if self.diagnostics:

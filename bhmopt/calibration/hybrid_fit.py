@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.calibration.assessment.calibration import CalibrationRecord
+from bhmopt.calibration.clock import timed_readings
 from bhmopt.calibration.emulation.refinement import emulator_findings, refined, within_ranges
 from bhmopt.calibration.findings import findings
 from bhmopt.calibration.hybrid import HybridModel
@@ -45,6 +46,7 @@ def calibrate(
     priors: Mapping[str, Any],
     input_bounds: Mapping[str, tuple[float, float]] | None = None,
     runs: Any = None,
+    time: Any = None,
     varies: str | Sequence[str] = (),
     method: str = "joint",
     sampler: str | None = None,
@@ -73,6 +75,8 @@ def calibrate(
             scale. By default, the range of the data.
         runs: A label for each row, or the name of a column of `X` that holds them. The model learns how much
             runs differ, and predicts a new one.
+        time: When each row was measured, in the same way, as dates or numbers. An index of dates is found.
+            The model learns how the plant drifts, and predicts it at the latest time, or `at` another.
         varies: The parameters that take a value of their own in each run. By default, any may.
         method: `"joint"` infers everything together. `"sequential"` is the paper's scheme: the glass box
             alone, then maximum-likelihood kriging of its residuals. It counts the misfit twice near the data,
@@ -119,13 +123,11 @@ def calibrate(
     )
     options = asked.with_defaults(has_runs=runs is not None)
     by_run = () if runs is None else options.by_run or options.by_inputs
-    # An effect of runs that adds to the outputs would break the balances that the parameters keep.
-    terms = ResidualTerms(
-        options.kernel, options.additive, runs is not None and (options.additive or not by_run)
-    )
-    readings = Readings.of(
+    readings, clock = timed_readings(
         X,
         Y,
+        time=time,
+        may_drift=options.joint,
         runs=runs,
         input_bounds=input_bounds,
         needs_ranges=options.additive or bool(options.by_inputs),
@@ -140,6 +142,9 @@ def calibrate(
         raise ModelError(
             'The sequential scheme has no readings beyond a detection limit. Use method="joint".'
         )
+    # An effect of runs that adds to the outputs would break the balances that the parameters keep.
+    adds_runs = runs is not None and (options.additive or not by_run)
+    terms = ResidualTerms(options.kernel, options.additive, adds_runs, walk=readings.times.any())
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):
@@ -176,7 +181,9 @@ def calibrate(
         optima=task.best_fit(used).optima,
         findings=findings(hybrid) + emulator_findings(hybrid, x, given),
     )
-    return changed(hybrid, record=record, recipe=CalibrationRecipe.of(readings.tables, runs, asked))
+    return changed(
+        hybrid, record=record, clock=clock, recipe=CalibrationRecipe.of(readings.tables, runs, asked)
+    )
 
 
 @stored("CalibrationRecipe", RECIPE_KEYS)

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from bhmopt.calibration.clock import Clock
 from bhmopt.calibration.options import FitOptions
 from bhmopt.calibration.updating import Refit
 from bhmopt.data.cells import label_text, labelled
@@ -18,7 +19,7 @@ from bhmopt.data.tables import numeric_table
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.inference.saved_priors import plain, plain_prior, restored_prior
 from bhmopt.predictors.signature import Signature
-from bhmopt.storage import UNSAVED, Caching
+from bhmopt.storage import UNSAVED, Caching, changed
 
 #: The fields of a `Recipe`, for `@stored`.
 RECIPE_KEYS = "x y runs run_column noise_sd noise_by_row options unsaved censored"
@@ -84,6 +85,7 @@ class Recipe(Refit, Caching):
 
     def with_rows(self, model: Any, X: Any, Y: Any, runs: Any, noise_sd: Any, options: dict[str, Any]) -> Any:
         signature = model.signature
+        times = _new_times(model.clock, X, options.pop("time", None))
         options = self._options(signature, options)
         labels = self._run_labels(model, X, runs)
         levels = _all_levels(signature, X)
@@ -113,7 +115,13 @@ class Recipe(Refit, Caching):
                 name=self.run_column,
             )
         x = x.astype(dict.fromkeys(levels, "category"))
-        return self.function()(*self.leading_arguments(model), x, y, noise_sd=self._noise(new), **options)
+        if (clock := model.clock) is not None:
+            options["time"] = clock.stamps(np.r_[clock.times, times[new.positions]]).set_axis(index)
+        updated = self.function()(*self.leading_arguments(model), x, y, noise_sd=self._noise(new), **options)
+        if clock is None:
+            return updated
+        updated = changed(updated, clock=replace(updated.clock, required=clock.required))
+        return updated if clock.chosen is None else updated.at(clock.stamps(clock.chosen)[0])
 
     def _options(self, signature: Signature, changes: dict[str, Any]) -> dict[str, Any]:
         options = {**self.options, **(self.unsaved_values or {}), "units": signature.units}
@@ -165,6 +173,19 @@ class Recipe(Refit, Caching):
                     f"This model's rows each have a noise_sd for {name!r}, so update needs noise_sd= too."
                 )
         return joined
+
+
+def _new_times(clock: Clock | None, X: Any, time: Any) -> np.ndarray:
+    if clock is None:
+        if time is not None:
+            raise ModelError("This model's own rows have no times. Fit all rows afresh, with time=.")
+        return np.empty(0)
+    times = clock.of_rows(X, time)
+    if not np.isnan(times).all():
+        return times
+    if clock.required and clock.chosen is None:
+        raise ModelError("This model has time, so update needs time=, with the time of each new row.")
+    return np.full(len(times), clock.now)
 
 
 def _known(sd: np.ndarray) -> Any:

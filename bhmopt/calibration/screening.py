@@ -109,7 +109,8 @@ def _predicted(model: WithRuns, readings: Readings, wanted: np.ndarray) -> _Pred
     mean, variance, noise = np.full((3, *wanted.shape), np.nan)
     for run in np.unique(readings.runs[wanted.any(axis=1)]):
         rows = np.flatnonzero(wanted.any(axis=1) & (readings.runs == run))
-        gaussians = model.in_run(run).gaussians(readings.tables.x.to_numpy()[rows])
+        timed, x = model.in_run(run).timed(readings.tables.x.iloc[rows], readings.times[rows])
+        gaussians = timed.gaussians(x.to_numpy())
         mean[rows] = gaussians.mean.mean(axis=0)
         variance[rows] = gaussians.mean.var(axis=0) + gaussians.model_covariance.diagonal(0, 2, 3).mean(
             axis=0

@@ -4,13 +4,14 @@ With u the scaled inputs, e the scaled glass box, and `same` 1 for two rows of o
 
     cov = (f₁f₁′ + f₂f₂′) · correlation(u, u′) + mean_sd²                                 discrepancy
           + (offset² + gain² · e e′) · (1 − run_share + run_share · correlation) · same   each run's own
+          + (offset² + gain² · e e′ + slope² · u · u′) · walk(t, t′)                    change in time
           + noise_sd² · Σ drift_share · exp(−distance / drift length) · same              drift
           + noise_sd² · (1 − Σ drift_share) · growth_factor², for a row with itself       white noise
 
     f₁ = a₁ · tilt(β₁ · u),    f₂ = a₂ · tilt(β₂ · u) · e
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,17 @@ TILT_LIMIT = 4.0
 JITTER = 1e-10
 #: As shares of the data's range. A mixture of the two mimics any drift that a sweep can reveal.
 DRIFT_LENGTHS = np.array([0.04, 0.2])
+# The variance of a steady trend, over that of the walk, after the data's span of time. It is large, so that
+# a decay is carried forward. A walk alone would lag behind it, and always on the same side.
+_TREND = 25.0
 # Rounds off the noise's dependence on |level| at this share of the output's range, for solvers.
 _ROUNDING = 0.01
 
 
-@stored("Hyperparameters", "lengths tilts amplitudes mean_sd run_share run_sds noise_sd growth drift_shares")
+@stored(
+    "Hyperparameters",
+    "lengths tilts amplitudes mean_sd run_share run_sds noise_sd growth drift_shares walk_sds",
+)
 @dataclass(frozen=True, eq=False)
 class Hyperparameters:
     """Every array starts with the axes (sets, outputs), or with (sets,) once an output is picked."""
@@ -49,9 +56,11 @@ class Hyperparameters:
     growth: np.ndarray
     #: (..., 2), for each of `DRIFT_LENGTHS`.
     drift_shares: np.ndarray
+    #: (..., 3): how far the offset, the gain and each slope walk in the data's span of time.
+    walk_sds: np.ndarray = None  # type: ignore[assignment]
 
     def __getitem__(self, index: Any) -> "Hyperparameters":
-        return Hyperparameters(*(getattr(self, field.name)[index] for field in fields(self)))
+        return Hyperparameters(**{name: part[index] for name, part in vars(self).items() if part is not None})
 
     def __len__(self) -> int:
         return len(self.noise_sd)
@@ -66,11 +75,16 @@ class Hyperparameters:
         """The offset, and the gain times e, of one output, as (sets, 2, points)."""
         return self.run_sds[..., None] * np.array([np.ones(len(shape)), shape])
 
+    def walk_factors(self, u: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        """What walks in one output, times its size, as (sets, points, 2 + inputs)."""
+        sds = self.walk_sds.repeat([1, 1, u.shape[1]], axis=1)
+        return sds[:, None] * np.column_stack([np.ones(len(u)), shape, u])
+
 
 @stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin times")
 @dataclass(frozen=True, eq=False)
 class OutputRows:
-    """Where one output was measured: the distinct pairs of inputs and run."""
+    """Where one output was measured: the distinct settings of inputs, run and time."""
 
     u: np.ndarray
     runs: np.ndarray
@@ -146,11 +160,23 @@ class OutputRows:
     def covariance(self, kernel: str, h: Hyperparameters, drift: np.ndarray | None) -> np.ndarray:
         """The whole of it, as (sets, rows, rows), given the `drift_correlations` if there is drift."""
         covariance = self.response(kernel, h, self.runs[:, None] == self.runs)
+        if self.times is not None:
+            factors = h.walk_factors(self.u, self.shape)
+            covariance += factors @ factors.mT * walk(self.times[:, None], self.times)
         if drift is not None:
             covariance += np.tensordot(h.noise_sd[:, None] ** 2 * h.drift_shares, drift, 1)
         diagonal(covariance)[...] += self.white_variance(h)
         covariance += h.mean_sd[:, None, None] ** 2
         return covariance if self.known is None else covariance + self.known
+
+
+def walk(first: Any, second: Any) -> Any:
+    """The covariance of a random walk with a trend, between two times.
+
+    It is zero at time 0, the latest row's. So the parameters and the discrepancy describe the plant as it
+    is now, and the older a row is, the less it says about them.
+    """
+    return (abs(first) + abs(second) - abs(first - second)) / 2 + _TREND * first * second
 
 
 def tilt(slope: Any, xp: Algebra = NUMBERS) -> Any:

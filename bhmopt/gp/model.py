@@ -13,7 +13,7 @@ from scipy.linalg import solve_triangular
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.gp.arrays import batches, stacked
 from bhmopt.gp.conditioning import pivots
-from bhmopt.gp.covariance import JITTER, Hyperparameters, OutputRows
+from bhmopt.gp.covariance import JITTER, Hyperparameters, OutputRows, walk
 from bhmopt.gp.edges import EdgeReadings
 from bhmopt.gp.kernels import correlation, correlations_between
 from bhmopt.gp.limits import MAX_RANK, check_terms
@@ -52,7 +52,7 @@ class _Chosen(NamedTuple):
 @stored(
     "ResidualModel",
     "kernel outputs centre spans hyperparameters rows residuals sets noise_correlation conditions_jointly "
-    "reference variance_limits supports run edges",
+    "reference variance_limits supports run edges time",
 )
 @dataclass(frozen=True, eq=False)
 class ResidualModel(Caching):
@@ -93,6 +93,8 @@ class ResidualModel(Caching):
     run: int | None = None
     #: Readings that were left out although no row beyond them could show that they are wrong.
     edges: EdgeReadings | None = None
+    #: The time of predictions, on the scale of `OutputRows.times`. If None, it is a last column of x.
+    time: float | None = 0.0
 
     def summary(self, inputs: Sequence[str], *, runs: bool) -> dict[str, np.ndarray]:
         """Each set's main hyperparameters in physical units. An sd is a root mean square over the data."""
@@ -122,6 +124,8 @@ class ResidualModel(Caching):
         """A copy that differs in nothing that K depends on, and so keeps its factorisation."""
         twin = replace(self, **changes)
         vars(twin).update(whitening=self.whitening)
+        if changes.keys() == {"time"}:
+            vars(twin).update(_weights=self._weights, _support_factors=self._support_factors)
         return twin
 
     def continuing(self, run: int) -> "ResidualModel":
@@ -143,6 +147,7 @@ class ResidualModel(Caching):
         `reference` is the glass box at the reference parameters, as (points, outputs).
         """
         chosen = self._chosen(members)
+        x, times = self._split(x)
         mean = base
         covariance = np.zeros((1, 1, len(self.rows), len(self.rows)))
         if self.kernel is not None:
@@ -155,7 +160,7 @@ class ResidualModel(Caching):
             size = 1 if xp.symbolic else min(len(chosen.sets) * len(self.rows[0].u) // 4, 400)
             shapes = self._shapes(reference, len(x), xp)
             parts = [
-                self._formula(u[part], [shape[part] for shape in shapes], chosen, xp)
+                self._formula(u[part], times[part], [shape[part] for shape in shapes], chosen, xp)
                 for part in batches(len(x), size)
             ]
             offset, covariance = (np.concatenate(pieces, axis=1) for pieces in zip(*parts, strict=True))
@@ -172,6 +177,7 @@ class ResidualModel(Caching):
         self, x: np.ndarray, reference: np.ndarray | None, members: np.ndarray | None, xp: Algebra = NUMBERS
     ) -> np.ndarray:
         """As `Predictor.response_covariance`, with all points in one run. `reference` has a row for each."""
+        x, times = self._split(x)
         groups, points, _ = x.shape
         if self.kernel is None:
             return np.zeros((1, groups, len(self.rows), points, points))
@@ -187,7 +193,7 @@ class ResidualModel(Caching):
 
         for j, shape in enumerate(self._shapes(reference, len(flat), xp)):
             h = self.hyperparameters[used, j]
-            k = self._covariances(j, h, flat, shape, xp)[0]
+            k, _, whitened = self._against_data(j, used, flat, times.ravel(), shape, xp)
             prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
             correlations = correlations_between(self.kernel, u, u, h.lengths, xp)
             correlations = correlations + max(self.rows[j].margin, 2 * JITTER) * np.eye(points)
@@ -196,7 +202,10 @@ class ResidualModel(Caching):
                 share = h.run_share[:, None, None, None]
                 levels = products(h.run_factors(shape).mT) * self._run_weights(j)[1]
                 prior = prior + levels * (1 - share + share * correlations)
-            left = prior - products(xp.named("whitened", self._whitened(j, k, used, xp)))
+            if self.time != 0:
+                walked = walk(times[..., None], times[:, None])
+                prior = prior + products(h.walk_factors(flat, shape)) * walked
+            left = prior - products(xp.named("whitened", whitened))
             if self.sets is None:
                 means = xp.named("set_mean", xp.matmul(k, self._weights[j][:, :, None]))
                 gaps = (means - xp.sum(means, axis=0) / len(means)).astype(means.dtype)
@@ -245,15 +254,28 @@ class ResidualModel(Caching):
             for j, rows in enumerate(self.rows)
         ]
 
-    def _whitened(self, j: int, k: np.ndarray, sets: np.ndarray, xp: Algebra) -> np.ndarray:
-        """Fᵀk for output j, whose squares are what the data explain."""
-        if (support := self.supports[j]) is not None:
-            k = np.take_along_axis(k, support[sets, None, :], axis=2)
+    def _split(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs and the time of each point."""
+        return (x[..., :-1], x[..., -1]) if self.time is None else (x, np.full(x.shape[:-1], self.time))
+
+    def _against_data(
+        self, j: int, sets: np.ndarray, u: np.ndarray, times: np.ndarray, shape: np.ndarray, xp: Algebra
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Output j's k and prior variance, and Fᵀk, whose squares are what the data explain."""
+        rows, h, support = self.rows[j], self.hyperparameters[sets, j], self.supports[j]
+        k, prior = self._covariances(j, h, u, shape, xp)
+        terms = k if support is None else np.take_along_axis(k, support[sets, None, :], axis=2)
+        if self.time != 0:
+            own = xp.named("walk_factor", h.walk_factors(u, shape))
+            shared = xp.matmul(own, h.walk_factors(rows.u, rows.shape).mT) * walk(times[:, None], rows.times)
+            k = xp.named("gp_kernel", k + shared)
+            prior = prior + walk(times, times) * _row_sums(own**2, xp)
+            terms = k if support is None else np.dstack([terms, shared if self.time is None else own])
         factor = self._factors[j]
-        return xp.matmul(k, factor if len(sets) == len(factor) else factor[sets])
+        return k, prior, xp.matmul(terms, factor if len(sets) == len(factor) else factor[sets])
 
     def _formula(
-        self, u: np.ndarray, shapes: Sequence[np.ndarray], chosen: _Chosen, xp: Algebra
+        self, u: np.ndarray, times: np.ndarray, shapes: Sequence[np.ndarray], chosen: _Chosen, xp: Algebra
     ) -> tuple[np.ndarray, np.ndarray]:
         """The means of the `chosen` members, and the covariances of their sets."""
         members, sets, position = chosen
@@ -263,15 +285,13 @@ class ResidualModel(Caching):
         covariance: np.ndarray = np.zeros((len(sets), len(u), count, count), dtype=kind)
         whitened = []
         for j, weights in enumerate(self._weights):
-            k, prior = self._covariances(j, self.hyperparameters[sets, j], u, shapes[j], xp)
+            k, prior, explained = self._against_data(j, sets, u, times, shapes[j], xp)
             if len(sets) == len(members):
                 mean[..., j] = xp.matmul(k[position], weights[members, :, None])[..., 0]
             else:
                 for place, draws in by_set(position):
                     mean[draws, :, j] = xp.matmul(weights[members[draws]], k[place].T)
-            whitened.append(self._whitened(j, k, sets, xp))
-            if self.conditions_jointly:
-                whitened[j] = xp.named("whitened", whitened[j])
+            whitened.append(xp.named("whitened", explained) if self.conditions_jointly else explained)
             covariance[..., j, j] = prior - _row_sums(whitened[j] ** 2, xp)
         for j, i in combinations(range(count * self.conditions_jointly), 2):
             covariance[..., j, i] = covariance[..., i, j] = -_row_sums(whitened[j] * whitened[i], xp)
@@ -355,15 +375,28 @@ class ResidualModel(Caching):
         return self.whitening.factors[j][:, 0].mT
 
     @cached_property
-    def _factors(self) -> list[np.ndarray]:
-        """The same for k at the supports. It is triangular, which halves the terms."""
+    def _support_factors(self) -> list[np.ndarray]:
+        """The same for k at the supports."""
         factors = []
         for j, support in enumerate(self.supports):
             factors.append(self._exact_factor(j))
             if support is not None:
                 root, features = self._features(j, support)
                 factors[j] = _solve_lower(root, features @ factors[j], trans="T")
-        if all(support is None for support in self.supports):
+        return factors
+
+    @cached_property
+    def _factors(self) -> list[np.ndarray]:
+        """Those, followed by the walk's, which stays exact. They are triangular, which halves the terms."""
+        factors = list(self._support_factors)
+        for j, rows in enumerate(self.rows):
+            if self.supports[j] is not None and self.time != 0:
+                of_walk = self._exact_factor(j)
+                if self.time is not None:
+                    loadings = self.hyperparameters[:, j].walk_factors(rows.u, rows.shape).mT
+                    of_walk = loadings * walk(self.time, rows.times) @ of_walk
+                factors[j] = np.concatenate([factors[j], of_walk], axis=1)
+        if self.time is None or all(support is None for support in self.supports):
             return factors
         if self.conditions_jointly:
             ends = np.cumsum([factor.shape[1] for factor in factors])
@@ -377,13 +410,16 @@ class ResidualModel(Caching):
             [self._covariances(j, h[[s]], rows.u[own], rows.shape[own])[0] for s, own in enumerate(support)]
         )
         square = np.take_along_axis(across, support[:, None, :], axis=2)
-        root = np.linalg.cholesky(square * (1 + rows.jitter * np.eye(support.shape[1])))
+        identity = np.eye(support.shape[1])
+        root = np.linalg.cholesky(square * (1 + rows.jitter * identity) + 1e-300 * identity)
         return root, _solve_lower(root, across)
 
     def _support(self, j: int, probes: np.ndarray, most: int) -> np.ndarray | None:
         rows, h = self.rows[j], self.hyperparameters[:, j]
         if len(rows.u) <= 1.5 * _LEAST_RANK:
             return None
+        if not (h.amplitudes.any() or h.run_sds.any()):
+            return np.zeros((len(h), 1), dtype=int)
         among = np.unique(np.linspace(0, len(rows.u) - 1, _CANDIDATE_ROWS).astype(int))
         kernels = rows.response(str(self.kernel), h, 1 / rows.run_count, among)
         order = [pivots(matrix)[0] for matrix in kernels]

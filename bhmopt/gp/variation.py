@@ -26,7 +26,7 @@ class InputBasis:
 
     def values(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """(points, functions)"""
-        x = x if self.columns is None else x[:, self.columns]
+        x = x[:, : len(self.centre)] if self.columns is None else x[:, self.columns]
         u = xp.named("scaled_input", (x - self.centre) / self.spans)
         r2 = xp.named("squared_gap", xp.sum((u[:, None, :] - self.knots) ** 2, axis=2))
         kernels = [correlation(self.kernel, r2 / length**2, xp) for length in self.lengths.tolist()]

@@ -62,7 +62,7 @@ def output_slices(rows: Sequence[OutputRows]) -> list[slice]:
 
 def setting_numbers(rows: Sequence[OutputRows]) -> np.ndarray:
     """For each residual, a number that is the same for outputs measured together."""
-    keys = np.vstack([np.column_stack([own.u, own.runs]) for own in rows])
+    keys = np.vstack([np.column_stack([own.places, own.runs]) for own in rows])
     return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
 
 

@@ -140,6 +140,14 @@ class Predictor(Report, Saveable, Immutable, ABC):
         """This model for the run with that label in its data."""
         raise ModelError(f"A {type(self).__name__} cannot continue a run. Use bo.calibrate or bo.fit_gp.")
 
+    def at(self, time: Any) -> "Predictor":
+        """This model for one time."""
+        raise ModelError(f"A {type(self).__name__} has no time. Use bo.calibrate or bo.fit_gp, with time=.")
+
+    def timed(self, X: Any) -> tuple["Predictor", Any]:
+        """If the rows of `X` have times that matter, this model and `X` with those as one more input."""
+        return self, X
+
     def by_draw(self, errors: np.ndarray) -> np.ndarray:
         """Members' shares of the sampling error, added up where they repeat one posterior draw."""
         return errors
@@ -149,9 +157,11 @@ class Predictor(Report, Saveable, Immutable, ABC):
 
     def predict(self, X: Any, *, noise: bool = True) -> Prediction:
         """Predict the next observation at each row of `X` or, with `noise=False`, the underlying response."""
-        table = self.signature.read(X)
-        self.check_inputs(table)
-        return Prediction.of(self, table, noise)
+        predictor, X = self.timed(X)
+        table = predictor.signature.read(X)
+        predictor.check_inputs(table)
+        prediction = Prediction.of(predictor, table, noise)
+        return prediction if predictor is self else replace(prediction, X=prediction.X[list(self.inputs)])
 
     def unwrapped(self) -> tuple["Predictor", dict[str, float]]:
         """The predictor behind any calls of `given`, and the inputs that those hold."""
@@ -260,6 +270,13 @@ class Wrapper(Predictor):
 
     def for_run(self, run: Any) -> Predictor:
         return self.around(self.predictor.for_run(run))
+
+    def at(self, time: Any) -> Predictor:
+        return self.around(self.predictor.at(time))
+
+    def timed(self, X: Any) -> tuple[Predictor, Any]:
+        predictor, X = self.predictor.timed(X)
+        return self if predictor is self.predictor else self.around(predictor), X
 
     def for_control(self, states: Collection[str], inputs: Collection[str]) -> Predictor:
         planned = self.predictor.for_control(states, inputs)

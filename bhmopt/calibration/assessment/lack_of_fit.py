@@ -7,16 +7,22 @@ import pandas as pd
 from scipy.spatial import KDTree
 from scipy.special import chdtrc
 
-from bhmopt.predictors.base import Predictor
+from bhmopt.calibration.clock import holds_dates
+from bhmopt.calibration.runs import WithRuns
+from bhmopt.gp.limits import MAX_ROWS
 
 # One false alarm in a thousand fits, and the same in standard deviations.
 _FALSE_ALARM, _SIGNIFICANT = 1e-3, 3.1
 
 
-def lack_of_fit(
-    predictor: Predictor, x: pd.DataFrame, y: pd.DataFrame, *, independent: bool
-) -> Iterator[str]:
+def lack_of_fit(predictor: WithRuns, x: pd.DataFrame, y: pd.DataFrame, *, independent: bool) -> Iterator[str]:
     """Findings on errors that are too large or, if the model takes them as `independent`, have a pattern."""
+    if predictor.clock is None and len(x) > MAX_ROWS and holds_dates(x.index):
+        yield (
+            f"The dates of more than {MAX_ROWS:,} rows are not used, so the model takes the plant as steady. "
+            "If it may drift, thin or average the rows."
+        )
+    predictor, x = predictor.on_own_rows(x)
     gaussians = predictor.gaussians(x.to_numpy(), predictor.some_members(32))
     variance = np.diagonal(gaussians.covariance(noise=True), axis1=2, axis2=3).mean(axis=0)
     with np.errstate(all="ignore"):

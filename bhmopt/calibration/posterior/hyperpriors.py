@@ -15,15 +15,8 @@ from bhmopt.calibration.posterior.likelihood import Observations
 from bhmopt.gp.covariance import Hyperparameters
 
 #: What follows each output's length scales and two tilts: logarithms of sizes, and logits of shares.
-SIZES, NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE, RUN_SDS = (
-    slice(-9, -7),
-    -7,
-    -6,
-    -5,
-    -4,
-    -3,
-    slice(-2, None),
-)
+WALK_SDS, SIZES, RUN_SDS = slice(-12, -9), slice(-9, -7), slice(-2, None)
+NOISE, GROWTH, DRIFT, SLOW_DRIFT, RUN_SHARE = range(-7, -2)
 #: The three of them that set the white noise.
 WHITE = slice(NOISE, SLOW_DRIFT)
 #: The median and the log sd of the misfit, over s₀, that each term leaves. Two terms share s₀².
@@ -39,6 +32,8 @@ _SWEEP = 7.0
 _RUN_DIFFERENCE, _RUNS_MAY_DIFFER = 0.05, 0.5
 # A run's offset and its gain each start at this fraction of that, since a sum of such wide priors is large.
 _RUN_EFFECTS = 3
+# The median, over s₀, and the log sd of how far an output walks. Many plants hardly drift, so it is wide.
+_WALK = 0.1, 2.0
 # A misfit with fewer independent pieces than this says little about how large a term can be.
 _FEW_PIECES = 6
 # However many rows they have, a few runs' differences are worth no more pieces than this.
@@ -93,7 +88,7 @@ class HyperPrior:
         `pieces`, how many independent values each output's misfit is worth, bounds the terms' sizes.
         """
         inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
-        centre, width = np.zeros((2, len(scales), 3 * inputs + 9))
+        centre, width = np.zeros((2, len(scales), 3 * inputs - WALK_SDS.start))
         ceilings = np.full(centre.shape, np.inf)
         floors = np.array([output.least_noise for output in data])
         # Distances grow with the root of the number of inputs, and so must length scales.
@@ -101,7 +96,7 @@ class HyperPrior:
         for j, (scale, noise) in enumerate(zip(scales, known, strict=True)):
             table = np.array([centre[j], width[j]]).T
             table[[GROWTH, DRIFT]] = table[SIZES] = table[RUN_SDS] = _OFF, 0
-            table[RUN_SHARE] = _OFF, 0
+            table[RUN_SHARE] = table[WALK_SDS] = _OFF, 0
             table[NOISE] = math.log((0.3 if terms.correlated else 1) * scale), 1.5
             if noise is not None:
                 scale, table[NOISE] = max(scale, noise), (math.log(noise) if noise else _OFF, 0)
@@ -110,7 +105,7 @@ class HyperPrior:
                 if (data[j].y > 0).all():
                     decades = np.log10(data[j].y.max() / data[j].y.min())
                     table[GROWTH] += _WIDE_RANGE * np.interp(decades, _DECADES, (0, 1))
-            if terms.correlated:
+            if terms.discrepancy or terms.runs:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.
                 free = np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
@@ -128,8 +123,10 @@ class HyperPrior:
                 # A new run repeats the average of the runs' own shapes, which would be a discrepancy.
                 table[RUN_SHARE] = (0, 2) if terms.discrepancy else (_OFF, 0)
                 table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / _RUN_EFFECTS), SIZE[1]
+            if terms.walk:
+                table[WALK_SDS] = math.log(_WALK[0] * scale), _WALK[1]
             if data[j].logarithmic:
-                ceilings[j, SIZES] = ceilings[j, RUN_SDS] = ceilings[j, NOISE] = log_ceiling(scale)
+                ceilings[j, WALK_SDS.start : GROWTH] = ceilings[j, RUN_SDS] = log_ceiling(scale)
             if pieces:
                 # Terms far larger than the misfit can cancel on the data, but do not in a new run.
                 ceilings[j, SIZES] = np.minimum(ceilings[j, SIZES], scale * _most_over_misfit(pieces[j]))
@@ -152,7 +149,7 @@ class HyperPrior:
 
     def values(self, table: np.ndarray) -> Hyperparameters:
         """The amplitudes are still the sizes that are left after fitting the glass box."""
-        inputs, sizes, shares = table.shape[2] // 3 - 3, np.exp(table), expit(table)
+        inputs, sizes, shares = (table.shape[2] + WALK_SDS.start) // 3, np.exp(table), expit(table)
         slow = shares[..., SLOW_DRIFT, None] * [-1, 1] + [1, 0]
         return Hyperparameters(
             lengths=sizes[..., :inputs],
@@ -165,6 +162,7 @@ class HyperPrior:
             growth=sizes[..., GROWTH],
             # Some noise is always white, which keeps the covariance away from singular.
             drift_shares=MOST_DRIFT * shares[..., DRIFT, None] * slow,
+            walk_sds=sizes[..., WALK_SDS],
         )
 
 

@@ -17,7 +17,7 @@ from bhmopt.calibration.posterior.likelihood import Observations
 from bhmopt.calibration.posterior.neighbours import in_blocks, in_one_block
 from bhmopt.deadline import check_time
 from bhmopt.gp.arrays import batches, invert_lower
-from bhmopt.gp.covariance import JITTER, TILT_LIMIT, Hyperparameters, OutputRows, tilt
+from bhmopt.gp.covariance import JITTER, TILT_LIMIT, Hyperparameters, OutputRows, tilt, walk
 from bhmopt.gp.kernels import correlation_and_decay, diagonal
 from bhmopt.gp.whitening import output_slices
 from bhmopt.numerics.ascent import Derivatives
@@ -234,16 +234,20 @@ class Marginal:
         gaps = (self.u.mT[..., None] - self.u.mT[..., None, :]) ** 2
         self.gaps = gaps.reshape(outputs, blocks, -1, size**2)
         self.same = runs[..., None] == runs[..., None, :]
-        # Drift, and the runs' offsets and gains, are fixed matrices times a variance.
+        # Drift, the runs' offsets and gains, and the walk's three parts are fixed matrices times a variance.
         starts = [own.start for own in output_slices(rows)]
         drifts = [
             [rows[j].drift_correlations((own - starts[j]).clip(0)) for own in self.index[j]]
             for j in range(outputs)
         ]
         fixed = np.array(drifts) * (self.real[..., None] & self.real[..., None, :])[:, :, None]
+        levels = self.shapes[..., None] * self.shapes[..., None, :]
         if self.terms.runs:
-            levels = self.shapes[..., None] * self.shapes[..., None, :] * self.same[:, :, None]
-            fixed = np.concatenate([fixed, levels], axis=2)
+            fixed = np.concatenate([fixed, levels * self.same[:, :, None]], axis=2)
+        if self.terms.walk:
+            times = self._gathered([own.places[:, -1] for own in rows])[:, :, None]
+            parts = np.concatenate([levels, (self.u @ self.u.mT)[:, :, None]], axis=2)
+            fixed = np.concatenate([fixed, parts * walk(times[..., None], times[..., None, :])], axis=2)
         self.fixed = fixed.reshape(outputs, blocks, -1, size**2)
         # M, over its trace, keeps the part of a residual that no change of the parameters can remove.
         first = self._gathered([scaled])[:, 0].reshape(outputs * size, -1)
@@ -323,7 +327,9 @@ class Marginal:
         if self.terms.runs:
             varying = h.run_sds**2 * h.run_share[..., None]
             fixed = np.concatenate([fixed, h.run_sds**2 - varying], axis=2)
-            sizes += (varying[:, :, None, None] @ self.fixed[:, :, 2:]).reshape(sizes.shape)
+            sizes += (varying[:, :, None, None] @ self.fixed[:, :, 2:4]).reshape(sizes.shape)
+        if self.terms.walk:
+            fixed = np.concatenate([fixed, h.walk_sds**2], axis=2)
         covariance = (fixed[:, :, None, None] @ self.fixed).reshape(sizes.shape)
         covariance += sizes * delta.correlation
         diagonal(covariance)[...] += nugget
@@ -335,6 +341,8 @@ class Marginal:
         slope[..., at.NOISE], slope[..., at.DRIFT] = by_drift, by_drift / 2
         slow = h.drift_shares[..., 1] / h.drift_shares.sum(axis=2)
         slope[..., at.SLOW_DRIFT] = (by_fixed[..., 1] - slow * by_drift) / 2
+        if self.terms.walk:
+            slope[..., at.WALK_SDS] = by_fixed[..., -3:]
 
         by_size = by_entry * delta.correlation
         by_log_factor = weighted * (delta.factors @ by_size)
@@ -348,9 +356,9 @@ class Marginal:
         by_entry *= sizes
         by_entry[:, :, 0] += self.unabsorbed * (2 * first.mT @ delta.factors[:, :, 0])
         if self.terms.runs:
-            by_varying = self.fixed[:, :, 2:] @ by_size.reshape(*sizes.shape[:3], -1, 1)
+            by_varying = self.fixed[:, :, 2:4] @ by_size.reshape(*sizes.shape[:3], -1, 1)
             by_varying = varying * by_varying.sum(axis=(2, 4))
-            slope[..., at.RUN_SDS] = by_run = by_fixed[..., 2:] + by_varying
+            slope[..., at.RUN_SDS] = by_run = by_fixed[..., 2:4] + by_varying
             slope[..., at.RUN_SHARE] = (by_varying.sum(axis=2) - h.run_share * by_run.sum(axis=2)) / 2
         by_entry *= delta.decay
         by_gaps = (self.gaps @ by_entry.reshape(*sizes.shape[:3], -1, 1)).sum(axis=(2, 4))
@@ -390,11 +398,13 @@ class Marginal:
         drift, slow = each[..., :2, :].sum(axis=3), h.drift_shares[..., 1] / h.drift_shares.sum(axis=2)
         changes[..., at.NOISE, :], changes[..., at.DRIFT, :] = 2 * drift, drift
         changes[..., at.SLOW_DRIFT, :] = each[..., 1, :] - slow[..., None, None] * drift
+        if self.terms.walk:
+            changes[..., at.WALK_SDS, :] = 2 * each[..., -3:, :]
         if self.terms.runs:
             own = self.shapes * solved
             varying = self.shapes * (own @ (delta.correlation * self.same))
             varying *= (h.run_sds**2 * h.run_share[..., None])[:, :, None, :, None]
-            whole, share = each[..., 2:, :] + varying, h.run_share[..., None, None]
+            whole, share = each[..., 2:4, :] + varying, h.run_share[..., None, None]
             changes[..., at.RUN_SDS, :] = 2 * whole
             changes[..., at.RUN_SHARE, :] = varying.sum(axis=3) - share * whole.sum(axis=3)
 
