@@ -88,7 +88,7 @@ def best_setting(mean: np.ndarray, bound: np.ndarray) -> np.ndarray:
 
 
 def campaign(seed: int, policy) -> pd.Series:
-    """Each day, `policy` turns the log into a mean and a bound on `GRID`, and the plant runs at their best."""
+    """Each day, `policy` turns the log into a mean and a bound on `GRID`, and the plant runs on those."""
     rng = np.random.default_rng(seed)
     rows = list(rng.uniform((360, 1), (395, 2.5), (HISTORY, 2)))
     noise = rng.normal(0, NOISE, HISTORY + CAMPAIGN)

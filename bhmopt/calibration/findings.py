@@ -1,12 +1,10 @@
-"""What a calibration noticed about the data or about its own sampling, for the fit report."""
+"""What a calibration noticed about the data, for the fit report."""
 
 import numpy as np
 
 from bhmopt.calibration.hybrid import HybridModel
 from bhmopt.calibration.posterior.likelihood import RESOLUTION
 
-# Eight sets stand for the hyperparameters well enough, so fewer independent draws than that do not.
-_LEAST_DRAWS = 8
 # The spread between fewer runs than this is mostly the prior's.
 LEAST_RUNS = 3
 # Drift is worth a word once it is probably a good part of the noise.
@@ -14,8 +12,9 @@ _DRIFT_SHARE = 0.3
 
 
 def findings(hybrid: HybridModel) -> tuple[str, ...]:
-    model, diagnostics, found = hybrid.residual_model, hybrid.diagnostics, []
-    if model is None or diagnostics is None:
+    model = hybrid.residual_model
+    found = []
+    if model is None:
         return ()
     if model.edges is not None:
         found.append(model.edges.finding)
@@ -30,9 +29,4 @@ def findings(hybrid: HybridModel) -> tuple[str, ...]:
         )
     if 0 < len(hybrid.run_labels) < LEAST_RUNS:
         found.append(f"With fewer than {LEAST_RUNS} runs, how much a new one differs is a guess. Add runs.")
-    if (effective := diagnostics.hyperparameter_draws) is not None and effective < _LEAST_DRAWS:
-        found.append(
-            f"The hyperparameters' chains mixed slowly ({effective:.0f} effective draws), so intervals may "
-            'change with the seed. hyperparameters="sampled" runs them until they agree.'
-        )
     return tuple(found)

@@ -23,10 +23,6 @@ from bhmopt.inference.priors import Prior
 from bhmopt.physics.function import as_glass_box
 from bhmopt.storage import assembled, changed, stored
 
-# Only the mean and variance of the sets' mixture are kept, which takes few. Each costs a block as much as a
-# whole GP, and with more rows they differ less.
-_SETS, _ROWS_IN_ALL = (3, 8), 240
-
 
 def fit_gp(
     X: Any,
@@ -102,9 +98,7 @@ def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> 
     fit = GlassBoxFit(posterior, np.zeros((1, len(data))), tuple(data), spreads, rows, setting_of_row)
     joint = Joint(readings, fit, terms, posterior)
     residuals = np.hstack(posterior.residuals(means[None]))
-    model = joint.finished(
-        joint.sets(int(np.clip(_ROWS_IN_ALL / len(rows), *_SETS)), rng).model, residuals, None
-    )
+    model = joint.finished(joint.sets(None, rng).model, residuals, None)
     return assembled(
         GaussianProcess,
         signature=readings.signature,

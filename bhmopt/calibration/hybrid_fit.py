@@ -81,14 +81,14 @@ def calibrate(
         method: `"joint"` infers everything together. `"sequential"` is the paper's scheme: the glass box
             alone, then maximum-likelihood kriging of its residuals. It counts the misfit twice near the data,
             and is over-confident away from them.
-        sampler: `"importance"`, which goes on to NUTS if it fails its checks, or PyMC's `"nuts"`. By default,
-            the first for the joint method and the second for the sequential one.
+        sampler: `"importance"`, which goes on to tempering if it fails its checks, or PyMC's `"nuts"`. By
+            default, the first for the joint method and the second for the sequential one.
         draws: How many posterior draws to keep. By default 4,000, and fewer where each is large.
         discrepancy: `False` calibrates the glass box with noise alone. Names of parameters make those
             depend on the inputs in place of δ, so that the glass box's balances still close.
         kernel: `"matern52"` (the joint method's default) or `"squared_exponential"` (the sequential one's).
-        hyperparameters: By default the draws share 12 to 64 sets of them, chosen to predict as all do.
-            `"sampled"` keeps up to 1,000 from longer chains. `"shared"` keeps one, which is over-confident
+        hyperparameters: By default the draws share 12 to 64 sets of them, chosen by a fixed rule.
+            `"sampled"` keeps up to 1,000 from exact chains. `"shared"` keeps one, which is over-confident
             beyond the data.
         noise_sd: The noise's standard deviation where it is known: a number or a value for each row, or a
             dict or table of either by output. For a positive output it is that of the logarithm, so about
@@ -259,12 +259,6 @@ class _Task:
             inputs = [name for name, *_ in readings.signature.indicator_columns]
             summary = model.summary(inputs, runs=self.terms.runs)
             columns |= {name: values[own] for name, values in summary.items() if np.ptp(values)}
-        if sets.effective_draws is not None:
-            checks: dict[str, Any] = {
-                "hyperparameter_sets": len(np.unique(own)),
-                "hyperparameter_draws": sets.effective_draws,
-            }
-            diagnostics = replace(diagnostics, **checks)
         parts = {"residual_model": model, "variation": variation, "run_labels": readings.run_labels}
         return HybridModel.of(readings.signature, self.box, pd.DataFrame(columns), diagnostics, **parts)
 

@@ -19,7 +19,7 @@ from scipy.spatial.distance import cdist
 
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.gp.kernels import correlation_and_decay, diagonal, squared_distances
-from bhmopt.storage import stored
+from bhmopt.storage import reader, stored
 
 #: A tilt changes the discrepancy's size by at most exp(4), however far away the input lies.
 TILT_LIMIT = 4.0
@@ -57,10 +57,10 @@ class Hyperparameters:
     #: (..., 2), for each of `DRIFT_LENGTHS`.
     drift_shares: np.ndarray
     #: (..., 3): how far the offset, the gain and each slope walk in the data's span of time.
-    walk_sds: np.ndarray = None  # type: ignore[assignment]
+    walk_sds: np.ndarray
 
     def __getitem__(self, index: Any) -> "Hyperparameters":
-        return Hyperparameters(**{name: part[index] for name, part in vars(self).items() if part is not None})
+        return Hyperparameters(**{name: part[index] for name, part in vars(self).items()})
 
     def __len__(self) -> int:
         return len(self.noise_sd)
@@ -79,6 +79,11 @@ class Hyperparameters:
         """What walks in one output, times its size, as (sets, points, 2 + inputs)."""
         sds = self.walk_sds.repeat([1, 1, u.shape[1]], axis=1)
         return sds[:, None] * np.column_stack([np.ones(len(u)), shape, u])
+
+
+@reader("Hyperparameters", last_version=2)
+def _without_walk(**kept: Any) -> Hyperparameters:
+    return Hyperparameters(**kept, walk_sds=np.zeros((*kept["noise_sd"].shape, 3)))
 
 
 @stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin times")

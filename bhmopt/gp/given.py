@@ -68,6 +68,7 @@ def given_model(names: Sequence[str], outputs: Sequence[GivenOutput]) -> Residua
         noise_sd=np.sqrt(np.column_stack([output.noise_variance for output in outputs])),
         growth=np.zeros((sets, count)),
         drift_shares=np.zeros((sets, count, 2)),
+        walk_sds=np.zeros((sets, count, 3)),
     )
     return ResidualModel(
         kernel=outputs[0].kernel,

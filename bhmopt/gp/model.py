@@ -227,16 +227,6 @@ class ResidualModel(Caching):
         supports = [self._support(j, probes, int(most)) for j in range(len(self.rows))]
         return self.with_changes(supports=tuple(supports))
 
-    def variances(self, probes: np.ndarray) -> np.ndarray:
-        """Roughly each set's variance at the scaled inputs `probes`, for one output after another."""
-        return np.hstack([self._at_probes(j, probes)[2] for j in range(len(self.rows))])
-
-    def _at_probes(self, j: int, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        k, prior = self._covariances(
-            j, self.hyperparameters[:, j], probes, self.rows[j].nearest_shape(probes)
-        )
-        return k, prior, prior - np.sum((k @ self._exact_factor(j)) ** 2, axis=2)
-
     @property
     def _set_of_member(self) -> np.ndarray:
         return np.arange(len(self.hyperparameters)) if self.sets is None else self.sets
@@ -424,7 +414,8 @@ class ResidualModel(Caching):
         kernels = rows.response(str(self.kernel), h, 1 / rows.run_count, among)
         order = [pivots(matrix)[0] for matrix in kernels]
         support = among[np.array(order)[:, :most]]
-        k, prior, exact = self._at_probes(j, probes)
+        k, prior = self._covariances(j, h, probes, rows.nearest_shape(probes))
+        exact = prior - np.sum((k @ self._exact_factor(j)) ** 2, axis=2)
         rank = _LEAST_RANK
         # A low rank is usually enough, and far cheaper to try than the highest.
         for top in (3 * _LEAST_RANK, most):

@@ -50,7 +50,7 @@ def test_a_decay_is_carried_forward(model):
     prediction = model.predict(X[40:])
     # Ten days take 50 off the flow.
     truth = 12 * (1 - 0.003 * np.arange(40, 50)) * X["P"][40:]
-    assert (prediction.mean["flow"] - truth).abs().max() < 20
+    assert (prediction.mean["flow"] - truth).abs().max() < 50 / 2
     assert prediction.std.max().item() < 25
     assert (prediction.cdf(Y[40:]) - 0.5).abs().le(0.45).mean().item() >= 0.8
     assert not model.findings

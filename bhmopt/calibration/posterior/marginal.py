@@ -1,6 +1,6 @@
 """The posterior of the hyperparameters, with the linearised glass box's parameters integrated out.
 
-Up to 90 rows an output, the likelihood is exact. With more, it is that of 45 rows spread over the data,
+Up to 225 rows an output, the likelihood is exact. With more, it is that of 45 rows spread over the data,
 times that of each neighbourhood of other rows given those 45 (Vecchia, 1988). All outputs and neighbourhoods
 are padded to one size, so that arrays have the axes (chains, outputs, blocks, rows, rows).
 """

@@ -49,6 +49,7 @@ def density(monkeypatch, rows, repeats=0, **options):
             {"runs": list("abc") * 3, "varies": "a", "kernel": "squared_exponential", "noise_sd": {"u": 0.1}},
         ),
         (8, {"repeats": 3, "discrepancy": ["b"]}),
+        (9, {"runs": list("abc") * 3, "time": np.arange(9) ** 2}),
         (100, {"runs": list("ab") * 50}),
     ],
 )
@@ -73,7 +74,9 @@ def test_the_density_is_scipys_normal_with_the_covariance_that_predicts(monkeypa
     assert np.ptp(target(z)[0] - expected) < 1e-5
 
 
-@pytest.mark.parametrize("options", [{}, {"discrepancy": False}, {"runs": list("abc") * 4}])
+@pytest.mark.parametrize(
+    "options", [{}, {"discrepancy": False}, {"runs": list("abc") * 4}, {"time": np.arange(12) ** 2}]
+)
 def test_the_curvature_is_the_average_information_of_the_covariance_that_predicts(monkeypatch, options):
     monkeypatch.setattr(joint, "independent_pieces", lambda *_: 0.0)  # no ceilings on the sizes
     target, rows = density(monkeypatch, 12, **options)
