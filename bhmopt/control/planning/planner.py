@@ -187,11 +187,10 @@ class Planner:
             )
 
     def _continued(self, last: Plan, situation: Situation) -> np.ndarray:
-        """The last plan with its root moved one step on. The other nodes change little from step to step."""
+        """The last plan, with its root moved one step on."""
         block, state, schedule = self.block, situation.state, situation.parameters
         size, first, scales = len(state), block.system.input_columns.stop, self.scales
-        guess = last.values.copy()
-        guess[0] = guess[1]
+        guess = self.optimizer.carried(last.values, schedule)
         leapt = self._leapt(guess[0, :size] - state, slice(size))
         guess[0, :size] = state
         block.set_root(state)

@@ -208,6 +208,34 @@ def test_a_small_change_takes_two_newton_steps_to_a_fresh_controllers_answer(eit
     assert step.inputs == pytest.approx(new().step({"x": 0.502}).inputs, abs=1e-7)
 
 
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_plan_moves_on_with_its_forecast(continuous):
+    def model(x, u):
+        return {"x": u - 0.1 * x**2 + (0 if continuous else x)}
+
+    def controller():
+        system = bo.System(model, states={"x": (0, 4)}, inputs={"u": (0, 1)}, dt=1, continuous=continuous)
+        return bo.ScenarioTreeMPC(
+            system,
+            horizon=16,
+            stage_cost=lambda x, u, price: u - price * x,
+            parameters={"price": 0},
+            move_penalty=0.1,
+        )
+
+    mpc, state, iterations = controller(), {"x": 0.0}, []
+    for due in range(12, 2, -1):
+        forecast = {"price": 4.0 * (np.arange(17) == due)}
+        step = mpc.step(state, parameters=forecast)
+        iterations.append(sum(attempt.iterations for attempt in step.attempts))
+        last, state = state, {"x": mpc.plan.x[1]}
+        assert step.ok
+    fresh = controller()
+    fresh.step(last, parameters=forecast)
+    assert fresh.plan.x[3] == pytest.approx(mpc.plan.x[3], abs=0.02)
+    assert np.median(iterations) <= 4
+
+
 def test_a_warm_start_does_not_follow_a_minimum_that_became_a_maximum(either_factorisation):
     mpc = tracking(horizon=1, terminal_cost=lambda x, hill: -hill * x**2, parameters={"hill": -1})
     for _ in range(2):
