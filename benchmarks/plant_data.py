@@ -130,7 +130,7 @@ def _case(seed, rows):
 
 
 def wild_values(seed):
-    """The error with wild values over that without, and the share of them that are named."""
+    """The error and the response's CRPS with wild values over those without, and the share that are named."""
     case, X, Y, new = _case(seed, 60)
     bad, rows = spoiled(Y, case.noise, np.random.default_rng(seed))
     scores = {}
@@ -139,11 +139,13 @@ def wild_values(seed):
         ("fit_gp", lambda Y: bo.fit_gp(X, Y)),
     ):
         models = fit(bad), fit(Y)
-        errors = [np.linalg.norm(model.predict(new).mean - case.truth(new)) for model in models]
-        named = models[0].suspect_rows if name == "fit_gp" else models[0].report().suspect_rows
+        predictions = [model.predict(new, noise=False) for model in models]
+        errors = [np.linalg.norm(each.mean - case.truth(new)) for each in predictions]
+        crps = [each.crps(case.truth(new))["y"].mean() for each in predictions]
         scores |= {
             f"{name}: error ratio": errors[0] / errors[1],
-            f"{name}: named": np.isin(rows, named).mean(),
+            f"{name}: CRPS ratio": crps[0] / crps[1],
+            f"{name}: named": np.isin(rows, models[0].suspect_rows).mean(),
         }
     return scores
 
@@ -218,8 +220,11 @@ def main():
         table = tclab(given.tclab)
         print(table.round(2), table.groupby(level=[0, 1]).mean().round(2), sep="\n", flush=True)
     for name in given.studies or (() if given.tclab else STUDIES):
-        table = scores(name, given.sets, given.first_seed).describe([0.1, 0.9])
-        print(f"\n{name}\n{table.T[['mean', 'min', '10%', '90%', 'max']].round(3).to_string()}", flush=True)
+        table = scores(name, given.sets, given.first_seed).describe([0.1, 0.5, 0.9])
+        print(
+            f"\n{name}\n{table.T[['mean', 'min', '10%', '50%', '90%', 'max']].round(3).to_string()}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from functools import cached_property
 
 import numpy as np
 
-from bhmopt.calibration.outliers import screen
 from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.calibration.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
@@ -23,6 +22,7 @@ from bhmopt.calibration.sampling.hamiltonian import Chains
 from bhmopt.calibration.sampling.laplace import ParameterDraws
 from bhmopt.calibration.sampling.mixing import mixing
 from bhmopt.calibration.shared_noise import noise_correlation
+from bhmopt.calibration.smoother import left_out_errors
 from bhmopt.calibration.variation import VaryingGlassBox
 from bhmopt.errors import FitError
 from bhmopt.gp.covariance import Hyperparameters, OutputRows
@@ -176,8 +176,7 @@ class Joint:
         found, setting, levels = [], self.fit.setting_of_row, self.readings.y
         if self.terms.correlated and None in self.readings.known:
             # Only the other rows set a row's level, or low readings would count as exact and high as noise.
-            smoothed = screen(self.readings, *self.fit.linearized(self.readings), strictness=np.inf)
-            levels = levels - smoothed.errors
+            levels = levels - left_out_errors(self.readings, *self.fit.linearized(self.readings))
         for j, (data, residuals) in enumerate(
             zip(self.fit.data, self.fit.posterior.residuals(self.fit.optima[:1]), strict=True)
         ):

@@ -32,6 +32,11 @@ class WithRuns(Predictor):
         """
         return super().predict(X, noise=noise) if run is None else self.for_run(run).predict(X, noise=noise)
 
+    @property
+    def doubted_inputs(self) -> np.ndarray | None:
+        edges = self.residual_model and self.residual_model.edges
+        return edges.inputs if edges else None
+
     def for_run(self, run: Any) -> Self:
         """This model for the run with that label in the data, as a predictor that a block can take."""
         if not self.run_labels:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import erfcx
 
+from bhmopt.calibration.censored import Model, predicted_at, with_censored
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.runs import WithRuns
@@ -14,21 +13,6 @@ from bhmopt.calibration.smoother import LEAST_ROWS, Smoother
 from bhmopt.data.wild import Screen, Verdict, piled
 from bhmopt.gp.edges import EdgeReadings
 from bhmopt.storage import changed
-
-Model = TypeVar("Model", bound=WithRuns)
-
-#: Censored readings are fitted again at most this often, until no prediction of one moves by this many sds.
-_REFITS, _SETTLED = 6, 0.2
-#: This many standard deviations beyond its limit, a censored reading says next to nothing.
-_WELL_BEYOND = 4.0
-
-
-class _Predicted(NamedTuple):
-    """A model's mean, its variance, and that of the noise, as (rows, outputs). NaN where not asked for."""
-
-    mean: np.ndarray
-    variance: np.ndarray
-    noise: np.ndarray
 
 
 def screened_fit(
@@ -58,12 +42,12 @@ def screened_fit(
     if (sound := wild & _is_sound(model, readings, wild)).any():
         wild = wild & ~sound
         model = fit(readings.without(wild | censored))
-    model, used = _with_censored(model, readings.without(wild), fit)
+    model, used = with_censored(model, readings.without(wild), fit)
     if doubts and verdict.real.any() and (residual_model := model.residual_model) is not None:
         errors, sds = _errors(model, readings, verdict.odd)
         sizes = np.minimum(verdict.real * np.abs(errors), np.sqrt(residual_model.variance_limits))
         sound = ~np.isnan(readings.y) & ~verdict.odd
-        edges = EdgeReadings.of(readings.x, sound, sizes, sds, readings.tables.y.index)
+        edges = EdgeReadings.of(readings.x, sound, sizes, sds, readings.tables.x)
         model = changed(model, residual_model=residual_model.with_changes(edges=edges))
     return model, used
 
@@ -75,7 +59,7 @@ def _screen(readings: Readings, rows: np.ndarray, j: int) -> Screen:
 
 def _verdict(readings: Readings, residuals: np.ndarray, slopes: np.ndarray) -> Verdict:
     """With the axes (rows, outputs)."""
-    verdict = Verdict(*np.zeros((2, *residuals.shape), dtype=bool), np.zeros(residuals.shape))
+    verdict = Verdict.all_sound(residuals.shape)
     for j in range(residuals.shape[1]) if readings.robust else ():
         smoother = Smoother(readings, j, residuals, slopes)
         if len(smoother.first) >= LEAST_ROWS:
@@ -98,59 +82,8 @@ def _is_sound(model: WithRuns, readings: Readings, suspects: np.ndarray) -> np.n
 
 
 def _errors(model: WithRuns, readings: Readings, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    predicted = _predicted(model, readings, wanted)
+    predicted = predicted_at(model, readings, wanted)
     errors = readings.y - predicted.mean
     # A prediction beyond the limit agrees with a censored reading.
     errors[errors * readings.tables.censored < 0] = 0
     return errors, np.sqrt(predicted.variance + predicted.noise)
-
-
-def _predicted(model: WithRuns, readings: Readings, wanted: np.ndarray) -> _Predicted:
-    mean, variance, noise = np.full((3, *wanted.shape), np.nan)
-    for run in np.unique(readings.runs[wanted.any(axis=1)]):
-        rows = np.flatnonzero(wanted.any(axis=1) & (readings.runs == run))
-        timed, x = model.in_run(run).timed(readings.tables.x.iloc[rows], readings.times[rows])
-        gaussians = timed.gaussians(x.to_numpy())
-        mean[rows] = gaussians.mean.mean(axis=0)
-        variance[rows] = gaussians.mean.var(axis=0) + gaussians.model_covariance.diagonal(0, 2, 3).mean(
-            axis=0
-        )
-        noise[rows] = gaussians.noise_covariance.diagonal(0, 2, 3).mean(axis=0)
-    noise = np.where(np.isnan(readings.noise_sd), noise, readings.noise_sd**2)
-    return _Predicted(mean, variance + 1e-300, noise + 1e-12 * variance + 1e-300)
-
-
-def _with_censored(
-    model: Model, readings: Readings, fit: Callable[[Readings], Model]
-) -> tuple[Model, Readings]:
-    """From a `model` of the other readings, by expectation propagation (Minka, 2001).
-
-    A censored reading is replaced by a number and a weight that move the prediction there as the limit does.
-    """
-    sides = readings.tables.censored
-    censored = (sides != 0) & ~np.isnan(readings.y)
-    used = replace(readings, weights=1.0 * ~censored)
-    previous = np.inf
-    for _ in range(_REFITS * bool(censored.any())):
-        mean, variance, noise = _predicted(model, readings, censored)
-        if np.all((np.abs(mean - previous) < _SETTLED * np.sqrt(variance))[censored]):
-            break
-        previous = mean
-        # What the model would say without this reading. Its sets differ, so that can be no vaguer than this.
-        own = np.minimum(used.weights * variance / noise, 0.9)
-        mean = (mean - own * used.y) / (1 - own)
-        total = variance / (1 - own) + noise
-        score = np.minimum(sides * (mean - readings.y) / np.sqrt(total), _WELL_BEYOND)
-        pull = np.sqrt(2 / np.pi) / erfcx(-score / np.sqrt(2))
-        narrowing = np.minimum(pull * (score + pull), 1)
-        left = 1 - narrowing * (1 - noise / total)
-        # This many degrees of freedom give the likelihood its true slope in the noise.
-        freedom = 1 + left * (pull**2 / narrowing - 1) + score * pull * noise / total
-        used = replace(
-            readings,
-            y=np.where(censored, mean + sides * np.sqrt(total) * pull / narrowing, readings.y),
-            weights=np.where(censored, noise / total * narrowing / left, 1),
-            freedom=np.where(censored, freedom.clip(0, 2), readings.freedom),
-        )
-        model = fit(used)
-    return model, used

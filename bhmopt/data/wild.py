@@ -4,26 +4,33 @@ A reading is odd if its held-out error is likelier to be a fault's than a sound 
 give the probability that it is real: a feature would disturb some of them, and a fault none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.spatial import KDTree
-from scipy.special import betaln, expit, logsumexp
+from scipy.special import betaln, expit, logsumexp, ndtri
 
 #: The beta prior of the share of faults: one reading in forty, until the table shows otherwise.
 _FAULTS, _SOUND = 0.5, 20
 #: Student's degrees of freedom for a sound reading's error.
-_TAILS = 8
+_TAILS = 20
 #: How many narrow features a response is expected to have, and their widths in spacings of the rows.
 _FEATURES, _WIDTHS = 0.8, 2.0 ** np.arange(-2, 3)
 #: The odds from which an odd reading is fitted. Fitting a fault costs far more than doubting a feature.
 _BELIEVED = 9
+#: The usual size of a feature that no neighbour shows: a bump in noise, and an onset at an edge in spreads.
+_BUMP, _ONSET = 50, 2000
+#: Faults come in bursts, so one in this many is followed by another.
+_BURST = 3
 _NEIGHBOURS = 8
 #: The share of the readings that a pilot starts without, and how often it is fitted at most.
 _TRIMMED, _ROUNDS = 0.1, 6
+#: No error below this many standard deviations is odd.
+_STANDS_OUT = 3.5
 #: Enough random inputs to find which rows face outwards.
 _PROBES = 1024
 
@@ -42,6 +49,15 @@ class Verdict(NamedTuple):
     #: The probability that an odd reading shows what the plant does at its inputs. For the others, 0.
     real: np.ndarray
 
+    @classmethod
+    def of_outputs(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+        """With a column for each output."""
+        return cls(*map(np.column_stack, zip(*verdicts, strict=True)))
+
+    @classmethod
+    def all_sound(cls, shape: int | tuple[int, ...]) -> "Verdict":
+        return cls(np.zeros(shape, dtype=bool), np.zeros(shape, dtype=bool), np.zeros(shape))
+
 
 @dataclass(frozen=True, eq=False)
 class Screen:
@@ -52,31 +68,42 @@ class Screen:
     x: np.ndarray
     run: np.ndarray
     time: np.ndarray | None = None
+    #: No prediction is surer than this share of the `spread`, however precise the other readings.
+    least_sd: float = 0.0005
 
     def settled(self, pilot: Pilot) -> Verdict:
-        """The verdict on the errors of a `pilot` that is fitted without the odd readings."""
-        odd = np.zeros(len(self.values), dtype=bool)
-        errors, sds = pilot(~odd)
-        # A fault bends the fit towards itself and hides others, so the worst readings start outside it.
-        odd[np.argsort(-np.abs(errors / sds))[: int(np.ceil(_TRIMMED * len(odd)))]] = True
+        """The verdict on the errors of a `pilot` that is fitted without the readings that stand out."""
+        outside = np.zeros(len(self.values), dtype=bool)
+        # A fault bends the fit towards itself and hides lesser ones, so the worst readings start outside it.
+        for _ in range(2):
+            scores = np.abs(np.divide(*pilot(~outside)))
+            outside = scores > np.quantile(scores, 1 - _TRIMMED)
         for _ in range(_ROUNDS):
-            errors, sds = pilot(~odd)
-            before, odd = odd, self._odd(errors, sds)[0]
-            if (odd == before).all():
+            errors, sds = pilot(~outside)
+            before, outside = outside, np.abs(errors) > _STANDS_OUT * self._scaled(errors, sds)
+            if (outside == before).all():
                 break
         return self.verdict(errors, sds)
 
     def verdict(self, errors: np.ndarray, sds: np.ndarray) -> Verdict:
         """From held-out `errors`, and their standard deviations up to a common factor."""
-        odd, sds, noisier = self._odd(errors, sds)
-        real, wild = np.zeros(len(odd)), odd.copy()
-        if (rows := np.flatnonzero(odd)).size:
-            log_odds = [
-                self._log_odds_of_real(view, rows, errors, sds, noisier[rows]) for view in self._views
-            ]
-            real[rows] = expit(log_odds[0])
-            wild[rows] = np.max(log_odds, axis=0) < np.log(_BELIEVED)
-        return Verdict(odd, wild, real)
+        sds = self._scaled(errors, sds)
+        rows = np.flatnonzero(np.abs(errors) > _STANDS_OUT * sds)
+        verdict = Verdict.all_sound(len(sds))
+        if len(rows):
+            noisier = self._noisier(rows, np.abs(errors / sds))
+            odd = ~self.is_sound(errors[rows], noisier * sds[rows], len(rows) - 1)
+            # Beside a step, the rows on one side predict a reading far better than all do.
+            odd &= _STANDS_OUT * self._one_sided_errors(rows) > np.abs(errors[rows])
+            rows = rows[odd]
+            noisier = noisier[odd]
+        if len(rows):
+            log_odds = [self._log_odds_of_real(view, rows, errors, sds, noisier) for view in self._views]
+            usual = _BUMP * sds[rows] + _ONSET * self._views[0].cells[rows] ** 2 * self.spread
+            verdict.odd[rows] = True
+            verdict.wild[rows] = np.max(log_odds, axis=0) < np.log(_BELIEVED)
+            verdict.real[rows] = expit(log_odds[0] - np.log1p(np.abs(errors[rows]) / usual))
+        return verdict
 
     def is_sound(self, errors: np.ndarray, sds: np.ndarray, faults: int) -> np.ndarray:
         """Whether errors with these standard deviations are likelier to be sound than among the `faults`."""
@@ -100,22 +127,43 @@ class Screen:
     def _share(self, faults: int) -> float:
         return (faults + _FAULTS) / (len(self.values) + _FAULTS + _SOUND)
 
-    def _odd(self, errors: np.ndarray, sds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The odd readings, every error's standard deviation, and how many times larger those near it are."""
-        sizes = np.abs(errors / sds)[~self._piled]
+    def _scaled(self, errors: np.ndarray, sds: np.ndarray) -> np.ndarray:
+        scores = np.abs(errors / sds)
+        rows = np.flatnonzero(~self._piled)
         # Five medians are 3.4 standard deviations of normal errors.
-        sds = sds * np.sqrt(np.mean(sizes[sizes <= 5 * np.median(sizes)] ** 2))
+        usual = scores[rows][scores[rows] <= 5 * np.median(scores[rows])]
+        factor = np.full(len(sds), np.sqrt(np.mean(usual**2)))
+        # Noise often grows with the response, so readings are also compared with those at their level.
+        rows = rows[np.argsort((self.values - errors)[rows], kind="stable")]
+        window = min(len(rows), 2 * _NEIGHBOURS + 1 + 2 * (len(rows) // 40), 101)
+        factor[rows] = np.maximum(factor[rows], median_filter(scores[rows], window) / ndtri(0.75))
         # One step of a coarse sensor is not odd, however seldom it takes one.
-        sds = np.hypot(sds, np.diff(self._distinct).min(initial=self.spread) / 2)
-        odd, noisier = ~self.is_sound(errors, sds, 0), np.ones(len(errors))
-        if (rows := np.flatnonzero(~self.is_sound(errors, sds, odd.sum()))).size:
-            near = self._views[0].neighbours(rows)[1]
-            # A sensor that is stuck at one value does not vouch for itself.
-            scores = np.abs(errors / sds)[near] * (self.values[near] != self.values[rows, None])
-            # Of eight normal errors, the fourth smallest is about 0.6 standard deviations.
-            noisier[rows] = np.maximum(np.quantile(scores, 0.45, axis=1, method="lower") / 0.6, 1)
-            odd = ~self.is_sound(errors, sds * noisier, odd.sum())
-        return odd, sds, noisier
+        step = np.diff(self._distinct).min(initial=self.spread)
+        return np.maximum(factor * sds, max(step / 2, self.least_sd * self.spread))
+
+    def _noisier(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """How many times larger than elsewhere the errors around each of `rows` are."""
+        near = np.array([view.neighbours(rows)[1] for view in self._views])
+        # A sensor that is stuck at one value does not vouch for itself.
+        scores = scores[near] * (self.values[near] != self.values[rows, None])
+        # Of eight normal errors, the fourth largest is about 0.8 standard deviations.
+        fourth = np.sort(scores)[..., -min(_NEIGHBOURS // 2, near.shape[2])]
+        return np.maximum(fourth.max(axis=0) / 0.8, 1)
+
+    def _one_sided_errors(self, rows: np.ndarray) -> np.ndarray:
+        """How far each of `rows` may be from a plane through those of its neighbours that read most alike."""
+        view, count = self._views[0], self.x.shape[1] + 4
+        distances, near = view.neighbours(rows, 3 * count)
+        unlike = np.where(distances > 0, np.abs(self.values[near] - self.values[rows, None]), np.inf)
+        side = np.take_along_axis(near, unlike.argsort(axis=1)[:, :count], axis=1)
+        gaps = (self.values[side] - self.values[rows, None])[..., None]
+        design = np.dstack([np.ones(side.shape), view.points[side] - view.points[rows, None]])
+        inverse = np.linalg.pinv(design)
+        hat = design @ inverse
+        # The plane must also predict each of those rows from the others, or one more fault could tilt it.
+        free = 1 - hat.diagonal(0, 1, 2)
+        left_out = np.where(free > 1e-6, (gaps - hat @ gaps)[..., 0] / free.clip(1e-6), np.inf)
+        return np.sqrt((inverse @ gaps)[:, 0, 0] ** 2 + np.mean(left_out**2, axis=1))
 
     def _log_odds_of_real(
         self, view: "_View", rows: np.ndarray, errors: np.ndarray, sds: np.ndarray, noisier: np.ndarray
@@ -124,37 +172,46 @@ class Screen:
         distances, near = view.neighbours(rows)
         reach = np.exp(-((distances / view.spacings(rows)[:, None] / _WIDTHS[:, None, None]) ** 2) / 2)
         share = self._share(len(rows))
-        own, theirs = errors[rows, None], errors[near]
-        noise = noisier[:, None] * np.hypot(sds[rows, None], sds[near])
-        # A repeat has the same error. Further away it may also be just similar, or as large with either sign.
-        as_large = _student(theirs, np.hypot(own, noise), _TAILS)
-        alike = [_student(theirs - own, np.hypot(slack * own, noise), _TAILS) for slack in (0.5, 0)]
-        apart = (1 - reach[0]) / 3
-        reached = logsumexp([as_large, *alike], b=[apart, apart, 1 - 2 * apart], axis=0)
-        sound = _student(theirs, noisier[:, None] * sds[near], _TAILS)
-        evidence = reached - np.logaddexp(np.log1p(-share) + sound, np.log(share) + as_large)
+        error = errors[rows, None]
+        noise = noisier[:, None] * sds[near]
+        # A repeat has the same error. Further away, it may differ by as much again.
+        slack = np.hypot((1 - reach[0]) * error, noisier[:, None] * sds[rows, None])
+        reached = _student(errors[near] - error, np.hypot(slack, noise), _TAILS)
+        sound = np.log1p(-share) + _student(errors[near], noise, _TAILS)
+        fault = np.log(share) + _student(errors[near], np.maximum(self.spread, np.abs(error)), 1)
+        # Faults may be alike, so agreement is no more surprising than it is rare elsewhere.
+        rarity = np.log(len(errors) / (self._alike_elsewhere(rows, near, errors, sds) + 1e-9))
+        evidence = np.minimum(reached - np.logaddexp(sound, fault), rarity[:, None])
         tied = self.values[near] == self.values[rows, None]
-        evidence = np.where(tied, self._evidence_of_ties(rows, tied, distances), evidence)
-        with np.errstate(divide="ignore"):
-            by_width = np.logaddexp(np.log1p(-reach), np.log(reach) + evidence).sum(axis=2)
+        # A table that was merely copied has no repeats.
+        evidence[tied & (np.unique(self.values, return_counts=True)[1].min() > 1)] = 0
+        if self.time is not None:
+            rank = np.lexsort([self.time, self.run]).argsort()
+            in_burst = (np.abs(rank[near] - rank[rows, None]) <= _NEIGHBOURS) & (reach[0] < 0.5)
+            # A number that stays while the inputs move is a stuck sensor's.
+            evidence[in_burst] = np.minimum(evidence, np.log(_BURST) * ~tied)[in_burst]
+        by_width = np.log(1 - reach + reach * np.exp(evidence) + 1e-300).sum(axis=2)
         prior = _FEATURES * (view.cells[rows] + np.sum(reach * view.cells[near], axis=2)) / len(_WIDTHS)
         return logsumexp(by_width, b=prior, axis=0) - np.log(share)
 
-    def _evidence_of_ties(self, rows: np.ndarray, tied: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """The very same number is as surprising as it is rare elsewhere, unless the row is merely a copy."""
-        counts = np.bincount(np.searchsorted(self._distinct, self.values))
-        elsewhere = counts[np.searchsorted(self._distinct, self.values[rows])] - tied.sum(axis=1) - 1
-        evidence = -np.log(self._share(elsewhere))[:, None] * (counts.min() == 1)
-        # In a log, a number that stays while the inputs move is a stuck sensor's.
-        return evidence * ((self.time is None) | (distances == 0))
+    def _alike_elsewhere(
+        self, rows: np.ndarray, near: np.ndarray, errors: np.ndarray, sds: np.ndarray
+    ) -> np.ndarray:
+        """How many of the odd `rows` have each one's value or error, besides those `near` it."""
+        counts = []
+        for column, margin in ((self.values, 0), (errors, _STANDS_OUT * sds[rows])):
+            points = column[rows, None]
+            alike = KDTree(points).query_ball_point(points, margin, p=np.inf, return_length=True) - 1
+            counts.append(alike - np.sum(np.abs(column[near].T - column[rows]) <= margin, axis=0))
+        return np.max(counts, axis=0).clip(0)
 
     @cached_property
     def _views(self) -> list["_View"]:
         """A feature lies at some inputs or, if there are runs or times, in a stretch of one run."""
-        u = _scaled(self.x)
+        u = _in_unit_box(self.x)
         views = [_View(u, _cells(u))]
         if self.time is not None or self.run.any():
-            along = u if self.time is None else _scaled(self.time[:, None])
+            along = u if self.time is None else _in_unit_box(self.time[:, None])
             sizes = np.bincount(self.run)
             apart = 10 * np.sqrt(along.shape[1]) * self.run
             views.append(
@@ -171,19 +228,16 @@ class _View:
     #: The prior probability that a feature lies nearest to each.
     cells: np.ndarray
 
-    def neighbours(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def neighbours(self, rows: np.ndarray, count: int = _NEIGHBOURS) -> tuple[np.ndarray, np.ndarray]:
         """The distances and positions of the readings that are nearest to each of `rows`."""
-        distances, near = self._tree.query(self.points[rows], min(_NEIGHBOURS + 1, len(self.points)))
+        distances, near = KDTree(self.points).query(self.points[rows], min(count + 1, len(self.points)))
         others = np.argsort(near == rows[:, None], axis=1, kind="stable")[:, :-1]
         return np.take_along_axis(distances, others, axis=1), np.take_along_axis(near, others, axis=1)
 
     def spacings(self, rows: np.ndarray) -> np.ndarray:
         """The distance to the second nearest other point, since the nearest may be all but a repeat."""
-        return KDTree(np.unique(self.points, axis=0)).query(self.points[rows], 3)[0][:, 2]
-
-    @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(self.points)
+        distances = KDTree(np.unique(self.points, axis=0)).query(self.points[rows], 3)[0][:, 2]
+        return np.minimum(distances, np.sqrt(self.points.shape[1]))
 
 
 def piled(values: np.ndarray) -> np.ndarray:
@@ -194,7 +248,7 @@ def piled(values: np.ndarray) -> np.ndarray:
     return np.isin(values, distinct[[0, -1]][counts[[0, -1]] > 2 * counts[1:-1].max()])
 
 
-def _scaled(x: np.ndarray) -> np.ndarray:
+def _in_unit_box(x: np.ndarray) -> np.ndarray:
     return (x - x.min(axis=0)) / (np.ptp(x, axis=0) + 1e-300)
 
 

@@ -71,6 +71,11 @@ class Designs:
         self._link()
         if self.is_possible().mean() < _ENOUGH_POSSIBLE:
             self._add_possible(rng)
+        if (doubted := self.belief.predictor.doubted_inputs) is not None and len(self.spans):
+            # The doubt about an odd reading is so narrow that the other designs would miss it.
+            spans = np.ptp(np.vstack([x, doubted]), axis=0) + 1e-300
+            starts = self.points[cdist(doubted / spans, self.inputs()[0] / spans).argmin(axis=1)]
+            self.add(self.projected(starts, lambda p: (self.set_inputs(p)[..., 0, :] - doubted) / spans)[0])
 
     def add(self, points: np.ndarray) -> None:
         points = self.allowed(points)

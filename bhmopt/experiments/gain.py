@@ -77,6 +77,8 @@ class KnowledgeGradient:
             std = np.sqrt(np.diagonal(outputs.covariance, axis1=1, axis2=2))
             scenario[block] = outputs.mean + 0.8 * scores[:, None] * std, 0.1 * outputs.covariance[None]
         found, near, leaders = designs.solved(scenario), [], np.zeros((0, len(self.region.low)))
+        if (doubted := self.belief.predictor.doubted_inputs) is not None:
+            leaders = doubted[: _PILOT_RUNS // 2]
         for remaining in reversed(range(_ROUNDS + 1)):
             now = designs.solved(designs.as_believed())
             near.append(designs.inputs(found))

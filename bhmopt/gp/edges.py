@@ -9,13 +9,15 @@ from bhmopt.errors import listing
 from bhmopt.expressions import NUMBERS, Algebra
 from bhmopt.storage import stored
 
-# A shape is ½ at this share of the way to a neighbour. It is then 99% at its row, and 0.4% at the neighbour.
-_REACH, _STEEPNESS = 0.45, 5.0
+# Each factor is 95% at its row.
+_AT_ROW = 1.5
+#: A doubt below this share of a prediction's standard deviation would widen it by about a tenth at most.
+NOTICED = 0.5
 # Each shape adds terms to a block, so only the largest are kept.
 _MOST = 8
 
 
-@stored("EdgeReadings", "labels outputs sizes slopes intercepts")
+@stored("EdgeReadings", "labels outputs sizes slopes intercepts inputs")
 @dataclass(frozen=True, eq=False)
 class EdgeReadings:
     """Each adds to its output an unknown multiple of a shape that is 1 at its row and 0 at the others:
@@ -33,13 +35,18 @@ class EdgeReadings:
     #: (readings, neighbours, inputs) and (readings, neighbours)
     slopes: np.ndarray
     intercepts: np.ndarray
+    #: Where the readings were taken, as a predictor's inputs. Files of release 0.2 do not say.
+    inputs: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, x: np.ndarray, sound: np.ndarray, sizes: np.ndarray, sds: np.ndarray, index: pd.Index
+        cls, x: np.ndarray, sound: np.ndarray, sizes: np.ndarray, sds: np.ndarray, table: pd.DataFrame
     ) -> "EdgeReadings | None":
-        """For the `sizes` (rows, outputs) that exceed the `sds` of a prediction, between the `sound` rows."""
-        rows, outputs = np.nonzero(sizes > sds)
+        """For the `sizes` (rows, outputs) that show against a prediction's `sds`, between the `sound` rows.
+
+        `table` holds the rows' labels and inputs, and `x` the coordinates in which the shapes are drawn.
+        """
+        rows, outputs = np.nonzero(sizes > NOTICED * sds)
         largest = np.argsort(-(sizes / sds)[rows, outputs], kind="stable")
         # Repeats share one shape.
         first = np.unique(np.column_stack([x[rows], outputs])[largest], return_index=True, axis=0)[1]
@@ -49,13 +56,16 @@ class EdgeReadings:
         rows, outputs = rows[chosen], outputs[chosen]
         spans = np.ptp(x, axis=0) + 1e-300
         walls = [_walls((x[row] - x[sound[:, j]]) / spans) for row, j in zip(rows, outputs, strict=True)]
-        most = max(map(len, walls))
-        slopes = _STEEPNESS * np.array([np.pad(own, ((0, most - len(own)), (0, 0))) for own in walls]) / spans
-        intercepts = _STEEPNESS * _REACH - np.sum(slopes * x[rows, None], axis=2)
-        intercepts[~slopes.any(axis=2)] = _STEEPNESS
-        return cls(
-            listing(index[np.unique(rows)].tolist()), outputs, sizes[rows, outputs], slopes, intercepts
+        # The larger a feature, the sooner it must have faded, for the neighbours not to show it.
+        steepness = _AT_ROW + np.log(10 * sizes[rows, outputs] / sds[rows, outputs])
+        slopes = np.zeros((len(rows), max(map(len, walls)), x.shape[1]))
+        for k, directions in enumerate(walls):
+            slopes[k, : len(directions)] = steepness[k] * directions / spans
+        intercepts = np.where(
+            slopes.any(axis=2), _AT_ROW - np.sum(slopes * x[rows, None], axis=2), 10 * _AT_ROW
         )
+        labels = listing(table.index[np.unique(rows)].tolist())
+        return cls(labels, outputs, sizes[rows, outputs], slopes, intercepts, table.to_numpy()[rows])
 
     @property
     def finding(self) -> str:
@@ -84,5 +94,5 @@ def _walls(gaps: np.ndarray) -> np.ndarray:
     while len(gaps):
         nearest = gaps[np.sum(gaps**2, axis=1).argmin()]
         walls = np.vstack([walls, nearest / (nearest @ nearest)])
-        gaps = gaps[gaps @ walls[-1] < 2 * _REACH]
+        gaps = gaps[gaps @ walls[-1] < 0.5]
     return walls

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from bhmopt.checks import one_of, whole_number
 from bhmopt.compile.threads import paused_gc
-from bhmopt.data.cells import is_code
+from bhmopt.data.cells import logger_codes
 from bhmopt.data.tables import paired_tables
+from bhmopt.data.wild import Verdict
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra
+from bhmopt.gp.edges import NOTICED, EdgeReadings
 from bhmopt.networks.layers import Extrapolation, HiddenLayers, LastLayer, Noise, mixture_at
-from bhmopt.networks.outliers import linked_with_codes
-from bhmopt.networks.update import RecentRows, updated, wild_after_change
+from bhmopt.networks.update import RECENT, ROWS_TO_RECALIBRATE, RecentRows, updated
+from bhmopt.numerics.quadrature import spread_points
 from bhmopt.predictors.base import CHUNK_ENTRIES, Predictor
 from bhmopt.predictors.estimates import suspect_finding
 from bhmopt.predictors.gaussians import Gaussians, Linearization
@@ -25,13 +28,14 @@ from bhmopt.predictors.signature import Signature
 from bhmopt.storage import stored
 
 FORMULATIONS = ("reduced", "full")
+_STAND_INS = 1024  # enough to show the usual errors and the spacing of the rows
 
 
 @stored(
     "Network",
     "signature centre scale hidden last extrapolation "
     "noise method held_out_scores held_out_rmse affine_outputs formulation "
-    "run_variance reserved_scores suspects unexplored notes recent robust",
+    "run_variance reserved_scores suspects unexplored notes recent robust edges",
 )
 @dataclass(frozen=True, repr=False, eq=False)
 class Network(Predictor):
@@ -70,11 +74,17 @@ class Network(Predictor):
     recent: RecentRows | None = None
     #: Whether `update` leaves out wild rows, as the fit did.
     robust: bool = True
+    #: Odd readings that may be real, in the standardised inputs.
+    edges: EdgeReadings | None = None
 
     @property
     def suspect_rows(self) -> list[Any]:
         """The labels of the wild rows, which the fit and its updates have left out."""
         return self.report().suspect_rows
+
+    @property
+    def doubted_inputs(self) -> np.ndarray | None:
+        return self.edges.inputs if self.edges else None
 
     @property
     def findings(self) -> tuple[str, ...]:
@@ -93,9 +103,10 @@ class Network(Predictor):
             f"Fell back to the affine fit for {listing(self.affine_outputs)}: "
             "the network did not clearly beat it on held-out rows."
         )
+        doubts = [self.edges.finding] if self.edges else []
         return FitReport(
             suspects=suspects,
-            findings=(*unexplored, *suspect_finding(suspects), *self.notes),
+            findings=(*unexplored, *suspect_finding(suspects), *doubts, *self.notes),
             notes=(fallback,) if self.affine_outputs else (),
             left_out=pd.DataFrame(table, index=list(self.outputs)),
         )
@@ -135,8 +146,10 @@ class Network(Predictor):
         return (self.signature.with_indicators(x, xp) - self.centre) / self.scale
 
     def _further_variance(self, z: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        """What the weights do not account for: the distance from the data, and a new run's offset."""
+        """What the weights do not account for: the distance from the data, odd readings, and a new run."""
         beyond = self.extrapolation.variance(z, xp)
+        if self.edges is not None:
+            beyond = beyond + self.edges.covariance(z[:, None], len(self.outputs), xp)[..., 0, 0]
         return beyond if self.run_variance is None else beyond + self.run_variance
 
     def linked_moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -232,39 +245,81 @@ class Network(Predictor):
         if self.last.factor.shape[-1] == 0:
             raise ModelError("These are draws of a network's weights. Update the network, then draw again.")
         X, Y = paired_tables(X, Y, inputs=self.inputs, outputs=self.outputs, levels=self.signature.levels)
-        y = linked_with_codes(self.signature, Y) if self.robust else self.signature.linked(Y)
-        mean, std = self.linked_moments(X.to_numpy())
-        rows = RecentRows(X.to_numpy(), y, (y - mean) / std, np.ones(len(y), dtype=bool), X.index)
-        rows = rows.after(self.recent)
-        z = self.standardised(rows.x)
-        wild = rows.wild(z, self._distance(rows.x)) & self.robust
-        used = rows.waiting & ~wild
-        network, fresh = self._learned(rows, used, rows.may_show_change(wild))
-        if self.robust and fresh is not None and (hidden := wild_after_change(fresh, z[used])).any():
-            wild[used] = hidden
-            network, _ = self._learned(rows, rows.waiting & ~wild, True)
-        # The rows that were waiting stand last among the suspects, and are judged anew.
-        earlier = pd.Index([]) if self.suspects is None else self.suspects
-        earlier = earlier[: len(earlier) - (0 if self.recent is None else self.recent.waiting.sum())]
-        suspects = earlier.append(rows.labels[wild]) if len(earlier) else rows.labels[wild]
-        return replace(network, suspects=suspects, recent=rows.latest(wild))
+        network = replace(self, edges=None)
+        rows, new, coded = network._among_earlier_rows(X, Y)
+        verdict = Verdict.all_sound(rows.y.shape)
+        if self.robust:
+            verdict = rows.verdict(self.standardised(rows.x), network.linked_moments(rows.x)[1], self._bounds)
+        wild = rows.waiting & verdict.wild.any(axis=1)
+        given = rows.labels.notna()
+        learned = network._learned(
+            rows.take(rows.waiting & ~wild), rows.take(given & ~wild).may_show_change()
+        )
+        # The rows that were waiting have been judged anew.
+        suspects = self.suspect_rows
+        for label in rows.labels[rows.waiting & ~wild & ~new]:
+            suspects.remove(label)
+        coded[~coded] = wild[new]
+        learned, doubted = learned.doubting(rows, verdict)
+        doubted[-RECENT:] = True
+        recent = replace(rows, waiting=wild).take(given & doubted)
+        return replace(learned, suspects=pd.Index([*suspects, *X.index[coded]]), recent=recent)
 
-    def _distance(self, x: np.ndarray) -> np.ndarray:
-        """How far each input lies outside its range in the data, in such ranges."""
-        low, high = np.transpose([self.signature.data_bounds[name] for name in self.inputs])
-        # Any setting of an input that never moved is plausible, but for the code of a failed sensor.
-        span = np.where(high > low, high - low, np.where(is_code(x), 1.0, np.inf))
-        return np.maximum(np.maximum(low - x, x - high), 0) / span
+    @property
+    def _bounds(self) -> np.ndarray:
+        return np.transpose([self.signature.data_bounds[name] for name in self.inputs])
 
-    def _learned(
-        self, rows: RecentRows, used: np.ndarray, may_change: bool
-    ) -> tuple["Network", np.ndarray | None]:
-        """The network after the `used` rows, and their new scores if they show that the plant has changed."""
-        if not used.any():
-            return self, None
-        x, z = rows.x[used], self.standardised(rows.x[used])
-        options: dict[str, Any] = {"run_variance": self.run_variance, "may_change": may_change}
-        last, noise, fresh = updated(self.hidden, self.last, self.noise, z, rows.y[used], **options)
+    def _among_earlier_rows(
+        self, X: pd.DataFrame, Y: pd.DataFrame
+    ) -> tuple[RecentRows, np.ndarray, np.ndarray]:
+        """The new rows after the recent ones, which of all are new, and which rows of `X` hold a code.
+
+        The network keeps no table, so rows with no label stand in for it, with its held-out scores.
+        """
+        scores = self.held_out_scores[-_STAND_INS:]
+        low, high = self._bounds
+        x = low + (high - low) * spread_points(len(scores), len(low))
+        x = np.where([name in self.signature.levels for name in self.inputs], x.round(), x)
+        mean, std = self.linked_moments(x)
+        y = mean + std * scores
+        table = np.r_[np.c_[X, Y], np.c_[x, np.exp(y, where=self.signature.logarithmic, out=y.copy())]]
+        coded = np.apply_along_axis(logger_codes, 0, table)[: len(X)].any(axis=1) & self.robust
+        earlier = RecentRows(x, y, scores, np.zeros(len(x), dtype=bool), pd.Index([None] * len(x)))
+        x, y = X.to_numpy()[~coded], self.signature.linked(Y[~coded])
+        mean, std = self.linked_moments(x) if len(x) else (y, y)
+        rows = RecentRows(x, y, (y - mean) / std, np.ones(len(y), dtype=bool), X.index[~coded]).after(
+            self.recent
+        )
+        if len(x) >= ROWS_TO_RECALIBRATE:
+            # If the errors have grown, what is wild has grown with them.
+            growth = np.median(np.abs(rows.scores), axis=0) / np.median(np.abs(scores) + 1e-12, axis=0)
+            earlier = replace(earlier, scores=scores * np.maximum(growth, 1))
+        # A stand-in next to a row would pass for a repeat of it.
+        kept = np.ones(len(scores), dtype=bool)
+        kept[KDTree(self.standardised(earlier.x)).query(self.standardised(rows.x[rows.waiting]))[1]] = False
+        rows = rows.after(earlier.take(kept))
+        return rows, np.arange(len(rows.x)) >= len(rows.x) - len(x), coded
+
+    def doubting(self, rows: RecentRows, verdict: Verdict) -> tuple["Network", np.ndarray]:
+        """This network, less sure near those odd `rows` that may be real, and which those are."""
+        if not verdict.real.any():
+            return self, np.zeros(len(rows.x), dtype=bool)
+        mean, std = self.linked_moments(rows.x)
+        sizes = verdict.real * np.abs(rows.y - mean) * rows.labels.notna()[:, None]
+        # The mean of a positive output grows as the exponential of its variance.
+        sizes = np.where(self.signature.logarithmic, np.minimum(sizes, 1), sizes)
+        edges = EdgeReadings.of(
+            self.standardised(rows.x), ~verdict.odd, sizes, std, pd.DataFrame(rows.x, rows.labels)
+        )
+        return replace(self, edges=edges), (sizes > NOTICED * std).any(axis=1)
+
+    def _learned(self, rows: RecentRows, may_change: bool) -> "Network":
+        if not len(rows.x):
+            return self
+        x, z = rows.x, self.standardised(rows.x)
+        last, noise, fresh = updated(
+            self.hidden, self.last, self.noise, z, rows.y, self.run_variance, may_change
+        )
         unexplored = self.unexplored
         if unexplored is not None:
             unexplored = unexplored[:, np.abs(z @ unexplored).max(axis=0) < 1]
@@ -277,12 +332,10 @@ class Network(Predictor):
             unexplored=unexplored,
         )
         if fresh is not None:
-            return replace(
-                network, held_out_scores=fresh, reserved_scores=network.measured_scores(x, fresh)
-            ), fresh
-        held_out = np.r_[self.held_out_scores, rows.scores[used]]
-        reserved = np.r_[self.conformal_scores, self.measured_scores(x, rows.scores[used])]
-        return replace(network, held_out_scores=held_out, reserved_scores=reserved), None
+            return replace(network, held_out_scores=fresh, reserved_scores=network.measured_scores(x, fresh))
+        held_out = np.r_[self.held_out_scores, rows.scores]
+        reserved = np.r_[self.conformal_scores, self.measured_scores(x, rows.scores)]
+        return replace(network, held_out_scores=held_out, reserved_scores=reserved)
 
     def draw(self, count: int = 100, *, seed: int = 0) -> "Network":
         """A network whose members are `count` Monte Carlo draws of the weights, w = μ + Lε.

@@ -4,19 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.ndimage import convolve1d
 
-from bhmopt.data.cells import is_code
+from bhmopt.data.wild import Verdict
 from bhmopt.networks.holdout import Blocks, calibrated_noise
-from bhmopt.networks.layers import (
-    HiddenLayers,
-    LastLayer,
-    Noise,
-    mixture_at,
-    row_chunks,
-    triangular,
-)
-from bhmopt.networks.outliers import NEIGHBOURS, unshared
+from bhmopt.networks.layers import HiddenLayers, LastLayer, Noise, mixture_at, row_chunks, triangular
+from bhmopt.networks.screening import model_verdict, pilot_verdict
 from bhmopt.storage import stored
 
 # How far each weight may have moved, in noise standard deviations, and what the noise may have become.
@@ -24,8 +17,8 @@ _DRIFTS = np.r_[0.0, 10.0 ** np.arange(-1.5, 7.1, 0.5)]
 _NOISE_FACTORS = 1.1 ** np.arange(-30, 151)
 # Either kind of change must gain this much log evidence to be believed: odds of 55 to 1.
 _CLEAR_GAIN = 4.0
-_ROWS_TO_RECALIBRATE = 20  # four to a fold, which gives the noise to about a sixth
-_WILD_SCORE = 4.5  # a sound row is this far off once in 150,000
+ROWS_TO_RECALIBRATE = 20  # four to a fold, which gives the noise to about a sixth
+RECENT = 8  # rows that stay, to bear out the next ones
 _WILD_DISTANCE = 4.0  # times the range of an input's data: no experiment steps that far in one row
 # No change is believed before this many recent rows are this many standard deviations off.
 _ROWS_OFF, _OFF = 3, 2.0
@@ -48,44 +41,35 @@ class RecentRows:
     def after(self, earlier: "RecentRows | None") -> "RecentRows":
         if earlier is None:
             return self
-        pairs = zip(earlier._arrays(), self._arrays(), strict=True)
-        x, y, scores, waiting = map(np.concatenate, pairs)
+        x, y, scores, waiting, _ = map(
+            np.concatenate, zip(vars(earlier).values(), vars(self).values(), strict=True)
+        )
         return RecentRows(x, y, scores, waiting, earlier.labels.append(self.labels))
 
-    def latest(self, waiting: np.ndarray) -> "RecentRows":
-        x, y, scores, waiting = (each[-NEIGHBOURS:].copy() for each in (*self._arrays()[:3], waiting))
-        return RecentRows(x, y, scores, waiting, self.labels[-NEIGHBOURS:])
+    def take(self, rows: np.ndarray) -> "RecentRows":
+        return RecentRows(*(each[rows] for each in vars(self).values()))
 
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        return self.x, self.y, self.scores, self.waiting
+    def verdict(self, z: np.ndarray, std: np.ndarray, bounds: np.ndarray) -> Verdict:
+        """At the standardised inputs `z`. The scores are in `std`, and the data lie within `bounds`."""
+        run, time = np.zeros(len(z), dtype=int), np.arange(len(z))
+        verdict = model_verdict(z, self.y, self.scores, std, run, time)
+        low, high = bounds
+        outside = np.maximum(low - self.x, self.x - high)
+        far = (outside > _WILD_DISTANCE * (high - low))[:, high > low].any(axis=1)
+        # An input far outside the data is a fault, unless most rows around it have one.
+        remote = far & (convolve1d(1 * far, np.ones(RECENT + 1), mode="constant") <= RECENT / 2)
+        verdict.wild[remote] = True
+        verdict.real[remote] = 0
+        rest = self.waiting & ~verdict.wild.any(axis=1)
+        if rest.sum() >= ROWS_TO_RECALIBRATE:
+            # The errors of a plant that has changed hide wild rows, until a pilot has learned the change.
+            hidden = pilot_verdict(z[rest], self.y[rest], (self.scores * std)[rest], run[rest], time[rest])
+            verdict.wild[rest] = hidden.wild
+        return verdict
 
-    def wild(self, z: np.ndarray, distance: np.ndarray) -> np.ndarray:
-        """The waiting rows that are far off, alone. `distance` is how far `x` lies outside the data."""
-        # If the noise has grown, what is wild has grown with it.
-        spread = _spread(self.scores) if len(z) >= _ROWS_TO_RECALIBRATE else 1.0
-        coded = np.c_[
-            is_code(self.y) & (np.abs(self.scores) > _WILD_SCORE), is_code(self.x) & (distance > 0.25)
-        ]
-        size = np.c_[np.abs(self.scores) / (_WILD_SCORE * np.maximum(spread, 1)), distance / _WILD_DISTANCE]
-        size[coded.any(axis=1)] = 0
-        return self.waiting & (coded.any(axis=1) | unshared(size, size > 1, z, sequential=True))
-
-    def may_show_change(self, wild: np.ndarray) -> bool:
-        off = (np.abs(self.scores[~wild]) > _OFF).any(axis=1)
-        return bool(off.sum() >= _ROWS_OFF or len(off) >= _ROWS_TO_RECALIBRATE)
-
-
-def _spread(scores: np.ndarray) -> np.ndarray:
-    """The standard deviation of normal scores, from their median size."""
-    return np.median(np.abs(scores), axis=0) / ndtri(0.75)
-
-
-def wild_after_change(scores: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """The rows that a change of the plant had hidden, from their `scores` once it has been learned."""
-    size = np.abs(scores)
-    # The noise has just been fitted to these rows, wild ones included, so judge them by their median.
-    doubtful = size > _WILD_SCORE * _spread(scores)
-    return unshared(size, doubtful & (len(z) >= _ROWS_TO_RECALIBRATE), z, sequential=True)
+    def may_show_change(self) -> bool:
+        off = (np.abs(self.scores) > _OFF).any(axis=1)
+        return bool(off.sum() >= _ROWS_OFF or len(off) >= ROWS_TO_RECALIBRATE)
 
 
 def updated(
@@ -94,7 +78,6 @@ def updated(
     old_noise: Noise,
     z: np.ndarray,
     y: np.ndarray,
-    *,
     run_variance: np.ndarray | None,
     may_change: bool,
 ) -> tuple[LastLayer, Noise, np.ndarray | None]:
@@ -125,7 +108,7 @@ def updated(
     # The old scores describe another plant, so the new rows are scored afresh, each fold held out.
     for fold, own in zip(folds, by_fold, strict=True):
         mean[fold], variance[fold] = mixture_at(hidden, posterior(sums - own), z[fold])
-    if len(z) < _ROWS_TO_RECALIBRATE:
+    if len(z) < ROWS_TO_RECALIBRATE:
         return last, noise, (y - mean) / np.sqrt(variance + (k * std) ** 2)
     residuals = y - mixture_at(hidden, last, z)[0]
     # In units of the old noise, and with no inputs, only the level is fitted: the shape stays.

@@ -125,6 +125,11 @@ class Predictor(Report, Saveable, Immutable, ABC):
         return []
 
     @property
+    def doubted_inputs(self) -> np.ndarray | None:
+        """Any inputs (rows, inputs) with an odd reading that may be real, which a repeat would settle."""
+        return None
+
+    @property
     def can_update(self) -> bool:
         return type(self).update is not Predictor.update
 

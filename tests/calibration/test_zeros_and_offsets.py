@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyomo.environ as pyo
 import pytest
 
 import bhmopt as bo
@@ -75,3 +76,32 @@ def test_data_without_noise_are_not_said_to_drift(slope):
     x = np.linspace(0, 10, 40)
     hybrid = bo.calibrate(lambda x, a: a * x, {"x": x}, {"y": slope * x}, priors={"a": (-1, 1 + 2 * slope)})
     assert hybrid.report().findings == ()
+
+
+def test_no_row_is_dropped_where_a_yield_jumps_to_zero():
+    X = pd.DataFrame(np.random.default_rng(21).uniform(size=(100, 3)), columns=list("abc"))
+    assert bo.fit_gp(X, {"y": (20 + 30 * X.c) * (X.a - X.b < 0.2)}).suspect_rows == []
+
+
+def test_exact_zeros_say_nothing_about_the_noise():
+    x = np.linspace(0, 2, 40)
+    y = np.where(x > 1.2, 4 * (x - 1.2) + np.random.default_rng(0).normal(0, 0.1, 40), 0)
+    priors = {"onset": (0, 2), "gain": (1, 10)}
+    hybrid = bo.calibrate(
+        lambda x, onset, gain: gain * bo.maximum(0, x - onset), {"x": x}, {"y": y}, priors=priors
+    )
+    assert 0.06 < hybrid.predict({"x": 1.8}).std["y"].item() < 0.2
+
+
+def test_the_next_runs_repeat_the_one_that_gave_product():
+    rng = np.random.default_rng(1)
+    X = pd.DataFrame(rng.uniform(size=(20, 3)), columns=list("abc"))
+    hit = pd.DataFrame({"a": [0.3], "b": [0.6], "c": [0.5]})
+    gp = bo.fit_gp(X, {"y": rng.normal(5, 1, 20)}).update(hit, {"y": [70.0]})
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(list("abc"), bounds=(0, 1))
+    m.plant = bo.UncertainBlock(gp, inputs=dict(m.x.items()))
+    m.product = pyo.Objective(expr=m.plant.mean("y"), sense=pyo.maximize)
+    runs = bo.suggest(m, 2)
+    assert np.linalg.norm(runs - hit.iloc[0], axis=1).min() < 0.15
+    assert runs.attrs["expected_gain"] > 0.5

@@ -35,8 +35,8 @@ def test_a_repeat_settles_it_either_way():
 
 
 def test_neighbours_in_time_bear_each_other_out():
-    x, shift = np.random.default_rng(0).permutation(X), dict.fromkeys(range(36, 40), 3)
-    assert verdict(shift, x).wild.sum() == 4
+    x, shift = np.random.default_rng(0).permutation(X), dict.fromkeys(range(35, 40), 3)
+    assert verdict(shift, x).wild.sum() == 5
     assert not verdict(shift, x, time=np.arange(40.0)).wild.any()
 
 

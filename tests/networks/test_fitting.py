@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import bhmopt as bo
+from bhmopt.networks.last_layer import fit_last_layer
 from bhmopt.networks.layers import HiddenLayers
-from bhmopt.networks.training.last_layer import fit_last_layer
 from bhmopt.networks.training.optimiser import ScaleMixture, Schedule, train_variational
 from bhmopt.predictors.base import Predictor
 

@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bhmopt.checks import one_of
+from bhmopt.data.cells import logger_codes
 from bhmopt.data.dataset import Dataset
 from bhmopt.data.tables import positive_outputs, standardised
+from bhmopt.data.wild import Verdict
 from bhmopt.errors import DataError
 from bhmopt.networks.holdout import BLOCK_MEMORIES, BLOCKS
 from bhmopt.networks.network import Network
-from bhmopt.networks.outliers import linked_with_codes, without_negative_codes
+from bhmopt.networks.screening import faulty_inputs, model_verdict, pilot_verdict
 from bhmopt.networks.training.autocorrelation import input_memory
 from bhmopt.networks.training.data import TrainingData
 from bhmopt.networks.training.excitation import unexplored_directions
 from bhmopt.networks.training.neighbourhoods import neighbourhoods
-from bhmopt.networks.training.screening import screen, wild_errors
+from bhmopt.networks.update import RecentRows
 from bhmopt.predictors.signature import Signature
 
 # A large table can spare a fifth of its rows. One of 150 rows spares a tenth, which costs it about 3% in
@@ -40,17 +43,24 @@ def assemble(
 ) -> Network:
     """`fit` the sound rows. With `rng`, some are reserved for conformal scores, and never seen by `fit`."""
     one_of(robust, "robust", (True, False))
-    logged = positive_outputs(positive, without_negative_codes(rows.y) if robust else rows.y)
+    named = pd.Series(rows.x.index, rows.positions).sort_index()
+    if robust:
+        rows = rows.take(~np.apply_along_axis(logger_codes, 0, np.c_[rows.x, rows.y]).any(axis=1))
+    logged = positive_outputs(positive, rows.y)
     signature_of = partial(
         Signature.of, outputs=list(rows.y), log_outputs=logged, units=units, levels=rows.levels
     )
     signature = signature_of(rows.x)
+    _check_rows(len(named), len(rows.x), len(signature.indicator_columns))
+    if robust:
+        rows = rows.take(
+            ~faulty_inputs(signature.with_indicators(rows.x.to_numpy()), signature.linked(rows.y))
+        )
     inputs = rows.x.to_numpy()
     x = signature.with_indicators(inputs)
-    y = linked_with_codes(signature, rows.y)
-    _check_rows(*x.shape)
-    wild, certain = screen(x, y, rows.sequential) if robust else np.zeros((2, len(x)), dtype=bool)
-    wild = _alone_in_run(wild, certain, rows.run)
+    y = signature.linked(rows.y)
+    verdict = pilot_verdict(x, y, y, rows.run, rows.time) if robust else Verdict.all_sound(y.shape)
+    wild = verdict.wild.any(axis=1)
     z = standardised(x, ~wild)[0]
     reserved = np.zeros(len(x), dtype=bool) if rng is None else _reserved(z[~wild], rows, rng)
 
@@ -66,12 +76,9 @@ def assemble(
     network, scores, std = fitted(~wild & ~reserved)
     if robust:
         # The model may see finer detail than the pilot. An affine one may also see less, so it clears no row.
-        rest = ~certain
-        revised = certain.copy()
-        revised[rest] = wild_errors((scores * std)[rest], scores[rest], z[rest], y[rest], rows.sequential)
-        if not network.hidden.widths:
-            revised |= wild
-        revised = _alone_in_run(revised, certain, rows.run)
+        finer = model_verdict(z, y, scores, std, rows.run, rows.time)
+        verdict = finer if network.hidden.widths else Verdict(*map(np.maximum, verdict, finer))
+        revised = verdict.wild.any(axis=1)
         if _worth_refitting(wild[~reserved], revised[~reserved], scores[~reserved]):
             wild = revised
             network, scores, std = fitted(~wild & ~reserved)
@@ -95,32 +102,28 @@ def assemble(
     notes = () if rows.sequential else _undeclared_log(x[used][given], y[used][given])
     if len(rows.labels) == 1:
         notes += ("One run cannot show how runs differ, so the intervals describe that run alone.",)
+    recent = RecentRows(inputs, y, scores, wild, rows.x.index)
+    network, doubted = network.doubting(recent, verdict)
     return replace(
         network,
         signature=signature_of(rows.x[~wild]),
         held_out_scores=held_out,
         reserved_scores=conformal,
-        suspects=rows.x.index[wild][np.argsort(rows.positions[wild])],
+        suspects=pd.Index(named.drop(rows.positions[~wild])),
+        recent=recent.take(doubted) if doubted.any() else None,
         unexplored=unexplored_directions(network.standardised(inputs[used]), signature),
         notes=notes,
         robust=bool(robust),
     )
 
 
-def _alone_in_run(wild: np.ndarray, certain: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """`wild` without the rows that make up most of their run, and so show that the run itself differs."""
-    unusual = np.bincount(runs, wild & ~certain)
-    differs = (unusual > 1) & (2 * unusual > np.bincount(runs, ~certain))
-    return wild & (certain | ~differs[runs])
-
-
-def _check_rows(rows: int, inputs: int) -> None:
+def _check_rows(rows: int, without_codes: int, inputs: int) -> None:
     # Four fifths of the rows must leave an affine fit a degree of freedom.
     least = max(6, (5 * (inputs + 2) + 3) // 4)
-    if rows < least:
+    if rows < least or without_codes < inputs + 3:
         raise DataError(
             f"With {inputs} inputs it takes at least {least} rows to fit and check even an affine "
-            f"model, but there are {rows}. Gather more, or use a physics model with bo.calibrate."
+            f"model, but there are {without_codes}. Gather more, or use a physics model with bo.calibrate."
         )
 
 

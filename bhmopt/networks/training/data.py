@@ -8,11 +8,11 @@ from scipy.special import ndtri, stdtrit
 
 from bhmopt.data.tables import standardised
 from bhmopt.networks.holdout import Blocks, calibrated_noise
+from bhmopt.networks.last_layer import fit_last_layer
 from bhmopt.networks.layers import Extrapolation, HiddenLayers, LastLayer, mixture_at
 from bhmopt.networks.network import Network
 from bhmopt.networks.training.autocorrelation import input_memory, memory
 from bhmopt.networks.training.excitation import thin_axes, without_idle_directions
-from bhmopt.networks.training.last_layer import fit_last_layer
 from bhmopt.networks.training.neighbourhoods import design_effect, neighbourhoods
 from bhmopt.predictors.signature import Signature
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from bhmopt.networks.holdout import BLOCK_MEMORIES, BLOCKS, standard_error
+from bhmopt.networks.last_layer import fit_last_layer
 from bhmopt.networks.layers import HiddenLayers, LastLayer, mixture_at, triangular
 from bhmopt.networks.network import Network
 from bhmopt.networks.training.autocorrelation import memory
 from bhmopt.networks.training.data import NetworkFit, TrainingData
-from bhmopt.networks.training.last_layer import fit_last_layer
 from bhmopt.networks.training.optimiser import Schedule, hidden_layers, train_members
 
 _BLENDS = np.r_[0.0, np.arange(2, 9) / 10, 1.0]  # within 0.1 of either end, a blend is not worth its terms

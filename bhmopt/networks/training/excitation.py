@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from bhmopt.networks.training.last_layer import UNSEEN_SLOPE
+from bhmopt.networks.last_layer import UNSEEN_SLOPE
 from bhmopt.predictors.signature import Signature
 
 # A direction's variance, as a share of one input's. Two inputs with a correlation ρ have one of 1 − ρ.

@@ -14,8 +14,8 @@ from torch.optim.adam import adam
 from tqdm.auto import trange
 
 from bhmopt.errors import FitError
+from bhmopt.networks.last_layer import unseen_directions
 from bhmopt.networks.layers import HiddenLayers
-from bhmopt.networks.training.last_layer import unseen_directions
 
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {"tanh": torch.tanh, "elu": torch.nn.functional.elu}
 _PEAK_RATE = 0.02  # high, since a run is short; the warm-up keeps it stable
