@@ -1,6 +1,8 @@
-"""What the actuators can do: limits, rate limits and constraints on the inputs alone, all of them hard."""
+"""What the actuators can do: limits, levels, rate limits and constraints on the inputs alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -18,12 +20,45 @@ def rate_limits(system: System) -> np.ndarray:
     return np.array([system.rate_limits.get(name, np.inf) for name in system.inputs])
 
 
+def stepped(system: System) -> list[int]:
+    """The positions among the inputs of those that have levels."""
+    return [k for k, name in enumerate(system.inputs) if name in system.levels]
+
+
+def nearest_inputs(system: System, wanted: np.ndarray, lower: Any, upper: Any) -> np.ndarray:
+    """Those nearest to `wanted` (..., inputs) that are within the bounds, and on their levels."""
+    inputs = np.minimum(np.maximum(wanted, lower), upper)
+    for name, values in system.levels.items():
+        k, levels = list(system.inputs).index(name), np.array(values)
+        low, high = (np.broadcast_to(bound, inputs.shape)[..., k, None] for bound in (lower, upper))
+        outside = np.maximum(low - levels, levels - high) > _ROUNDING * np.ptp(levels)
+        inputs[..., k] = levels[np.lexsort([np.abs(levels - inputs[..., k, None]), outside])[..., 0]]
+    return inputs
+
+
+def followed(
+    system: System, plans: np.ndarray, parents: np.ndarray, previous: np.ndarray | None
+) -> np.ndarray:
+    """What rate limits and levels make of `plans` (..., nodes, inputs), whose root has the parent −1.
+
+    What is lost by rounding to a level is added to the next input, so that the plant stays near the plan.
+    """
+    sent, owed, rates = plans.copy(), np.zeros(plans.shape), rate_limits(system)
+    for node, parent in enumerate(parents if system.rate_limits or system.levels else ()):
+        before = sent[..., parent, :] if node else previous
+        box = (-np.inf, np.inf) if before is None else (before - rates, before + rates)
+        wanted = plans[..., node, :] + owed[..., max(parent, 0), :]
+        sent[..., node, :] = nearest_inputs(system, wanted, *box)
+        owed[..., node, stepped(system)] = (wanted - sent[..., node, :])[..., stepped(system)]
+    return sent
+
+
 def checked_fallback(system: System, fallback: Mapping[str, float]) -> np.ndarray:
     inputs = finite_vector(by_name(fallback, "fallback", system.inputs), list(system.inputs), "fallback")
     lower, upper = system.bounds(system.inputs, system.defaults)
-    beyond = (inputs < lower) | (inputs > upper)
+    beyond = nearest_inputs(system, inputs, lower, upper) != inputs
     if outside := [name for name, bad in zip(system.inputs, beyond, strict=True) if bad]:
-        raise ModelError(f"The fallback value of {listing(outside)} is outside its limits.")
+        raise ModelError(f"The fallback value of {listing(outside)} is outside its limits or its levels.")
     return inputs
 
 
@@ -40,13 +75,42 @@ def admissible(
 ) -> np.ndarray:
     """The inputs nearest to `wanted` that the actuators can give; failing that, the nearest to possible."""
     system, box = goals.system, reachable(goals, previous, parameters)
-    lower, upper = box[0], box[1]
-    inputs = np.minimum(np.maximum(wanted, lower), upper)
+    inputs = nearest_inputs(system, wanted, box[0], box[1])
     if not goals.hard:
         return inputs
     ranges = np.ptp(goals.input_limits(parameters), axis=0)
     units = np.where(np.isfinite(ranges) & (ranges > 0), ranges, np.abs(inputs) + 1)
+    tried = []
+    for candidate in _settings(system, inputs, box, units):
+        free = box.copy()
+        free[:, stepped(system)] = candidate[stepped(system)]
+        tried.append(_projected(goals, candidate, previous, parameters, free, units))
+        if tried[-1][0] <= _ROUNDING:
+            break
+    return min(tried, key=lambda pair: pair[0])[1]
 
+
+def _settings(system: System, inputs: np.ndarray, box: np.ndarray, units: np.ndarray) -> Iterator[np.ndarray]:
+    """`inputs`, and then the same at each other choice of levels in `box`, nearest first."""
+    yield inputs
+    choices = [
+        [level for level in system.levels.get(name, ()) if low <= level <= high] or [value]
+        for name, value, low, high in zip(system.inputs, inputs, *box, strict=True)
+    ]
+    settings = np.array(list(product(*choices)))
+    yield from settings[np.argsort(np.linalg.norm((settings - inputs) / units, axis=1), kind="stable")[1:]]
+
+
+def _projected(
+    goals: Goals,
+    inputs: np.ndarray,
+    previous: np.ndarray | None,
+    parameters: np.ndarray,
+    box: np.ndarray,
+    units: np.ndarray,
+) -> tuple[float, np.ndarray]:
+    """The least miss of the hard constraints within `box`, and the nearest inputs that have it."""
+    system = goals.system
     states = system.typical[: len(system.states)]
 
     def row(move: np.ndarray) -> np.ndarray:
@@ -62,16 +126,19 @@ def admissible(
     def room(move: np.ndarray) -> np.ndarray:
         return -goals.excesses(row(move))[goals.hard] / sizes
 
-    if room(still).min() >= -_ROUNDING:
-        return inputs
-    box = np.array([lower - inputs, upper - inputs]) / units
-    starts = [still] if previous is None else [still, ((previous - inputs) / units).clip(*box)]
+    def miss(move: np.ndarray) -> float:
+        return float(np.nan_to_num(-room(move), nan=np.inf).max(initial=_ROUNDING))
+
+    if miss(still) <= _ROUNDING or (box[0] == box[1]).all():
+        return miss(still), inputs
+    bounds = (box - inputs) / units
+    starts = [still] if previous is None else [still, ((previous - inputs) / units).clip(*bounds)]
     constraint = {"type": "ineq", "fun": room, "jac": lambda move: -slopes(move) / sizes[:, None]}
     moves = [
-        minimize(lambda m: (m @ m, 2 * m), start, jac=True, bounds=box.T, constraints=constraint, tol=1e-12).x
+        minimize(
+            lambda m: (m @ m, 2 * m), start, jac=True, bounds=bounds.T, constraints=constraint, tol=1e-12
+        ).x
         for start in starts
     ]
-    best = min(
-        [*starts, *moves], key=lambda m: (np.nan_to_num(-room(m), nan=np.inf).max(initial=_ROUNDING), m @ m)
-    )
-    return (inputs + units * best).clip(lower, upper)
+    best = min([*starts, *moves], key=lambda move: (miss(move), move @ move))
+    return miss(best), (inputs + units * best).clip(*box)

@@ -1,12 +1,13 @@
 """What the controller is asked for: costs to keep low and limits to hold."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bhmopt.checks import by_name, whole_number
 from bhmopt.dynamics.compiled import ModelFunction
 from bhmopt.dynamics.system import Bound, System
 from bhmopt.errors import ModelError, listing
@@ -15,6 +16,8 @@ from bhmopt.expressions.rewriting import guarded, positional
 
 Function = Callable[..., Any] | None
 _SIDES = "lower", "upper"
+# Between 1 and 2, so that naming one limit is enough, either to put it first or to let it give way.
+_USUAL_PRIORITY = 1.5
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Limit:
     terminal: bool = False
     #: Whether it is on the inputs alone, which can always obey it, so that it is never softened.
     hard: bool = False
+    #: Limits of a higher rank give way first. Ranks count from 0, with no gaps.
+    rank: int = 0
 
 
 class Side(NamedTuple):
@@ -53,6 +58,7 @@ class Goals:
         terminal_cost: Function,
         constraints: Function,
         terminal_constraints: Function,
+        priorities: Mapping[str, int] | None,
     ) -> "Goals":
         if stage_cost is None and terminal_cost is None:
             raise ModelError("The controller needs a stage_cost, a terminal_cost or both.")
@@ -70,7 +76,7 @@ class Goals:
         if twice := next((name for name in taken if taken.count(name) > 1), None):
             raise ModelError(f"Two limits are called {twice!r}. Give the constraint a name of its own.")
         costs = _cost(system, stage_cost, "stage_cost"), _cost(system, terminal_cost, "terminal_cost")
-        return cls(system, *costs, tuple(limits))
+        return cls(system, *costs, _ranked(limits, {} if priorities is None else priorities))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.system, self.stage_cost, self.terminal_cost, self.limits)
@@ -82,6 +88,10 @@ class Goals:
     @property
     def formulas(self) -> tuple[Formula, ...]:
         return tuple(side.formula for side in self.sides)
+
+    @cached_property
+    def ranks(self) -> int:
+        return 1 + max((limit.rank for limit in self.limits), default=0)
 
     @cached_property
     def hard(self) -> list[int]:
@@ -151,6 +161,18 @@ class Goals:
     @cached_property
     def _sides(self) -> ModelFunction:
         return _compiled(self.system, list(self.formulas))
+
+
+def _ranked(limits: list[Limit], priorities: Mapping[str, int]) -> tuple[Limit, ...]:
+    given = by_name(priorities, "priorities", [limit.name for limit in limits])
+    given = {name: whole_number(value, f"priorities[{name!r}]", least=0) for name, value in given.items()}
+    soft = {limit.name: given.get(limit.name, _USUAL_PRIORITY) for limit in limits if not limit.hard}
+    order = sorted(set(soft.values()))
+    if hard := [name for name in given if name not in soft and given[name] > min(given.values())]:
+        raise ModelError(f"{listing(hard)} is on the inputs alone, so it never gives way. Drop its priority.")
+    return tuple(
+        limit if limit.hard else replace(limit, rank=order.index(soft[limit.name])) for limit in limits
+    )
 
 
 def _compiled(system: System, formulas: list[Formula]) -> ModelFunction:

@@ -77,7 +77,7 @@ class ControlLoop:
         if self.memory.plan and saved.scales:
             self.planner.resume(self.memory.plan, saved.scales)
 
-    def step(self, measured: Any, parameters: Any, applied: Any, began: float) -> Step:
+    def step(self, measured: Any, parameters: Any, applied: Any, remaining: int | None, began: float) -> Step:
         memory, system, tracker = self.memory, self.system, self.tracker
         if type(measured) is not dict or measured.keys() != self._sensors.keys():
             measured = by_name(measured, "The state")
@@ -105,7 +105,7 @@ class ControlLoop:
                 memory = self._observe(memory, readings, schedule, None if gaps else sent)
             schedule = tracker.with_estimates(schedule)
             if not gaps:
-                return self._optimize(memory, schedule, fault)
+                return self._optimize(memory, schedule, remaining, fault)
         except OutOfTime:
             return self._cut_short(memory, schedule)
         except FAILURES as error:
@@ -188,19 +188,23 @@ class ControlLoop:
         belief, estimator.predictor = self.tracker.retrained(belief, samples, depth)
         return replace(memory, belief=belief, predictor=estimator.predictor, samples=samples[-depth - 1 :])
 
-    def _optimize(self, memory: Memory, schedule: np.ndarray, fault: str) -> Step:
+    def _optimize(self, memory: Memory, schedule: np.ndarray, remaining: int | None, fault: str) -> Step:
         planner, record = self.planner, memory.record
         if record is None or not memory.belief.started:
             return self._fall_back(
                 memory, schedule, "bad measurement", fault or "Nothing has been measured yet."
             )
         last, self._unfinished = memory.plan if memory.age == 1 else self._unfinished, None
-        plan, settled = planner.plan(memory.belief.state, schedule, record, last, not memory.commanded)
+        plan, settled = planner.plan(
+            memory.belief.state, _until(schedule, remaining), record, last, not memory.commanded, remaining
+        )
         violations = planner.optimizer.violations(planner.treatment.labels)
         status: Status = "bad measurement" if fault else "optimal" if settled else "unsettled"
         if violations:
             status = "limit violated"
-            fault = f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}"
+            fault = f"No plan holds every limit: {'; '.join(map(str, violations))}. {fault}".strip()
+        if planner.optimizer.cut_short:
+            fault += " The search over the inputs' levels was stopped, so a better plan may exist."
         inputs = plan.values[0, self._inputs]
         return self._finish(
             memory, plan, inputs, schedule, status, fault.strip(), violations=violations, cost=plan.cost
@@ -212,7 +216,12 @@ class ControlLoop:
         if self.fallback is not None:
             candidates.append(np.tile(self.fallback, (planner.tree.horizon, 1)))
         inputs, safe = best_so_far(
-            planner, candidates, memory.belief.state, schedule, record[1:], self._previous(memory)
+            planner,
+            candidates,
+            memory.belief.state,
+            _until(schedule, planner.block.remaining),
+            record[1:],
+            self._previous(memory),
         )
         self._unfinished = planner.read(record[1:])
         overrun = (time.perf_counter() - planner.optimizer.deadline) / self.time_limit
@@ -315,3 +324,10 @@ class ControlLoop:
             mean = self.tracker.trained.moments(centre[None]).mean[0]
             facts["predictor, whose mean amid its data is"] = [float(f"{value:.4g}") for value in mean]
         return {name: str(fact) for name, fact in facts.items()}
+
+
+def _until(schedule: np.ndarray, remaining: int | None) -> np.ndarray:
+    """With a batch's last step repeated up to the last stage, which stands for the batch's end."""
+    if remaining is None or remaining >= len(schedule):
+        return schedule
+    return schedule[[*np.arange(len(schedule) - 1).clip(max=remaining - 1), remaining]]

@@ -18,7 +18,7 @@ from bhmopt.predictors.base import Predictor
 from bhmopt.storage import Saveable, stored
 
 
-@stored("Plan", "values probabilities past cost")
+@stored("Plan", "values probabilities past cost steps")
 @dataclass(frozen=True, eq=False)
 class Plan:
     """The `values` (nodes, names) and `probabilities` of the tree's nodes, and the steps that came before."""
@@ -27,6 +27,8 @@ class Plan:
     probabilities: np.ndarray
     past: np.ndarray
     cost: float
+    #: How many steps count, where a batch may end before the horizon.
+    steps: int | None = None
 
 
 @stored("ControllerMemory", "belief parameters samples record commanded plan age predictor given")

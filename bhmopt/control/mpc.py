@@ -15,7 +15,7 @@ from bhmopt.control.actuators import checked_fallback
 from bhmopt.control.goals import Function, Goals
 from bhmopt.control.loop import ControlLoop
 from bhmopt.control.options import Options, choose_treatment, move_penalties, with_scenario_means
-from bhmopt.control.planning.optimizer import LIMIT_TOLERANCE
+from bhmopt.control.planning.block import LIMIT_TOLERANCE
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.tree import Tree
 from bhmopt.control.risk import RiskCalibration
@@ -42,8 +42,10 @@ class ScenarioTreeMPC(Report):
         terminal_cost: A function of the states and parameters at the end of the horizon.
         constraints: A function like `stage_cost` that returns an inequality, or a dict of them.
         terminal_constraints: The same, for the end of the horizon.
+        priorities: A whole number for any limit, by the name of its constraint or state. When limits
+            conflict, the higher number gives way first. A limit with none comes between 1 and 2.
         move_penalty: Adds this times Σ(Δu / input range)² to the cost: a number, or a dict by input. By
-            default, a small weight that suits the cost.
+            default, a small weight that suits the cost, and none on a stepped input.
         parameters: Default values of parameters that only the costs and constraints use.
         fallback: The inputs to apply after a failure. By default, the rest of the last good plan.
         time_limit: The seconds after which a step returns the best safe inputs that it has found.
@@ -79,6 +81,7 @@ class ScenarioTreeMPC(Report):
         terminal_cost: Function = None,
         constraints: Function = None,
         terminal_constraints: Function = None,
+        priorities: Mapping[str, int] | None = None,
         move_penalty: float | Mapping[str, float] | None = None,
         parameters: Mapping[str, float] | None = None,
         fallback: Mapping[str, float] | None = None,
@@ -137,7 +140,9 @@ class ScenarioTreeMPC(Report):
             raise ModelError("time_limit must be positive.")
         chosen, self.risk = choose_treatment(system, learned, mismatch, treatment, options)
         self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
-        goals = Goals.trace(system, horizon, stage_cost, terminal_cost, constraints, terminal_constraints)
+        goals = Goals.trace(
+            system, horizon, stage_cost, terminal_cost, constraints, terminal_constraints, priorities
+        )
         safe = None if fallback is None else checked_fallback(system, fallback)
         self._planner = Planner(goals, self.tree, chosen, solver, move_penalties(system, move_penalty))
         self._loop = ControlLoop(
@@ -156,11 +161,12 @@ class ScenarioTreeMPC(Report):
         if (plan := self._loop.memory.plan) is None:
             raise ModelError("There is no plan yet. Call step first.")
         inputs, listed = self.system.input_columns, self._planner.treatment.table.shape[1]
-        values = plan.values.copy()
-        values[self.tree.decisions :, inputs] = np.nan
+        values, steps = plan.values.copy(), plan.steps or self.tree.horizon
+        values[self.tree.stage >= steps, inputs] = np.nan
         columns = [*range(inputs.stop), *self._planner.block.uncertain[:listed]]
         shape = {"parent": self.tree.parent, "stage": self.tree.stage, "probability": plan.probabilities}
-        return pd.DataFrame(shape | {self.system.names[k]: values[:, k] for k in columns}).rename_axis("node")
+        table = pd.DataFrame(shape | {self.system.names[k]: values[:, k] for k in columns})
+        return table[: np.sum(self.tree.stage <= steps)].rename_axis("node")
 
     def excess(self, log: Any) -> pd.DataFrame:
         """How far each row of `log` is beyond each state limit and path constraint; zero if it is within.
@@ -193,18 +199,22 @@ class ScenarioTreeMPC(Report):
         *,
         parameters: Mapping[str, Any] | None = None,
         applied: Mapping[str, float] | None = None,
+        remaining: int | None = None,
     ) -> Step:
         """Plan from the measurements in `state`, and return the inputs to apply until the next step.
 
         NaN means that a measurement was not sampled. `parameters` gives one value, or one a stage, for any
         parameter; they stay in force until changed. So does a parameter that `state` names. `applied` gives
-        the inputs that were really sent in the last step, if not those that it returned. A failure returns
+        the inputs that were really sent in the last step, if not those that it returned. `remaining` is the
+        number of steps until a batch ends, when the terminal cost and constraints apply. A failure returns
         the fallback with `ok=False`, and raises only if there is nothing to fall back on.
         """
         began = time.perf_counter()
+        if remaining is not None:
+            remaining = whole_number(remaining, "remaining", least=1)
         # A wild reading may overflow on its way to a failed solve, which is then reported.
         with np.errstate(all="ignore"):
-            return self._loop.step(state, parameters, applied, began)
+            return self._loop.step(state, parameters, applied, remaining, began)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run's estimates, latest steps and plan to a file, which holds no code."""

@@ -113,17 +113,13 @@ def with_scenario_means(system: System, mismatch: Any) -> System:
 
 def move_penalties(system: System, given: Any) -> np.ndarray:
     """By input, and NaN where the default is wanted."""
-    if given is None or isinstance(given, Real | str):
-        return np.full(
-            len(system.inputs), np.nan if given is None else real_number(given, "move_penalty", least=0)
-        )
-    named = by_name(given, "move_penalty", system.inputs)
-    return np.array(
-        [
-            real_number(named[n], f"move_penalty[{n!r}]", least=0) if n in named else np.nan
-            for n in system.inputs
-        ]
-    )
+    if isinstance(given, Real | str):
+        return np.full(len(system.inputs), real_number(given, "move_penalty", least=0))
+    # The default only smooths a plan. On a stepped input it would put a price on switching.
+    penalties = {name: 0.0 if name in system.levels else np.nan for name in system.inputs}
+    for name, value in by_name({} if given is None else given, "move_penalty", system.inputs).items():
+        penalties[name] = real_number(value, f"move_penalty[{name!r}]", least=0)
+    return np.array(list(penalties.values()))
 
 
 def _estimator(system: System, predictor: Predictor | None, options: Options, **settings: Any) -> Estimator:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -24,13 +24,14 @@ from bhmopt.expressions.rewriting import NO_FORMULA, as_residuals, passed_throug
 from bhmopt.storage import changed, stored
 
 __all__ = ["Bound", "System"]
+_MOST_LEVELS = 10_000
 
 
 @stored(
     "System",
     "dt states inputs parameters formula measurement_formula algebraic_values equations constraints held "
     "initial rate_limits delays B_d continuous elements collocation_points adaptive known_starts time_unit "
-    "paths knots left_out",
+    "paths knots left_out levels",
 )
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class System(DynamicModel, Report):
@@ -40,7 +41,8 @@ class System(DynamicModel, Report):
         nominal: Takes arguments named after states, inputs, parameters and algebraic variables, and returns a
             dict with each state `dt` later or, with `continuous=True`, each state's rate of change.
         states, inputs: Map names to `(lower, upper)` or `None`. A limit is a number, `None`, or the name of
-            a parameter. A closed plant, such as a batch, has no inputs.
+            a parameter. An input that is on or off, or stepped, has a set or a range of levels instead, such
+            as `{0, 1}`. A closed plant, such as a batch, has no inputs.
         time_unit: The unit of `dt`: "ms", "s", "min", "h", "d" or "week", or that word in full. Only logs
             that are stamped with dates or durations need it.
         parameters: The default values of constants, set points, limits and measured disturbances.
@@ -57,12 +59,15 @@ class System(DynamicModel, Report):
             and 3). If you give neither, there are as many elements as accuracy needs.
     """
 
+    #: The only values, in rising order, of each stepped input. Its limits are the first and the last.
+    levels: dict[str, tuple[float, ...]] = field(default_factory=dict)
+
     def __init__(
         self,
         nominal: Callable[..., Any],
         *,
         states: Mapping[str, tuple[Bound, Bound] | None],
-        inputs: Mapping[str, tuple[Bound, Bound] | None] | None = None,
+        inputs: Mapping[str, tuple[Bound, Bound] | Set[float] | range | None] | None = None,
         dt: float,
         time_unit: str | None = None,
         parameters: Mapping[str, float] | None = None,
@@ -81,10 +86,12 @@ class System(DynamicModel, Report):
             raise ModelError("dt must be positive.")
         if not isinstance(states, Mapping) or not states:
             raise ModelError("states must map at least one name to (lower, upper) or None.")
+        inputs = {} if inputs is None else inputs
+        own.update(levels=_levels(inputs))
         own.update(
             time_unit=None if time_unit is None else unit_symbol(time_unit),
             states=self._limits(states, "states"),
-            inputs=self._limits({} if inputs is None else inputs, "inputs"),
+            inputs=self._limits(inputs, "inputs"),
             algebraic_values={n: _guess(n, v) for n, v in by_name(algebraic or {}, "algebraic").items()},
             continuous=bool(continuous),
             adaptive=elements is None and collocation_points is None,
@@ -276,6 +283,9 @@ class System(DynamicModel, Report):
         }
         if stuck := [name for name, move in moves.items() if move == 0]:
             raise ModelError(f"The rate limit of {listing(stuck)} is 0. Make a fixed input a parameter.")
+        for name, move in moves.items():
+            if name in self.levels and (gap := np.diff(self.levels[name]).max()) > move * (1 + 1e-9):
+                raise ModelError(f"The rate limit of {name!r}, {move:g}, is less than its step of {gap:g}.")
         return moves
 
     def _limits(self, given: Any, role: str) -> dict[str, tuple[Bound, Bound]]:
@@ -284,8 +294,13 @@ class System(DynamicModel, Report):
         limits = {}
         for name, pair in by_name(given, role).items():
             pair = (None, None) if pair is None else pair
-            if np.asarray(pair, dtype=object).shape != (2,):
-                raise ModelError(f"The limits of {name!r} must be (lower, upper) or None, not {pair!r}.")
+            if role == "inputs" and name in self.levels:
+                pair = self.levels[name][0], self.levels[name][-1]
+            if not isinstance(pair, tuple | list | np.ndarray | pd.Series) or len(pair) != 2:
+                stepped = " A stepped input takes a set or a range, such as {0, 1}." * (role == "inputs")
+                raise ModelError(
+                    f"The limits of {name!r} must be (lower, upper) or None, not {pair!s}.{stepped}"
+                )
             limits[name] = (self._bound(pair[0], name, -math.inf), self._bound(pair[1], name, math.inf))
         lower, upper = self.bounds(limits, self.defaults)
         for name, low, high in zip(limits, lower, upper, strict=True):
@@ -316,6 +331,7 @@ class System(DynamicModel, Report):
             "parameters": {n: v for n, v in self.parameters.items() if n not in self.paths | self.taps},
             "measurements": list(self.measurements) if self.measurements != tuple(self.states) else [],
             "algebraic variables": len(self.algebraic),
+            "levels": {name: len(values) for name, values in self.levels.items()},
             "rate limits": self.rate_limits,
             "delays": self.delays,
         }
@@ -331,6 +347,19 @@ def _refuse_repeats(names: list[str]) -> None:
         raise ModelError(
             f"{listing(twice)} can be only one of a state, an input, a parameter and an algebraic variable."
         )
+
+
+def _levels(inputs: Any) -> dict[str, tuple[float, ...]]:
+    levels = {}
+    for name, given in by_name(inputs, "inputs").items() if isinstance(inputs, Mapping) else ():
+        if isinstance(given, Set | range):
+            if not 2 <= len(given) <= _MOST_LEVELS:
+                raise ModelError(
+                    f"{name!r} needs from 2 to {_MOST_LEVELS:,} levels, not {len(given):,}. Make a fixed "
+                    "input a parameter, and give one with finer steps the limits (lower, upper)."
+                )
+            levels[name] = tuple(sorted(real_number(level, f"Each level of {name!r}") for level in given))
+    return levels
 
 
 def _defaults(parameters: Mapping[str, float] | None) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
+from bhmopt.control.actuators import stepped
 from bhmopt.control.features import Features
 from bhmopt.control.goals import Goals, Side
 from bhmopt.control.planning.kinks import Piece, split_kinks
@@ -16,13 +17,14 @@ from bhmopt.control.planning.tree import Tree
 from bhmopt.dynamics.collocation import radau_residuals
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import BlockAlgebra, Formula, objects
+from bhmopt.expressions.algebra import times
 from bhmopt.solver.repeated.values import Values
 
-#: Slack is in percent of a limit's scale, and each percent costs as much as ten times the cost's own range.
-#: Every stage pays the same, or a plan would buy relief now with a larger violation later.
+#: Slack is in percent of a limit's scale.
 PERCENT = 100.0
-_SLACK_WEIGHT = 100.0
-_BY_NODE = "state", "input", "slack", "dynamics", "limit", "rate_limit"
+#: An excess below this share of the limit's scale is rounding.
+LIMIT_TOLERANCE = 1e-6
+_BY_NODE = "state", "input", "slack", "dynamics", "limit", "rate_limit", "level_share", "level_range"
 
 
 class Cells:
@@ -44,7 +46,7 @@ class Cells:
 class TreeBlock:
     """Builds the model, and keeps its numbers in `values`, from which Pyomo gets them only on request.
 
-        min  cost_weight · Σₙ probability[n] · (cost + move penalty) + weight · Σ slack
+        min  weight[cost] · Σₙ probability[n] · (cost + move penalty) + Σ weight[rank] · slack
         s.t. state[n] = f(state[parent], input[parent], parameter, scenario[n]) + mismatch[n]
              limit(state[n] + margin[n], input[n]) ≤ slack[n]
              |input[n] − input[parent]| ≤ rate limit
@@ -73,14 +75,19 @@ class TreeBlock:
         self.previous_inputs = self.parameter("previous_input", system.inputs)
         self.probabilities = self.parameter("probability", self.nodes)
         self.state_scales = self.parameter("state_scale", system.states, value=1.0)
+        #: 1 for each step of the plan, and 0 for those after a batch's end, in which nothing changes.
+        self.running = self.parameter("running", range(tree.horizon), value=1.0)
+        #: By stage and limit: 0 after a batch's end, and for a terminal limit while that end is out of view.
+        names = [limit.name for limit in goals.limits]
+        self.in_force = self.parameter("in_force", range(tree.horizon + 1), names, value=1.0)
+        self.remaining: int | None = None
+        self._nearer_end = False
+        #: Of the slacks of each rank of limits, and then of the cost.
+        self.weights = self.parameter("weight", [*range(goals.ranks), "cost"], value=1.0)
         m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
         for state in self.states.symbols[0]:
             state.fix()
-        for (node, name), variable in m.input.items():
-            variable.bounds = tuple(
-                m.parameter[tree.stage[node], bound] if isinstance(bound, str) else bound
-                for bound in system.inputs[name]
-            )
+        self._bound_inputs()
         # A leaf repeats its parent's input.
         self._input_nodes = np.append(self.decisions, tree.parent[tree.decisions :])
         parts = self.states, self.inputs, self.parameters, self.scenarios
@@ -122,9 +129,45 @@ class TreeBlock:
         """The model's present values (nodes, names)."""
         return self.values.array[self._places]
 
+    def penalties(self) -> list[float]:
+        """The sum of the slacks of each rank of limits."""
+        slacks = self.slacks.read()
+        used = slacks > PERCENT * LIMIT_TOLERANCE
+        return np.bincount(self.slack_ranks, slacks * used, self.goals.ranks).tolist()
+
     def limit_gradients(self, values: np.ndarray) -> np.ndarray:
         """The slopes (rows, names) of each row of `model.limit` in the plan `values`."""
         return self.goals.gradients(values)[self.row_nodes, self.row_sides]
+
+    def end_after(self, remaining: int | None) -> None:
+        """End a batch after so many steps. The states then stand still, so the leaves hold the last ones."""
+        last, self.remaining = self.remaining, remaining
+        self._nearer_end = (
+            remaining is not None and last is not None and remaining < min(last, self.tree.horizon)
+        )
+        if remaining == last:
+            return
+        horizon, stages = self.tree.horizon, self.tree.stage[self._own_row_nodes]
+        self.running.write(np.arange(horizon) < self.steps)
+        in_force = np.ones(self.in_force.symbols.shape)
+        in_force[self.steps : horizon] = [limit.hard for limit in self.goals.limits]
+        if remaining is not None and remaining > horizon:
+            in_force[horizon] = [not limit.terminal for limit in self.goals.limits]
+        self.in_force.write(in_force)
+        # A leaf needs the margins of the node that it repeats, and a row that is not in force needs none.
+        ends = self.tree.ancestors(np.array([horizon - self.steps]))[self._own_row_nodes, 0]
+        self.row_nodes = np.where(stages == horizon, ends, self._own_row_nodes * (stages < self.steps))
+        vars(self).pop("row_ancestors", None)
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the plan count."""
+        return min(self.remaining or self.tree.horizon, self.tree.horizon)
+
+    def expected_cost(self, values: np.ndarray, probabilities: np.ndarray) -> float:
+        if self.steps < self.tree.horizon:
+            probabilities = probabilities * np.append(self.running.read(), 1.0)[self.tree.stage]
+        return self.goals.expected_cost(values, probabilities, self.tree.decisions)
 
     @cached_property
     def row_ancestors(self) -> np.ndarray:
@@ -135,10 +178,12 @@ class TreeBlock:
         self.values.array[self._root] = state
 
     def moved_on(self, schedule: np.ndarray) -> bool:
-        """Whether a forecast in `schedule` is nearer to the last one a stage later than at the same stage."""
+        """Whether the problem is nearer to the last one a stage later than at the same stage."""
         # An algebraic variable has no known successor, and would be left behind by its states.
-        if not schedule.size or self.algebra.initializers:
+        if self.algebra.initializers:
             return False
+        if self._nearer_end or not schedule.size:
+            return self._nearer_end
         last = self.parameters.read()
         later, same = (np.abs(schedule[:-1] - part).sum(axis=0) for part in (last[1:], last[:-1]))
         return bool((later < same).any())
@@ -212,12 +257,36 @@ class TreeBlock:
             values[:, self.uncertain] = scenarios
         return values
 
+    def _bound_inputs(self) -> None:
+        """A stepped input is continuous here, between `level_bounds` that the search over its levels narrows.
+
+        It is a share of the way between them, since bounds that meet would leave the solver no interior.
+        """
+        m, system, columns = self.model, self.system, stepped(self.system)
+        for (node, name), variable in m.input.items():
+            if name not in system.levels:
+                stage = self.tree.stage[node]
+                variable.bounds = [
+                    m.parameter[stage, b] if isinstance(b, str) else b for b in system.inputs[name]
+                ]
+        self.level_bounds = self.parameter("level_bound", ["lower", "upper"], self.decisions, system.levels)
+        limits = system.bounds(system.inputs, system.defaults)[:, None, columns]
+        self.level_bounds.write(limits)
+        shares = self.variable("level_share", self.decisions, system.levels).symbols
+        for share in shares.flat:
+            share.bounds = 0, 1
+        lower, upper = self.level_bounds.symbols
+        gaps = (lower + (upper - lower) * shares - self.inputs.symbols[:, columns]) / np.ptp(limits, axis=0)
+        self._equations("level_range", gaps, self.decisions, system.levels)
+
     def _model(self, values: np.ndarray) -> np.ndarray:
         results = self.system.evaluate(self.roots.rounded(self.system.formula), values, self.algebra)
         return np.stack([results[name] for name in self.system.states], axis=-1).astype(object)
 
     def _dynamics(self, mismatch: np.ndarray, hold: Callable[..., np.ndarray]) -> None:
         system, parents, children = self.system, self.tree.parent[1:], self.states.symbols[1:]
+        running = self.running.symbols[self.tree.stage[self.decisions], None]
+        mismatch = np.frompyfunc(times, 2, 1)(running[parents], mismatch)
         # An ODE's step can end on its node's own variables, unless that puts a predictor inside its rates.
         direct = system.continuous and not any(map(pyo.is_potentially_variable, mismatch.flat))
         # Otherwise siblings share one step, unless their parameters differ.
@@ -229,10 +298,14 @@ class TreeBlock:
         if system.continuous:
             nominal = self._collocation(values, sources, children - mismatch if direct else None)
         else:
-            nominal = self._model(values)
+            nominal = (
+                running[sources] * self._model(values) + (1 - running[sources]) * self.states.symbols[sources]
+            )
         if not direct:
             following = (nominal if self.uncertain else nominal[parents]) + mismatch
-            self._equations("dynamics", children - following, self.nodes[1:])
+            self._equations(
+                "dynamics", (children - following) / self.state_scales.symbols, self.nodes[1:], system.states
+            )
 
     def _collocation(self, values: np.ndarray, sources: np.ndarray, ends: np.ndarray | None) -> np.ndarray:
         system, size = self.system, len(self.system.states)
@@ -242,20 +315,18 @@ class TreeBlock:
         inner = self._inner[0].symbols
         inner = inner if ends is None else np.concatenate([inner, ends[:, None]], axis=1)
         inner = inner.reshape(*map(len, axes), size)
-        self._equations(
-            "collocation", radau_residuals(self._model, values, inner, system.dt, self.algebra), *axes
-        )
+        lengths = system.dt * self.running.symbols[self.tree.stage[sources], None, None, None]
+        residuals = radau_residuals(self._model, values, inner, lengths, self.algebra)
+        self._equations("collocation", residuals / self.state_scales.symbols, *axes, system.states)
         return inner[:, -1, -1]
 
     def _equations(self, name: str, residuals: np.ndarray, *axes: Any) -> None:
-        residuals = (residuals / self.state_scales.symbols).ravel()
-        index = [*map(list, axes), list(self.system.states)]
-        equations = {key: residual == 0 for key, residual in zip(product(*index), residuals, strict=True)}
-        self.model.add_component(name, pyo.Constraint(*index, rule=equations))
+        equations = {key: residual == 0 for key, residual in zip(product(*axes), residuals.flat, strict=True)}
+        self.model.add_component(name, pyo.Constraint(*map(list, axes), rule=equations))
 
     def _rate_limits(self, moves: np.ndarray) -> None:
         m, names, rates = self.model, list(self.system.inputs), self.system.rate_limits
-        self.first_moves = self.parameter("largest_first_move", rates, value=1.0)
+        self.first_moves = self.parameter("largest_first_move", names, value=1.0)
         rule = {
             (node, name): pyo.inequality(
                 -1, moves[node, names.index(name)] / (rate if node else m.largest_first_move[name]), 1
@@ -275,8 +346,11 @@ class TreeBlock:
         }
         #: The node and the limit of each slack.
         self.places = [(n, limit.name) for limit in limits if not limit.hard for n in nodes[limit.name]]
+        ranks = {limit.name: limit.rank for limit in limits}
+        self.slack_ranks = np.array([ranks[name] for _, name in self.places], dtype=int)
         rows = [(node, k) for k, side in enumerate(sides) for node in nodes[side.limit.name]]
         self.row_nodes, self.row_sides = np.array(rows, dtype=int).reshape(-1, 2).T
+        self._own_row_nodes = self.row_nodes
         keys = [(node, sides[k].limit.name, sides[k].name) for node, k in rows]
         self.limit_scales = self.parameter("limit_scale", list(nodes), value=1.0)
         self.slacks = self.variable("slack", self.places)
@@ -289,12 +363,14 @@ class TreeBlock:
             for k, side in enumerate(sides)
             for excess in self._evaluate(side.formula, values[self.row_sides == k])
         )
-        inequalities = {
-            key: (excess - m.slack[key[:2]] / PERCENT if key[:2] in m.slack else excess) <= 0
-            for key, excess in zip(keys, excesses, strict=True)
-        }
+        inequalities = {}
+        for (node, name, side), excess in zip(keys, excesses, strict=True):
+            if (node, name) in m.slack:
+                in_force = m.in_force[self.tree.stage[node], name]
+                excess = in_force * excess - (1 - in_force) - m.slack[node, name] / PERCENT
+            inequalities[node, name, side] = excess <= 0
         m.limit = pyo.Constraint(keys, rule=inequalities)
-        return list(_SLACK_WEIGHT * self.slacks.symbols)
+        return list(self.weights.symbols[self.slack_ranks] * self.slacks.symbols)
 
     def _add_margins(self, values: np.ndarray, keys: list[Any], sides: list[Side]) -> None:
         """Add a parameter to each state in `values` (rows, names) that its row may depend on."""
@@ -311,11 +387,11 @@ class TreeBlock:
 
     def _costs(self, moves: np.ndarray, damping: bool) -> list[Any]:
         names, count = self.system.inputs, self.tree.decisions
-        self.cost_weight = self.parameter("cost_weight", value=1.0)
         self.move_weights = self.parameter("move_weight", ["first", "later"], names)
-        weights = self.probabilities.symbols * self.cost_weight.symbols
+        weights = self.probabilities.symbols * self.weights.symbols[-1:]
+        running = self.running.symbols[self.tree.stage[:count]]
         terms = [
-            *self._cost("stage", self.goals.stage_cost, self.decisions, weights),
+            *self._cost("stage", self.goals.stage_cost, self.decisions, weights[:count] * running),
             *self._cost("terminal", self.goals.terminal_cost, self.nodes[count:], weights),
             weights[:count, None] * self.move_weights.symbols[self.tree.stage[:count].clip(max=1)] * moves**2,
         ]

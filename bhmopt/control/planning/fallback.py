@@ -1,12 +1,15 @@
 """The inputs to apply when a step has no plan of its own."""
 
+import math
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 
-from bhmopt.control.actuators import rate_limits
+from bhmopt.control.actuators import followed, stepped
 from bhmopt.control.features import roll_out
 from bhmopt.control.memory import Plan
+from bhmopt.control.planning.levels import MOST_ENUMERATED
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.survey import FAILURES
 
@@ -23,8 +26,8 @@ def blind_inputs(planner: Planner, plan: Plan, age: int) -> np.ndarray:
     if len(paths) > 1:
         parameters = paths[0, :, system.input_columns.stop :]
         excess, _ = _outcomes(planner, inputs, plan.values[0, : len(system.states)], parameters, plan.past)
-        best = np.lexsort([-plan.probabilities[tree.decisions :], excess])[0]
-    return inputs[best, np.minimum(np.arange(tree.horizon) + age, tree.horizon - 1)]
+        best = np.lexsort([-plan.probabilities[tree.decisions :], *excess.sum(axis=2)[::-1]])[0]
+    return inputs[best, np.minimum(np.arange(tree.horizon) + age, (plan.steps or tree.horizon) - 1)]
 
 
 def best_so_far(
@@ -45,19 +48,26 @@ def best_so_far(
     inputs = np.array(
         [*(p[:, system.input_columns] for p in [*plans, planner.scales.best[:-1]]), *candidates]
     )
-    rates = rate_limits(system)
-    for stage in range(tree.horizon if system.rate_limits else 0):
-        if (before := inputs[:, stage - 1] if stage else previous) is not None:
-            inputs[:, stage] = inputs[:, stage].clip(before - rates, before + rates)
+    moves = tree.horizon
+    if system.levels:
+        # A plan that is merely rounded may break a limit at once, so every choice of first moves is tried.
+        count = math.prod(map(len, system.levels.values()))
+        moves = min(max(int(math.log(MOST_ENUMERATED, count)), 1), block.steps)
+        openings = np.reshape(list(product(*[*system.levels.values()] * moves)), (count**moves, moves, -1))
+        varied = inputs[:1].repeat(len(openings), axis=0)
+        varied[:, :moves, stepped(system)] = openings
+        inputs = np.concatenate([inputs, varied])
+    inputs = followed(system, inputs, np.arange(tree.horizon) - 1, previous)
     excess, costs = _outcomes(planner, inputs, state, schedule, past)
-    best = np.lexsort([costs, excess])[0]
-    return inputs[best, 0], not excess[best]
+    soon = excess[..., : moves + planner.depth + 1].sum(axis=2)
+    best = np.lexsort([costs, *excess.sum(axis=2)[::-1], *soon[::-1]])[0]
+    return inputs[best, 0], not excess[:, best].any()
 
 
 def _outcomes(
     planner: Planner, inputs: np.ndarray, state: np.ndarray, schedule: np.ndarray, past: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How far each sequence of `inputs` would pass the limits, over the table's parameters, and its cost."""
+    """The excess (ranks of limits, sequences of `inputs`, stages) and the cost, as means over the table."""
     block, goals, treatment = planner.block, planner.goals, planner.treatment
     system, table, count = block.system, treatment.table, len(inputs)
     table = table if table.size else table[:1]
@@ -68,17 +78,18 @@ def _outcomes(
     with suppress(*FAILURES):
         moves, parameters = np.dsplit(values[:, :-1, len(state) :], [len(system.inputs)])
         values[..., : len(state)] = roll_out(system, past, state, moves, parameters, treatment.expected)
+        values[:, block.steps :, : len(state)] = values[:, block.steps, None, : len(state)]
         room = treatment.spread(np.vstack([past, values[0, 0]])) / 2
         excess = goals.excesses(values) + np.abs(goals.gradients(values)[..., : len(state)]) @ room
         excess = np.where(treatment.waived, 0.0, excess)
-        scales = dict(zip((limit.name for limit in goals.limits), planner.scales.limits, strict=True))
-        total = np.zeros(len(values))
+        totals = np.zeros((goals.ranks + 1, *values.shape[:2]))
         for k, (limit, *_) in enumerate(goals.sides):
-            total += excess[:, limit.stages, k].clip(0).sum(axis=1) / scales[limit.name]
+            place = goals.limits.index(limit)
+            scaled = excess[..., k] / planner.scales.limits[place] * block.in_force.read()[:, place]
+            totals[limit.rank][:, limit.stages] += scaled[:, limit.stages].clip(0)
         costs = goals.costs(values)
-        both = np.nan_to_num(
-            [total, costs[:, :-1, 0].sum(axis=1) + costs[:, -1, 1]], nan=np.inf, posinf=np.inf
-        )
-        total, cost = both.reshape(2, count, -1).mean(axis=2)
-        return total.round(6), cost
-    return np.full(count, np.inf), np.zeros(count)
+        totals[-1, :, 0] = costs[:, : block.steps, 0].sum(axis=1) + costs[:, -1, 1]
+        totals[np.isnan(totals)] = np.inf
+        means = totals.reshape(len(totals), count, len(table), -1).mean(axis=2)
+        return means[:-1].round(6), means[-1, :, 0]
+    return np.full((goals.ranks, count, 1), np.inf), np.zeros(count)

@@ -1,7 +1,8 @@
 """Solve the tree so that limits come first and the cost second, whatever the cost's units."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+import time
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.compile.pyomo_internals import read_values, write_values
-from bhmopt.control.planning.block import PERCENT, TreeBlock
+from bhmopt.control.planning.block import LIMIT_TOLERANCE, PERCENT, TreeBlock
+from bhmopt.control.planning.levels import MOST_SOLVES, LevelSearch
 from bhmopt.control.planning.survey import Survey
 from bhmopt.errors import SolveError
-from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.attempts import AttemptLog, AttemptRecord
 from bhmopt.solver.ipopt.bundled import SUCCESS
 from bhmopt.solver.plugin.any_solver import SolverStatus, available_solver, run_solver
 from bhmopt.solver.repeated.parametric import OUT_OF_TIME, ParametricSolver
@@ -20,9 +22,9 @@ from bhmopt.solver.repeated.values import Values
 
 #: The solver sees the cost's range as this much.
 COST_RANGE = 10.0
-#: An excess below this share of the limit's scale is rounding.
-LIMIT_TOLERANCE = 1e-6
-_SLACK_TOLERANCE = PERCENT * LIMIT_TOLERANCE
+# Each percent of slack costs as much as ten times the cost's own range. Every stage pays the same, or a plan
+# would buy relief now with a larger violation later.
+_SLACK_WEIGHT = 100.0
 _CONCESSION, _CONCESSIONS = 1e-3, 4  # together, as far as double precision can resolve the cost
 
 
@@ -51,27 +53,27 @@ class Violation:
 
 class _Solved(NamedTuple):
     optimal: bool
+    #: Of the slacks of each rank, and then of the cost.
+    weights: tuple[float, ...]
+    #: The sum of each rank's slacks.
+    penalties: list[float]
     status: str
-    iterations: int
-    weight: float
-    penalty: float
-    #: Whether a lower weight on the cost may yet lower the slacks' `penalty`.
-    falling: bool = True
 
 
 class Optimizer:
     """An exact penalty: a solution with no slack solves the problem with hard limits.
 
-    If there is slack, the cost's weight is lowered until the slack stops falling.
+    If a rank of limits has slack, later ranks and the cost lose weight until that slack stops falling.
     """
 
     def __init__(self, block: TreeBlock, solver: Any) -> None:
         self.block, self._weight = block, 1.0
         self.solver = (
-            ParametricSolver(block.model, block.values)
+            ParametricSolver(block.model, block.values, block.inputs.places)
             if solver is None
             else _PyomoSolver(block.model, block.values, solver)
         )
+        self._slack_weights = (_SLACK_WEIGHT,) * block.goals.ranks
         self.begin(math.inf)
 
     def begin(self, deadline: float) -> None:
@@ -79,6 +81,9 @@ class Optimizer:
         self.attempts, self.deadline = AttemptLog(), deadline
         #: With a deadline, the last plan of this step that the solver finished.
         self.finished: np.ndarray | None = None
+        #: Whether a search over levels was stopped while a better plan might remain.
+        self.cut_short = False
+        self._solves_left = MOST_SOLVES
 
     def rescale(self, scales: Survey) -> None:
         self.block.scale_variables(scales.states, scales.inputs)
@@ -89,77 +94,86 @@ class Optimizer:
     def carried(self, plan: np.ndarray, schedule: np.ndarray) -> np.ndarray:
         """The last `plan` as a start for this step, whose parameters are `schedule`.
 
-        If a forecast has moved on, so do the plan and the solver's multipliers. At a steady state that would
-        be slower, since the plan's last stages differ from the others.
+        If a forecast has moved on, or inputs switch between levels, the plan and its multipliers move on too.
+        At a steady state that would be slower, since the plan's last stages differ from the others.
         """
-        if self.block.moved_on(schedule):
+        if self.block.moved_on(schedule) or self.block.system.levels:
             self.solver.carry(self.block.successor)
             return plan[self.block.following]
         return np.concatenate([plan[1:2], plan[1:]])
 
-    def solve(self) -> None:
-        """Leave the solution in the block, or raise `SolveError`."""
-        kept = self.attempts.run(self._ladder())
-        if self.attempts[-1].status == OUT_OF_TIME:
-            raise OutOfTime("The solver did not finish within the time limit.")
-        if not kept.optimal:
-            raise SolveError(f"The solver stopped with the status {kept.status}.")
-        if kept.falling and not kept.penalty:
-            self._weight = kept.weight
-
     def violations(self, branches: Sequence[Hashable]) -> tuple[Violation, ...]:
         """The limits that the solution breaks, earliest stage first. `branches` names the tree's."""
-        if not self._penalty:
+        block, tree, slacks = self.block, self.block.tree, self.block.slacks.read()
+        if not (count := np.count_nonzero(slacks > PERCENT * LIMIT_TOLERANCE)):
             return ()
-        block, tree, slacks = self.block, self.block.tree, self._slacks
         worst: dict[tuple[int, str], Violation] = {}
         scales = dict(zip(block.model.limit_scale, block.limit_scales.read(), strict=True))
-        for position in np.argsort(slacks, kind="stable")[-np.count_nonzero(slacks) :]:
+        for position in np.argsort(slacks, kind="stable")[-count:]:
             node, name = block.places[position]
-            stage, amount = int(tree.stage[node]), slacks[position] / PERCENT * scales[name]
+            stage, amount = min(int(tree.stage[node]), block.steps), slacks[position] / PERCENT * scales[name]
+            while tree.stage[node] > stage:
+                node = int(tree.parent[node])
             branched = node and tree.robust_horizon and len(branches) > 1
             worst[stage, name] = Violation(
                 name, stage, float(amount), branches[tree.branch[node]] if branched else None, node
             )
         return tuple(worst[key] for key in sorted(worst))
 
-    def _ladder(self) -> Iterator[SolveAttempt]:
-        full = self._weight
-        yield SolveAttempt("plan", lambda _: self._solve(full))
-        if self.attempts[-1].optimal and not self._penalty:
-            return
-        # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
-        yield SolveAttempt(
-            "limits first",
-            lambda _: self._solve(full * _CONCESSION**2)._replace(falling=False),
-            lambda kept: not kept.optimal and kept.status != OUT_OF_TIME,
-        )
-        yield SolveAttempt(
-            "plan again",
-            lambda _: self._solve(full),
-            lambda kept: kept.optimal and not (kept.falling or kept.penalty),
-            lambda _: True,
-        )
-        for _ in range(_CONCESSIONS):
-            if self.attempts[-1].optimal:
-                yield SolveAttempt(
-                    "lower cost weight", self._concede, lambda kept: kept.falling and kept.penalty > 0
-                )
-
-    def _solve(self, weight: float) -> _Solved:
-        self.block.cost_weight.write(weight)
-        status, slacks = self.solver.solve(self.deadline), self.block.slacks.read()
-        self._penalty = 0.0
-        if np.count_nonzero(used := slacks > _SLACK_TOLERANCE):
-            self._slacks, self._penalty = slacks * used, float(slacks @ used)
-        if status == SUCCESS and self.deadline < math.inf:
+    def solve(self) -> None:
+        """Leave the solution in the block, or raise `SolveError`."""
+        usual = (*self._slack_weights, self._weight)
+        kept = self._attempt("plan", usual)
+        if not kept.optimal:
+            # Far outside the limits the cost can be too steep to solve for. The way back to them comes first.
+            kept = self._attempt("limits first", (*self._slack_weights, self._weight * _CONCESSION**2))
+            if kept.optimal and not any(kept.penalties):
+                kept = self._attempt("plan again", usual)
+        if not kept.optimal:
+            raise SolveError(f"The solver stopped with the status {kept.status}.")
+        for rank in range(len(kept.penalties)):
+            for _ in range(_CONCESSIONS):
+                if not kept.penalties[rank] or (better := self._conceded(kept, rank)) is None:
+                    break
+                kept = better
+        if not any(kept.penalties):
+            self._weight = kept.weights[-1]
+        if self.deadline < math.inf:
             self.finished = self.block.read()
-        iterations = sum([attempt.iterations for attempt in self.solver.attempts])
-        return _Solved(status == SUCCESS, status, iterations, weight, self._penalty)
 
-    def _concede(self, kept: _Solved) -> _Solved:
-        new = self._solve(kept.weight * _CONCESSION)
-        return new._replace(falling=new.penalty <= kept.penalty * (1 - 1e-6))
+    def _conceded(self, kept: _Solved, rank: int) -> _Solved | None:
+        """A solution with less slack in `rank`, for which everything after it gives way; if there is one."""
+        last = rank == len(kept.penalties) - 1
+        before, better = self.solver.snapshot(), None
+        try:
+            # The ranks' concessions multiply, and blur the cost. So a smaller one is tried first.
+            for factor in [_CONCESSION] if last else [math.sqrt(_CONCESSION), _CONCESSION]:
+                weights = tuple(weight * factor ** (k > rank) for k, weight in enumerate(kept.weights))
+                new = self._attempt("lower cost weight" if last else "lower later limits' weight", weights)
+                if new.optimal and new.penalties[rank] <= kept.penalties[rank] * (1 - 1e-6):
+                    better = new
+                    break
+        finally:
+            if better is None:
+                self.solver.restore(before)
+        return better
+
+    def _attempt(self, name: str, weights: tuple[float, ...]) -> _Solved:
+        block, began = self.block, time.perf_counter()
+        block.weights.write(weights)
+        if block.system.levels:
+            search = LevelSearch(block, self.solver, self.deadline, self._solves_left)
+            status, attempts = search.run(), search.attempts
+            self._solves_left -= search.solves
+            self.cut_short |= search.cut_short
+        else:
+            status, attempts = self.solver.solve(self.deadline), self.solver.attempts
+        iterations = sum([attempt.iterations for attempt in attempts])
+        seconds = time.perf_counter() - began
+        self.attempts.append(AttemptRecord(name, status, status == SUCCESS, iterations, seconds))
+        if status == OUT_OF_TIME:
+            raise OutOfTime("The solver did not finish within the time limit.")
+        return _Solved(status == SUCCESS, weights, block.penalties(), status)
 
 
 class _PyomoSolver:
@@ -188,6 +202,20 @@ class _PyomoSolver:
 
     def refresh(self) -> None:
         """It reads the whole model at each solve."""
+
+    def snapshot(self) -> np.ndarray:
+        return self.values.array.copy()
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        self.values.array = snapshot.copy()
+
+    def objective(self) -> float:
+        self.values.to_model()
+        return float(pyo.value(next(self.model.component_data_objects(pyo.Objective, active=True))))
+
+    def seems_convex(self) -> bool:
+        """Nothing is known of it."""
+        return False
 
     def solve(self, deadline: float) -> str:
         self.values.to_model()

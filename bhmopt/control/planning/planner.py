@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import lt
 from typing import Any
 
@@ -54,16 +54,21 @@ class Planner:
         self._build(system)
 
     def plan(
-        self, state: np.ndarray, schedule: np.ndarray, record: np.ndarray, last: Plan | None, free_move: bool
+        self,
+        state: np.ndarray,
+        schedule: np.ndarray,
+        record: np.ndarray,
+        last: Plan | None,
+        free_move: bool,
+        remaining: int | None,
     ) -> tuple[Plan, bool]:
         """The plan, and whether the predictor confirms its first step.
 
         `record` holds the steps before this one, and `last` is the plan of the step before, if it made one.
         """
         situation = Situation(self.goals, self.block.system, self.treatment, state, schedule, record[1:])
-        if not self.shared:
-            return self._plan(situation, record, last, free_move)
-        with self._users_model():
+        with self._users_model() if self.shared else nullcontext():
+            self.block.end_after(remaining)
             return self._plan(situation, record, last, free_move)
 
     def share(self) -> Any:
@@ -104,7 +109,7 @@ class Planner:
         """What the block holds."""
         values, probabilities = self.block.read(), self.block.probabilities.read()
         return Plan(
-            values, probabilities, past, self.goals.expected_cost(values, probabilities, self.tree.decisions)
+            values, probabilities, past, self.block.expected_cost(values, probabilities), self.block.steps
         )
 
     def resume(self, plan: Plan, scales: Survey) -> None:
@@ -112,6 +117,7 @@ class Planner:
         schedule = plan.values[self.tree.paths()[0], self.block.system.input_columns.stop :]
         with self._users_model():
             self._adopt(scales, plan.values, plan.values[0], abs(plan.cost))
+            self.block.end_after(plan.steps)
             self._set_stages(schedule, plan.past)
             self._start_from(plan.values)
 
@@ -136,8 +142,7 @@ class Planner:
             rates, (lower, upper) = rate_limits(system), self.goals.input_limits(situation.parameters[0])
             # An input that is far outside its limits goes straight to them.
             first = np.max([rates, (1 + 1e-6) * (lower - previous), (1 + 1e-6) * (previous - upper)], axis=0)
-            first = np.maximum(first, free_move * _NO_RATE_LIMIT * self.scales.inputs)
-            block.first_moves.write(first[[list(system.inputs).index(name) for name in system.rate_limits]])
+            block.first_moves.write(np.maximum(first, free_move * _NO_RATE_LIMIT * self.scales.inputs))
         settled = self.treatment.solve(self.optimizer, guess, past, self.scales)
         return self.read(past), settled
 
@@ -177,7 +182,9 @@ class Planner:
         scales = scales * np.where(watched, 1.0, (_LOOSEST * room).clip(1, _LOOSEST))
         if not self.shared and (finer := system.refined(rows, scales)) is not system:
             attempts, deadline = self.optimizer.attempts, self.optimizer.deadline
+            remaining = self.block.remaining
             self._build(finer)
+            self.block.end_after(remaining)
             self.treatment.tracker.estimator.system = finer
             self.optimizer.attempts, self.optimizer.deadline = attempts, deadline
         if (error := self.block.system.step_error(rows, scales)) > 0.01:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 from operator import is_
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from bhmopt.compile.pyomo_internals import fingerprint
 from bhmopt.solver.attempts import AttemptLog, SolveAttempt, WarmThenCold
 from bhmopt.solver.ipopt.bundled import BundledIpopt, Run
+from bhmopt.solver.ipopt.convexity import seems_convex
+from bhmopt.solver.ipopt.diagnostics import OptimalityCheck
 from bhmopt.solver.ipopt.options import QUIET, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import Scaling
@@ -28,6 +31,7 @@ _COLD |= {"mumps_permuting_scaling": 0, "mumps_scaling": 0}
 _WARM = _COLD | warm_start(1e-6) | {"max_iter": 60}  # any longer, and a cold start is quicker
 _STARTS = WarmThenCold(_WARM, _COLD, _CAREFUL)
 _FOLLOWED = "Newton steps"
+_NUDGE = 1e-4  # of each variable's scale
 
 
 class ParametricSolver:
@@ -36,7 +40,8 @@ class ParametricSolver:
     Newton's method on the optimality conditions follows the last solution to the new one. If it fails, Ipopt
     solves from a warm start, and then from a cold one. `attempts` is the log of the last solve.
 
-    Given `values`, it reads and writes those, and leaves the Pyomo components alone.
+    Given `values`, it reads and writes those, and leaves the Pyomo components alone. Ipopt starts a little
+    to one side in the entries `nudged` of them: on a line of symmetry, no slope says which way to turn.
     """
 
     _follower: PathFollower | None
@@ -44,13 +49,13 @@ class ParametricSolver:
     #: For each entry of [x, g], that of its successor.
     _sources: np.ndarray | None
 
-    def __init__(self, block: Any, values: Values | None = None) -> None:
+    def __init__(self, block: Any, values: Values | None = None, nudged: Any = ()) -> None:
         self.block, self.attempts, self._given = block, AttemptLog(), values
-        self._values = values or Values()
+        self._values, self._nudged = values or Values(), nudged
         self._compile()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.block, self._given)
+        return type(self), (self.block, self._given, self._nudged)
 
     def restart(self) -> None:
         """Forget the last solution's multipliers."""
@@ -69,6 +74,31 @@ class ParametricSolver:
             self._last = Run(last.status, last.iterations, x, moved[:size], moved[size:])
             if self._follower:
                 self._follower.carry(self._sources)
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """The values and multipliers as they are now, for `restore`."""
+        return self._values.array.copy(), self._last, copy(self._follower)
+
+    def restore(self, snapshot: tuple[Any, ...]) -> None:
+        array, self._last, follower = snapshot
+        self._values.array, self._follower = array.copy(), copy(follower)
+
+    def objective(self) -> float:
+        """At the present values."""
+        array = self._values.array
+        return self._problem.evaluate(array[self._x_places], array[self._p_places])[0]
+
+    def seems_convex(self) -> bool:
+        """Whether every local optimum is global, as far as a few points between the bounds show."""
+        problem, x, p = self._problem, self._values.array[self._x_places], self._values.array[self._p_places]
+        (lower, upper), (least, most) = problem.bounds(p)
+        if (np.isfinite(most - least) & ~problem.linear[1:]).any():
+            return False
+        reach = 1 / self._scaling.x
+        box = np.maximum(lower, x - reach), np.minimum(upper, x + reach)
+        points = [x, *np.random.default_rng(0).uniform(*box, (3, len(x)))]
+        sides = np.isfinite(most) * 1.0 - np.isfinite(least)
+        return seems_convex(OptimalityCheck(problem.functions), p, points, 1.0, sides)
 
     def rescale(self) -> None:
         """Read the variables' factors from the block's `scaling_factor` suffix."""
@@ -129,7 +159,9 @@ class ParametricSolver:
             yield SolveAttempt(_FOLLOWED, lambda _: follower.solve(x, p, (now + deadline) / 2))
             if self.attempts[-1].optimal:
                 return
-        yield from _STARTS.attempts(partial(self._ipopt, x, p, deadline), self._last)
+        nudge = _NUDGE * np.random.default_rng(0).standard_normal(len(x)) / self._scaling.x
+        nudge *= np.isin(self._x_places, self._nudged)
+        yield from _STARTS.attempts(partial(self._ipopt, x + nudge, p, deadline), self._last)
 
     def _ipopt(
         self, x: np.ndarray, p: np.ndarray, deadline: float, options: dict[str, Any], last: Run | None

@@ -20,7 +20,7 @@ _TOLERANCE, _LEAST_MU = 5e-9, 1e-9  # within Ipopt's tolerance of 1e-8
 # Slow steps are those along directions in which the cost is all but flat. After so many, Ipopt's acceptable
 # level will do.
 _PATIENCE, _ACCEPTABLE = 8, 1e-6
-_DIVERGED = 1e4  # in a problem that is scaled to be of order one
+_DIVERGED = 1e6  # the problem is scaled to be of order one, but a broken limit has a multiplier of 1e4
 _PRIMAL_SHIFT = 1e-8  # keeps the matrix positive definite at a minimum that is flat
 _UNCORRECTED = np.array([_LEAST_MU, 0.0, _PRIMAL_SHIFT])
 # Elsewhere its diagonal is raised, in few and large steps since each takes a factorisation.
