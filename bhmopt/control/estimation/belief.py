@@ -1,12 +1,13 @@
 """What the estimator knows after each reading, as plain data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from bhmopt.control.estimation.jumps import JumpTest
+from bhmopt.control.estimation.hypotheses import Rivals
 from bhmopt.control.estimation.monitor import Monitor
-from bhmopt.storage import stored
+from bhmopt.storage import reader, stored
 
 
 @stored("WindowSample", "mean covariance record values readings estimate")
@@ -36,7 +37,7 @@ class Unchanged:
 
 @stored(
     "Belief",
-    "states estimated mean error_covariance noise caution given started record jumps monitor rejected "
+    "states estimated mean error_covariance noise caution given started record rivals monitor rejected "
     "window unchanged crossed recent",
 )
 @dataclass(frozen=True, eq=False)
@@ -49,14 +50,15 @@ class Belief:
     error_covariance: np.ndarray
     #: What each step adds to that covariance, beside a predictor's own errors.
     noise: np.ndarray
-    #: The variance that a change would bring, while it is open whether a wild reading shows one.
+    #: The variances of an upset as large as the least wild reading. Jumps of every size have this shape.
     caution: np.ndarray
     #: The states that the user gave (else NaN), and whether a reading has come since.
     given: np.ndarray
     started: bool
     #: The steps behind the last prediction.
     record: np.ndarray
-    jumps: JumpTest
+    #: The hypotheses that the plant has jumped, none of which is yet believed.
+    rivals: Rivals
     monitor: Monitor
     #: The measurements that were held back at this sample.
     rejected: tuple[str, ...] = ()
@@ -70,7 +72,7 @@ class Belief:
     @property
     def covariance(self) -> np.ndarray:
         """The covariance to plan with. One sensor often shows a change before the others can."""
-        return self.error_covariance + self.monitor.suspicion * np.diag(self.caution)
+        return self.error_covariance + self.rivals.doubt + self.monitor.suspicion * np.diag(self.caution)
 
     @property
     def state(self) -> np.ndarray:
@@ -78,7 +80,8 @@ class Belief:
 
     @property
     def state_std(self) -> np.ndarray:
-        return self.monitor.scale * np.sqrt(np.diagonal(self.error_covariance)[: self.states].clip(0))
+        variances = (self.error_covariance + self.rivals.doubt).diagonal()[: self.states]
+        return self.monitor.scale * np.sqrt(np.maximum(variances, 0))
 
     @property
     def bias(self) -> np.ndarray:
@@ -107,3 +110,15 @@ class OpenStep:
     record: np.ndarray
     readings: np.ndarray
     values: np.ndarray
+
+
+@reader("JumpTest", last_version=2)
+def _older_jumps(count: int, errors: np.ndarray, evidence: np.ndarray, withheld: np.ndarray) -> int:
+    """How many states and biases could jump. The evidence for a jump starts again."""
+    return errors.shape[1]
+
+
+@reader("Belief", last_version=2)
+def _older_belief(jumps: int, **kept: Any) -> Belief:
+    kinds = (jumps > 0) + (jumps > kept["states"])
+    return Belief(rivals=Rivals.none(kinds, len(kept["mean"])), **kept)

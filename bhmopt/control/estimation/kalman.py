@@ -3,24 +3,31 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.control.estimation.belief import Belief, Unchanged
-from bhmopt.control.estimation.jumps import JumpTest
-from bhmopt.control.estimation.monitor import GATE, Monitor
+from bhmopt.control.estimation.hypotheses import GATE, Rivals, Sample, weighed
+from bhmopt.control.estimation.monitor import Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
 from bhmopt.control.estimation.starting import first_states, observable_biases, unstated_noise
 
 # Of an innovation's variance, and of a reading's square: exact sensors that repeat each other stay solvable.
 _JITTER, _ROUNDING = 1e-12, 1e-28
+# After this many wild readings in a row the next is believed, whatever it says: the filter may be lost.
+_MOST_HELD = 2
 # A sensor that returns within this many steps to where the plant was heading, and makes that prediction
 # this much likelier than the filter's, was at fault. A longer free run says little.
 _LONGEST_FAULT, _LOG_ODDS = 30, np.log(100)
 # What is learned of a `partial` parameter lasts about twenty steps, which is a controller's horizon. On three
 # plants with wrong physics, 0.8 gave much the same errors and coverage, and 1 gave worse of both.
 _RETAINED = 0.95
+# Of the unstated noise's variance: what a state with no noise of its own is given, so that it can jump.
+_LEAST_NOISE = 0.01
+# A new load often comes with a knock to the states, of this share of its size.
+_KNOCK = 0.3
 
 
 @dataclass(eq=False)
@@ -59,7 +66,7 @@ class Estimator(AugmentedPlant):
             given=given,
             started=False,
             record=np.zeros((0, len(system.names))),
-            jumps=JumpTest.empty(self._entries * self.follow_jumps, size, sensors),
+            rivals=Rivals.none(len(self._kinds), size),
             monitor=Monitor.empty(sensors, states),
         )
 
@@ -97,14 +104,18 @@ class Estimator(AugmentedPlant):
             kept, prior = self._fading
             mean, slopes = self.resting + kept * (mean - self.resting), kept[:, None] * slopes
             covariance = np.outer(kept, kept) * covariance + np.diag((1 - kept**2) * prior)
-        jumps = belief.jumps
-        if self.follow_jumps:
-            jumps = jumps.advanced(slopes, self._unit_jumps(covariance))
         if unchanged is not None:
             ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
             unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
-        belief = replace(belief, jumps=jumps, record=record, rejected=(), unchanged=unchanged)
-        return replace(belief, mean=mean, error_covariance=covariance)
+        return replace(
+            belief,
+            mean=mean,
+            error_covariance=covariance,
+            rivals=belief.rivals.carried(slopes),
+            record=record,
+            rejected=(),
+            unchanged=unchanged,
+        )
 
     def correct(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """The belief after `readings`, NaN where not sampled, under the inputs and parameters in `values`."""
@@ -153,65 +164,64 @@ class Estimator(AugmentedPlant):
         if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
             return belief
         monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
-        belief = replace(belief, jumps=belief.jumps.cleared(), monitor=monitor, window=(), unchanged=None)
+        belief = replace(belief, rivals=self.start().rivals, monitor=monitor, window=(), unchanged=None)
         return replace(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
 
     def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
         prior = belief = self._with_exact_states(belief, readings)
-        mean, covariance, jumps, monitor = belief.mean, belief.error_covariance, belief.jumps, belief.monitor
+        mean, covariance, monitor = belief.mean, belief.error_covariance, belief.monitor
         predicted, slopes = self.readout(mean, values)
         readings = np.where(self._taken_as_read, np.nan, readings)
         cross = covariance @ slopes.T
-        signal = np.einsum("ms,sm->m", slopes, cross).clip(0)
+        signal = np.vecdot(slopes, cross.T).clip(0)
         noise = self.sensor_variance + _JITTER * signal + _ROUNDING * predicted**2 + 1e-300
         std = np.sqrt(signal + noise)
-        surprise, held = (readings - predicted) / std, np.zeros(len(readings), dtype=bool)
+        surprise = ((readings - predicted) / std).clip(-1e100, 1e100)
+        read = ~np.isnan(surprise)
         scale = monitor.scale
-        if not first and self.exact:
+        sample = Sample(
+            surprise=surprise / scale,
+            slopes=_finite(slopes / std[:, None], 0.0),
+            noise=_finite(noise / std**2, 1.0),
+            doubted=(monitor.suspect < _MOST_HELD) & (self.gate and not first),
+            last_wild=monitor.latest * (monitor.suspect > 0),
+        )
+        # The first readings only say where the plant is.
+        kinds = self._kinds[:0] if first else self._kinds
+        outcome = weighed(covariance, belief.rivals, (kinds * belief.caution / GATE**2) @ kinds.mT, sample)
+        held = outcome.wild & sample.doubted
+        used = read & ~held
+
+        unchanged = belief.unchanged
+        if not first and read.any() and self.exact:
             monitor = monitor.rescaled(surprise)
-        elif not first:
-            monitor = monitor.counted(surprise, self.multipliers)
-            if self.gate:
-                monitor, held, confirmed = monitor.screen(surprise)
-                jumps = jumps.screened(slopes / std[:, None], surprise, held, confirmed)
-                surprise[held] = np.nan
-                if confirmed.any() and belief.unchanged is None:
-                    belief = replace(belief, unchanged=Unchanged(mean, covariance, 0))
+        elif not first and read.any():
+            monitor = monitor.counted(surprise, self.multipliers, outcome.rivals.in_question)
+            if outcome.jumped and unchanged is None and (belief.monitor.suspect + monitor.suspect).any():
+                unchanged = Unchanged(mean, covariance, 0)
             if self.widen:
-                monitor = monitor.widened(surprise, std, np.nan_to_num(cross[: belief.states] / signal))
+                regression = _finite(cross[: belief.states] / signal, 0.0)
+                calm = not belief.rivals.settling
+                monitor = monitor.widened(np.where(used, surprise, np.nan), std, regression, calm)
             else:
                 monitor = replace(monitor, suspicion=float(held.any()))
 
-        jump, used = None, ~np.isnan(surprise)
-        if used.any():
-            # Whitened, so that the readings are independent and of unit variance.
-            slopes, noise = slopes[used] / std[used, None], noise[used] / std[used] ** 2
-            spread, axes = np.linalg.eigh(np.nan_to_num(slopes @ covariance @ slopes.T + np.diag(noise)))
-            whitening = axes.T / np.sqrt(spread.clip(_JITTER))[:, None]
-            slopes, innovation = whitening @ slopes, whitening @ surprise[used]
-            gain = covariance @ slopes.T
-            kept, passed = np.eye(self.size) - gain @ slopes, gain @ whitening
-            # Joseph's form, which rounding cannot make indefinite.
-            covariance = kept @ covariance @ kept.T + (passed * noise) @ passed.T
-            mean = mean + gain @ innovation
-            if self.follow_jumps:
-                jumps = jumps.corrected(slopes, innovation / scale, gain)
-                jump = jumps.detect(belief.states)
-        if jump is not None:
-            # A change that one sensor shows has seldom spared the others.
-            others = belief.caution * (np.arange(self.size) >= belief.states)
-            mean = mean + scale * jump[0]
-            covariance = covariance + jump[1] + np.diag(others)
-            jumps = jumps.cleared()
         exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
-        mean, covariance = _pinned(mean, covariance, self.sensed[exact], readings[exact])
-        rejected = tuple(name for name, wild in zip(self.system.measurements, held, strict=True) if wild)
+        mean, covariance = _pinned(
+            mean + scale * outcome.shift, outcome.covariance, self.sensed[exact], readings[exact]
+        )
         after = replace(
-            belief, mean=mean, error_covariance=covariance, jumps=jumps, monitor=monitor, rejected=rejected
+            belief,
+            mean=mean,
+            error_covariance=covariance,
+            rivals=outcome.rivals,
+            monitor=monitor,
+            rejected=tuple(compress(self.system.measurements, held)),
+            unchanged=unchanged,
         )
         believed = np.where(used, readings, np.nan)
         return self.refine(
-            prior, self._with_crossings(after, believed, values), believed, values, jump is not None
+            prior, self._with_crossings(after, believed, values), believed, values, outcome.jumped
         )
 
     def _with_crossings(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
@@ -240,11 +250,16 @@ class Estimator(AugmentedPlant):
         if self.bias_noise is None:
             # A disturbance is likeliest where the noise is, but may have to go elsewhere to be seen.
             stated = np.diagonal(white)
-            variance = self._inverse_squares @ np.where(stated > 0, stated, 0.01 * default)
-            slopes = np.nan_to_num(system.undelayed.linearize(values[None])[1][0, :, :states])
-            variance = variance * observable_biases(self, slopes, readout, np.sqrt(variance))
+            variance = self._inverse_squares @ np.where(stated > 0, stated, _LEAST_NOISE * default)
+            slopes = np.nan_to_num(system.undelayed.linearize(values[None])[1][0])
+            variance = variance * observable_biases(self, slopes[:, :states], readout, np.sqrt(variance))
             first, walk = self.bias_gain * np.diag(variance), self.bias_gain**2 * np.diag(variance)
-            white, moving = (1 - self.bias_gain * self.exact) * white, stated
+            white = (1 - self.bias_gain * self.exact) * white
+            # An upset may undo what the run has taught of the parameters, whose errors already last.
+            by_parameters = slopes[:, self._places[1][states:]]
+            lasting = np.vecdot(by_parameters @ covariance[biases.stop :, biases.stop :], by_parameters)
+            moving = np.maximum(stated + lasting / GATE**2, _LEAST_NOISE * default)
+            variance = self._inverse_squares @ moving
         else:
             first, walk, variance = self.bias_noise
             moving = np.diagonal(white) + self.matrix**2 @ variance
@@ -291,36 +306,35 @@ class Estimator(AugmentedPlant):
         if not (read := self._taken_as_read & ~np.isnan(readings)).any():
             return belief
         mean, covariance = _pinned(belief.mean, belief.error_covariance, self.sensed[read], readings[read])
-        errors = belief.jumps.errors.copy()
-        errors[..., self.sensed[read]] = 0.0
-        return replace(
-            belief, mean=mean, error_covariance=covariance, jumps=replace(belief.jumps, errors=errors)
-        )
+        rivals = belief.rivals.carried(np.diag(~np.isin(np.arange(self.size), self.sensed[read])))
+        return replace(belief, mean=mean, error_covariance=covariance, rivals=rivals)
 
-    @property
-    def _entries(self) -> int:
-        return self.biases.stop if self.has_bias else self.biases.start
-
-    def _unit_jumps(self, covariance: np.ndarray) -> np.ndarray:
-        """(entries, size): a jump of each state, and of each bias, by the error of one prediction."""
-        states, direct = len(self.matrix), self.sensed >= 0
-        variances = np.diagonal(covariance)[:states].clip(0)
-        variances[self.sensed[direct]] += self.sensor_variance[direct]
-        jumps = np.zeros((self.biases.stop, self.size))
-        jumps[:states, :states] = np.diag(np.sqrt(variances))
-        jumps[states:, self.biases] = np.diag(np.sqrt(self._inverse_squares @ variances))
-        jumps[states:, :states] = jumps[states:, self.biases] @ self.matrix.T
-        return jumps[: self._entries]
+    @cached_property
+    def _kinds(self) -> np.ndarray:
+        """(kinds, size, size): what the step of a jump in the states, or in the biases, leaves of it."""
+        states, biases = slice(len(self.matrix)), self.biases
+        effects = np.zeros((2, self.size, self.size))
+        effects[0, states, states] = np.eye(len(self.matrix))
+        effects[1, states, states] = _KNOCK * np.eye(len(self.matrix))
+        effects[1, states, biases] = self.matrix
+        effects[1, biases, biases] = np.eye(self.matrix.shape[1])
+        return effects[: self.follow_jumps * (1 + self.has_bias)]
 
     @cached_property
     def _inverse_squares(self) -> np.ndarray:
         return np.linalg.pinv(self.matrix) ** 2
 
 
+def _finite(values: np.ndarray, otherwise: float) -> np.ndarray:
+    return np.where(np.isfinite(values), values, otherwise)
+
+
 def _pinned(
     mean: np.ndarray, covariance: np.ndarray, entries: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """With some `entries` known exactly."""
+    if not len(entries):
+        return mean, covariance
     mean, covariance = mean.copy(), covariance.copy()
     mean[entries], covariance[entries], covariance[:, entries] = values, 0.0, 0.0
     return mean, covariance

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import qr
 
-from bhmopt.control.estimation.monitor import GATE
+from bhmopt.control.estimation.hypotheses import GATE
 from bhmopt.control.estimation.plant import AugmentedPlant
 from bhmopt.dynamics.scales import first_positive, reach, step_response
 from bhmopt.dynamics.steady import steady_state
