@@ -43,14 +43,11 @@ class EquationCopies:
 
     def __call__(self) -> None:
         x, theta = _current(self.x), _current(self.theta)
-        equations, count = self.model.equations, len(self.model.inputs)
+        ranges = self.model.input_ranges
+        built = np.split(self.model.equations.start, np.cumsum([x.shape[1], theta.shape[1]]))
         # An input with no value yet counts as it was built, and one out of bounds as at its bound.
-        x = np.clip(
-            np.where(np.isnan(x), equations.start[:count], x),
-            equations.lower[:count],
-            equations.upper[:count],
-        )
-        theta = np.where(np.isnan(theta), equations.start[count : count + theta.shape[1]], theta)
+        x = np.clip(np.where(np.isnan(x), built[0], x), ranges.lower, ranges.upper)
+        theta = np.where(np.isnan(theta), built[1], theta)
         solved = self.model._solve(x, theta, everything=True)[0]
         good = np.isfinite(solved).all(axis=2)
         for draw, point in np.ndindex(good.shape):

@@ -130,11 +130,8 @@ class Emulator(GlassBox, Report, Saveable, Immutable, Caching):
         return np.array_split(theta, 1 + len(theta) * len(self.points) // _BATCH_ENTRIES)
 
     def _outside(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        draws, rows = (
-            self.parameter_ranges.outside(theta).any(axis=1),
-            self.input_ranges.outside(x).any(axis=1),
-        )
-        return np.logical_or.outer(draws, rows)[..., None]
+        draws = self.parameter_ranges.outside(theta).any(axis=1)
+        return np.logical_or.outer(draws, self.input_ranges.outside(x).any(axis=1))[..., None]
 
     def summary(self) -> str:
         failed = int(np.isnan(self.results).any(axis=1).sum())

@@ -1,7 +1,7 @@
 """A square Pyomo model as a glass box."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 from typing import Any
@@ -9,25 +9,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
-from pyomo.core.base.block import BlockData
 
 from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError, listing
 from bhmopt.expressions import NUMBERS, Algebra, BlockAlgebra, objects
-from bhmopt.expressions.algebra import assign, is_number
+from bhmopt.expressions.algebra import assign
 from bhmopt.physics.base import GlassBox
 from bhmopt.physics.copies import EquationCopies
 from bhmopt.physics.equation_reader import (
     Equations,
-    find_components,
+    built_model,
+    find_component,
     read_equations,
     read_units,
     refuse_discrete,
+    refuse_shared,
 )
 from bhmopt.physics.parmest.experiments import read_experiments
 from bhmopt.physics.profile import ProfileModel
+from bhmopt.physics.ranges import InputRanges
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 from bhmopt.solver.plugin.any_solver import available_solver, run_solver
@@ -78,19 +80,15 @@ class EquationModel(GlassBox, Report, Immutable, Caching):
         names = [str(name).strip() for given in paths.values() for name in given]
         if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
             raise ModelError(f"{listing(repeated)} names more than one input, parameter or output.")
-        model = build() if callable(build) and not isinstance(build, BlockData) else build
-        if not isinstance(model, BlockData) or not model.is_constructed():
-            raise ModelError(f"build must return a pyo.ConcreteModel, not {type(model).__name__}.")
+        model = built_model(build)
         # Looking up a path can make IDAES build a property, so this comes before the equations are read.
         x, theta, y = (
-            find_components(model, {str(name).strip(): path for name, path in given.items()}, kind)
+            {str(name).strip(): find_component(model, name, path, kind) for name, path in given.items()}
             for kind, given in paths.items()
         )
         refuse_discrete(theta, "parameter")
         settable = x | theta
-        for name, component in settable.items():
-            if len(same := [other for other in settable if settable[other] is component]) > 1:
-                raise ModelError(f"{listing(same)} are all {component.name!r}. Keep only {name!r}.")
+        refuse_shared(settable)
         equations = read_equations(model, list(settable.values()), list(y.values()))
         used = equations.formula.arguments
         if idle := [name for position, name in enumerate(settable) if str(position) not in used]:
@@ -115,26 +113,30 @@ class EquationModel(GlassBox, Report, Immutable, Caching):
             experiments: The list that `parmest.Estimator` takes.
             inputs: Names of fixed Vars or mutable Params to keep as inputs though all experiments share them.
         """
-        shared = read_experiments(experiments, [inputs] if isinstance(inputs, str) else list(inputs))
-        box = assembled(cls, **{field.name: getattr(shared, field.name) for field in fields(cls)})
-        layout = shared.layout
+        parts, layout, X, Y = read_experiments(
+            experiments, [inputs] if isinstance(inputs, str) else list(inputs)
+        )
+        box = assembled(cls, **parts)
         if layout.axis is None:
-            return box, shared.X, shared.Y
+            return box, X, Y
         places = {name: position for position, name in enumerate(box.outputs)}
         columns = np.array([[places[each.name] for each in column] for column in layout.columns.values()])
-        return ProfileModel(box, layout.axis, layout.grid, tuple(layout.columns), columns), shared.X, shared.Y
+        return ProfileModel(box, layout.axis, layout.grid, tuple(layout.columns), columns), X, Y
 
     @property
     def _given(self) -> int:
         return len(self.inputs) + len(self.parameters)
 
+    @property
+    def input_ranges(self) -> InputRanges:
+        inputs = slice(len(self.inputs))
+        return InputRanges(self.inputs, self.equations.lower[inputs], self.equations.upper[inputs])
+
     @cached_property
     def _start(self) -> np.ndarray:
         """The unknowns as built. One with no value starts at 1, since 0 makes products singular."""
-        equations = self.equations
-        return np.clip(np.nan_to_num(equations.start, nan=1.0), equations.lower, equations.upper)[
-            self._given :
-        ]
+        start = np.nan_to_num(self.equations.start, nan=1.0)
+        return np.clip(start, self.equations.lower, self.equations.upper)[self._given :]
 
     @cached_property
     def _function(self) -> ImplicitFunction:
@@ -260,15 +262,10 @@ class EquationModel(GlassBox, Report, Immutable, Caching):
 
     def _declare(self, x: np.ndarray, theta: np.ndarray, xp: Algebra) -> np.ndarray:
         equations, start = self.equations, self._start.tolist()
-        bounds = [
-            tuple(bound if np.isfinite(bound) else None for bound in pair)
-            for pair in zip(equations.lower.tolist(), equations.upper.tolist(), strict=True)
-        ]
+        bounds = np.column_stack([equations.lower, equations.upper])[self._given :].tolist()
         copies, names = (range(len(theta)), range(len(x))), equations.names[self._given :]
         unknowns = xp.add("glass_box", pyo.Var(*copies, names))
-        for variable, (value, pair) in zip(
-            unknowns.values(), cycle(zip(start, bounds[self._given :], strict=True))
-        ):
+        for variable, (value, pair) in zip(unknowns.values(), cycle(zip(start, bounds, strict=True))):
             variable.value, variable.bounds = value, pair
         z = objects(unknowns.values()).reshape(len(theta), len(x), len(start))
         x = xp.named("glass_box_input", x)
@@ -282,13 +279,7 @@ class EquationModel(GlassBox, Report, Immutable, Caching):
         rows = xp.add(
             "glass_box_equations", pyo.Constraint(*copies, list(equations.formula.results), rule=rule)
         )
-        limits = {
-            (point, self.inputs[column]): (bounds[column][0], value, bounds[column][1])
-            for (point, column), value in np.ndenumerate(x)
-            if not is_number(value) and bounds[column] != (None, None)
-        }
-        if limits:
-            xp.add("glass_box_input_bounds", pyo.Constraint(list(limits), rule=limits))
+        self.input_ranges.constrain(x, xp)
         initializer = EquationCopies(self, x.tolist(), np.asarray(theta).tolist(), z.tolist())
         initializer()
         xp.initializers.append(initializer)

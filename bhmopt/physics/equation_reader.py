@@ -1,12 +1,13 @@
 """Read a square Pyomo model into plain data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
+from pyomo.core.base.block import BlockData
 from pyomo.core.base.units_container import UnitsError
 from pyomo.core.expr.numeric_expr import MaxExpression, MinExpression
 from pyomo.dae import ContinuousSet
@@ -48,33 +49,46 @@ class Equations:
         return list(self.formula.evaluate(arguments, xp).values())
 
 
-def find_components(model: Any, paths: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    """The scalar component at each path."""
-    found = {}
-    for name, path in paths.items():
-        where = f"The {kind} {name!r} has the path {path!r}"
-        if not isinstance(path, str):
-            raise ModelError(f"The {kind} {name!r} needs a path as text, such as 'fs.unit.volume[0]'.")
-        try:
-            component = model.find_component(path)
-        except (AssertionError, OSError, TypeError, ValueError, PyomoException):  # from Pyomo's parser
-            component = None
-        if component is None:
-            raise ModelError(f"{where}, which is not in the model.")
-        if hasattr(component, "is_indexed") and component.is_indexed():
-            raise ModelError(
-                f"{where}, which is indexed. Add an index, such as {next(iter(component), 0)!r}."
-            )
-        ctype = getattr(component, "ctype", None)
-        settable = hasattr(component, "is_variable_type") and (
-            component.is_variable_type() or (ctype is pyo.Param and not component.is_constant())
-        )
-        if not settable and kind != "output":
-            raise ModelError(f"{where}, which is neither a Var nor a Param with mutable=True.")
-        if not settable and ctype not in (pyo.Expression, pyo.Objective):
-            raise ModelError(f"{where}, which is neither a Var nor an Expression.")
-        found[name] = component
-    return found
+def built_model(build: Any) -> Any:
+    """The model that `build` returns, or is."""
+    model = build() if callable(build) and not isinstance(build, BlockData) else build
+    if not isinstance(model, BlockData) or not model.is_constructed():
+        raise ModelError(f"build must return a pyo.ConcreteModel, not {type(model).__name__}.")
+    return model
+
+
+def component_at(model: Any, path: str) -> Any:
+    """None if there is none."""
+    try:
+        return model.find_component(path)
+    except (AssertionError, OSError, TypeError, ValueError, KeyError, PyomoException):  # from Pyomo's parser
+        return None
+
+
+def find_component(model: Any, name: str, path: Any, kind: str) -> Any:
+    """The scalar component at `path`."""
+    where = f"The {kind} {name!r} has the path {path!r}"
+    if not isinstance(path, str):
+        raise ModelError(f"The {kind} {name!r} needs a path as text, such as 'fs.unit.volume[0]'.")
+    if (component := component_at(model, path)) is None:
+        raise ModelError(f"{where}, which is not in the model.")
+    if hasattr(component, "is_indexed") and component.is_indexed():
+        raise ModelError(f"{where}, which is indexed. Add an index, such as {next(iter(component), 0)!r}.")
+    ctype = getattr(component, "ctype", None)
+    settable = hasattr(component, "is_variable_type") and (
+        component.is_variable_type() or (ctype is pyo.Param and not component.is_constant())
+    )
+    if not settable and kind not in ("output", "measurement"):
+        raise ModelError(f"{where}, which is neither a Var nor a Param with mutable=True.")
+    if not settable and ctype not in (pyo.Expression, pyo.Objective):
+        raise ModelError(f"{where}, which is neither a Var nor an Expression.")
+    return component
+
+
+def refuse_shared(components: Mapping[str, Any], label: Callable[[Any], str] = str) -> None:
+    for name, component in components.items():
+        if len(same := [other for other in components if components[other] is component]) > 1:
+            raise ModelError(f"{listing(same)} are all {label(component)!r}. Keep only {name!r}.")
 
 
 def domain_of(component: Any) -> Any:
@@ -91,13 +105,9 @@ def bounds_of(component: Any, side: int) -> tuple[Any, ...]:
     return () if bound is None else (bound,)
 
 
-def is_discrete(component: Any) -> bool:
-    return domain_of(component).isdiscrete()
-
-
 def refuse_discrete(components: Mapping[str, Any], kind: str) -> None:
     for name, component in components.items():
-        if is_discrete(component):
+        if domain_of(component).isdiscrete():
             raise ModelError(
                 f"The {kind} {name!r} has the discrete domain {domain_of(component)}, but a {kind} varies "
                 "continuously. Give it a domain of real numbers in build, or leave it fixed."
@@ -139,6 +149,13 @@ def read_equations(model: Any, given: Sequence[Any], outputs: Sequence[Any]) -> 
     return reader.finish(formula, [place[id(output)] for output in outputs])
 
 
+def active_constraints(model: Any) -> list[Any]:
+    try:
+        return active_parts(model)[1]
+    except UnsupportedModelError as error:
+        raise ModelError(f"The model is not a set of equations. {error}") from error
+
+
 def _constraints(model: Any) -> list[Any]:
     for domain in model.component_objects(ContinuousSet):
         if not domain.get_discretization_info():
@@ -146,10 +163,7 @@ def _constraints(model: Any) -> list[Any]:
                 f"The ContinuousSet {domain.name!r} is not discretised. Apply "
                 "pyo.TransformationFactory('dae.collocation') or 'dae.finite_difference' in build."
             )
-    try:
-        constraints = active_parts(model)[1]
-    except UnsupportedModelError as error:
-        raise ModelError(f"The model is not a set of equations. {error}") from error
+    constraints = active_constraints(model)
     if len(constraints) > MOST_EQUATIONS:
         raise LimitError(
             f"The model has {len(constraints):,} constraints, and the limit is {MOST_EQUATIONS:,}. "
@@ -273,24 +287,43 @@ class _Reader(_Recorder):
         return super()._source(node)
 
 
+class Matching:
+    """An unknown of its own for as many equations as can have one. Each equation `reads` some variables."""
+
+    def __init__(self, reads: Sequence[Collection[int]], unknown: Container[int]) -> None:
+        self.reads = reads
+        entries = [
+            (row, variable) for row, read in enumerate(reads) for variable in read if variable in unknown
+        ]
+        rows, columns = np.array(entries, dtype=np.int32).reshape(-1, 2).T
+        shape = len(reads), columns.max(initial=0) + 1
+        matched = maximum_bipartite_matching(
+            sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape), "column"
+        )
+        self.equation_of = {int(variable): row for row, variable in enumerate(matched) if variable >= 0}
+        #: The equations for which no unknown is left.
+        self.spare = np.flatnonzero(matched < 0)
+
+    def upstream(self, variables: Iterable[int]) -> set[int]:
+        """`variables`, and all that the equations that determine them read."""
+        found = set(variables)
+        stack = list(found)
+        while stack:
+            if (row := self.equation_of.get(stack.pop())) is not None:
+                stack += set(self.reads[row]) - found
+                found.update(self.reads[row])
+        return found
+
+
 def _check_square(formula: Formula, equations: list[str], free: dict[int, str]) -> None:
     """Each equation must be matched with a free Var of its own, and each of these with an equation."""
-    unknowns, column = list(free.values()), {position: i for i, position in enumerate(free)}
-    entries = [
-        (row, column[position])
-        for row, name in enumerate(equations)
-        for position in _arguments(formula, formula.results[name])
-        if position in column
-    ]
-    rows, columns = np.array(entries, dtype=np.int32).reshape(-1, 2).T
-    incidence = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=(len(equations), len(unknowns)))
-    matched = maximum_bipartite_matching(incidence, perm_type="column")
-    loose = [unknowns[i] for i in np.setdiff1d(np.arange(len(unknowns)), matched)]
-    spare = [equations[i] for i in np.flatnonzero(matched < 0)]
+    matching = Matching([list(_arguments(formula, formula.results[name])) for name in equations], free)
+    loose = [name for position, name in free.items() if position not in matching.equation_of]
+    spare = [equations[row] for row in matching.spare]
     if not loose and not spare:
         return
     message = (
-        f"The model is not square: with the inputs and parameters fixed, it has {len(unknowns)} free "
+        f"The model is not square: with the inputs and parameters fixed, it has {len(free)} free "
         f"variables and {len(equations)} equations."
     )
     if loose:

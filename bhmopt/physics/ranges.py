@@ -49,7 +49,7 @@ class InputRanges:
         limits = {
             (point, self.names[i]): (float(self.lower[i]), value, float(self.upper[i]))
             for (point, i), value in np.ndenumerate(x)
-            if not is_number(value)
+            if not is_number(value) and np.isfinite([self.lower[i], self.upper[i]]).any()
         }
         if limits:
             xp.add("glass_box_range", pyo.Constraint(list(limits), rule=limits))

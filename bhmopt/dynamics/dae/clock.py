@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from pyomo.common.errors import PyomoException
 from pyomo.dae import ContinuousSet, DerivativeVar
 
 from bhmopt.errors import ModelError, listing
-from bhmopt.physics.equation_reader import find_components
+from bhmopt.physics.equation_reader import component_at, find_component
 
 #: The names and indices that lead to a component, with ... for its time.
 Path = tuple[tuple[str, tuple[Any, ...]], ...]
@@ -103,18 +102,12 @@ def _with_time(index: tuple[Any, ...], when: Any) -> Any:
 
 def find_in_time(model: Any, name: str, path: Any, kind: str) -> Any:
     """The component at `path` at any one time. The time may be given, be `*` or `:`, or be the only index."""
-    component: Any = None
-    if isinstance(path, str):
-        with suppress(AssertionError, OSError, TypeError, ValueError, KeyError, PyomoException):
-            component = model.find_component(path.replace("[:", "[*").replace(":]", "*]"))
-    if hasattr(component, "is_indexed") and component.is_indexed():
+    component = component_at(model, str(path).replace("[:", "[*").replace(":]", "*]"))
+    if isinstance(path, str) and hasattr(component, "is_indexed") and component.is_indexed():
         sets = list(component.index_set().subsets(False))
         if len(sets) == 1 and isinstance(sets[0], ContinuousSet):
             path = component[sets[0].last()].getname(fully_qualified=True, relative_to=model)
-    try:
-        return find_components(model, {name: path}, "output" if kind == "measurement" else kind)[name]
-    except ModelError as error:
-        raise ModelError(str(error).replace("The output", "The measurement", 1)) from None
+    return find_component(model, name, path, kind)
 
 
 def find_clock(model: Any, states: Mapping[str, Any]) -> Clock:

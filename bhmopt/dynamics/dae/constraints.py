@@ -12,12 +12,10 @@ from typing import Any
 import pyomo.environ as pyo
 from pyomo.dae import DerivativeVar
 
-from bhmopt.compile.errors import UnsupportedModelError
-from bhmopt.compile.translation.structure import active_parts
 from bhmopt.dynamics.dae.clock import Clock
 from bhmopt.dynamics.dae.slices import IF_IT_VARIES, Slices
 from bhmopt.errors import ModelError
-from bhmopt.physics.equation_reader import bounds_of
+from bhmopt.physics.equation_reader import active_constraints, bounds_of
 
 
 @dataclass
@@ -32,12 +30,9 @@ class Statement:
     times: set[Any] = field(default_factory=set)
 
 
-def active_constraints(clock: Clock) -> list[Any]:
+def own_constraints(clock: Clock) -> list[Any]:
     """The user's own, without those that discretise the time."""
-    try:
-        constraints = active_parts(clock.model)[1]
-    except UnsupportedModelError as error:
-        raise ModelError(f"The model is not a set of equations. {error}") from error
+    constraints = active_constraints(clock.model)
     discretisation = set()
     for variable in clock.model.component_objects((pyo.Var, DerivativeVar)):
         block = variable.parent_block()
@@ -84,7 +79,7 @@ def sort_constraints(
 def _examined(slices: Slices) -> list[Any]:
     """The active constraints. At an added time, only those that the user has finished and left active."""
     clock, added = slices.clock, slices.times.added
-    active = active_constraints(clock)
+    active = own_constraints(clock)
     everything = clock.model.component_data_objects(pyo.Constraint)
     declared, in_use = (
         {path for path, when in map(clock.locate, group) if when not in added}

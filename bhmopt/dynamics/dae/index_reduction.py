@@ -7,76 +7,65 @@ equations that is linear in its own unknowns is solved, and only the rest stay a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import casadi as ca
 import numpy as np
-from scipy.sparse.csgraph import maximum_bipartite_matching
 
-from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.compile.translation.operators import UNARY_FUNCTIONS
 from bhmopt.dynamics.compiled import symbolic
-from bhmopt.solver.equations.roots import Equations
+from bhmopt.errors import ModelError
+from bhmopt.expressions import Formula
+from bhmopt.expressions.rewriting import Writer, positional
+from bhmopt.physics.equation_reader import Matching
 
 _LARGEST_SOLVED = 3  # up to here CasADi solves by minors, which needs no pivots
 _LARGEST_BLOCK = 60  # substitution takes time in the square of the size, and larger blocks seldom yield to it
 
 
-@dataclass(frozen=True)
-class Reduced:
-    """A straight-line program under NumPy's names, whose arguments are the variables' labels."""
-
-    steps: tuple[tuple[Any, ...], ...]
-    #: The step of each state's rate, of each further output, and of each algebraic variable's residual.
-    rates: list[int]
-    outputs: list[int]
-    residuals: dict[str, int]
-
-
 def reduce_equations(
-    function: Equations,
-    variables: Sequence[str],
-    equations: Sequence[str],
+    formulas: Sequence[Formula],
+    labels: Sequence[str],
     derivatives: Mapping[int, int],
     counts: tuple[int, int, int],
-) -> Reduced:
-    """`function` gives the residuals of `equations`, then further outputs, from all the `variables`.
+) -> list[Formula]:
+    """`formulas`, whose arguments are positions in `labels`, rewritten in what is known or stays algebraic.
 
-    The first of those are the states, inputs and parameters, of which there are `counts`. `derivatives` maps
+    The first holds the equations, and comes back as the states' rates and the algebraic variables' residuals.
+    The first labels are the states, inputs and parameters, of which there are `counts`. `derivatives` maps
     the position of a variable to that of its derivative.
     """
-    symbols = ca.SX.sym("v", len(variables))
-    results = ca.vertsplit(symbolic(function, ca.SX(0, 1), symbols))
-    system = _Implicit(
-        ca.vertsplit(symbols), variables, results[: len(equations)], equations, derivatives, counts
-    )
-    rates = [system.symbols[system.derivative(state)] for state in range(counts[0])]
+    system = _Implicit(formulas[0], labels, derivatives, counts)
+    further = [result for formula in formulas[1:] for result in system.results(formula)]
+    rates = [system.symbols[system.derivative(state)] for state in range(system.states)]
     system.differentiate()
-    outputs, residuals = system.eliminate(ca.vertcat(*rates, *results[len(equations) :]))
-    program = ca.Function(
-        "reduced", [ca.vcat(system.symbols)], [ca.densify(ca.vertcat(outputs, *residuals.values()))]
-    )
-    steps, places = _Program(system.labels).read(program)
-    names, first = [system.labels[variable] for variable in residuals], outputs.numel()
-    return Reduced(
-        steps, places[: len(rates)], places[len(rates) : first], dict(zip(names, places[first:], strict=True))
-    )
+    outputs, residuals = system.eliminate(ca.vertcat(*further, *rates))
+    results = ca.densify(ca.vertcat(outputs, *residuals.values()))
+    program = _Program()
+    places = iter(program.read(ca.Function("reduced", [ca.vcat(system.symbols)], [results]), system.labels))
+    rewritten = [program.formula({name: next(places) for name in each.results}) for each in formulas[1:]]
+    determined = [system.labels[variable] for variable in (*range(system.states), *residuals)]
+    return [program.formula(dict(zip(determined, places, strict=True))), *rewritten]
 
 
 class _Implicit:
     def __init__(
         self,
-        symbols: list[ca.SX],
+        equations: Formula,
         labels: Sequence[str],
-        residuals: list[ca.SX],
-        names: Sequence[str],
         derivatives: Mapping[int, int],
         counts: tuple[int, int, int],
     ) -> None:
-        self.symbols, self.labels, self.residuals, self.names = symbols, list(labels), residuals, list(names)
+        self.labels = list(labels)
+        self.symbols = ca.vertsplit(ca.SX.sym("v", len(labels)))
+        self.names = list(equations.results)
+        self.residuals = self.results(equations)
         self.states, self.inputs, self.known = np.cumsum(counts).tolist()
         self.derivatives = dict(derivatives)
+
+    def results(self, formula: Formula) -> list[ca.SX]:
+        function = positional(formula, (), [str(position) for position in range(len(self.symbols))])
+        return ca.vertsplit(symbolic(function, ca.SX(0, 1), ca.vcat(self.symbols)))
 
     def derivative(self, variable: int) -> int:
         if variable not in self.derivatives:
@@ -91,31 +80,33 @@ class _Implicit:
         while True:
             self._match()
             loose = [v for v in self.derivatives if v >= self.known and v not in tied]
-            upstream = {variable: self._upstream([variable]) for variable in loose}
-            ready = [v for v in loose if all(u < self.known or u in self.equation_of for u in upstream[v])]
+            upstream = {variable: self.matching.upstream([variable]) for variable in loose}
+            ready = [
+                v for v in loose if all(u < self.known or u in self.matching.equation_of for u in upstream[v])
+            ]
             if not ready:
                 break
             for variable in ready:
                 if inputs := [u for u in upstream[variable] if self.states <= u < self.inputs]:
-                    raise UnsupportedModelError(
+                    raise ModelError(
                         f"{self.labels[variable]!r} has a derivative, yet would jump with the input "
                         f"{self._listing(inputs)}, so the model has an index above 1. Make it a state, or "
                         "make the input's rate of change the input."
                     )
             for variable in sorted({u for v in ready for u in upstream[v] if u >= self.known} - tied):
-                row = self.equation_of[variable]
+                row = self.matching.equation_of[variable]
                 moving = [u for u in self.reads[row] if not self.states <= u < self.known]
                 rates = ca.vcat([self.symbols[self.derivative(u)] for u in moving])
                 self.residuals.append(ca.jtimes(self.residuals[row], self._column(moving), rates))
                 self.names.append(f"the derivative of {self.names[row]}")
                 tied.add(variable)
         if loose:
-            raise UnsupportedModelError(
+            raise ModelError(
                 f"{self._listing(loose)} has a derivative in time, and does not follow from the states. Add "
                 "it to states, or fix the variables that should determine it."
             )
-        if free := [v for v in range(self.known, len(self.symbols)) if v not in self.equation_of]:
-            raise UnsupportedModelError(
+        if free := [v for v in range(self.known, len(self.symbols)) if v not in self.matching.equation_of]:
+            raise ModelError(
                 f"Nothing is left to determine {self._listing(free)}. Fix a variable at every time, name it "
                 "as an input, or add an equation."
             )
@@ -140,7 +131,7 @@ class _Implicit:
             for variable, value in zip(own, ca.vertsplit(found), strict=True):
                 (kept if solution is None else values)[variable] = value
         everything = ca.vcat(self.symbols)
-        needed = self._upstream(ca.jacobian_sparsity(ca.sum1(outputs), everything).get_col())
+        needed = self.matching.upstream(ca.jacobian_sparsity(ca.sum1(outputs), everything).get_col())
         residuals = {variable: residual for variable, residual in kept.items() if variable in needed}
         return ca.substitute(outputs, everything, ca.vcat(values)), residuals
 
@@ -149,30 +140,17 @@ class _Implicit:
         pattern = ca.jacobian_sparsity(ca.vertcat(ca.SX(0, 1), *self.residuals), ca.vcat(self.symbols))
         incidence = ca.DM(pattern, 1).sparse().tocsr()
         self.reads = [row.tolist() for row in np.split(incidence.indices, incidence.indptr[1:-1])]
-        matched = maximum_bipartite_matching(incidence[:, self.known :], perm_type="column")
-        self.equation_of = {
-            self.known + int(column): row for row, column in enumerate(matched) if column >= 0
-        }
-        for row in np.flatnonzero(matched < 0)[:1]:
-            if states := [u for u in self._upstream(self.reads[row]) if u < self.states]:
-                raise UnsupportedModelError(
+        self.matching = Matching(self.reads, range(self.known, len(self.symbols)))
+        for row in self.matching.spare[:1]:
+            if states := [u for u in self.matching.upstream(self.reads[row]) if u < self.states]:
+                raise ModelError(
                     f"The constraint {self.names[row]!r} leaves the state {self._listing(states)} no "
                     "freedom, so the model has an index above 1, or an equation too many. Leave a state that "
                     "follows from the others out of states."
                 )
-            raise UnsupportedModelError(
+            raise ModelError(
                 f"No variable is left for the constraint {self.names[row]!r}: free a variable, or drop it."
             )
-
-    def _upstream(self, variables: Sequence[int]) -> set[int]:
-        """`variables`, and all that the equations that determine them read."""
-        found, stack = set(variables), list(variables)
-        while stack:
-            if (row := self.equation_of.get(stack.pop())) is not None:
-                new = set(self.reads[row]) - found
-                found |= new
-                stack += new
-        return found
 
     def _column(self, variables: Sequence[int]) -> ca.SX:
         return ca.vcat([self.symbols[variable] for variable in variables])
@@ -214,64 +192,58 @@ _COMPARISONS = {ca.OP_LT: "less", ca.OP_LE: "less_equal", ca.OP_EQ: "equal"}
 _LOGIC = {ca.OP_AND: "logical_and", ca.OP_OR: "logical_or", ca.OP_NOT: "logical_not"}
 
 
-class _Program:
+class _Program(Writer):
     """CasADi's instructions as steps. To CasADi a condition is 0 or 1; here it is a step of its own kind."""
 
-    def __init__(self, labels: Sequence[str]) -> None:
-        self.labels = labels
-        self.steps: dict[tuple[Any, ...], int] = {}
+    def __init__(self) -> None:
+        super().__init__()
         self.conditions: dict[int, int] = {}  # by the step that is their 0 or 1
 
-    def read(self, function: ca.Function) -> tuple[tuple[tuple[Any, ...], ...], list[int]]:
+    def read(self, function: ca.Function, labels: Sequence[str]) -> list[int]:
+        """The step of each result."""
         slots, results = {}, [0] * function.nnz_out(0)
         for k in range(function.n_instructions()):
-            code, reads, writes = (
-                function.instruction_id(k),
-                function.instruction_input(k),
-                function.instruction_output(k),
-            )
+            code = function.instruction_id(k)
+            reads = function.instruction_input(k)
+            writes = function.instruction_output(k)
             if code == ca.OP_CONST:
-                slots[writes[0]] = self._add("constant", function.instruction_constant(k))
+                slots[writes[0]] = self("constant", function.instruction_constant(k))
             elif code == ca.OP_INPUT:
-                slots[writes[0]] = self._add("argument", self.labels[reads[1]])
+                slots[writes[0]] = self("argument", labels[reads[1]])
             elif code == ca.OP_OUTPUT:
                 results[writes[1]] = slots[reads[0]]
             else:
                 slots[writes[0]] = self._operation(code, *(slots[read] for read in reads))
-        return tuple(self.steps), results
-
-    def _add(self, *step: Any) -> int:
-        return self.steps.setdefault(step, len(self.steps))
+        return results
 
     def _number(self, *condition: Any) -> int:
-        test = self._add(*condition)
-        number = self._add("where", test, self._add("constant", 1.0), self._add("constant", 0.0))
+        test = self(*condition)
+        number = self("where", test, self("constant", 1.0), self("constant", 0.0))
         self.conditions[number] = test
         return number
 
     def _condition(self, number: int) -> int:
         if number in self.conditions:
             return self.conditions[number]
-        return self._add("logical_not", self._add("equal", number, self._add("constant", 0.0)))
+        return self("logical_not", self("equal", number, self("constant", 0.0)))
 
     def _operation(self, code: int, a: int, *b: int) -> int:
-        add = self._add
         if code in _PLAIN:
-            return add(_PLAIN[code], a, *b)
+            return self(_PLAIN[code], a, *b)
         if code in _COMPARISONS:
             return self._number(_COMPARISONS[code], a, *b)
         if code in _LOGIC:
             return self._number(_LOGIC[code], *map(self._condition, (a, *b)))
-        zero, one, two = (add("constant", value) for value in (0.0, 1.0, 2.0))
+        zero, one, two = (self("constant", value) for value in (0.0, 1.0, 2.0))
         spelled = {
-            ca.OP_SUB: lambda: add("add", a, add("negative", *b)),
-            ca.OP_SQ: lambda: add("power", a, two),
-            ca.OP_TWICE: lambda: add("multiply", two, a),
-            ca.OP_INV: lambda: add("divide", one, a),
-            ca.OP_NE: lambda: self._number("logical_not", add("equal", a, *b)),
-            ca.OP_IF_ELSE_ZERO: lambda: add("where", self._condition(a), *b, zero),
-            ca.OP_SIGN: lambda: add(
-                "where", add("less", a, zero), add("negative", one), self._number("less", zero, a)
+            ca.OP_SUB: lambda: self("add", a, self("negative", *b)),
+            ca.OP_SQ: lambda: self("power", a, two),
+            ca.OP_TWICE: lambda: self("multiply", two, a),
+            ca.OP_INV: lambda: self("divide", one, a),
+            ca.OP_NE: lambda: self._number("logical_not", self("equal", a, *b)),
+            ca.OP_IF_ELSE_ZERO: lambda: self("where", self._condition(a), *b, zero),
+            ca.OP_SIGN: lambda: self(
+                "where", self("less", a, zero), self("negative", one), self._number("less", zero, a)
             ),
         }
         return spelled[code]()

@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
-from pyomo.core.base.block import BlockData
 from pyomo.dae import DerivativeVar
 
-from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.dynamics.dae.clock import Clock, find_clock, find_in_time
-from bhmopt.dynamics.dae.constraints import Statement, active_constraints, sort_constraints
+from bhmopt.dynamics.dae.constraints import Statement, own_constraints, sort_constraints
 from bhmopt.dynamics.dae.index_reduction import reduce_equations
 from bhmopt.dynamics.dae.slices import IF_IT_VARIES, SliceReader, Slices
 from bhmopt.dynamics.dae.start import read_start
 from bhmopt.dynamics.dae.times import Times, refined
 from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import Formula
-from bhmopt.expressions.rewriting import as_conditions, positional, selected
-from bhmopt.physics.equation_reader import MOST_EQUATIONS, bounds_of, refuse_discrete
+from bhmopt.expressions.rewriting import as_conditions, selected
+from bhmopt.physics.equation_reader import (
+    MOST_EQUATIONS,
+    bounds_of,
+    built_model,
+    refuse_discrete,
+    refuse_shared,
+)
 
 
 class PyomoDynamics(NamedTuple):
@@ -38,9 +42,7 @@ class PyomoDynamics(NamedTuple):
 
 def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynamics:
     """`paths` has a dict by name for each of "state", "input", "parameter" and "measurement"."""
-    model = build() if callable(build) and not isinstance(build, BlockData) else build
-    if not isinstance(model, BlockData) or not model.is_constructed():
-        raise ModelError(f"build must return a pyo.ConcreteModel, not {type(model).__name__}.")
+    model = built_model(build)
     named = {
         kind: {n: find_in_time(model, n, path, kind) for n, path in given.items()}
         for kind, given in paths.items()
@@ -50,12 +52,10 @@ def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynam
         for name, data in components.items():
             components[name] = clock.complete(data)[-1]
     given = named["state"] | named["input"] | named["parameter"]
-    for name, component in given.items():
-        if len(same := [other for other in given if given[other] is component]) > 1:
-            raise ModelError(f"{listing(same)} are all {clock.label(component)!r}. Keep only {name!r}.")
+    refuse_shared(given, clock.label)
     refuse_discrete(named["state"], "state")
     refuse_discrete(named["input"], "input")
-    count = len(active_constraints(clock))
+    count = len(own_constraints(clock))
     if count > MOST_EQUATIONS * len(clock.time):
         raise LimitError(
             f"The model has {count // len(clock.time):,} constraints, and the limit is {MOST_EQUATIONS:,}."
@@ -82,25 +82,13 @@ def _read(
     limits = _read_bounds(slices, reader, list(given), len(states) + len(inputs), margins)
 
     labels = [*given, *(clock.label(reader.variables[k]) for k in range(len(given), len(reader.labels)))]
-    results = [*equations.values(), *outputs.values(), *margins.values()]
-    recorded = Formula(tuple(reader.steps), {str(k): step for k, step in enumerate(results)})
-    function = positional(recorded, (), [str(k) for k in range(len(labels))])
+    recorded = [Formula(tuple(reader.steps), results).pruned() for results in (equations, outputs, margins)]
     counts = len(states), len(inputs), len(parameters)
-    try:
-        reduced = reduce_equations(function, labels, list(equations), derivatives, counts)
-    except UnsupportedModelError as error:
-        raise ModelError(str(error)) from error
-
-    formula = Formula(
-        reduced.steps, dict(zip(states, reduced.rates, strict=True)) | reduced.residuals
-    ).pruned()
+    formula, measured, bounded = reduce_equations(recorded, labels, derivatives, counts)
     if idle := [name for name in inputs if name not in formula.arguments]:
         raise ModelError(f"No equation of the states uses the input {listing(idle)}.")
-    places = iter(reduced.outputs)
-    measured = Formula(reduced.steps, {name: next(places) for name in outputs}).pruned()
-    bounded = Formula(reduced.steps, {name: next(places) for name in margins}).pruned()
     varying = [name for name in margins if set(selected(bounded, [name]).arguments) - set(parameters)]
-    used = {*(labels[int(k)] for k in recorded.pruned().arguments), *chain(*limits.values())}
+    used = {*(labels[int(k)] for each in recorded for k in each.arguments), *chain(*limits.values())}
     values, known = read_start(clock, initial, named, used)
     guesses = {
         label: (float(np.clip(1.0 if start is None else start, lower, upper)), lower, upper)
@@ -113,7 +101,7 @@ def _read(
         limits,
         values,
         known,
-        {name: guesses.get(name, (0.0, -np.inf, np.inf)) for name in reduced.residuals},
+        {name: guesses.get(name, (0.0, -np.inf, np.inf)) for name in formula.results if name not in states},
         slices.left_out | dict.fromkeys([name for name in margins if name not in varying], "parameters"),
     )
 

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
-from scipy import sparse
-from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from bhmopt.dynamics.dae.clock import Clock
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Formula
 from bhmopt.expressions.rewriting import positional, selected
-from bhmopt.physics.equation_reader import _arguments, _Reader, bounds_of
+from bhmopt.physics.equation_reader import Matching, _arguments, _Reader, bounds_of
 from bhmopt.solver.equations.roots import SquareSystem
 
 _AGREEMENT = 1e-6  # of an equation's largest term; a start that a solver left is no closer
@@ -84,23 +82,10 @@ class _Start:
     def _needed(self, known: Collection[int]) -> dict[int, str]:
         """An equation each for the named unknowns that are determined, and for all that they rest on."""
         names = list(self.reads)
-        entries = [(row, k) for row, name in enumerate(names) for k in self.reads[name] if k not in known]
-        rows, columns = np.array(entries, dtype=np.int32).reshape(-1, 2).T
-        incidence = sparse.csr_array(
-            (np.ones(len(rows)), (rows, columns)), (len(names), len(self.reader.labels))
-        )
-        matched = maximum_bipartite_matching(incidence, perm_type="column")
-        equation_of = {int(column): name for name, column in zip(names, matched, strict=True) if column >= 0}
-        needed: set[int] = set()
-        for position in range(len(self.names)):
-            upstream, stack = {position}, [position]
-            while stack and stack[-1] in equation_of:
-                new = {k for k in self.reads[equation_of[stack.pop()]] if k not in known} - upstream - needed
-                upstream |= new
-                stack += new
-            if not stack:
-                needed |= upstream
-        return {position: equation_of[position] for position in sorted(needed)}
+        matching = Matching(list(self.reads.values()), set(range(len(self.reader.labels))) - set(known))
+        sources = (matching.upstream([position]) - set(known) for position in range(len(self.names)))
+        needed = set().union(*(each for each in sources if each <= matching.equation_of.keys()))
+        return {position: names[matching.equation_of[position]] for position in sorted(needed)}
 
     def _root(self, equation_of: dict[int, str], known: dict[int, float]) -> dict[int, float]:
         unknown, equations = list(equation_of), list(equation_of.values())

@@ -6,7 +6,6 @@ it gives the same residuals as each experiment's own.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,18 +28,8 @@ class _ExperimentsDifferError(ModelError):
     """The experiments' equations differ in something that has no name."""
 
 
-@dataclass(frozen=True, eq=False)
-class SharedModel:
-    """The arguments of `equations` are `inputs`, then `parameters`. Its outputs are `outputs`."""
-
-    equations: Equations
-    inputs: tuple[str, ...]
-    parameters: tuple[str, ...]
-    outputs: tuple[str, ...]
-    units: dict[str, str]
-    layout: OutputLayout
-    X: pd.DataFrame
-    Y: pd.DataFrame
+#: The fields of an `EquationModel`, where its outputs stand in the table, and `X` and `Y`.
+SharedModel = tuple[dict[str, Any], OutputLayout, pd.DataFrame, pd.DataFrame]
 
 
 def read_experiments(experiments: Any, inputs: Sequence[str]) -> SharedModel:
@@ -94,8 +83,8 @@ def _shared(experiments: list[LabelledModel], kept: Sequence[str]) -> SharedMode
         raise ModelError(f"No active constraint or output uses the unknown parameter {listing(idle)}.")
     X, Y = _tables(x, readings_table(experiments, layout), layout)
     named = {name: first.settings[members[0]][0] for name, members in groups.items()}
-    units = read_units(named | outputs)
-    return SharedModel(template, tuple(x), tuple(first.parameters), tuple(outputs), units, layout, X, Y)
+    names = {"inputs": tuple(x), "parameters": tuple(first.parameters), "outputs": tuple(outputs)}
+    return names | {"equations": template, "units": read_units(named | outputs)}, layout, X, Y
 
 
 def _varying(table: pd.DataFrame, kept: Sequence[str]) -> pd.DataFrame:

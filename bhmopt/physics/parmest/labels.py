@@ -48,19 +48,13 @@ def labelled_model(experiment: Any, position: int) -> LabelledModel:
             settings[variable.name] = variable, float(variable.value)
     for param in model.component_objects(pyo.Param):
         for index, item in param.sparse_items():
-            if isinstance(
-                value := pyo.value(item, exception=False) if param.mutable else _number(item), Real
-            ):
-                if param.mutable:
-                    settings[item.name] = item, float(value)
-                else:
-                    numbers[param.name if index is None else f"{param.name}[{index}]"] = float(value)
+            value = pyo.value(item, exception=False) if callable(item) else item
+            if isinstance(value, Real) and param.mutable:
+                settings[item.name] = item, float(value)
+            elif isinstance(value, Real):
+                numbers[param.name if index is None else f"{param.name}[{index}]"] = float(value)
     settings = {name: setting for name, setting in settings.items() if name not in parameters}
     return LabelledModel(model, parameters, dict(_readings(model, where)), settings, numbers)
-
-
-def _number(item: Any) -> Any:
-    return item() if callable(item) else item
 
 
 def _scalars(component: Any) -> list[Any]:
