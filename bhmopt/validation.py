@@ -300,6 +300,9 @@ def _comparison(scores: pd.DataFrame, by_fold: pd.DataFrame, first: str, last: s
         lines = [
             f"The learned part adds nothing sure: {last!r} beats {first!r} in only some folds ({figures})."
         ]
+    elif (relative >= LEAST_CHANGE).any() and (relative > -LEAST_CHANGE).all():
+        extent = "" if change(first, last)[1] else ", though not in every fold"
+        lines = [f"The learned part does harm: {last!r} is worse than {first!r}{extent} ({figures})."]
     else:
         lines = [f"The learned part adds nothing: {last!r} is no better than {first!r} ({figures})."]
     rivals = [model for model in scores.index[1:-1] if change(model, last)[1] and change(model, first)[1]]

@@ -105,6 +105,14 @@ def test_time_stamps_and_not_row_order_make_the_folds(table):
     assert result.predictions.loc[("affine", "y"), "fold"].sort_index().tolist() == [1] * 30 + [2] * 30
 
 
+@pytest.mark.parametrize(
+    ("last", "words"), [((0, 1), "adds nothing"), ((3, 1), "does harm: 'last' is worse than 'first' (RMSE +")]
+)
+def test_it_says_when_the_learned_part_does_harm(table, last, words):
+    models = {"first": constant_model(0, 1), "last": constant_model(*last)}
+    assert words in bo.cross_validate(table[["x"]], table[["y"]], models=models).verdict
+
+
 def test_it_says_when_the_network_adds_nothing(curved_data):
     result = bo.cross_validate(*curved_data(400), folds=2, epochs=60, hidden=(12,), members=2)
     assert result.helps == {"bent": True, "straight": False}
