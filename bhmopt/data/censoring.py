@@ -32,7 +32,7 @@ def with_side_columns(table: pd.DataFrame, readings: Iterable[str] | None = None
 def split_sides(table: pd.DataFrame, detection_limits: Any) -> tuple[pd.DataFrame, np.ndarray]:
     """The readings and their sides, as in `Dataset`. One at or beyond its limit is moved to that limit."""
     y = table.loc[:, [not name.endswith(_SIDE) for name in table]].copy()
-    sides = table.reindex(columns=y.columns + _SIDE).fillna(0).to_numpy(dtype=int, copy=True)
+    sides = table.reindex(columns=[name + _SIDE for name in y]).fillna(0).to_numpy(dtype=int, copy=True)
     if not isinstance(detection_limits, Mapping | None):
         raise ModelError('detection_limits must give (low, high) by name, such as {"c": (0.2, None)}.')
     for name, given in (detection_limits or {}).items():

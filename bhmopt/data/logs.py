@@ -70,6 +70,11 @@ class Log(Dataset):
         """The inputs beside the readings."""
         return pd.DataFrame(np.hstack([self.x, self.y]), self.x.index, [*self.x, *self.y])
 
+    @property
+    def sides(self) -> pd.DataFrame:
+        """`censored`, labelled like the readings."""
+        return pd.DataFrame(self.censored, self.y.index, self.y.columns)
+
     def with_table(self, table: pd.DataFrame) -> Self:
         return replace(self, x=table[self.x.columns], y=table[self.y.columns])
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
 
 from bhmopt.expressions import Algebra, Formula, objects
+from bhmopt.expressions.algebra import assign
 
 
 def declare_algebraic(system: Any, values: np.ndarray, xp: Algebra) -> np.ndarray:
@@ -42,6 +43,4 @@ class _AlgebraicStart:
         algebraic = self.system.compiled.algebraic
         solved = algebraic(numbers)
         solved = np.where(np.isnan(solved), algebraic.reference, solved)
-        for variables, row in zip(self.variables, solved.tolist(), strict=True):
-            for variable, value in zip(variables, row, strict=True):
-                variable.set_value(value, skip_validation=True)
+        assign(chain(*self.variables), solved)

@@ -13,7 +13,6 @@ from scipy import sparse
 from bhmopt.compile.derivatives.batched import BatchedFunction
 from bhmopt.compile.errors import SolveError
 from bhmopt.compile.translation.operators import operators
-from bhmopt.dynamics.lags import Lags
 from bhmopt.solver.equations.elimination import unrolled_sweep
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import Equations, SquareSystem
@@ -133,23 +132,21 @@ class CompiledDynamics:
     """A model's `rates` (or next states), its `measurements`, and the parameters `held` over a step."""
 
     def __init__(
-        self, functions: Sequence[Equations], size: int, algebraic: AlgebraicVariables | None, lags: Lags
-    ):
+        self, functions: Sequence[Equations], size: int, algebraic: AlgebraicVariables | None
+    ) -> None:
         self.algebraic = algebraic
-        self.lags = lags
         self.rates, self.measurements, self.held = (ModelFunction(f, size, algebraic) for f in functions)
 
-    def explicit(self, values: ca.SX) -> tuple[ca.SX, ca.SX]:
-        """The rates and the measurements as expressions of a column of `values`, and of its dead times."""
-        return self.lags.applied(self._explicit[0], self._explicit[1], values)
-
     @cached_property
-    def _explicit(self) -> list[ca.Function]:
+    def explicit(self) -> ca.Function:
+        """The rates and the measurements as expressions of a column of values."""
         z = ca.SX(0, 1) if self.algebraic is None else self.algebraic.unrolled()
-        return [
-            ca.Function("explicit", [part.values], [ca.substitute(part.results, part.z, z)])
-            for part in (self.rates, self.measurements)
+        values = self.rates.values
+        results = [
+            self.rates.results,
+            ca.substitute(self.measurements.results, self.measurements.values, values),
         ]
+        return ca.Function("explicit", [values], [ca.substitute(each, self.rates.z, z) for each in results])
 
 
 def solve_each(matrices: np.ndarray, right: Any) -> np.ndarray:

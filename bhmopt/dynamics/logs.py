@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bhmopt.data.cells import is_code
+from bhmopt.data.cells import logger_codes
 from bhmopt.data.logs import Log, read_log
 from bhmopt.dynamics.model import DynamicModel, column_names
 from bhmopt.errors import DataError
@@ -16,33 +16,14 @@ _FAR_OUTSIDE = 2
 
 
 def model_log(
-    model: DynamicModel,
-    log: Any,
-    columns: Sequence[str],
-    *,
-    time: Any = None,
-    runs: Any = None,
-    start: float | str | None = None,
-    readings: Sequence[str] = (),
-    replicates: bool = True,
-    unwanted: Sequence[str] = (),
-    role: str = "log",
+    model: DynamicModel, log: Any, columns: Sequence[str], *, unwanted: Sequence[str] = (), **options: Any
 ) -> Log:
     """`read_log` for a `model`. No column is looked for under the `unwanted` names, such as learned ones."""
-    read = read_log(
-        log,
-        list(dict.fromkeys(columns)),
-        dt=model.dt,
-        unit_seconds=model.unit_seconds,
-        time=time,
-        runs=runs,
-        start=start,
-        readings=readings,
-        replicates=replicates,
-        known=(*model.names, *model.measurements),
-        role=role,
-    )
-    _refuse_misspelt(model, log, read, [time, runs, *unwanted], role)
+    known = (*model.names, *model.measurements)
+    columns = list(dict.fromkeys(columns))
+    read = read_log(log, columns, dt=model.dt, unit_seconds=model.unit_seconds, known=known, **options)
+    used = [options.get("time"), options.get("runs"), *unwanted]
+    _refuse_misspelt(model, log, read, used, options.get("role", "log"))
     return read
 
 
@@ -73,7 +54,7 @@ def refuse_impossible_inputs(model: DynamicModel, read: Log) -> None:
         values = read.table[name].to_numpy()
         if any(isinstance(limit, str) and limit in read.table for limit in model.inputs[name]):
             lower, upper = -np.inf, np.inf
-        code = is_code(values) & ((values < 0) | (values > upper))
+        code = logger_codes(values) & ((values < 0) | (values > upper))
         usual = np.append(values[np.isfinite(values) & ~code], [lower, upper])
         usual = np.clip(usual[np.isfinite(usual)], lower, upper)
         if not len(usual) or not (np.ptp(usual) or code.any()):

@@ -13,7 +13,6 @@ from bhmopt.data.time_units import SECONDS
 from bhmopt.dynamics.algebraic import declare_algebraic
 from bhmopt.dynamics.collocation import adaptive_steps, first_accurate, fixed_steps
 from bhmopt.dynamics.compiled import AlgebraicVariables, CompiledDynamics
-from bhmopt.dynamics.lags import InputLag, Lags, ReadingLag
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
 from bhmopt.expressions.rewriting import guarded, passed_through, positional, selected, substituted
@@ -28,7 +27,6 @@ _ACCURATE = 1e-6, 500, 1e-12
 _ROUGH = 1e-2, 16, 3e-3
 # A plan's first step may err by this share of what the inputs can do; more elements only slow the solver.
 _PLAN_TOLERANCE, _MOST_ELEMENTS = 1e-3, 16
-_SAME_KNOT = 1e-6  # steps: between closer knots, a slope would be all rounding
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -140,7 +138,7 @@ class DynamicModel(Caching):
         if self.algebraic:
             guesses = np.array(list(self.algebraic_values.values())).T
             algebraic = AlgebraicVariables(equations, guesses[0], guesses[1:], self.typical)
-        return CompiledDynamics(functions, len(self.names), algebraic, self._lags())
+        return CompiledDynamics(functions, len(self.names), algebraic)
 
     @property
     def lags(self) -> tuple[str, ...]:
@@ -187,21 +185,6 @@ class DynamicModel(Caching):
         return changed(
             self, formula=substituted(self.formula, inputs), held=substituted(self.held, inputs), knots={}
         )
-
-    def _lags(self) -> Lags:
-        column = {name: position for position, name in enumerate(self.names)}
-        inputs, readings = [], []
-        for name, steps in self.delays.items():
-            default, learned = self.dead_time(name), name in self.knots
-            if name in self.arrivals and learned:
-                others = [knot for knot in self.knots[name] if abs(knot - default) > _SAME_KNOT]
-                knots = [(default, column[name]), *((knot, column[f"{name}@{knot}"]) for knot in others)]
-                inputs.append(InputLag(column[name], column[str(steps)], sorted(knots)))
-            elif name in self.measurements and (learned or not self.continuous):
-                sensor = self.measurements.index(name)
-                anchor = float(self.reading_anchors[sensor]) if learned else None
-                readings.append(ReadingLag(sensor, anchor, column.get(str(steps)), default))
-        return Lags(inputs, readings, self.dt if self.continuous else None)
 
     def logged_parameters(self, log: Any) -> list[str]:
         """The parameters that `log` has a column for."""
@@ -253,14 +236,19 @@ class DynamicModel(Caching):
         results = formula.evaluate(arguments, xp)
         return {name: _broadcast(result, values.shape[:-1]) for name, result in results.items()}
 
+    def stacked(self, formula: Formula, values: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
+        """The same as (..., results)."""
+        return np.stack(list(self.evaluate(formula, values, xp).values()), axis=-1)
+
     def hold(self, values: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
         """`values` with the `held` parameters that they imply."""
         if not self.held.results:
             return values
         held = values.astype(object if xp.symbolic else float)
         if xp.symbolic:
-            results = np.stack(list(self.evaluate(self.held, values, xp).values()), axis=-1)
-            held[..., self._held_columns] = xp.named("held", results.astype(object))
+            held[..., self._held_columns] = xp.named(
+                "held", self.stacked(self.held, values, xp).astype(object)
+            )
         else:
             results = self.compiled.held(held.reshape(-1, values.shape[-1]))
             held[..., self._held_columns] = results.reshape(*values.shape[:-1], -1)

@@ -5,6 +5,13 @@ from collections.abc import Callable
 import casadi as ca
 
 
+def step(rates: ca.SX, states: ca.SX, length: ca.SX, substeps: int) -> ca.SX:
+    """The symbols `states` after `length`. With no `substeps`, `rates` are the next states."""
+    if not substeps:
+        return ca.if_else(length > 0, rates, states)  # replicates are no time apart
+    return rosenbrock(lambda point: ca.substitute(rates, states, point), states, length, substeps)
+
+
 def rosenbrock(rates: Callable[[ca.SX], ca.SX], start: ca.SX, length: ca.SX, substeps: int) -> ca.SX:
     """The states `length` after `start`, by RODAS3 (Sandu et al., 1997): third order and L-stable."""
     point = ca.SX.sym("point", start.numel())

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
+import casadi as ca
 import numpy as np
 
+from bhmopt.dynamics.compiled import symbolic
+from bhmopt.dynamics.lags import lagged_equations
+from bhmopt.dynamics.rosenbrock import step
 from bhmopt.dynamics.system import System
 from bhmopt.expressions import Formula
 from bhmopt.expressions.rewriting import NO_FORMULA, positional
 from bhmopt.filtering.initial import InitialStates
 from bhmopt.filtering.kalman import FilterConstants, SymbolicFilter
-from bhmopt.storage import stored
+from bhmopt.storage import Caching, stored
 
 
 @stored("RateErrors", "targets relative disturbed features weight_errors weight_features gates")
@@ -47,7 +51,7 @@ class RateErrors:
 
 @stored("HybridEquations", "physics learned errors substeps")
 @dataclass(frozen=True, eq=False)
-class HybridEquations:
+class HybridEquations(Caching):
     """The user's physics, which of its parameters are `learned`, and where it may be wrong."""
 
     physics: System
@@ -56,31 +60,53 @@ class HybridEquations:
     #: Integration steps between two points in time; 0 for a discrete model.
     substeps: int
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("filter", "finer")}
-
-    @cached_property
-    def filter(self) -> SymbolicFilter:
-        names, errors = self.physics.names, self.errors
-        return SymbolicFilter(
-            self.physics.compiled.explicit,
-            positional(errors.features, (), names),
-            len(self.physics.states),
-            len(names),
-            [names.index(name) for name in self.learned],
-            [names.index(name) for name in errors.targets],
-            errors.relative,
-            errors.disturbed,
-            errors.weight_errors,
-            errors.weight_features,
-            self.substeps,
-            positional(errors.gates, (), names),
-            [names.index(name) for name in errors.gates.results],
-        )
-
     @cached_property
     def finer(self) -> Self:
         return replace(self, substeps=2 * self.substeps)
+
+    @cached_property
+    def filter(self) -> SymbolicFilter:
+        physics, errors = self.physics, self.errors
+        x = ca.SX.sym("x", len(physics.states))
+        known = ca.SX.sym("known", len(physics.names) - len(physics.states))
+        direct = ca.SX.sym("direct", len(self.learned) + len(errors.targets))
+        length = ca.SX.sym("length")
+        weights = ca.SX.sym("weights", len(errors.weight_errors))
+        rates, measurements = self._with_errors(ca.vertcat(x, known), direct)
+        after = step(rates, x, length, self.substeps)
+        features = self._symbolic(errors.features, ca.vertcat(x, known))
+        places = errors.weight_errors.tolist(), errors.weight_features.tolist()
+        matrix = ca.SX.triplet(*places, weights, len(errors.targets), features.numel())
+        return SymbolicFilter(
+            ca.Function("transition", [x, direct, known, length], [ca.cse(ca.densify(after))]),
+            ca.Function("readout", [x, direct, known], [ca.densify(measurements)]),
+            ca.Function(
+                "basis", [x, known, weights], [matrix @ features, matrix @ ca.jacobian(features, x), features]
+            ),
+            errors.disturbed,
+        )
+
+    def _with_errors(self, values: ca.SX, direct: ca.SX) -> tuple[ca.SX, ca.SX]:
+        """The rates and the measurements. `direct` holds the learned parameters, and then the errors."""
+        names, errors = self.physics.names, self.errors
+        added = ca.SX.zeros(len(self.physics.states))
+        for i, name in enumerate(self.learned):
+            values[names.index(name)] = direct[i]
+        for i, name in enumerate(errors.targets):
+            at, error = names.index(name), direct[len(self.learned) + i]
+            if name in self.physics.states:
+                added[at] = error
+            else:
+                values[at] = values[at] * ca.exp(error) if errors.relative[i] else values[at] + error
+        for name, gate in zip(
+            errors.gates.results, self._symbolic(errors.gates, values).nonzeros(), strict=True
+        ):
+            added[names.index(name)] *= gate
+        rates, measurements = lagged_equations(self.physics, values)
+        return rates + added, measurements
+
+    def _symbolic(self, formula: Formula, values: ca.SX) -> ca.SX:
+        return symbolic(positional(formula, (), self.physics.names), ca.SX(0, 1), values)
 
 
 @stored(
@@ -103,13 +129,12 @@ class Coefficients:
     #: A controller finds its offsets from the first readings, so it can afford to expect larger ones.
     running_offset_sd: np.ndarray | None = None
 
-    def constants(self, gate: float) -> FilterConstants:
+    def constants(self, gate: float, tempering: float) -> FilterConstants:
         variances = (self.sensor_sd**2, self.disturbance_sd**2)
         # An outage can leave a state anywhere in its range, which is about twice its spread each way.
         outage = (2 * self.spread) ** 2
-        return FilterConstants(
-            self.parameters, self.weights, *variances, 1 / self.disturbance_time, outage, np.array([gate])
-        )
+        rates = 1 / self.disturbance_time
+        return FilterConstants(self.parameters, self.weights, *variances, rates, outage, [gate], [tempering])
 
 
 @stored("Uncertainty", "seen unseen leading read tempering")

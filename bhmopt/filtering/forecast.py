@@ -75,9 +75,8 @@ def forecast(
                 refined, rest = np.split(slopes, [shifts.shape[1]], axis=2)
                 at, origin = rows[items], local[items]
                 mean[at] = (found.slopes.estimate + refined @ shifts[origin, :, None])[..., 0]
-                learned[at] = np.sum(refined @ covariances[origin] * refined, axis=2) + np.sum(
-                    rest**2, axis=2
-                )
+                learned[at] = np.sum(refined @ covariances[origin] * refined, axis=2)
+                learned[at] += np.sum(rest**2, axis=2)
                 learned[np.ix_(at, hidden)] += unseen
                 own[at] = found.slopes.variance[..., 0]
             bar.update(len(rows))
@@ -109,10 +108,8 @@ class _Refinement:
     def through(self, points: slice, sensitivities: Sensitivities) -> tuple[np.ndarray, np.ndarray]:
         """The mean and covariance of the leading normals after each of the next `points`."""
         slopes = self._slopes(sensitivities, len(self.factor)) @ self.factor[:, : self.count]
-        errors, used = (
-            self.filtered.innovations.standardized[points],
-            self.filtered.timeline.rows.used[points],
-        )
+        errors = self.filtered.innovations.standardized[points]
+        used = self.filtered.timeline.rows.used[points]
         shifts, covariances = np.empty((len(used), self.count)), np.empty((len(used), self.count, self.count))
         for k, sensors in enumerate(used.tolist()):
             shift, covariance = self.start if points.start + k in self.firsts else self.state

@@ -16,6 +16,7 @@ from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
 from bhmopt.filtering.timeline import Timeline
+from bhmopt.inference.priors import read_prior
 from bhmopt.storage import stored
 
 #: A state that starts near its first reading gets a prior this many times its spread, so the reading decides.
@@ -70,7 +71,7 @@ class InitialStates:
         mean, sd = (np.tile(part, (timeline.runs, 1)) for part in (self.mean, self.sd))
         for i in self.of_kind("column"):
             if self.sources[i] in timeline.log.table:
-                mean[:, i] = timeline.first_values(self.sources[i])
+                mean[:, i] = timeline.log.table[self.sources[i]].groupby(timeline.log.run).first()
             else:
                 mean[:, i] = system.parameters[self.sources[i]]
             for run in np.flatnonzero(np.isnan(mean[:, i]))[:1]:
@@ -87,10 +88,8 @@ class InitialStates:
 
 def first_readings(timeline: Timeline, sensor: int, *, any_row: bool) -> np.ndarray:
     """Each run's reading in its first row or, with `any_row`, the first that it has. NaN if there is none."""
-    starts, used = (
-        timeline.bounds[:-1],
-        np.append(np.flatnonzero(timeline.rows.used[:, sensor]), len(timeline)),
-    )
+    starts = timeline.bounds[:-1]
+    used = np.append(np.flatnonzero(timeline.exact[:, sensor]), len(timeline))
     first = used[np.searchsorted(used, starts)]
     found = first < (timeline.bounds[1:] if any_row else starts + 1)
     return np.where(found, timeline.rows.readings[np.where(found, first, 0), sensor], np.nan)
@@ -111,6 +110,10 @@ def _moments(name: str, given: Any) -> tuple[float, float]:
         low, high = (real_number(end, f"Each end of {role}") for end in given)
         if low <= high:
             return (low + high) / 2, (high - low) / math.sqrt(12)
+    elif type(given).__module__.startswith("pytensor"):
+        prior = read_prior(name, given)
+        values = prior.value(prior.quantiles)[0]
+        return float(values.mean()), float(values.std())
     elif quantile := getattr(given, "ppf", None) or getattr(given, "icdf", None):
         values = quantile((np.arange(1000) + 0.5) / 1000)
         if np.isfinite(values).all():

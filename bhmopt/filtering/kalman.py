@@ -6,7 +6,7 @@ disturbance, and c is constant. Its carry is that state's mean, the lower triang
 many readings in a row of each sensor were out of the gate.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
-from bhmopt.dynamics.compiled import symbolic
-from bhmopt.dynamics.rosenbrock import rosenbrock
 from bhmopt.filtering.scan import RowMap, Scan
-from bhmopt.solver.equations.roots import Equations
 
 #: A sensor that is out of the gate more often than this in a row shows a real change, and is believed.
 LONGEST_BURST = 3
+#: A value that is this many standard deviations from a limit is surely on its side of it.
+_SURE = 6.0
 
 
 class FilterConstants(NamedTuple):
@@ -37,6 +36,8 @@ class FilterConstants(NamedTuple):
     outage_variance: Any
     #: A reading more standard deviations than this from its prediction is held back.
     gate: Any
+    #: `sensor_variance` is held at this many times the noise's own, so that a reading counts for less.
+    tempering: Any
 
 
 class FilterRows(NamedTuple):
@@ -51,16 +52,24 @@ class FilterRows(NamedTuple):
     readings: Any
     #: 1 for the readings to use, −1 to score but not use, and 0 for the others, which must still be finite.
     used: Any
+    #: −1 where the value is only known to be at most the reading, 1 where at least, and otherwise 0.
+    side: Any
 
 
 class Innovations(NamedTuple):
     """For each point and sensor. The first two are zero for readings that were not used."""
 
-    #: The prediction error over its standard deviation, given all earlier readings.
+    #: The prediction error over its standard deviation, given all earlier readings. For a reading beyond a
+    #: limit, it is the root of minus twice that reading's log probability.
     standardized: Any
     log_variance: Any
-    #: The same ratio without the other sensors' readings at that time.
+    #: The same ratio without the other sensors' readings at that time, and the standard deviation in it.
     surprise: Any
+    surprise_sd: Any
+
+    def losses(self, side: Any) -> Any:
+        """Minus each reading's log likelihood, up to a constant."""
+        return (self.standardized**2 + self.log_variance * (1 - side**2)) / 2
 
 
 class FilterSlopes(NamedTuple):
@@ -86,38 +95,27 @@ class FilterSlopes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SymbolicFilter:
-    """The filter of one model. A model's `values` are its states, inputs and parameters."""
+    """The filter of one model. `direct` is θ and then r, and `known` is the inputs and all parameters."""
 
-    #: values → (rates or next states, measurements)
-    explicit: Callable[[ca.SX], tuple[ca.SX, ca.SX]]
-    #: φ, of no algebraic variables and the values
-    features: Equations
-    states: int
-    values: int
-    #: The positions in `values` of θ.
-    learned: Sequence[int]
-    #: The position in `values` that each error belongs to. A state's error is added to its rate.
-    targets: Sequence[int]
-    #: Whether each error multiplies its parameter by exp(r), or is added.
-    relative: Sequence[bool]
+    #: (x, direct, known, length) → x⁺, and (x, direct, known) → y.
+    transition: ca.Function
+    readout: ca.Function
+    #: (x, known, weights) → W φ, its slope in x, and φ.
+    basis: ca.Function
     #: This many errors, the first, have a disturbance and an offset.
     disturbed: int
-    #: The error and the feature of each weight.
-    weight_errors: np.ndarray
-    weight_features: np.ndarray
-    #: Integration steps between two points; 0 for a discrete model.
-    substeps: int
-    #: Factors on the errors that are added to the rates of the `gated` states.
-    gates: Equations
-    gated: Sequence[int]
+
+    @property
+    def states(self) -> int:
+        return self.readout.size1_in(0)
+
+    @property
+    def sensors(self) -> int:
+        return self.readout.size1_out(0)
 
     @property
     def size(self) -> int:
         return self.states + 2 * self.disturbed
-
-    @cached_property
-    def sensors(self) -> int:
-        return self._readout.size1_out(0)
 
     def carries(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """The carries of independent normals, from (runs, size) arrays."""
@@ -132,12 +130,12 @@ class SymbolicFilter:
         after, results = self._forward(starts, bounds, np.column_stack(rows), np.hstack(constants))
         before = np.roll(after, 1, axis=0)
         before[bounds[:-1]] = starts
-        return before, Innovations(*np.split(results, 3, axis=1))
+        return before, Innovations(*np.split(results, 4, axis=1))
 
     def gradient(
         self, carries: np.ndarray, bounds: np.ndarray, rows: FilterRows, constants: FilterConstants
     ) -> tuple[FilterConstants, np.ndarray, np.ndarray]:
-        """The gradient of ½ Σ (standardized² + log variance), from the carries that `run` gave.
+        """The gradient of the sum of the losses, from the carries that `run` gave.
 
         It is in the constants, in each run's initial mean, and in each run's initial variance.
         """
@@ -160,65 +158,11 @@ class SymbolicFilter:
 
     def advance(self, states: np.ndarray, direct: np.ndarray, rows: FilterRows) -> np.ndarray:
         """The next states (points, states), given the parameters and errors in `direct`."""
-        return RowMap(self._transition)(states, direct, rows.known, rows.length[:, None])[0][..., 0]
+        return RowMap(self.transition)(states, direct, rows.known, rows.length[:, None])[0][..., 0]
 
     @property
     def _diagonal(self) -> np.ndarray:
         return np.flatnonzero(np.equal(*np.triu_indices(self.size)))
-
-    def _arguments(self) -> list[ca.SX]:
-        sizes = (self.states, len(self.learned) + len(self.targets), self.values - self.states)
-        return [ca.SX.sym(name, size) for name, size in zip(("x", "direct", "known"), sizes, strict=True)]
-
-    def _equations(self, x: ca.SX, direct: ca.SX, known: ca.SX) -> tuple[ca.SX, ca.SX]:
-        values, added = ca.vertcat(x, known), ca.SX.zeros(self.states)
-        for i, position in enumerate(self.learned):
-            values[position] = direct[i]
-        for i, (position, relative) in enumerate(zip(self.targets, self.relative, strict=True)):
-            error = direct[len(self.learned) + i]
-            if position < self.states:
-                added[position] = error
-            else:
-                values[position] = values[position] * ca.exp(error) if relative else values[position] + error
-        for position, gate in zip(
-            self.gated, symbolic(self.gates, ca.SX(0, 1), values).nonzeros(), strict=True
-        ):
-            added[position] *= gate
-        rates, measurements = self.explicit(values)
-        return rates + added, measurements
-
-    @cached_property
-    def _transition(self) -> ca.Function:
-        (x, direct, known), length = self._arguments(), ca.SX.sym("length")
-
-        def rates(states: ca.SX) -> ca.SX:
-            return self._equations(states, direct, known)[0]
-
-        after = rosenbrock(rates, x, length, self.substeps) if self.substeps else rates(x)
-        if not self.substeps:
-            after = ca.if_else(length > 0, after, x)  # replicates are no time apart
-        return ca.Function("transition", [x, direct, known, length], [ca.cse(ca.densify(after))])
-
-    @cached_property
-    def _readout(self) -> ca.Function:
-        arguments = self._arguments()
-        return ca.Function("readout", arguments, [ca.densify(self._equations(*arguments)[1])])
-
-    @cached_property
-    def _basis(self) -> ca.Function:
-        """(x, known, weights) → W φ, its slope in x, and φ."""
-        x, _, known = self._arguments()
-        weights = ca.SX.sym("weights", len(self.weight_errors))
-        features = symbolic(self.features, ca.SX(0, 1), ca.vertcat(x, known))
-        matrix = ca.SX.triplet(
-            self.weight_errors.tolist(),
-            self.weight_features.tolist(),
-            weights,
-            len(self.targets),
-            features.numel(),
-        )
-        outputs = [matrix @ features, matrix @ ca.jacobian(features, x), features]
-        return ca.Function("basis", [x, known, weights], outputs)
 
     def _linearized(
         self, function: ca.Function, state: ca.SX, given: Sequence[ca.SX], constants: FilterConstants
@@ -227,33 +171,38 @@ class SymbolicFilter:
         n, symbols = self.states, function.sx_in()
         value = function(*symbols)
         with_slopes = ca.Function("slopes", symbols, [value, ca.jacobian(value, ca.vertcat(*symbols[:2]))])
-        select = ca.repmat(ca.SX.eye(len(self.targets))[:, : self.disturbed], 1, 2)
-        errors, error_slopes, features = self._basis(state[:n], given[0], constants.weights)
+        errors, error_slopes, features = self.basis(state[:n], given[0], constants.weights)
+        select = ca.repmat(ca.SX.eye(errors.numel())[:, : self.disturbed], 1, 2)
         if self.disturbed:
             errors = errors + select @ state[n:]
             error_slopes = ca.horzcat(error_slopes, select)
         value, slopes = with_slopes(state[:n], ca.vertcat(constants.parameters, errors), *given)
-        own, of_parameters, of_errors = ca.horzsplit(slopes, [0, n, n + len(self.learned), slopes.size2()])
+        own, direct = ca.horzsplit(slopes, [0, n, slopes.size2()])
+        of_errors = ca.horzsplit(direct, [0, constants.parameters.numel(), direct.size2()])[1]
         total = ca.horzcat(own, ca.SX(own.size1(), self.size - n)) + of_errors @ error_slopes
-        return value, total, ca.horzcat(of_parameters, of_errors), features, errors
+        return value, total, direct, features, errors
 
     @cached_property
     def _step(self) -> tuple[list[ca.SX], Innovations, FilterSlopes]:
         n, m, q = self.states, self.sensors, self.disturbed
-        row = FilterRows(*(ca.SX.sym("row", size) for size in (1, 1, *[self.values - n] * 2, m, m)))
-        sizes = (len(self.learned), len(self.weight_errors), m, q, q, n, 1)
+        row = FilterRows(
+            *(ca.SX.sym("row", size) for size in (1, 1, *[self.readout.size1_in(2)] * 2, m, m, m))
+        )
+        sizes = (self.readout.size1_in(1) - self.basis.size1_out(0), self.basis.size1_in(2), m, q, q, n, 1, 1)
         constants = FilterConstants(*(ca.SX.sym("constant", size) for size in sizes))
         mean, missed = ca.SX.sym("mean", self.size), ca.SX.sym("missed", m)
         triangle = ca.SX.sym("covariance", ca.Sparsity.lower(self.size))
         covariance = ca.tril2symm(triangle)
 
         predicted, readout, readout_direct, readout_features, _ = self._linearized(
-            self._readout, mean, [row.sensed], constants
+            self.readout, mean, [row.sensed], constants
         )
         error = row.readings - predicted
+        miss = ca.if_else(row.side * error < 0, 0, error)
         given, row = row, row._replace(used=ca.fmax(row.used, 0))
-        covariance = covariance + self._outage_covariance(row, error, readout, covariance, constants)
-        surprise = error / ca.sqrt(_variances(readout, covariance) + constants.sensor_variance)
+        covariance = covariance + self._outage_covariance(row, miss, readout, covariance, constants)
+        surprise_sd = ca.sqrt(_variances(readout, covariance) + constants.sensor_variance)
+        surprise = miss / surprise_sd
         outside = ca.fabs(surprise) > constants.gate
         used = row.used * ca.logic_or(ca.logic_not(outside), missed >= LONGEST_BURST)
         scored = used + row.used - given.used
@@ -266,16 +215,21 @@ class SymbolicFilter:
             slope = readout[j, :]
             cross = covariance @ slope.T
             variance = ca.fmax(slope @ cross, 0) + constants.sensor_variance[j]
-            own_gain, weight = cross * (used[j] / variance), scored[j] / ca.sqrt(variance)
-            new, new_slopes = error[j] - slope @ shift, ca.SX.eye(m)[j, :] - slope @ gain
-            standardized[j], log_variance[j] = weight * new, scored[j] * ca.log(variance)
-            whitening[j, :] = weight * new_slopes
-            shift, gain = shift + own_gain * new, gain + own_gain @ new_slopes
+            # Wider noise would push a prediction away from a limit, so the log probability is scaled instead.
+            own_sd = ca.sqrt(variance - constants.sensor_variance[j] * (1 - 1 / constants.tempering))
+            score, score_slope, pull, information = _reading((error[j] - slope @ shift) / own_sd, row.side[j])
+            standardized[j] = scored[j] * score * own_sd / ca.sqrt(variance)
+            log_variance[j] = scored[j] * ca.log(variance)
+            new_slopes = ca.SX.eye(m)[j, :] - slope @ gain
+            whitening[j, :] = scored[j] * score_slope / ca.sqrt(variance) * new_slopes
+            own_gain = cross * (used[j] * information / variance)
+            shift += cross * (used[j] * pull * own_sd / variance)
+            gain += own_gain @ new_slopes
             covariance = ca.tril2symm(ca.tril(covariance - own_gain @ cross.T))
         state = mean + shift
 
         after, slopes, transition_direct, transition_features, errors = self._linearized(
-            self._transition, state, [row.known, row.length], constants
+            self.transition, state, [row.known, row.length], constants
         )
         persistence = ca.exp(-row.length * constants.disturbance_rate)
         kept = ca.diag(ca.vertcat(ca.SX.ones(n), persistence, ca.SX.ones(q)))
@@ -288,14 +242,10 @@ class SymbolicFilter:
         next_covariance = ca.densify(transition @ covariance @ transition.T + added)
         next_carry = ca.vertcat(next_mean, *ca.tril(next_covariance).nonzeros(), next_missed)
 
-        arguments = [
-            ca.vertcat(mean, *triangle.nonzeros(), missed),
-            ca.vertcat(*given),
-            ca.vertcat(*constants),
-        ]
+        carry = ca.vertcat(mean, *triangle.nonzeros(), missed)
         return (
-            arguments,
-            Innovations(standardized, log_variance, surprise),
+            [carry, ca.vertcat(*given), ca.vertcat(*constants)],
+            Innovations(standardized, log_variance, surprise, surprise_sd),
             FilterSlopes(
                 ca.vertcat(state[:n], predicted + readout @ shift),
                 ca.vertcat(ca.diag(covariance)[:n], _variances(readout, covariance)),
@@ -325,7 +275,7 @@ class SymbolicFilter:
     @cached_property
     def _backward(self) -> Scan:
         (carry, row, constants), innovations, slopes = self._step
-        loss = ca.sum1(innovations.standardized**2 + innovations.log_variance) / 2
+        loss = ca.sum1(innovations.losses(side=row[-self.sensors :]))
         adjoint = ca.SX.sym("adjoint", carry.numel())
         gradient = ca.gradient(loss + ca.dot(adjoint, slopes.next_carry), ca.vertcat(carry, constants))
         parts = [gradient[: carry.numel()], gradient[carry.numel() :]]
@@ -335,6 +285,27 @@ class SymbolicFilter:
     def _slopes(self) -> RowMap:
         arguments, _, slopes = self._step
         return RowMap(_dense_function(arguments, slopes))
+
+
+def _reading(error: ca.SX, side: ca.SX) -> list[ca.SX]:
+    """From an `error` in standard deviations: its score and that score's slope, the shift of the prediction's
+    mean, and the share of its variance that goes.
+
+    Beyond a limit, the last two are those of a truncated normal.
+    """
+    margin = ca.fmin(-side * error, _SURE)
+    near = ca.fmax(margin, -_SURE)
+    far = ca.fmax(-margin, _SURE)
+    # The density over the probability. Where the latter is lost in rounding, Laplace's continued fraction.
+    fraction = far + 1 / (far + 2 / (far + 3 / (far + 4 / far)))
+    log_density = -(margin**2 + np.log(2 * np.pi)) / 2
+    log_probability = ca.if_else(
+        margin < -_SURE, log_density - ca.log(fraction), ca.log((1 + ca.erf(near / np.sqrt(2))) / 2)
+    )
+    ratio = ca.exp(log_density - log_probability)
+    size = ca.sqrt(-2 * log_probability)
+    beyond = ca.vertcat(side * size, ratio / size, side * ratio, ratio * (ratio + margin))
+    return ca.vertsplit(ca.if_else(side, beyond, ca.vertcat(error, 1, error, 1)))
 
 
 def _variances(slopes: ca.SX, covariance: ca.SX) -> ca.SX:

@@ -54,11 +54,12 @@ class FilterPass:
         coefficients: Coefficients,
         start: tuple[np.ndarray, np.ndarray],
         gate: float = np.inf,
+        tempering: float = 1.0,
     ) -> Self:
         """Filter each run from the mean and standard deviation (runs, states) in `start`."""
         lasting = np.tile([*coefficients.disturbance_sd, *coefficients.offset_sd], (timeline.runs, 1))
         mean, sd = np.hstack([start[0], 0 * lasting]), np.hstack([start[1], lasting])
-        kalman, constants = equations.filter, coefficients.constants(gate)
+        kalman, constants = equations.filter, coefficients.constants(gate, tempering)
         found = kalman.run(kalman.carries(mean, sd**2), timeline.bounds, timeline.rows, constants)
         return cls(equations, timeline, coefficients, constants, *found)
 
@@ -66,7 +67,7 @@ class FilterPass:
     def loss(self) -> float:
         """Minus the log likelihood, up to a constant. It is infinite where the model has no value."""
         with np.errstate(all="ignore"):
-            loss = (np.sum(self.innovations.standardized**2) + self.innovations.log_variance.sum()) / 2
+            loss = self.innovations.losses(self.timeline.rows.side).sum()
         return float(loss) if np.isfinite(loss) else np.inf
 
     @property
@@ -154,14 +155,10 @@ class FilterPass:
         states, errors = slopes.estimate[:, : equations.filter.states, 0], slopes.errors[..., 0]
         direct = np.hstack([np.tile(coefficients.parameters, (len(states), 1)), errors])
         finite = np.isfinite(np.hstack([states, errors])).all(axis=1)
-        # A step's error must be small beside the best sensor's noise, taken as a share of its signal.
-        used = self.timeline.rows.used.astype(bool)
-        signals = [
-            self.timeline.rows.readings[own, j].std() if own.any() else 0 for j, own in enumerate(used.T)
-        ]
-        tolerance = np.clip(0.1 / max(np.max(signals / coefficients.sensor_sd), 1), 1e-5, 2e-3)
         if not finite.any():
             return equations, False
+        # A step's error must be small beside the best sensor's noise, taken as a share of its signal.
+        tolerance = np.clip(0.1 / max(np.max(self.timeline.signals / coefficients.sensor_sd), 1), 1e-5, 2e-3)
 
         @np.errstate(all="ignore")
         def error(coarse: HybridEquations) -> float:

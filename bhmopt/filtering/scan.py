@@ -1,6 +1,6 @@
 """Run a CasADi function over the rows of NumPy arrays, with no Python between rows."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import casadi as ca
 import numpy as np
@@ -16,7 +16,7 @@ class Scan:
 
     def __init__(self, function: ca.Function) -> None:
         self.function = function
-        self._blocks: dict[int, ca.Function] = {}
+        self._block = cache(self._repeated)
 
     def __call__(
         self, starts: np.ndarray, bounds: np.ndarray, rows: np.ndarray, constants: np.ndarray
@@ -36,17 +36,14 @@ class Scan:
                 carry = carries[at + size - 1]
         return carries, results
 
-    def _block(self, size: int) -> ca.Function:
-        if size not in self._blocks:
-            start, constants = (ca.MX.sym("given", self.function.nnz_in(i)) for i in (0, 2))
-            rows = ca.MX.sym("rows", self.function.nnz_in(1), size)
-            carry, outputs = start, []
-            for row in ca.horzsplit(rows):
-                carry, results = self.function(carry, row, constants)
-                outputs.append((carry, results))
-            joined = [ca.horzcat(*part) for part in zip(*outputs, strict=True)]
-            self._blocks[size] = ca.Function("scan", [start, rows, constants], joined)
-        return self._blocks[size]
+    def _repeated(self, size: int) -> ca.Function:
+        start, constants = (ca.MX.sym("given", self.function.nnz_in(i)) for i in (0, 2))
+        rows = ca.MX.sym("rows", self.function.nnz_in(1), size)
+        return ca.Function(
+            "scan",
+            [start, rows, constants],
+            self.function.mapaccum(size, {"base": -1})(start, rows, constants),
+        )
 
 
 class RowMap:

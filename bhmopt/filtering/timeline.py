@@ -47,46 +47,59 @@ class Timeline:
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
+    @property
+    def run(self) -> np.ndarray:
+        """The run of each point."""
+        return np.repeat(np.arange(self.runs), np.diff(self.bounds))
+
+    @property
+    def exact(self) -> np.ndarray:
+        """The readings (points, sensors) that are used, and are not beyond a limit."""
+        return (self.rows.used != 0) & (self.rows.side == 0)
+
+    @property
+    def signals(self) -> np.ndarray:
+        """The standard deviation of each sensor's readings, or 0."""
+        return np.ma.masked_array(self.rows.readings, self.rows.used == 0).std(axis=0).filled(0)
+
     def at(self, points: Any) -> FilterRows:
         return FilterRows(*(part[points] for part in self.rows))
 
     def with_rows(self, **parts: np.ndarray) -> Self:
         return replace(self, rows=self.rows._replace(**parts))
 
-    def first_values(self, name: str) -> np.ndarray:
-        """The first value that each run has in a column of the log, or NaN."""
-        return self.log.table[name].groupby(self.log.run).first().to_numpy()
+    def without(self, readings: np.ndarray) -> Self:
+        return self.with_rows(used=self.rows.used * ~readings)
+
+    def in_head(self, count: int) -> np.ndarray:
+        """At most about `count` points, from the start of each run."""
+        length = len(self) if len(self) <= count else max(count // self.runs, 2)
+        return np.arange(len(self)) - self.bounds[self.run] < length
 
     def head(self, count: int) -> Self:
-        """About `count` points, from the start of each run. The log stays whole."""
-        lengths = np.minimum(np.diff(self.bounds), max(count // self.runs, 2))
-        kept = np.concatenate([first + np.arange(n) for first, n in zip(self.bounds, lengths, strict=False)])
-        return replace(
-            self,
-            rows=self.at(kept),
-            bounds=np.append(0, lengths.cumsum()),
-            points=kept[:0],
-            sampled=self.sampled[:0],
-        )
+        """Those points alone. What refers to the log stays whole."""
+        kept = self.in_head(count)
+        return replace(self, rows=self.at(kept), bounds=np.append(0, np.bincount(self.run[kept]).cumsum()))
 
 
 def read_timeline(
-    system: System,
-    log: Any,
-    *,
-    time: Any,
-    runs: Any,
-    learned: Sequence[str],
-    extra: Sequence[str] = (),
-    start: float | str | None = None,
+    system: System, log: Any, *, learned: Sequence[str], extra: Sequence[str] = (), **options: Any
 ) -> Timeline:
-    """Read the inputs, the recorded parameters, whichever measurements `log` has, and its `extra` columns."""
+    """Read the inputs, the recorded parameters, whichever measurements `log` has, and its `extra` columns.
+
+    The `options` are those of `read_log`.
+    """
     given = [*system.inputs, *(name for name in system.logged_parameters(log) if name not in learned)]
     measured = [name for name in system.measurements if name in column_names(log)]
     readings = [name for name in measured if name not in given]
-    columns = [*given, *measured, *extra]
     read = model_log(
-        system, log, columns, time=time, runs=runs, start=start, readings=readings, unwanted=learned
+        system,
+        log,
+        [*given, *measured, *extra],
+        readings=readings,
+        unwanted=learned,
+        allow_censored=True,
+        **options,
     )
     refuse_impossible_inputs(system, read)
     return lay_out(system, read, learned)
@@ -103,11 +116,12 @@ def lay_out(system: System, read: Log, learned: Sequence[str]) -> Timeline:
     known = system.values(held)[:, len(system.states) :]
     refuse_varying(system, known[:, len(system.inputs) :], "log")
     readings = read.table.reindex(columns=list(system.measurements)).to_numpy()
+    sides = read.sides.reindex(columns=list(system.measurements), fill_value=0).to_numpy()
     times = read.time if system.continuous else _whole_steps(read, system.dt)
 
     edges = np.searchsorted(read.run, np.arange(read.run[-1] + 2))
     pieces = [
-        _run_points(system, times[first:end], known[first:end], readings[first:end])
+        _run_points(system, times[first:end], known[first:end], readings[first:end], sides[first:end])
         for first, end in pairwise(edges)
     ]
     bounds = np.cumsum([0, *(len(rows.length) for rows, _ in pieces)])
@@ -133,7 +147,7 @@ def _whole_steps(log: Log, dt: float) -> np.ndarray:
 
 
 def _run_points(
-    system: System, times: np.ndarray, known: np.ndarray, readings: np.ndarray
+    system: System, times: np.ndarray, known: np.ndarray, readings: np.ndarray, sides: np.ndarray
 ) -> tuple[FilterRows, np.ndarray]:
     """One run's points, and those (rows, 1 + sensors) of each row and of its readings.
 
@@ -170,13 +184,17 @@ def _run_points(
     # The model says nothing of a sample from before the run.
     rows, sensors = np.nonzero(np.transpose(samples[1:]) >= 0)
     values[places[rows, 1 + sensors], sensors] = readings[rows, sensors]
+    side = np.zeros(values.shape)
+    side[places[rows, 1 + sensors], sensors] = sides[rows, sensors]
     outage = (intervals > _OUTAGE * max(usual, dt)) & moved.any(axis=1)
     sampled = points[pd.notna(readings).any(axis=1)]
     following = np.searchsorted(sampled, points[1:][outage])
     lost[sampled[following[following < len(sampled)]]] = 1
     lengths = np.append(np.diff(grid), 0.0)
     acting, sensed = _inputs_at(system, times, known, grid)
-    return FilterRows(lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values)), places
+    return FilterRows(
+        lengths, lost, acting, sensed, np.nan_to_num(values), 1.0 * pd.notna(values), side
+    ), places
 
 
 def _snapped(times: np.ndarray, grid: np.ndarray, slack: float) -> np.ndarray:
@@ -192,9 +210,8 @@ def _inputs_at(
     names = system.names[len(system.states) :]
     # Before its first row, an input is taken to have had its first value.
     acting = known[np.maximum(np.searchsorted(times, grid, side="right") - 1, 0)]
-    ends = np.append(grid, grid[-1] + system.dt * (not system.continuous))[
-        np.searchsorted(grid, grid, side="right")
-    ]
+    following = np.searchsorted(grid, grid, side="right")
+    ends = np.append(grid, grid[-1] + system.dt * (not system.continuous))[following]
     columns = system.arrivals | system.taps
     for name, (source, steps) in columns.items():
         if steps or name != source:
@@ -204,7 +221,7 @@ def _inputs_at(
             )
     # A reading is taken before its row's inputs act. One between a discrete model's steps needs the next.
     felt = {*system.measurement_formula.arguments, *system.equations.arguments}
-    between = not system.continuous and system.compiled.lags.readings
+    between = not system.continuous and not system.delays.keys().isdisjoint(system.measurements)
     earlier = [names.index(name) for name, (source, _) in columns.items() if source in felt or not between]
     sensed = acting.copy()
     sensed[:, earlier] = acting[np.maximum(np.searchsorted(grid, grid) - 1, 0)][:, earlier]

@@ -1,10 +1,12 @@
-"""Wild readings: those far from what the readings on both sides of them say."""
+"""A log's wild readings: the screen judges the errors of a filter that holds back what surprises it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import label, median_filter
 
+from bhmopt.data.cells import logger_codes
+from bhmopt.data.wild import Screen
 from bhmopt.filtering.kalman import LONGEST_BURST
 from bhmopt.filtering.passes import FilterPass
 from bhmopt.filtering.timeline import Timeline
@@ -13,92 +15,76 @@ from bhmopt.filtering.timeline import Timeline
 GATE = 5.0
 #: Before there is a model, a spike is this many times a sensor's larger changes between readings.
 _SPIKE = 6.0
-#: A failure code is this many times the range of the other readings away from them.
-_CODE_DISTANCE = 1.0
-#: With fewer distinct readings or changes than this, nothing is known of what is usual.
-_LEAST_VALUES = 8
+
+
+def without_wild(timeline: Timeline, gated: Callable[[Timeline], FilterPass]) -> Timeline:
+    """`gated` runs a model's filter with the `GATE`."""
+    timeline = timeline.without(_codes(timeline))
+    spiking = spikes(timeline)
+    filtered = gated(timeline.without(spiking))
+    if not np.isfinite(filtered.loss):
+        return timeline.without(spiking)
+    wild = np.zeros(spiking.shape, dtype=bool)
+    for sensor, used in enumerate(timeline.rows.used.T):
+        points = np.flatnonzero(used)
+        wild[points, sensor] = _wild(filtered, points, sensor, spiking[points, sensor])
+    return timeline.without(wild)
 
 
 def spikes(timeline: Timeline) -> np.ndarray:
-    """Readings (points, sensors) that stand out from their neighbours, judged without a model."""
-    found = _failure_codes(timeline)
-    timeline = timeline.with_rows(used=timeline.rows.used * ~found)
-    for sensor, series in enumerate(_series(timeline)):
-        readings = timeline.rows.readings[:, sensor]
-        changes = np.abs(np.concatenate([np.diff(readings[points]) for points in series]))
-        if (changes > 0).sum() < _LEAST_VALUES:
-            continue
-        usual = np.quantile(changes[changes > 0], 0.7)
-        for points in (points for points in series if len(points) >= 5):
-            values = readings[points]
-            gap = np.abs(values - median_filter(values, 2 * LONGEST_BURST + 1, mode="mirror"))
-            limit = np.full(len(values), _SPIKE * usual)
-            # At its ends a trend looks like a spike, and a run often starts with its fastest change.
-            for end in (slice(None, LONGEST_BURST), slice(None, -LONGEST_BURST - 1, -1)):
-                inward = values[:: end.step][1 : 2 * LONGEST_BURST]
-                limit[end] = _SPIKE * max(usual, 3 * np.median(np.abs(np.diff(inward))))
-            found[points, sensor] = gap > limit
+    """Codes, and readings (points, sensors) that stand out from their neighbours, judged without a model."""
+    found = _codes(timeline)
+    for sensor, used in enumerate(timeline.without(found).rows.used.T):
+        points = np.flatnonzero(used)
+        values = timeline.rows.readings[points, sensor]
+        begins = np.diff(timeline.run[points], prepend=-1) != 0
+        # A value that stays counts once, so a sensor that fails for a while makes one spike.
+        fresh = begins | (np.diff(values, prepend=0) != 0)
+        changes = np.abs(np.diff(values))[(fresh & ~begins)[1:]]
+        if len(changes) > 2 * LONGEST_BURST + 1:
+            usual = np.quantile(changes, 0.7)
+            runs = np.split(values[fresh], np.flatnonzero(begins[fresh])[1:])
+            standing_out = np.concatenate([_stand_out(run, usual) for run in runs])
+            found[points, sensor] = standing_out[fresh.cumsum() - 1]
     return found
 
 
-def plainly_wild(timeline: Timeline) -> np.ndarray:
-    """What the filter cannot judge: a failed sensor's code, and a spike in a run's first reading."""
-    first, codes = np.zeros(timeline.rows.used.shape, dtype=bool), _failure_codes(timeline)
-    for sensor, series in enumerate(_series(timeline.with_rows(used=timeline.rows.used * ~codes))):
-        first[np.concatenate([points[:1] for points in series]), sensor] = True
-    return codes | (first & spikes(timeline))
+def _codes(timeline: Timeline) -> np.ndarray:
+    return np.apply_along_axis(logger_codes, 0, np.where(timeline.exact, timeline.rows.readings, np.nan))
 
 
-def _failure_codes(timeline: Timeline) -> np.ndarray:
-    """A repeated value, such as −999, that lies further from all other readings than those lie apart."""
-    found = np.zeros(timeline.rows.used.shape, dtype=bool)
-    for sensor, used in enumerate(timeline.rows.used.T.astype(bool)):
-        readings = timeline.rows.readings[:, sensor]
-        values, counts = np.unique(readings[used], return_counts=True)
-        if len(values) < _LEAST_VALUES:
-            continue
-        for end, nearest in ((0, 1), (-1, -2)):
-            apart = abs(values[end] - values[nearest]) > _CODE_DISTANCE * (values[-2] - values[1])
-            if apart and counts[end] > LONGEST_BURST:
-                found[:, sensor] |= used & (readings == values[end])
-    return found
+def _stand_out(values: np.ndarray, usual: float) -> np.ndarray:
+    if len(values) <= LONGEST_BURST + 1:
+        return np.zeros(len(values), dtype=bool)
+    sizes = np.full(len(values), usual)
+    # At its ends a trend looks like a spike, and a run often starts with its fastest change.
+    for way in (1, -1):
+        inward = np.abs(np.diff(values[::way][1 : 2 * LONGEST_BURST]))
+        sizes[::way][:LONGEST_BURST] = max(usual, 3 * np.median(inward))
+    return np.abs(values - median_filter(values, 2 * LONGEST_BURST + 1, mode="mirror")) > _SPIKE * sizes
 
 
-def lone_surprises(gated: FilterPass) -> np.ndarray:
-    """Readings out of the gate, unless so many follow each other, or they so recur, that they are real."""
-    found = np.zeros(gated.timeline.rows.used.shape, dtype=bool)
-    for sensor, series in enumerate(_series(gated.timeline)):
-        bursts = []
-        for points in series:
-            outside = np.abs(gated.innovations.surprise[points, sensor]) > GATE
-            ends = np.flatnonzero(np.diff(outside, prepend=False, append=False)).reshape(-1, 2)
-            bursts += [points[first:end] for first, end in ends if end - first <= LONGEST_BURST]
-        for burst, recurs in zip(bursts, _recurring(gated, sensor, bursts), strict=True):
-            found[burst, sensor] = not recurs
-    return found
-
-
-@np.errstate(all="ignore")
-def _recurring(gated: FilterPass, sensor: int, bursts: list[np.ndarray]) -> Iterator[bool]:
-    """Whether each burst has a twin, in conditions that no unsurprising reading comes near.
-
-    A sensor's faults do not follow the plant's inputs, and a model's errors do.
-    """
-    rows, surprise = gated.timeline.rows, gated.innovations.surprise[:, sensor]
-    conditions = np.hstack([gated.carries[:, : gated.equations.filter.states], rows.sensed])
-    conditions = conditions[:, np.ptp(conditions, axis=0) > 0]
-    conditions = conditions / conditions.std(axis=0)
-    usual = (rows.used[:, sensor] > 0) & (np.abs(surprise) <= GATE)
-    firsts = np.array([burst[0] for burst in bursts], dtype=int)
-    for first in firsts:
-        distances = np.linalg.norm(conditions - conditions[first], axis=1)
-        novelty = distances[usual].min(initial=np.inf)
-        ratios = surprise[firsts] / surprise[first]
-        twins = (distances[firsts] < novelty / 2) & (ratios > 0.5) & (ratios < 2)
-        yield novelty > 1 and twins.sum() > 1
-
-
-def _series(timeline: Timeline) -> list[list[np.ndarray]]:
-    """For each sensor and run, the points that have a reading."""
-    present = [np.flatnonzero(used) for used in timeline.rows.used.T]
-    return [np.split(points, np.searchsorted(points, timeline.bounds[1:-1])) for points in present]
+def _wild(filtered: FilterPass, points: np.ndarray, sensor: int, spiking: np.ndarray) -> np.ndarray:
+    """Which of one sensor's readings at `points` are wild. The filter has not used the `spiking` ones."""
+    timeline, innovations = filtered.timeline, filtered.innovations
+    surprise, sd = innovations.surprise[points, sensor], innovations.surprise_sd[points, sensor]
+    run = timeline.run[points]
+    bursts = label(~(np.abs(surprise) <= GATE))[0]
+    # More in a row than the gate holds back are a real change, and fewer are one event for the screen.
+    suspect = (bursts > 0) & (spiking | (np.bincount(bursts)[bursts] <= LONGEST_BURST))
+    # A fault comes and goes at once. A surprise that builds up or dies away is the model's own error.
+    others = np.pad(np.where(suspect, 0, surprise), 1)
+    is_shared = np.fmax(others[:-2] * surprise, others[2:] * surprise) > surprise**2 / 2
+    suspect &= ~np.isin(bursts, bursts[suspect & is_shared])
+    leads = np.diff(bursts * suspect, prepend=0) != 0
+    judged = np.where(suspect, leads, surprise != 0)
+    if suspect.any() and judged.sum() > LONGEST_BURST:
+        conditions = np.hstack(
+            [filtered.carries[:, : filtered.equations.filter.states], timeline.rows.sensed]
+        )
+        at = points[judged]
+        screen = Screen(timeline.rows.readings[at, sensor], conditions[at], run[judged], 1.0 * at)
+        verdict = screen.verdict((surprise * sd)[judged], sd[judged])
+        suspect &= np.isin(bursts, bursts[judged][verdict.wild])
+    # Nothing comes before a run's first reading, so the filter cannot judge it.
+    return suspect | (spiking & (np.diff(run, prepend=-1) != 0))

@@ -13,7 +13,6 @@ from bhmopt.errors import LimitError
 from bhmopt.expressions import Formula
 from bhmopt.expressions.rewriting import Writer
 from bhmopt.filtering.equations import RateErrors
-from bhmopt.filtering.timeline import Timeline
 from bhmopt.identification.scales import NEGLIGIBLE, Scales
 from bhmopt.identification.structure import growth_gates
 from bhmopt.inference.priors import Prior
@@ -69,55 +68,28 @@ class ErrorPrior:
         errors = RateErrors.unrepeatable(tuple(names), tuple(relative))
         return cls(replace(errors, gates=growth_gates(system, scales, names)), np.array(sizes))
 
-    @staticmethod
-    def refuse_oversize(
-        system: System,
-        scales: Scales,
-        names: Sequence[str],
-        varying: Sequence[str],
-        priors: Mapping[str, Prior],
-        timeline: Timeline,
-    ) -> None:
-        basis = _Basis(system, scales)
-        targets = [*names, *basis.moving(varying)]
-        groups = basis.all_groups(targets, np.ones(len(targets)), varying, priors)
-        weights = sum(len(keys) for _, keys, _ in groups)
-        if weights > MOST_WEIGHTS:
-            raise LimitError(
-                f"A discrepancy in every rate of this model has {weights:,} weights, and the limit is "
-                f"{MOST_WEIGHTS:,}. Name the doubtful states or parameters, as in discrepancy=['k']."
-            )
-        if (entries := timeline.rows.used.sum() * weights) > _MOST_ENTRIES:
-            raise LimitError(
-                f"The log's readings times the discrepancy's weights are {entries:,.0f}, and the limit is "
-                f"{_MOST_ENTRIES:,}. Thin the log, or name the doubtful terms, as in discrepancy=['k']."
-            )
-
     def with_repeatable(
         self,
         system: System,
         scales: Scales,
         varying: Sequence[str],
         priors: Mapping[str, Prior],
-        timeline: Timeline,
+        readings: int,
     ) -> Self:
         """These errors with a Gaussian process in each, and one more in each of the `varying` parameters."""
-        self.refuse_oversize(system, scales, self.errors.targets, varying, priors, timeline)
-        basis = _Basis(system, scales)
-        more = [_prior_size(priors[name]) for name in basis.moving(varying)]
-        targets = (*self.errors.targets, *basis.moving(varying))
+        basis = Basis(system, scales, self.errors.targets, varying, priors, readings)
+        more = [_prior_size(priors[name]) for name in basis.targets[len(self.sizes) :]]
         sizes = np.append(self.sizes, [size for size, _ in more])
-        groups = basis.all_groups(targets, sizes, varying, priors)
+        groups = basis.groups(sizes)
         keys = [key for _, own, _ in groups for key in own]
         features = {key: position for position, key in enumerate(dict.fromkeys(keys))}
-        errors = RateErrors(
-            targets,
-            (*self.errors.relative, *(relative for _, relative in more)),
-            self.errors.disturbed,
-            basis.formula(list(features)),
-            np.array([error for error, own, _ in groups for _ in own], int),
-            np.array([features[key] for key in keys], int),
-            self.errors.gates,
+        errors = replace(
+            self.errors,
+            targets=basis.targets,
+            relative=(*self.errors.relative, *(relative for _, relative in more)),
+            features=basis.formula(list(features)),
+            weight_errors=np.array([error for error, own, _ in groups for _ in own], int),
+            weight_features=np.array([features[key] for key in keys], int),
         )
         amplitudes = np.concatenate([np.zeros(0), *(own for *_, own in groups)])
         membership = np.repeat(range(len(groups)), [len(own) for _, own, _ in groups])
@@ -133,14 +105,29 @@ def _prior_size(prior: Prior) -> tuple[float, bool]:
     return float(high - low) / 2, False
 
 
-class _Basis:
-    """A feature's key is ("sine", variable, harmonic), ("linear", variable) or ("radial", centre)."""
+class Basis:
+    """The functions for the errors in `names` and in the `varying` parameters. Too many are refused.
 
-    def __init__(self, system: System, scales: Scales) -> None:
+    A feature's key is ("sine", variable, harmonic), ("linear", variable) or ("radial", centre).
+    """
+
+    def __init__(
+        self,
+        system: System,
+        scales: Scales,
+        names: Sequence[str],
+        varying: Sequence[str],
+        learned: Container[str],
+        readings: int,
+    ) -> None:
         self.system, self.scales = system, scales
-        self.variables = np.setdiff1d(
-            np.flatnonzero(scales.width > 0), np.flatnonzero(~scales.observable)
-        ).tolist()
+        self.varying, self.learned = varying, learned
+        self.targets = (
+            *names,
+            *(name for name in varying if scales.slopes[:, system.names.index(name)].any()),
+        )
+        unobservable = np.flatnonzero(~scales.observable)
+        self.variables = np.setdiff1d(np.flatnonzero(scales.width > 0), unobservable).tolist()
         self.effects = scales.slopes * scales.width / np.sqrt(12)
         self.involved = self.effects > NEGLIGIBLE * scales.rates[:, None]
         self.involved[:, : len(scales.rates)] |= np.eye(len(scales.rates), dtype=bool)
@@ -149,31 +136,28 @@ class _Basis:
         self.length = _RADIAL_LENGTH * np.sqrt(len(self.variables))
         radial = np.exp(-np.sum((points[:, None] - self.centres) ** 2, axis=2) / (2 * self.length**2))
         self.radial_size = np.sqrt(np.mean(np.sum(radial**2, axis=1)))
-
-    def moving(self, parameters: Sequence[str]) -> list[str]:
-        """Those that act on a rate."""
-        return [name for name in parameters if self.scales.slopes[:, self.system.names.index(name)].any()]
-
-    def all_groups(
-        self, targets: Sequence[str], sizes: np.ndarray, varying: Sequence[str], learned: Container[str]
-    ) -> list[tuple[int, list[Any], np.ndarray]]:
-        """The error, the features and their amplitudes, of each group."""
-        return [
-            (error, keys, amplitudes)
-            for error, (name, size) in enumerate(zip(targets, sizes, strict=True))
-            for keys, amplitudes in self.groups(
-                self.system.names.index(name), size, name not in varying, name in learned
+        weights = sum(len(keys) for _, keys, _ in self.groups(np.ones(len(self.targets))))
+        if weights > MOST_WEIGHTS:
+            raise LimitError(
+                f"A discrepancy in every rate of this model has {weights:,} weights, and the limit is "
+                f"{MOST_WEIGHTS:,}. Name the doubtful states or parameters, as in discrepancy=['k']."
             )
-        ]
+        if (entries := readings * weights) > _MOST_ENTRIES:
+            raise LimitError(
+                f"The log's readings times the discrepancy's weights are {entries:,.0f}, and the limit is "
+                f"{_MOST_ENTRIES:,}. Thin the log, or name the doubtful terms, as in discrepancy=['k']."
+            )
 
-    def groups(
-        self, target: int, size: float, full: bool, learned: bool
-    ) -> Iterator[tuple[list[Any], np.ndarray]]:
-        """The features, and their amplitudes, of each group in the error of the name at `target`."""
+    def groups(self, sizes: np.ndarray) -> list[tuple[int, list[Any], np.ndarray]]:
+        """The error, the features and their amplitudes of each group, for errors of these `sizes`."""
+        return [(i, *group) for i, name in enumerate(self.targets) for group in self._groups(name, sizes[i])]
+
+    def _groups(self, name: str, size: float) -> Iterator[tuple[list[Any], np.ndarray]]:
+        target, full = self.system.names.index(name), name not in self.varying
         additive, inputs = target < len(self.involved), self.system.input_columns
         rows = [target] if additive else (self.scales.slopes[:, target] > 0) & self.scales.observable
         involved = self.involved[rows].any(axis=0)
-        if not learned:
+        if name not in self.learned:
             yield [("constant", 0)], np.array([size])
         for v in self.variables:
             if v != target or additive:

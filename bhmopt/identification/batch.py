@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from bhmopt.dynamics.model import columns_of
 from bhmopt.dynamics.system import System
 from bhmopt.errors import FitError
 from bhmopt.expressions import NUMBERS, Algebra, objects
+from bhmopt.expressions.algebra import assign
 from bhmopt.filtering.equations import Coefficients, HybridEquations, RateErrors, Uncertainty
 from bhmopt.identification.running import error_names, with_added_errors
 from bhmopt.predictors.base import Predictor
@@ -83,14 +84,12 @@ class Batch(Predictor):
         return (slice(start, start + size) for start in range(0, points, size))
 
     def gaussians(self, x: np.ndarray, members: np.ndarray | None = None, xp: Algebra = NUMBERS) -> Gaussians:
-        outputs = self.simulate(
-            x, _Collocation(self, x, xp) if xp.symbolic else _Integration(self.system), xp
-        )
+        advance = _Collocation(self, x, xp) if xp.symbolic else _Integration(self.system)
+        outputs = self.simulate(x, advance, xp)
         mean = xp.named("path", outputs[:, 0])
         slopes = xp.named("path_slopes", (outputs[:, 1:] - mean[:, None]) * (self.gains / _NUDGE))
-        covariance = xp.matmul(np.swapaxes(slopes, 1, 2), slopes) * (
-            1 - _INDEPENDENT * (1 - np.eye(len(self.gains)))
-        )
+        shrunk = 1 - _INDEPENDENT * (1 - np.eye(len(self.gains)))
+        covariance = xp.matmul(slopes.mT, slopes) * shrunk
         return Gaussians(mean[None], covariance[None], np.diag(self.noise)[None, None])
 
     def simulate(self, x: np.ndarray, advance: Any, xp: Algebra = NUMBERS) -> np.ndarray:
@@ -98,10 +97,8 @@ class Batch(Predictor):
         system, paths = self.system, self.paths
         given, steps = columns_of(x[:, None], self.inputs), paths.errors.shape[1] - 1
         values = np.empty((len(x), len(paths.start), len(system.names)), dtype=x.dtype)
-        values[..., : len(system.states)], values[..., system.input_columns.stop :] = (
-            paths.start,
-            paths.parameters,
-        )
+        values[..., : len(system.states)] = paths.start
+        values[..., system.input_columns.stop :] = paths.parameters
         for i, name in enumerate(self.start_inputs):
             values[..., i] += given[name] if name else 0
 
@@ -140,13 +137,9 @@ class Batch(Predictor):
         """`values` with the errors in the parameters that they belong to."""
         errors, held = self.paths.errors[:, step], values.copy()
         if len(self.paths.weights[0]):
-            features = np.stack(
-                list(self.system.evaluate(self.errors.features, values, xp).values()), axis=-1
-            )
-            features = xp.named("features", features)[..., None]
-            errors = xp.named(
-                "errors", errors + xp.matmul(self.errors.matrix(self.paths.weights), features)[..., 0]
-            )
+            features = xp.named("features", self.system.stacked(self.errors.features, values, xp))
+            repeatable = xp.matmul(self.errors.matrix(self.paths.weights), features[..., None])[..., 0]
+            errors = xp.named("errors", errors + repeatable)
         for i, name in enumerate(error_names(self.system, self.errors)):
             column = self.system.names.index(name)
             own = held[..., column]
@@ -180,16 +173,13 @@ class _Collocation:
         system, xp, spread = self.batch.system, self.xp, self.batch.spread
         inside = (system.elements, system.collocation_points) if system.continuous else (1, 1)
         shape = (*values.shape[:2], *inside, len(spread))
-        scaled = objects(xp.add("states", pyo.Var(range(np.prod(shape)), initialize=0.0)).values()).reshape(
-            shape
-        )
+        variables = xp.add("states", pyo.Var(range(np.prod(shape)), initialize=0.0))
+        scaled = objects(variables.values()).reshape(shape)
         self.variables.append(scaled)
         inner = scaled * spread
         inner[:, 1:] = xp.named("neighbours", inner[:, :1] + _NUDGE * inner[:, 1:])
 
-        def rates(at: np.ndarray) -> np.ndarray:
-            return np.stack(list(system.evaluate(system.formula, at, xp).values()), axis=-1)
-
+        rates = partial(system.stacked, system.formula, xp=xp)
         if system.continuous:
             residuals = radau_residuals(rates, values, inner, system.dt, xp)
         else:
@@ -219,9 +209,7 @@ class _Start:
             inner = (system.inner_states if system.continuous else system.advance)(values)
             scaled = inner.reshape(variables.shape) / self.batch.spread
             scaled[:, 1:] = (scaled[:, 1:] - scaled[:, :1]) / _NUDGE
-            for variable, value in zip(variables.flat, scaled.flat, strict=True):
-                if np.isfinite(value):
-                    variable.set_value(float(value))
+            assign(variables[np.isfinite(scaled)], scaled[np.isfinite(scaled)])
 
 
 def build_batch(
@@ -234,10 +222,8 @@ def build_batch(
 ) -> Batch:
     physics, initial = equations.physics, coefficients.initial
     factor = np.hstack([part[:, :_POSTERIOR_CANDIDATES] for part in (uncertainty.seen, uncertainty.unseen)])
-    system, paths = (
-        with_added_errors(physics, equations.errors),
-        _every_path(equations, coefficients, factor, steps),
-    )
+    system = with_added_errors(physics, equations.errors)
+    paths = _every_path(system, equations, coefficients, factor, steps)
     bounds = {
         f"{name}[{k}]": tuple(own)
         for name, own in zip(physics.inputs, input_ranges.tolist(), strict=True)
@@ -258,9 +244,11 @@ def build_batch(
     return _reduced(Batch(signature, system, equations.errors, paths, *parts), steps)
 
 
-def _every_path(equations: HybridEquations, found: Coefficients, factor: np.ndarray, steps: int) -> Paths:
+def _every_path(
+    system: System, equations: HybridEquations, found: Coefficients, factor: np.ndarray, steps: int
+) -> Paths:
     """A neighbour along each source of uncertainty: the posterior, starts, offsets and disturbances."""
-    system, count = with_added_errors(equations.physics, equations.errors), len(equations.learned)
+    count = len(equations.learned)
     learned = [list(system.parameters).index(name) for name in equations.learned]
     n, errors = len(system.states), len(equations.errors.targets)
     lasting = [np.zeros((0, steps + 1, errors))]
@@ -311,9 +299,7 @@ def _reduced(batch: Batch, steps: int) -> Batch:
             "The model has no finite path within the inputs' limits. Check initial=, or take fewer steps."
         )
     slopes = np.nan_to_num(slopes / np.linalg.norm(slopes, axis=2, keepdims=True))
-    directions = np.linalg.svd(slopes.reshape(-1, slopes.shape[2]), full_matrices=False)[2][
-        :_MOST_DIRECTIONS
-    ].T
+    directions = np.linalg.svd(np.vstack(slopes), full_matrices=False).Vh[:_MOST_DIRECTIONS].T
     kept = np.cumsum((slopes @ directions) ** 2, axis=2) + ~slopes.any(axis=2, keepdims=True)
     rank = min(np.sum(np.quantile(kept, 0.1, axis=(0, 1)) < 1 - _LEFT_OUT) + 1, directions.shape[1])
     gains = np.minimum(kept[..., rank - 1].mean(axis=0), 1) ** -0.5

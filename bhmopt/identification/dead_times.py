@@ -90,7 +90,5 @@ def _knots(lag: float, low: float, high: float) -> list[int]:
 
 
 def _refitted(mode: Mode, timeline: Timeline) -> Mode:
-    early = timeline.head(_POINTS) if len(timeline) > _POINTS else timeline
-    return find_mode(
-        replace(mode.posterior, timeline=early), mode.trial.vector, iterations=_ITERATIONS, gain=0.3
-    )
+    early = mode.posterior.on(timeline.head(_POINTS))
+    return find_mode(early, mode.trial.vector, iterations=_ITERATIONS, gain=0.3)

@@ -8,7 +8,6 @@ import pandas as pd
 
 from bhmopt.errors import listing
 from bhmopt.filtering.timeline import Timeline
-from bhmopt.identification.discrepancy_fit import DiscrepancyFit
 from bhmopt.identification.feedback import fed_back_inputs
 from bhmopt.identification.laplace import Laplace
 from bhmopt.identification.missing_delays import missing_dead_times
@@ -26,7 +25,7 @@ _UNSETTLED = 2.0
 
 def fit_report(
     posterior: Laplace,
-    hybrid: DiscrepancyFit | None,
+    left_out: pd.DataFrame | None,
     plain: Mode,
     best: Laplace,
     draws: np.ndarray,
@@ -34,13 +33,13 @@ def fit_report(
 ) -> FitReport:
     """`posterior` is the model's own fit, and `best` the least-squares fit of the physics alone."""
     mode = posterior.mode
-    system, priors = mode.posterior.equations.physics, mode.posterior.priors
+    priors = mode.posterior.priors
     wild = whole.rows.used != mode.posterior.timeline.rows.used
     suspects = whole.log.table.index[np.take_along_axis(wild, whole.sampled, axis=0).any(axis=1)]
     findings = [
         *missing_dead_times(plain),
         *_excitation(mode),
-        *_convergence(plain, hybrid),
+        *_convergence(plain, mode),
         *_hidden_limits(posterior),
     ]
     notes = list(_notes(mode))
@@ -58,10 +57,7 @@ def fit_report(
         report = FitReport(
             table, pd.DataFrame(), _sensitivity(mode), pd.DataFrame(), suspects, found, tuple(notes)
         )
-    if hybrid is None:
-        return report
-    errors = {"hybrid RMSE": hybrid.left_out_errors, "plain fit RMSE": hybrid.plain_errors(plain)}
-    return replace(report, left_out=pd.DataFrame(errors, list(system.measurements)).dropna(how="all"))
+    return report if left_out is None else replace(report, left_out=left_out)
 
 
 def _hidden_limits(posterior: Laplace) -> Iterator[str]:
@@ -78,19 +74,18 @@ def _hidden_limits(posterior: Laplace) -> Iterator[str]:
 
 
 def _excitation(mode: Mode) -> Iterator[str]:
-    timeline, system = mode.posterior.timeline, mode.posterior.equations.physics
-    table = timeline.log.table
-    if constant := [name for name in system.inputs if table[name].nunique() == 1]:
+    log, system = mode.posterior.timeline.log, mode.posterior.equations.physics
+    if constant := [name for name in system.inputs if log.table[name].nunique() == 1]:
         yield (
             f"The log never moves {listing(constant)}, so it cannot identify the effect of other values: "
             "that rests on the physics and the priors. Add a run with a step."
         )
-    if stuck := [name for name in system.measurements if name in table and table[name].std() == 0]:
+    if stuck := [name for name, readings in log.y.mask(log.censored != 0).items() if readings.std() == 0]:
         yield (
             f"The readings of {listing(stuck)} never change. The fit takes them as written, so if the sensor "
             "is stuck, make them NaN."
         )
-    for name in fed_back_inputs(system, timeline.log):
+    for name in fed_back_inputs(system, log):
         yield (
             f"The log cannot identify the effect of {name!r}, which follows the readings, as under feedback "
             "with no dither. That effect rests on the physics and the priors, so predictions for any other "
@@ -98,8 +93,8 @@ def _excitation(mode: Mode) -> Iterator[str]:
         )
 
 
-def _convergence(plain: Mode, hybrid: DiscrepancyFit | None) -> Iterator[str]:
-    if not follows(plain.trial.filtered if hybrid is None else hybrid.mode.trial.filtered):
+def _convergence(plain: Mode, mode: Mode) -> Iterator[str]:
+    if not follows(mode.trial.filtered):
         yield (
             "The fit predicts the log no better than a constant, so its estimates mean little. Check the "
             "priors, initial=, the sensors and the unit of time. No plain fit can follow an unstable plant."

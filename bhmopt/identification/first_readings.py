@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bhmopt.data.cells import is_code
+from bhmopt.data.cells import logger_codes
 from bhmopt.data.replicates import scatter
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError
@@ -37,9 +37,9 @@ def refuse_late_start(
     ]
     is_late = (log.clock > 0) & (log.clock <= np.maximum.reduceat(log.time, firsts))
     for sensor, name in enumerate(system.measurements):
-        if name not in log.table or name in system.delays:
+        if name not in log.y or name in system.delays:
             continue
-        column = log.table[name].mask(is_code(log.table[name]))
+        column = log.y[name].mask(logger_codes(log.y[name].to_numpy()) | (log.sides[name].to_numpy() != 0))
         means = column.groupby([log.run, log.time]).mean().dropna()
         series = {run: part.droplevel(0) for run, part in means.groupby(level=0) if len(part) >= 3}
         differences = [scatter(readings) for readings in series.values()]

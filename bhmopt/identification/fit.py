@@ -1,19 +1,17 @@
 """`identify`: from a system and its logs to a hybrid system."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 from tqdm.auto import tqdm
 
 from bhmopt.checks import by_name, whole_number
 from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
-from bhmopt.errors import DataError, FitError, ModelError, listing
+from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.filtering.initial import InitialStates
-from bhmopt.filtering.passes import MOST_SUBSTEPS
 from bhmopt.filtering.timeline import Timeline, lay_out, read_timeline
 from bhmopt.identification.dead_times import with_dead_times
 from bhmopt.identification.discrepancy_fit import fit_discrepancy
@@ -22,13 +20,13 @@ from bhmopt.identification.first_readings import refuse_late_start
 from bhmopt.identification.laplace import Laplace
 from bhmopt.identification.past_log import PastLog
 from bhmopt.identification.scales import input_ranges
-from bhmopt.identification.search import Mode
+from bhmopt.identification.search import checked
 from bhmopt.identification.stages import Stages
 from bhmopt.identification.structure import doubtful_states
 from bhmopt.identification.system import HybridSystem, Relearning
 from bhmopt.inference.priors import Prior, read_prior
 from bhmopt.inference.saved_priors import plain_prior, restored_prior
-from bhmopt.storage import stored
+from bhmopt.storage import Caching, stored
 
 
 def identify(
@@ -41,6 +39,8 @@ def identify(
     discrepancy: bool | str | Sequence[str] = True,
     time: Any = None,
     runs: Any = None,
+    robust: bool = True,
+    detection_limits: Mapping[str, tuple[float | None, float | None]] | None = None,
     seed: int = 0,
 ) -> HybridSystem:
     """Learn a system's parameters, the error in its rates, how its runs differ, and its noise, from a log.
@@ -57,6 +57,9 @@ def identify(
         time: The column of time stamps, which may be uneven or repeated. Numbers are in the unit of `dt`. By
             default dates, a column called time, or else a row every `dt`.
         runs: The column that tells runs apart, or a label for each row.
+        robust: Whether wild readings and loggers' codes are ignored, in the fit and in its predictions.
+        detection_limits: A sensor's `(low, high)`, with None for no limit. A reading at or beyond one says
+            only that the value lies beyond it. A cell such as "<0.2" says the same.
     """
     if not isinstance(system, System):
         raise ModelError(f"identify needs a bo.System, not {type(system).__name__}.")
@@ -64,18 +67,19 @@ def identify(
     learned = _read_priors(system, priors)
     names, varying = _doubtful(system, discrepancy, learned)
     starts = _read_initial(system, initial, learned).updated(system, None, start)
-    timeline = _read_timeline(system, log, learned, starts, time, runs)
-    past = PastLog.of(timeline.log)
+    timeline = _read_timeline(system, log, learned, starts, time, runs, detection_limits)
+    saved = _saveable({} if priors is None else priors)
+    limits = {name: tuple(ends) for name, ends in (detection_limits or {}).items()}
     recipe = Identification(
-        past, _saveable({} if priors is None else priors), starts, tuple(names), tuple(varying), seed
+        PastLog.of(timeline.log), saved, starts, tuple(names), tuple(varying), seed, bool(robust), limits
     )
     given = (getattr(option, "name", option) for option in (time, runs))
     return recipe.fit(system, timeline, learned, *(name if isinstance(name, str) else None for name in given))
 
 
-@stored("Identification", "log priors initial doubtful varying seed")
+@stored("Identification", "log priors initial doubtful varying seed robust detection_limits")
 @dataclass(frozen=True, eq=False)
-class Identification(Relearning):
+class Identification(Relearning, Caching):
     """What `identify` was given."""
 
     log: PastLog
@@ -86,28 +90,36 @@ class Identification(Relearning):
     doubtful: tuple[str, ...]
     varying: tuple[str, ...]
     seed: int
+    robust: bool
+    detection_limits: dict[str, Any]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def limits_in(self, log: Any) -> dict[str, Any]:
+        return {name: ends for name, ends in self.detection_limits.items() if name in column_names(log)}
 
     def fit(
         self, system: System, timeline: Timeline, priors: dict[str, Prior], time: str | None, runs: str | None
     ) -> HybridSystem:
         vars(self)["_read_priors"] = priors  # for `with_log`, until the model is saved
+        if timeline.rows.used[timeline.points[timeline.log.time > 0]].sum() < 2:
+            raise DataError(
+                f"log has fewer than two readings of {listing(system.measurements)} after the first rows "
+                "of its runs, so it shows nothing of the dynamics. Check runs=, or add data."
+            )
         with tqdm(desc="Identifying", unit=" steps", disable=None, leave=False, delay=2) as bar:
-            stages = Stages(system, timeline, priors, self.initial, bar.update)
+            stages = Stages(system, timeline, priors, self.initial, bar.update, self.robust)
             if self.doubtful:
                 stages.refuse_oversize(self.doubtful, self.varying)
             stages = with_dead_times(stages)
             first = stages.first()
             plain = stages.plain(first)
-            hybrid = None
             if self.doubtful:
-                hybrid = fit_discrepancy(
-                    stages.following(first, self.doubtful, self.varying), first, plain, bar.update
+                hybrid = stages.following(first, self.doubtful, self.varying)
+                posterior, coefficients, uncertainty, left_out = fit_discrepancy(
+                    hybrid, first, plain, bar.update
                 )
-            posterior = Laplace(hybrid.mode if hybrid else plain)
-            _check_fit(posterior.mode)
+            else:
+                posterior, left_out = Laplace(checked(plain)), None
+                coefficients, uncertainty = plain.trial.filtered.coefficients, posterior.uncertainty()
             # An unstable plant may have no finite free run.
             best = (
                 Laplace(stages.least_squares(plain)) if priors and np.isfinite(plain.objective) else posterior
@@ -115,10 +127,10 @@ class Identification(Relearning):
             draws = posterior.draws(self.seed)
             return HybridSystem(
                 posterior.mode.posterior.equations,
-                hybrid.coefficients() if hybrid else plain.trial.filtered.coefficients,
-                hybrid.uncertainty(posterior) if hybrid else posterior.uncertainty(),
+                coefficients,
+                uncertainty,
                 draws,
-                fit_report(posterior, hybrid, plain, best, draws, stages.timeline),
+                fit_report(posterior, left_out, plain, best, draws, stages.timeline),
                 input_ranges(stages.system, stages.timeline),
                 timeline.log.period,
                 time,
@@ -129,10 +141,8 @@ class Identification(Relearning):
     def with_log(
         self, model: HybridSystem, log: Any, time: Any, runs: Any, start: Any, priors: Any
     ) -> HybridSystem:
-        system, given = (
-            model.physics.with_knots({}),
-            by_name({} if priors is None else priors, "priors", self.priors),
-        )
+        system = model.physics.with_knots({})
+        given = by_name({} if priors is None else priors, "priors", self.priors)
         learned = dict(vars(self).get("_read_priors", {}))
         for name, saved in self.priors.items():
             if name in given or (name not in learned and saved is not None):
@@ -143,10 +153,10 @@ class Identification(Relearning):
                 "and SciPy's named distributions. Give it again: update(log, priors=...)."
             )
         learned = {name: learned[name] for name in self.priors}
-        new = _read_timeline(system, log, learned, self.initial.updated(system, None, start), time, runs)
+        starts = self.initial.updated(system, None, start)
+        new = _read_timeline(system, log, learned, starts, time, runs, self.limits_in(log))
         joined = self.log.joined(new.log, system)
-        past = PastLog.of(joined)
-        recipe = replace(self, log=past, priors=self.priors | _saveable(given))
+        recipe = replace(self, log=PastLog.of(joined), priors=self.priors | _saveable(given))
         return recipe.fit(system, lay_out(system, joined, [*learned]), learned, model.time, model.runs)
 
 
@@ -161,13 +171,28 @@ def _saveable(priors: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_timeline(
-    system: System, log: Any, priors: Mapping[str, Prior], starts: InitialStates, time: Any, runs: Any
+    system: System,
+    log: Any,
+    priors: Mapping[str, Prior],
+    starts: InitialStates,
+    time: Any,
+    runs: Any,
+    limits: Any,
 ) -> Timeline:
     extra = starts.columns(system, log)
     timeline = read_timeline(
-        system, log, time=time, runs=runs, learned=[*priors], extra=extra, start=starts.start
+        system,
+        log,
+        time=time,
+        runs=runs,
+        learned=[*priors],
+        extra=extra,
+        start=starts.start,
+        detection_limits=limits,
     )
-    _check_readings(system, log, timeline)
+    absent = [name for name in system.measurements if name not in column_names(log)]
+    if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
+        raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
     refuse_late_start(system, timeline, starts, priors)
     return timeline
 
@@ -219,33 +244,4 @@ def _read_initial(
                 f"initial[{name!r}] is {start!r}, which has a prior. Give the distribution itself, or leave "
                 f"{name!r} out of initial= to learn its start."
             )
-        if type(start).__module__.startswith("pytensor"):
-            prior = read_prior(name, start)
-            values = prior.value(prior.quantiles)[0]
-            given[name] = stats.norm(values.mean(), values.std())
     return InitialStates.unknown(len(system.states)).updated(system, given)
-
-
-def _check_readings(system: System, log: Any, timeline: Timeline) -> None:
-    absent = [name for name in system.measurements if name not in column_names(log)]
-    if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
-        raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")
-    later = timeline.rows.used[timeline.points[timeline.log.time > 0]]
-    if later.sum() < 2:
-        raise DataError(
-            f"log has fewer than two readings of {listing(system.measurements)} after the first rows of its "
-            "runs, so it shows nothing of the dynamics. Check runs=, or add data."
-        )
-
-
-def _check_fit(mode: Mode) -> None:
-    if not np.isfinite(mode.objective):
-        raise FitError(
-            "The model has no finite value along the log with this choice of discrepancy. Try the default, "
-            "narrow the priors, or give initial= for the states that are not measured."
-        )
-    if not mode.trial.filtered.accurate_equations()[1]:
-        raise FitError(
-            f"The model cannot be integrated accurately with {MOST_SUBSTEPS} steps in each dt. Give the "
-            "system a shorter dt; the log can stay as it is."
-        )

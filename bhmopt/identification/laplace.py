@@ -7,7 +7,6 @@ import numpy as np
 
 from bhmopt.filtering.equations import Uncertainty
 from bhmopt.filtering.forecast import ahead
-from bhmopt.identification.likelihood import whitened_slopes
 from bhmopt.identification.scales import input_ranges
 from bhmopt.identification.search import Mode, inverse
 
@@ -73,13 +72,13 @@ class Laplace:
 
     def unseen_shares(self) -> np.ndarray:
         """For each state, the share of its variance from the posterior that no reading has a say in."""
-        effects = self._probes[0].reshape(-1, len(self.mode.posterior.start_width), self._probes[0].shape[1])
+        effects = self._probes[0]
         seen, unseen = (np.sum(effects @ part * effects, axis=(0, 2)) for part in self._covariances)
         return unseen / np.maximum(seen + unseen, np.finfo(float).tiny)
 
     def _by_effect(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`root` in the user's units, turned so that its effects on the states, also returned, descend."""
-        effects = (self._probes[0] @ root).reshape(-1, len(self.mode.posterior.start_width), len(root))
+        effects = self._probes[0] @ root
         # A few probes that run away, as a reactor that ignites does, must not choose every direction.
         sizes = np.maximum(np.linalg.norm(effects, axis=(1, 2)), np.finfo(float).tiny)
         usual = np.quantile(sizes, 0.75) if len(sizes) else 0.0
@@ -92,7 +91,7 @@ class Laplace:
         posterior, trial = self.mode.posterior, self.mode.trial
         if len(posterior.at.disturbance_sd) and not posterior.held:
             return posterior.curvature(trial).fisher  # the noise was learned too, and trades with the rest
-        jacobian = posterior.jacobian(trial, whitened_slopes(trial.filtered))[0]
+        jacobian = posterior.jacobian(trial)[0]
         return jacobian.T @ jacobian
 
     def covariance(self, least: np.ndarray | float, data_weight: float = 1.0) -> np.ndarray:
@@ -143,10 +142,9 @@ class Laplace:
         levels = low + (high - low) * rng.uniform(size=(len(known) // HORIZON + 1, count))
         known[:, :count] = np.repeat(levels, HORIZON, axis=0)[: len(known)]
         origins = rng.integers(len(timeline), size=_PROBES)
-        ends = timeline.bounds[np.searchsorted(timeline.bounds, origins, side="right")] - 1
+        ends = timeline.bounds[timeline.run[origins] + 1] - 1
         targets = np.minimum(origins + rng.integers(1, HORIZON + 1, _PROBES), ends)
-        # A tempered fit holds the sensors' noise above the size of their errors.
-        noise = found.sensor_sd**2 * (self.mode.posterior.prior_weight if self.mode.posterior.held else 1)
+        noise = found.sensor_sd**2 / self.mode.posterior.tempering
         probes, slopes, variances = timeline.with_rows(known=known, sensed=known), [], []
         for points, _, arriving in filtered.sensitivities():
             own = (points.start <= origins) & (origins < points.stop)
@@ -155,18 +153,11 @@ class Laplace:
             ):
                 slopes.append(at.of_estimates(n)[..., : len(self._units)] @ self._units)
                 variances.append(at.slopes.variance[:, n:, 0] + noise)
-        effects, variance, read = (
-            np.concatenate(slopes),
-            np.concatenate(variances),
-            timeline.rows.used.any(axis=0),
-        )
+        effects, variance = np.concatenate(slopes), np.concatenate(variances)
+        read = timeline.rows.used.any(axis=0)
         finite = np.isfinite(effects).all(axis=(1, 2)) & np.isfinite(variance).all(axis=1)
         states, readings = effects[finite, :n] / found.spread[:, None], effects[finite, n:][:, read]
-        return (
-            np.vstack([*states, effects[0, :0]]),
-            np.vstack([*readings, effects[0, :0]]),
-            variance[finite][:, read].ravel(),
-        )
+        return states, np.vstack([*readings, effects[0, :0]]), variance[finite][:, read].ravel()
 
 
 def _root(covariance: np.ndarray, less: np.ndarray | float = 0.0) -> np.ndarray:

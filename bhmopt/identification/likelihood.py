@@ -1,10 +1,10 @@
 """The posterior of a hybrid system, as a function of one vector whose prior has about unit spread."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,8 @@ _TIME_SPREAD = 1.0
 #: A prior precision that no log of a few thousand rows outweighs.
 _HELD = 1e4
 _STEP = 1e-5
+#: What only needs to be roughly right is done on this many points of a log that has over twice as many.
+EARLY_POINTS = 2000
 
 
 class Parts(NamedTuple):
@@ -46,8 +48,6 @@ class Parts(NamedTuple):
 class Iterate:
     vector: np.ndarray
     filtered: FilterPass
-    #: The standard deviation (runs, states) of the filter's start.
-    start_sd: np.ndarray
     priors: Sequence[Prior]
 
     @cached_property
@@ -56,16 +56,6 @@ class Iterate:
         """Each parameter's log prior, its slope and its downward curvature: (3, parameters)."""
         found = [prior.derivatives(self.vector[[i]]) for i, prior in enumerate(self.priors)]
         return np.reshape(found, (len(found), 3)).T
-
-
-class Differences(NamedTuple):
-    """What a fixed gain misses in the slopes of the parameters and the noise: (readings, columns)."""
-
-    #: The vector that they were taken at.
-    vector: np.ndarray
-    #: Of the prediction errors, in standard deviations, and of their log variances.
-    errors: np.ndarray
-    log_variances: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +68,9 @@ class Curvature:
     jacobian: np.ndarray
     #: How a unit normal in each run's offsets and starts would look to the vector: (sizes, runs, vector).
     run_effects: np.ndarray
-    differences: Differences
+    #: What a fixed gain misses in the slopes of the parameters and the noise (2, readings, columns): of the
+    #: prediction errors, and of their log variances.
+    differences: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +91,21 @@ class LogPosterior:
     #: Whether the sensors' noise is held at its floor, and the disturbances are held as they are.
     held: bool = False
 
+    def on(self, timeline: Timeline) -> Self:
+        return replace(self, timeline=timeline)
+
+    def with_medians(self, **sizes: Any) -> Self:
+        return replace(self, medians=replace(self.medians, **sizes))
+
+    @property
+    def tempering(self) -> float:
+        """How many times its errors' variance a sensor's is held at."""
+        return 1 / self.prior_weight if self.held else 1.0
+
+    @property
+    def early(self) -> Self:
+        return self.on(self.timeline.head(EARLY_POINTS)) if len(self.timeline) > 2 * EARLY_POINTS else self
+
     @cached_property
     def _states(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The states whose starts have a learned mean, a value for each run, and a learned spread."""
@@ -111,13 +118,8 @@ class LogPosterior:
     def at(self) -> Parts:
         """The positions of each piece."""
         (learned, given, varied), noisy = self._states, self.equations.errors.disturbed
-        sizes = [
-            len(self.priors),
-            len(learned),
-            len(given) * self.timeline.runs,
-            len(self.error_prior.groups),
-        ]
-        sizes += [len(self.sensor_floor), noisy, noisy, noisy, len(varied)]
+        sizes = [len(self.priors), len(learned), len(given) * self.timeline.runs]
+        sizes += [len(self.error_prior.groups), len(self.sensor_floor), noisy, noisy, noisy, len(varied)]
         return Parts(*np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]))
 
     @property
@@ -143,21 +145,17 @@ class LogPosterior:
         return np.moveaxis(np.reshape(pairs, (len(pairs), 2, *z.shape[:-1])), 0, -1)
 
     def coefficients(self, vector: np.ndarray) -> Coefficients:
-        parts, medians, (learned, _, varied) = (
-            Parts(*(vector[at] for at in self.at)),
-            self.medians,
-            self._states,
-        )
+        parts = Parts(*(vector[at] for at in self.at))
+        medians = self.medians
+        learned, _, varied = self._states
+        sensor_sd = (not self.held) * medians.sensor_sd * np.exp(NOISE_SPREAD * parts.sensor_sd)
         mean, sd = medians.initial.mean.copy(), medians.initial.sd.copy()
         mean[learned] += self.start_width[learned] * parts.start_means
         sd[varied] *= np.exp(_RUN_SPREAD * parts.start_sd)
         return Coefficients(
             self.parameters(parts.parameters)[0],
             self.error_prior.amplitudes * parts.weights,
-            np.hypot(
-                (not self.held) * medians.sensor_sd * np.exp(NOISE_SPREAD * parts.sensor_sd),
-                self.sensor_floor,
-            ),
+            np.hypot(sensor_sd, self.sensor_floor),
             medians.disturbance_sd * np.exp(NOISE_SPREAD * parts.disturbance_sd),
             medians.disturbance_time * np.exp(_TIME_SPREAD * parts.disturbance_time),
             medians.offset_sd * np.exp(_RUN_SPREAD * parts.offset_sd),
@@ -171,37 +169,32 @@ class LogPosterior:
         learned = self._states[0]
         start[self.at.parameters] = vector[earlier.at.parameters]
         start[self.at.run_starts] = vector[earlier.at.run_starts]
-        start[self.at.start_means] = (found.initial.mean - medians.initial.mean)[learned] / self.start_width[
-            learned
-        ]
-        disturbed = [
-            errors.targets[: errors.disturbed] for errors in (earlier.equations.errors, self.equations.errors)
-        ]
-        spreads = {
-            "sensor_sd": NOISE_SPREAD,
-            "disturbance_sd": NOISE_SPREAD,
-            "disturbance_time": _TIME_SPREAD,
-        }
-        for name, spread in spreads.items():
-            if name == "sensor_sd" or disturbed[0] == disturbed[1]:
-                start[getattr(self.at, name)] = np.log(getattr(found, name) / getattr(medians, name)) / spread
+        shifts = found.initial.mean - medians.initial.mean
+        start[self.at.start_means] = shifts[learned] / self.start_width[learned]
+        start[self.at.sensor_sd] = np.log(found.sensor_sd / medians.sensor_sd) / NOISE_SPREAD
+        if earlier.equations.errors.targets == self.equations.errors.targets[: len(self.at.offset_sd)]:
+            start[self.at.disturbance_sd] = (
+                np.log(found.disturbance_sd / medians.disturbance_sd) / NOISE_SPREAD
+            )
+            start[self.at.disturbance_time] = (
+                np.log(found.disturbance_time / medians.disturbance_time) / _TIME_SPREAD
+            )
         return start
 
     def with_disturbances(self, vector: np.ndarray, level: float) -> np.ndarray:
         """`vector` with every disturbance and offset this many prior standard deviations from its median."""
         changed = vector.copy()
-        changed[self.at.disturbance_sd], changed[self.at.offset_sd] = (
-            level,
-            min(level, 0) * NOISE_SPREAD / _RUN_SPREAD,
-        )
+        changed[self.at.disturbance_sd] = level
+        changed[self.at.offset_sd] = min(level, 0) * NOISE_SPREAD / _RUN_SPREAD
         return changed
 
     @np.errstate(all="ignore")
     def with_matched_noise(self, vector: np.ndarray) -> np.ndarray:
         """`vector` with each sensor's noise scaled to its prediction errors."""
-        squares = np.sum(self.trial(vector).filtered.innovations.standardized ** 2, axis=0) / self.used.sum(
-            axis=0
-        )
+        exact = self.timeline.exact
+        squares = np.sum(
+            self.trial(vector).filtered.innovations.standardized ** 2 * exact, axis=0
+        ) / exact.sum(axis=0)
         matched = vector.copy()
         matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * NOISE_SPREAD)
         return matched
@@ -218,9 +211,9 @@ class LogPosterior:
 
     @np.errstate(all="ignore")
     def trial(self, vector: np.ndarray, gate: float = np.inf) -> Iterate:
-        starts = self.starts(vector)
-        filtered = FilterPass.of(self.equations, self.timeline, self.coefficients(vector), starts, gate)
-        return Iterate(vector, filtered, starts[1], self.priors)
+        coefficients, starts = self.coefficients(vector), self.starts(vector)
+        filtered = FilterPass.of(self.equations, self.timeline, coefficients, starts, gate, self.tempering)
+        return Iterate(vector, filtered, self.priors)
 
     def errors(self, trial: Iterate, reference: Iterate) -> np.ndarray:
         """The prediction errors of `trial`, in the standard deviations of `reference`."""
@@ -234,26 +227,27 @@ class LogPosterior:
         # Held noise is so large that the gain is small, and a fixed gain then misses little.
         return columns[:0] if self.held else columns
 
-    def _differences(self, trial: Iterate, frozen: np.ndarray) -> Differences:
-        errors, log_variances = np.zeros((2, self.used.sum(), len(self.differenced)))
+    def _differences(self, trial: Iterate, frozen: np.ndarray) -> np.ndarray:
+        errors, log_variances = differences = np.zeros((2, self.used.sum(), len(self.differenced)))
         base = self.errors(trial, trial), trial.filtered.innovations.log_variance[self.used]
         for i, column in enumerate(self.differenced):
             moved = self.trial(trial.vector + _STEP * (np.arange(self.size) == column))
             if np.isfinite(moved.filtered.loss):
                 errors[:, i] = (self.errors(moved, trial) - base[0]) / _STEP - frozen[:, column]
                 log_variances[:, i] = (moved.filtered.innovations.log_variance[self.used] - base[1]) / _STEP
-        return Differences(trial.vector, errors, log_variances)
+        log_variances *= self.timeline.exact[self.used, None]
+        return differences
 
     @np.errstate(all="ignore")
-    def curvature(self, trial: Iterate, differences: Differences | None = None) -> Curvature:
+    def curvature(self, trial: Iterate, differences: np.ndarray | None = None) -> Curvature:
         """The exact gradient, and the Fisher information. `differences` from nearby save a pass each."""
         at, varied, states = self.at, self._states[2], len(self.start_width)
-        jacobian, initial = self.jacobian(trial, whitened_slopes(trial.filtered))
+        jacobian, initial = self.jacobian(trial)
         edges = np.append(0, self.used.sum(axis=1).cumsum())[self.timeline.bounds]
         runs = [slice(first, end) for first, end in pairwise(edges)]
-        differences = differences or self._differences(trial, jacobian)
-        jacobian[:, self.differenced] += differences.errors
-        fisher, variances = jacobian.T @ jacobian, differences.log_variances
+        differences = self._differences(trial, jacobian) if differences is None else differences
+        jacobian[:, self.differenced] += differences[0]
+        fisher, variances = jacobian.T @ jacobian, differences[1]
         fisher[np.ix_(self.differenced, self.differenced)] += variances.T @ variances / 2
 
         # Offsets and starts are variance components, whose information follows from each run's slopes.
@@ -269,19 +263,20 @@ class LogPosterior:
             fisher[held, held] += _HELD**2
         return Curvature(self.gradient(trial), fisher, jacobian, run_effects, differences)
 
-    def jacobian(self, trial: Iterate, chunks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """From the filter's slopes of consecutive readings: those in the vector, and in its start."""
+    def jacobian(self, trial: Iterate) -> tuple[np.ndarray, np.ndarray]:
+        """Of the standardized errors with the gain held fixed: in the vector, and in the filter's start."""
         at, (learned, given, _), size = self.at, self._states, self.equations.filter.size
         jacobian, initial = np.zeros((self.used.sum(), self.size)), np.zeros((self.used.sum(), size))
         units = self.parameters(trial.vector[at.parameters])[1]
         first, weights = 0, slice(self.noise[0] - len(at.weights), self.noise[0])
-        for slopes in chunks:
+        for points, found, _ in trial.filtered.sensitivities():
+            slopes = -(found.slopes.whitening @ found.predicted)[self.used[points]]
             rows, first = slice(first, first + len(slopes)), first + len(slopes)
             jacobian[rows, : len(units)] = slopes[:, : len(units)] * units
             jacobian[rows, weights] = slopes[:, len(units) : -size] * self.error_prior.amplitudes
             initial[rows] = slopes[:, -size:]
         jacobian[:, at.start_means] = initial[:, learned] * self.start_width[learned]
-        run = np.searchsorted(self.timeline.bounds, np.nonzero(self.used)[0], side="right") - 1
+        run = self.timeline.run[np.nonzero(self.used)[0]]
         columns = at.run_starts.reshape(self.timeline.runs, len(given))[run]
         np.put_along_axis(jacobian, columns, initial[:, given] * self.medians.initial.sd[given], axis=1)
         return jacobian, initial
@@ -302,7 +297,7 @@ class LogPosterior:
             2 * NOISE_SPREAD * (constants.disturbance_variance + disturbance) * found.disturbance_sd**2,
             -_TIME_SPREAD * constants.disturbance_rate / found.disturbance_time,
             2 * _RUN_SPREAD * offset * found.offset_sd**2,
-            2 * _RUN_SPREAD * np.sum(variance[:, varied] * trial.start_sd[:, varied] ** 2, axis=0),
+            2 * _RUN_SPREAD * variance[:, varied].sum(axis=0) * found.initial.sd[varied] ** 2,
         )
         return np.concatenate(parts)
 
@@ -334,17 +329,9 @@ class LogPosterior:
         """
         slope, effects, jacobian = np.zeros(self.size), curvature.run_effects, curvature.jacobian
         fitted = slice(self.noise[0])
-        leverage = np.einsum(
-            "ij,ij->i", jacobian[:, fitted] @ covariance[fitted, fitted], jacobian[:, fitted]
-        )
-        slope[self.differenced] = np.minimum(leverage, 1) @ curvature.differences.log_variances / 2
+        leverage = np.vecdot(jacobian[:, fitted] @ covariance[fitted, fitted], jacobian[:, fitted])
+        slope[self.differenced] = np.minimum(leverage, 1) @ curvature.differences[1] / 2
         slope[fitted] = 0
         absorbed = np.sum(effects @ covariance * effects, axis=(1, 2))
         slope[np.append(self.at.offset_sd, self.at.start_sd)] = _RUN_SPREAD * absorbed
         return -slope
-
-
-def whitened_slopes(filtered: FilterPass) -> Iterator[np.ndarray]:
-    """Of the readings' standardized errors, with the gain held fixed, some readings at a time."""
-    for points, found, _ in filtered.sensitivities():
-        yield -(found.slopes.whitening @ found.predicted)[filtered.timeline.rows.used[points] != 0]

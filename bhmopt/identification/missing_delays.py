@@ -1,7 +1,6 @@
 """Whether the errors of a plain fit point to a dead time that was not declared."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -27,8 +26,8 @@ def missing_dead_times(plain: Mode) -> Iterator[str]:
     system, timeline = plain.posterior.equations.physics, plain.posterior.timeline
     if not system.inputs or not np.isfinite(plain.objective):
         return
-    timeline = timeline.head(_POINTS) if len(timeline) > _POINTS else timeline
-    posterior = replace(plain.posterior, timeline=timeline)
+    timeline = timeline.head(_POINTS)
+    posterior = plain.posterior.on(timeline)
     trial = posterior.trial(plain.trial.vector)
     errors, sensors = posterior.errors(trial, trial), np.nonzero(posterior.used)[1]
     slopes = posterior.curvature(trial).jacobian[:, : posterior.noise[0]]
@@ -42,14 +41,14 @@ def missing_dead_times(plain: Mode) -> Iterator[str]:
     @np.errstate(all="ignore")
     def promise(delayed: Timeline) -> float:
         """What a refit would explain, to first order. The delayed effect is free to change its size."""
-        change = posterior.errors(replace(posterior, timeline=delayed).trial(trial.vector), trial) - errors
+        change = posterior.errors(posterior.on(delayed).trial(trial.vector), trial) - errors
         columns = np.column_stack([slopes, change])
         columns = np.nan_to_num(columns / np.linalg.norm(columns, axis=0), posinf=0, neginf=0)
         step = np.linalg.lstsq(columns, -errors)[0]
         return explained(errors + columns @ step) if step[-1] > 0 else 0.0
 
     def refitted(start: Mode, delayed: Timeline) -> Mode:
-        return find_mode(replace(posterior, timeline=delayed), start.trial.vector, iterations=5, gain=0.3)
+        return find_mode(posterior.on(delayed), start.trial.vector, iterations=5, gain=0.3)
 
     for name in system.inputs:
         promises = [promise(_delayed(system, timeline, name, steps)) for steps in tried]

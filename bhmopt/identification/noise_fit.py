@@ -14,6 +14,8 @@ _REACH, _EVALUATIONS = 6.0, 22
 @np.errstate(all="ignore")
 def fitted_noise(posteriors: Sequence[LogPosterior], vector: np.ndarray) -> np.ndarray:
     """`vector` with the noise that best explains the errors of all `posteriors` of one log."""
+    if posteriors[0].early is not posteriors[0]:
+        vector = fitted_noise([posterior.early for posterior in posteriors], vector)
     at, vector = posteriors[0].at, vector.copy()
     noise = np.concatenate([at.sensor_sd, at.disturbance_sd, at.disturbance_time])
     count = posteriors[0].used.sum()

@@ -11,12 +11,13 @@ from bhmopt.dynamics.system import System
 from bhmopt.storage import stored
 
 
-@stored("PastLog", "table run time clock")
+@stored("PastLog", "table sides run time clock")
 @dataclass(frozen=True, eq=False)
 class PastLog:
     """The rows that a model was fitted to, run by run. Times count from each run's start."""
 
     table: pd.DataFrame
+    sides: pd.DataFrame
     run: np.ndarray
     time: np.ndarray
     #: What each run's clock shows at its start.
@@ -24,7 +25,7 @@ class PastLog:
 
     @classmethod
     def of(cls, log: Log) -> Self:
-        return cls(log.table, log.run, log.time, log.clock)
+        return cls(log.table, log.sides, log.run, log.time, log.clock)
 
     def joined(self, new: Log, system: System) -> Log:
         """These runs and then the `new` ones. A reading that is in both counts once."""
@@ -44,8 +45,9 @@ class PastLog:
         outgrown = old.isin(given).groupby(self.run).transform("all").to_numpy()
         seen = given.isin(old[~outgrown])
         kept = ~np.append(outgrown, seen.groupby(new.run).transform("all"))
-        # Where an old run's end overlaps a new run, the new one keeps the readings.
-        repeated = old.isin(given[kept[len(old) :]])
+        # Where an old run's end overlaps a new run's start, the new one keeps the readings.
+        leading = given.isin(old).groupby(new.run).cummin()
+        repeated = old.isin(given[kept[len(old) :] & leading])
         overlap = repeated[::-1].groupby(self.run[::-1]).cummin()[::-1]
         sensors = table.columns.intersection(system.measurements)
         table.loc[np.append(overlap, np.zeros(len(given), bool)), sensors] = np.nan
@@ -54,4 +56,5 @@ class PastLog:
         joined = Log.from_table(
             table[kept], list(sensors), run=run, labels=labels, time=time[kept], dt=new.dt
         )
-        return replace(joined, clock=clock[runs])
+        sides = pd.concat([self.sides, new.sides])[sensors].where(table[sensors].notna().to_numpy()).fillna(0)
+        return replace(joined, clock=clock[runs], censored=sides[kept].to_numpy(dtype=int))

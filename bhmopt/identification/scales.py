@@ -134,7 +134,7 @@ def _observable(system: System, timeline: Timeline, values: np.ndarray, coupling
 def follows(filtered: FilterPass) -> bool:
     """Whether a pass predicts the readings better than a constant would, of the sensors that move."""
     rows = filtered.timeline.rows
-    spread = np.ma.masked_array(rows.readings, rows.used == 0).std(axis=0).filled(0)
+    spread = filtered.timeline.signals
     judged = (rows.used != 0) & (spread > NEGLIGIBLE * np.abs(rows.readings).max(axis=0))
     return bool(np.sum((filtered.errors / spread)[judged] ** 2) <= judged.sum())
 
@@ -144,8 +144,12 @@ def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
     signal, noise = np.zeros((2, timeline.rows.used.shape[1]))
     for sensor, used in enumerate(timeline.rows.used.T.astype(bool)):
         if len(readings := timeline.rows.readings[used, sensor]):
-            signal[sensor] = readings.std() or 1e-3 * abs(readings[0]) or 1.0
+            exact = readings[timeline.exact[used, sensor]]
+            # What was never detected may be anywhere below its limit.
+            signal[sensor] = (
+                readings.std() or 1e-3 * abs(readings[0]) if len(exact) else abs(readings[0])
+            ) or 1.0
             # Second differences of white noise have six times its variance. Sparse readings show only signal.
-            rough = _size(np.diff(readings, 2)) / np.sqrt(6) if len(readings) > 2 else np.inf
+            rough = _size(np.diff(exact, 2)) / np.sqrt(6) if len(exact) > 2 else np.inf
             noise[sensor] = np.clip(rough, 1e-3 * signal[sensor], 0.3 * signal[sensor])
     return signal, noise

@@ -7,6 +7,8 @@ import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
 from scipy.optimize import minimize
 
+from bhmopt.errors import FitError
+from bhmopt.filtering.passes import MOST_SUBSTEPS
 from bhmopt.identification.likelihood import Curvature, Iterate, LogPosterior
 
 #: Each group of weights has a log-normal scale with this median. Above the largest, the discrepancy would
@@ -37,6 +39,21 @@ class Mode:
     remaining: float
 
 
+def checked(mode: Mode) -> Mode:
+    """`mode`, if it can serve as the model."""
+    if not np.isfinite(mode.objective):
+        raise FitError(
+            "The model has no finite value along the log with this choice of discrepancy. Try the default, "
+            "narrow the priors, or give initial= for the states that are not measured."
+        )
+    if not mode.trial.filtered.accurate_equations()[1]:
+        raise FitError(
+            f"The model cannot be integrated accurately with {MOST_SUBSTEPS} steps in each dt. Give the "
+            "system a shorter dt; the log can stay as it is."
+        )
+    return mode
+
+
 def inverse(matrix: np.ndarray) -> np.ndarray:
     """Of a positive definite matrix, which rounding may have made slightly less than that."""
     lower = lapack.dpotri(_factor(matrix)[0], lower=True)[0]
@@ -57,19 +74,20 @@ def find_mode(
     *,
     iterations: int = 100,
     gain: float = GAIN,
-    refresh: float = _REFRESH,
     progress: Callable[[], object] = lambda: None,
 ) -> Mode:
     groups, differences = posterior.error_prior.groups, None
     scales = np.full(groups.max(initial=-1) + 1, _SCALE_MEDIAN) if scales is None else scales
+    taken_at = vector
     trial, damping, remaining = posterior.trial(vector), 1.0, np.inf
     for _ in range(iterations if np.isfinite(trial.filtered.loss) else 0):
         progress()
         fresh = (
-            differences is None
-            or np.abs(trial.vector - differences.vector)[posterior.differenced].max(initial=0) > refresh
+            differences is None or (np.abs(trial.vector - taken_at)[posterior.differenced] > _REFRESH).any()
         )
-        curvature = posterior.curvature(trial, None if fresh else differences)
+        if fresh:
+            differences, taken_at = None, trial.vector
+        curvature = posterior.curvature(trial, differences)
         differences = curvature.differences
         if not np.isfinite(curvature.fisher).all() or not np.isfinite(curvature.gradient).all():
             break
@@ -77,11 +95,12 @@ def find_mode(
         excess = max(np.mean(posterior.errors(trial, trial) ** 2) - 1, 0)
         curvature.fisher[posterior.noise, posterior.noise] *= 1 + excess
         covariance, change, scales = _rescaled(posterior, trial, curvature, scales)
-        step = _Step(posterior, trial, curvature, scales, posterior.restriction(curvature, covariance))
-        remaining = step.gradient @ covariance @ step.gradient / 2
+        tilt = posterior.restriction(curvature, covariance)
+        gradient = curvature.gradient + posterior.prior(trial, scales)[1] + tilt
+        remaining = gradient @ covariance @ gradient / 2
         if remaining < gain and change < _SCALE_CHANGE:
             break
-        trial, damping, gained = step.taken(damping)
+        trial, damping, gained = _step(posterior, trial, curvature, scales, tilt, damping)
         if gained < gain / 5 and change < _SCALE_CHANGE and (damping > 1 or not gained):
             if fresh:
                 remaining = gained
@@ -91,7 +110,7 @@ def find_mode(
     return Mode(posterior, trial, scales, objective, remaining)
 
 
-def polished(mode: Mode, weighted: LogPosterior) -> Mode:
+def polished(mode: Mode, weighted: LogPosterior, gain: float) -> Mode:
     """`mode` by BFGS, in the units of the curvature that `weighted` has there.
 
     Where errors are large, the Fisher information misses their own curvature, and damping for that stalls
@@ -108,7 +127,9 @@ def polished(mode: Mode, weighted: LogPosterior) -> Mode:
         gradient = posterior.gradient(trial) + slope + tilt
         return trial.filtered.loss + value + tilt @ trial.vector, root.T @ gradient
 
-    step = minimize(objective, 0 * origin, jac=True, method="BFGS", options={"gtol": 3e-3, "maxiter": 40}).x
+    step = minimize(
+        objective, 0 * origin, jac=True, method="BFGS", options={"gtol": gain**0.5, "maxiter": 40}
+    ).x
     return replace(mode, trial=posterior.trial(origin + root @ step))
 
 
@@ -133,50 +154,48 @@ def _rescaled(
     return covariance, float(np.abs(np.log(new / scales)).max()), new
 
 
-class _Step:
-    """One iteration's quadratic model. `tilt` is a constant slope that is added to the objective."""
+def _step(
+    posterior: LogPosterior,
+    trial: Iterate,
+    curvature: Curvature,
+    scales: np.ndarray,
+    tilt: np.ndarray,
+    damping: float,
+) -> tuple[Iterate, float, float]:
+    """The next trial, the next damping, and the fall in the objective, which is 0 if none was found.
 
-    def __init__(
-        self,
-        posterior: LogPosterior,
-        trial: Iterate,
-        curvature: Curvature,
-        scales: np.ndarray,
-        tilt: np.ndarray,
-    ) -> None:
-        self.posterior, self.trial, self.curvature = posterior, trial, curvature
-        self.scales, self.tilt = scales, tilt
-        _, slope, self.precision = posterior.prior(trial, scales)
-        self.gradient, self.start = curvature.gradient + slope + tilt, self._objective(trial)
+    `tilt` is a constant slope that is added to the objective.
+    """
+    prior, slope, precision = posterior.prior(trial, scales)
+    gradient = curvature.gradient + slope + tilt
 
-    def _objective(self, trial: Iterate) -> float:
-        return trial.filtered.loss + self.posterior.prior(trial, self.scales)[0] + self.tilt @ trial.vector
+    def attempt(step: np.ndarray) -> tuple[Iterate, float]:
+        moved = posterior.trial(trial.vector + step)
+        return moved, trial.filtered.loss - moved.filtered.loss + prior - posterior.prior(moved, scales)[
+            0
+        ] - tilt @ step
 
-    def taken(self, damping: float) -> tuple[Iterate, float, float]:
-        """The next trial, the next damping, and the fall in the objective, which is 0 if none was found."""
-        posterior, fisher, vector = self.posterior, self.curvature.fisher, self.trial.vector
-        limited, attempts = np.setdiff1d(np.arange(len(vector)), posterior.at.weights), 0
-        while attempts < _ATTEMPTS:
-            factor = _factor(fisher + np.diag((1 + damping) * self.precision))
-            step = -cho_solve(factor, self.gradient)
-            if (length := np.abs(step[limited]).max()) > _LONGEST_STEP:
-                damping = (1 + damping) * max(length / _LONGEST_STEP, 2)
-                continue
-            expected = -step @ (self.gradient + (fisher @ step + self.precision * step) / 2)
-            best = posterior.trial(vector + step)
-            gained, attempts = self.start - self._objective(best), attempts + 1
-            if gained < expected / 2 and np.isfinite(gained):
-                # In a curved valley, undo the part of the errors' change that the linear model missed.
-                jacobian = self.curvature.jacobian
-                missed = posterior.errors(best, self.trial) - posterior.errors(self.trial, self.trial)
-                correction = -cho_solve(factor, jacobian.T @ (missed - jacobian @ step))
-                corrected = posterior.trial(vector + step + correction)
-                if self.start - self._objective(corrected) > gained:
-                    best, gained = corrected, self.start - self._objective(corrected)
-            if gained > 0:
-                # The damping falls while the quadratic model holds, and rises when it does not.
-                if gained > 0.6 * expected:
-                    return best, damping / 4, gained
-                return best, damping if gained > 0.25 * expected else 2 * damping + 0.5, gained
-            damping = 5 * damping + 2
-        return self.trial, 1.0, 0.0
+    attempts = 0
+    while attempts < _ATTEMPTS:
+        factor = _factor(curvature.fisher + np.diag((1 + damping) * precision))
+        step = -cho_solve(factor, gradient)
+        if (length := np.abs(np.delete(step, posterior.at.weights)).max()) > _LONGEST_STEP:
+            damping = (1 + damping) * max(length / _LONGEST_STEP, 2)
+            continue
+        attempts += 1
+        expected = -step @ (gradient + (curvature.fisher @ step + precision * step) / 2)
+        best, gained = attempt(step)
+        if gained < expected / 2 and np.isfinite(gained):
+            # In a curved valley, undo the part of the errors' change that the linear model missed.
+            missed = (
+                posterior.errors(best, trial) - posterior.errors(trial, trial) - curvature.jacobian @ step
+            )
+            corrected = attempt(step - cho_solve(factor, curvature.jacobian.T @ missed))
+            best, gained = max((best, gained), corrected, key=lambda pair: pair[1])
+        if gained > 0:
+            # The damping falls while the quadratic model holds, and rises when it does not.
+            if gained > 0.6 * expected:
+                return best, damping / 4, gained
+            return best, damping if gained > 0.25 * expected else 2 * damping + 0.5, gained
+        damping = 5 * damping + 2
+    return trial, 1.0, 0.0

@@ -1,10 +1,11 @@
 """A log cut down to a few steps, over which thousands of runs of a model are cheap."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from bhmopt.filtering.timeline import Timeline
-from bhmopt.identification.shooting import Steps
 
 #: About how many steps a sketch has, and how many points of a run it keeps if it has to leave runs out.
 _STEPS, _RUN_POINTS = 200, 50
@@ -12,11 +13,26 @@ _STEPS, _RUN_POINTS = 200, 50
 _SMOOTH = 0.1
 
 
+class Steps(NamedTuple):
+    """Arrays with a row for each step. The sensors are read first, and the model then advances."""
+
+    #: 1 where a run begins, and that run's states.
+    begins: Any
+    start: Any
+    #: As in `FilterRows`.
+    length: Any
+    known: Any
+    sensed: Any
+    readings: Any
+    used: Any
+    side: Any
+
+
 def sketch(timeline: Timeline, starts: np.ndarray, continuous: bool) -> Steps:
     """Steps through the early part of some runs, which begin at `starts` (runs, states)."""
     rows = timeline.rows
     points = _past_idle(timeline, _telling_points(timeline)) if continuous else np.arange(len(timeline))
-    run = np.searchsorted(timeline.bounds, points, side="right") - 1
+    run = timeline.run[points]
     following = np.minimum(np.append(points[1:], len(timeline)), timeline.bounds[run + 1] - 1)
     # A discrete model cannot skip steps, so those without a reading do not count.
     counted = np.cumsum(continuous | rows.used[points].any(axis=1))
@@ -35,8 +51,8 @@ def sketch(timeline: Timeline, starts: np.ndarray, continuous: bool) -> Steps:
     # Steps that are left over make the integration finer, down to half of the timeline's own.
     parts = np.clip(2 * (following - points), 1, max(_STEPS // len(points), 1) if continuous else 1)
     begins = points == timeline.bounds[run]
-    whole = (begins, starts[run], known, rows.sensed[points], rows.readings[points], rows.used[points])
-    steps = Steps(*(np.repeat(part, parts, axis=0) for part in (length / parts, *whole)))
+    whole = (begins, starts[run], length / parts, known, *timeline.at(points)[3:])
+    steps = Steps(*(np.repeat(part, parts, axis=0) for part in whole))
     first = np.isin(np.arange(parts.sum()), parts.cumsum() - parts)
     return steps._replace(begins=steps.begins * first, used=steps.used * first[:, None])
 
@@ -57,7 +73,7 @@ def _past_idle(timeline: Timeline, points: np.ndarray) -> np.ndarray:
     """`points`, with only a few before a reading first moves far, lest an idle plant fill the sketch."""
     rows = timeline.at(points)
     readings = pd.DataFrame(np.where(rows.used, rows.readings, np.nan))
-    run = np.searchsorted(timeline.bounds, points, side="right")
+    run = timeline.run[points]
     moved = ((readings - readings.groupby(run).transform("first")).abs() > readings.std()).any(axis=1)
     idle = ~moved.groupby(run).cummax() & moved.groupby(run).transform("any")
     stride = 1 + idle.groupby(run).transform("sum") // (_STEPS // 2)

@@ -12,22 +12,21 @@ from bhmopt.filtering.equations import Coefficients, HybridEquations
 from bhmopt.filtering.initial import InitialStates
 from bhmopt.filtering.passes import MOST_SUBSTEPS
 from bhmopt.filtering.timeline import Timeline
-from bhmopt.filtering.wild import GATE, lone_surprises, plainly_wild, spikes
-from bhmopt.identification.basis import ErrorPrior
-from bhmopt.identification.likelihood import LogPosterior
+from bhmopt.filtering.wild import GATE, spikes, without_wild
+from bhmopt.identification.basis import Basis, ErrorPrior
+from bhmopt.identification.likelihood import EARLY_POINTS, LogPosterior
 from bhmopt.identification.scales import Scales, sensor_sizes
 from bhmopt.identification.search import GAIN, Mode, find_mode, polished
 from bhmopt.identification.starts import FirstGuess, first_guess, read_states, with_parameters
 from bhmopt.identification.structure import doubtful_states
 from bhmopt.inference.priors import Prior
 
-#: The early stages see this many points of a long log. They only have to find the right valley.
-_EARLY_POINTS = 2000
 #: A disturbance and a run's offset are expected to be this share of their error's natural size.
 _NOISE_SHARE = 0.1
 #: Runs are expected to start this share of a state's spread apart; and a recorded start, to be this far off.
 _START_SHARE, _RECORDED_START_SHARE = 0.3, 0.03
 _SENSOR_FLOOR = 1e-4  # of the signal
+_TOLERANCE = 2e-7  # of a sum of squares
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +38,12 @@ class Stages:
     #: The starts that the user gave.
     initial: InitialStates
     progress: Callable[[], object]
+    robust: bool = True
 
     def refuse_oversize(self, names: Sequence[str], varying: Sequence[str]) -> None:
         """Before any search, from the scales at the priors' medians."""
-        guess = first_guess(self.system, self.timeline, self.priors, self.initial, search=False)
-        ErrorPrior.refuse_oversize(self.system, guess.scales, names, varying, self.priors, self.timeline)
+        guess = first_guess(self.system, self._tame, self.priors, self.initial, search=False)
+        Basis(self.system, guess.scales, names, varying, self.priors, self.timeline.rows.used.sum())
 
     def first_posterior(self) -> LogPosterior:
         """With a disturbance in every rate, and scales from the readings alone.
@@ -54,17 +54,15 @@ class Stages:
         guess, names = self._guess, doubtful_states(self.system)
         errors = ErrorPrior.unrepeatable(self.system, guess.scales, names, self.priors)
         substeps = int(self.system.continuous)
-        posterior = self._posterior(
-            guess.timeline, guess.scales, errors, guess.initial, guess.widths, substeps
-        )
-        read = read_states(self.system, guess.timeline)
+        posterior = self._posterior(self._tame, guess.scales, errors, guess.initial, guess.widths, substeps)
+        read = read_states(self.system, self._tame)
         hidden = np.array([self.system.names.index(name) not in read for name in names])
-        medians = replace(posterior.medians, offset_sd=np.where(hidden, 0, posterior.medians.offset_sd))
-        return replace(posterior, medians=medians, brief=np.flatnonzero(hidden).tolist())
+        posterior = posterior.with_medians(offset_sd=np.where(hidden, 0, posterior.medians.offset_sd))
+        return replace(posterior, brief=np.flatnonzero(hidden).tolist())
 
     def first(self) -> Mode:
         """The fit with disturbances, in the valley that free runs have found."""
-        posterior = _early(self.first_posterior())
+        posterior = self.first_posterior().early
         start = self._in_valley(posterior)
         while not np.isfinite(posterior.trial(start).filtered.loss):
             if not 0 < posterior.equations.substeps < MOST_SUBSTEPS:
@@ -88,14 +86,15 @@ class Stages:
         """The fit of the physics alone, with white sensor noise and no other error."""
         posterior, modes = self.following(earlier, (), ()), []
         for start in (posterior.resumed(earlier.posterior, earlier.trial.vector), self._in_valley(posterior)):
-            start = _early(posterior).with_matched_noise(start)
-            modes.append(find_mode(_early(posterior), start, iterations=20, gain=0.5, progress=self.progress))
+            start = posterior.early.with_matched_noise(start)
+            modes.append(find_mode(posterior.early, start, iterations=20, gain=0.5, progress=self.progress))
         return self._settled(posterior, min(modes, key=lambda mode: mode.objective).trial.vector)
 
     def least_squares(self, plain: Mode) -> Mode:
         posterior = replace(plain.posterior, prior_weight=1e-4)
-        mode = find_mode(posterior, plain.trial.vector, iterations=6, gain=1e-5, progress=self.progress)
-        return mode if mode.remaining < 1e-5 else polished(mode, plain.posterior)
+        gain = _TOLERANCE * posterior.used.sum()
+        mode = find_mode(posterior, plain.trial.vector, iterations=6, gain=gain, progress=self.progress)
+        return mode if mode.remaining < gain else polished(mode, plain.posterior, gain)
 
     def _settled(self, posterior: LogPosterior, vector: np.ndarray, gain: float = GAIN) -> Mode:
         """The mode, with as many integration steps as it turns out to need."""
@@ -107,19 +106,16 @@ class Stages:
             posterior = replace(posterior, equations=equations)
             vector = mode.trial.vector
 
-    def _without_wild(self, mode: Mode) -> Timeline:
-        whole = self.timeline.with_rows(used=self.timeline.rows.used * ~plainly_wild(self.timeline))
-        gated = replace(mode.posterior, timeline=whole).trial(mode.trial.vector, GATE).filtered
-        if not np.isfinite(gated.loss):
-            return whole.with_rows(used=whole.rows.used * ~spikes(whole))
-        return whole.with_rows(used=whole.rows.used * ~lone_surprises(gated))
-
     def following(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> LogPosterior:
         """The posterior with other errors, scaled along the states that an `earlier` fit estimated."""
         before = earlier.posterior
-        timeline = self._without_wild(earlier)
-        filtered = replace(before, timeline=timeline).trial(earlier.trial.vector).filtered
-        slopes, rows = filtered.sample(_EARLY_POINTS)
+        timeline = self.timeline
+        if self.robust:
+            timeline = without_wild(
+                timeline, lambda rows: before.on(rows).trial(earlier.trial.vector, GATE).filtered
+            )
+        filtered = before.on(timeline).trial(earlier.trial.vector).filtered
+        slopes, rows = filtered.sample(EARLY_POINTS)
         states, after = (
             part[:, : len(self.system.states), 0] for part in (slopes.estimate, slopes.next_carry)
         )
@@ -130,7 +126,9 @@ class Stages:
         scales = Scales.along(self.system, timeline, values, 1e-3 * before.medians.spread, changes)
         errors = ErrorPrior.unrepeatable(self.system, scales, names, self.priors)
         if names:
-            errors = errors.with_repeatable(self.system, scales, varying, self.priors, timeline)
+            errors = errors.with_repeatable(
+                self.system, scales, varying, self.priors, timeline.rows.used.sum()
+            )
         # The prior of a learned start only says how large it is, which the fit now knows better.
         initial = replace(before.medians.initial, mean=filtered.coefficients.initial.mean)
         width = np.maximum(np.abs(initial.mean), 2 * scales.spread)
@@ -171,11 +169,10 @@ class Stages:
         return LogPosterior(equations, timeline, priors, errors, medians, start_width, _SENSOR_FLOOR * signal)
 
     @cached_property
+    def _tame(self) -> Timeline:
+        """The readings that the first fit sees."""
+        return self.timeline.without(spikes(self.timeline)) if self.robust else self.timeline
+
+    @cached_property
     def _guess(self) -> FirstGuess:
-        return first_guess(self.system, self.timeline, self.priors, self.initial, search=True)
-
-
-def _early(posterior: LogPosterior) -> LogPosterior:
-    if len(posterior.timeline) <= 2 * _EARLY_POINTS:
-        return posterior
-    return replace(posterior, timeline=posterior.timeline.head(_EARLY_POINTS))
+        return first_guess(self.system, self._tame, self.priors, self.initial, search=True)

@@ -11,7 +11,6 @@ from bhmopt.dynamics.steady import steady_state
 from bhmopt.dynamics.system import System
 from bhmopt.filtering.initial import InitialStates, first_readings
 from bhmopt.filtering.timeline import Timeline
-from bhmopt.filtering.wild import spikes
 from bhmopt.identification.scales import Scales, sensor_sizes
 from bhmopt.identification.structure import growing_states
 from bhmopt.identification.valley import find_valley
@@ -23,8 +22,6 @@ _POINTS, _FEW_POINTS = 2000, 20
 
 @dataclass(frozen=True, eq=False)
 class FirstGuess:
-    #: Without the readings that are plainly spikes.
-    timeline: Timeline
     #: The priors of the starts, and the width of each learned one.
     initial: InitialStates
     widths: np.ndarray
@@ -39,7 +36,6 @@ def first_guess(
     system: System, timeline: Timeline, priors: Mapping[str, Prior], given: InitialStates, *, search: bool
 ) -> FirstGuess:
     """Without a `search` of the priors, the parameters are their medians."""
-    timeline = timeline.with_rows(used=timeline.rows.used * ~spikes(timeline))
     kinds, sources, mean = list(given.kinds), list(given.sources), given.mean.copy()
     signal, noise = sensor_sizes(timeline)
     earliest = np.ma.masked_invalid([first_readings(timeline, j, any_row=True) for j in range(len(signal))])
@@ -84,7 +80,7 @@ def first_guess(
         if seeds[i] and kinds[i] == "reading" and abs(mean[i]) < 3 * noise[j]:
             kinds[i], sources[i], mean[i] = "learned", "", best_starts[i]
     initial = replace(initial, kinds=tuple(kinds), sources=tuple(sources))
-    return FirstGuess(timeline, initial, np.maximum(size, 2 * least), parameters, scales, seeds)
+    return FirstGuess(initial, np.maximum(size, 2 * least), parameters, scales, seeds)
 
 
 def with_parameters(

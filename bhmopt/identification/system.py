@@ -21,7 +21,7 @@ from bhmopt.filtering.forecast import as_prediction, forecast
 from bhmopt.filtering.initial import InitialStates
 from bhmopt.filtering.passes import FilterPass
 from bhmopt.filtering.timeline import Timeline, read_timeline
-from bhmopt.filtering.wild import GATE, lone_surprises, plainly_wild
+from bhmopt.filtering.wild import GATE, without_wild
 from bhmopt.identification.batch import build_batch
 from bhmopt.identification.running import running_noise, running_system
 from bhmopt.predictors.base import Predictor
@@ -35,6 +35,12 @@ _MOST_STEPS = 500
 
 class Relearning(ABC):
     """How a system was learned. The fitting code, which this package never imports, supplies the subclass."""
+
+    robust: bool
+
+    @abstractmethod
+    def limits_in(self, log: Any) -> dict[str, Any]:
+        """The detection limits of the sensors that `log` has."""
 
     @abstractmethod
     def with_log(self, model: Any, log: Any, time: Any, runs: Any, start: Any, priors: Any) -> "HybridSystem":
@@ -251,15 +257,21 @@ class HybridSystem(Report, Saveable, Immutable):
             learned=self.equations.learned,
             extra=extra,
             start=starts.start,
+            detection_limits=None if self.recipe is None else self.recipe.limits_in(log),
         )
 
     def _filtered(self, timeline: Timeline, starts: InitialStates) -> FilterPass:
         """A pass without wild readings, and with as many integration steps as this log needs."""
-        timeline = timeline.with_rows(used=timeline.rows.used * ~plainly_wild(timeline))
-        start = starts.of_runs(self.physics, timeline, self.coefficients.spread)
-        gated = FilterPass.of(self.equations, timeline, self.coefficients, start, GATE)
-        timeline = timeline.with_rows(used=timeline.rows.used * ~lone_surprises(gated))
-        return FilterPass.of(gated.accurate_equations()[0], timeline, self.coefficients, start)
+
+        def filtered(rows: Timeline, gate: float = np.inf, equations: Any = self.equations) -> FilterPass:
+            start = starts.of_runs(self.physics, rows, self.coefficients.spread)
+            return FilterPass.of(equations, rows, self.coefficients, start, gate)
+
+        if self.recipe is None or self.recipe.robust:
+            timeline = without_wild(timeline, lambda rows: filtered(rows, GATE))
+        coarse = filtered(timeline)
+        equations = coarse.accurate_equations()[0]
+        return coarse if equations is self.equations else filtered(timeline, equations=equations)
 
     def _report(self) -> list[str | pd.DataFrame]:
         system, errors, found = self.physics, self.equations.errors, self.coefficients

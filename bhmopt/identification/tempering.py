@@ -12,7 +12,7 @@ import numpy as np
 from scipy.signal import correlate
 
 from bhmopt.filtering.passes import FilterPass
-from bhmopt.identification.likelihood import NOISE_SPREAD, LogPosterior, whitened_slopes
+from bhmopt.identification.likelihood import EARLY_POINTS, NOISE_SPREAD, LogPosterior
 from bhmopt.identification.scales import follows
 from bhmopt.identification.search import Mode, find_mode
 
@@ -33,8 +33,16 @@ def tempered_fit(
     """From the `vector` of a fit that left these prediction `errors` (points, sensors)."""
     least = posterior.sensor_floor
     scales = None
+    if long := posterior.early is not posterior:
+        # Most of the way can be gone on the log's early part, if what that teaches holds for the rest.
+        start = tempered_fit(
+            posterior.early, vector, errors[posterior.timeline.in_head(EARLY_POINTS)], progress
+        )
+        left = _undisturbed_errors(start.posterior.on(posterior.timeline), start.trial.vector)
+        if (_error_sizes(left, posterior)[0] <= _error_sizes(errors, posterior)[0]).all():
+            vector, scales, errors = start.trial.vector, start.scales, left
     for _ in range(_ROUNDS):
-        sizes, tempering = _error_sizes(errors, posterior.used)
+        sizes, tempering = _error_sizes(errors, posterior)
         noise = np.fmax(sizes * np.sqrt(tempering), least)
         if posterior.held and np.abs(np.log(noise / posterior.sensor_floor)).max() < _SETTLED:
             break
@@ -48,11 +56,12 @@ def tempered_fit(
         for _ in range(2 if scales is None else 1):
             vector = _with_small_disturbances(posterior, vector, noise / np.sqrt(tempering))
         # Stopping early holds the weights back too, which independent errors do not need.
-        iterations = round(_ITERATIONS * _MOST_TEMPERING / tempering.max())
+        iterations = _ITERATIONS if long else round(_ITERATIONS * _MOST_TEMPERING / tempering.max())
         mode = find_mode(posterior, vector, scales, iterations=iterations, gain=0.3, progress=progress)
         if not np.isfinite(mode.objective):
             break
-        vector, scales, errors = mode.trial.vector, mode.scales, _undisturbed_errors(mode)
+        vector, scales = mode.trial.vector, mode.scales
+        errors = _undisturbed_errors(posterior, vector)
     return mode
 
 
@@ -64,27 +73,25 @@ def stepwise_fit(
     The disturbances are learned with the rest. A floor on the sensors' noise would itself be an error
     for the weights to explain, so there is one only if the one-step `errors` of an earlier fit clearly last.
     """
-    sizes, tempering = _error_sizes(errors, posterior.used)
+    sizes, tempering = _error_sizes(errors, posterior)
     floor = np.fmax(sizes * (np.sqrt(tempering) - 2), posterior.sensor_floor)
     posterior = replace(posterior, sensor_floor=floor)
     return find_mode(posterior, vector, iterations=_ROUNDS * _ITERATIONS, gain=0.3, progress=progress)
 
 
 @np.errstate(all="ignore")
-def _undisturbed_errors(mode: Mode) -> np.ndarray:
+def _undisturbed_errors(posterior: LogPosterior, vector: np.ndarray) -> np.ndarray:
     """The errors with no disturbance to hide them, unless the model then loses the log."""
-    posterior, filtered = mode.posterior, mode.trial.filtered
-    coefficients = replace(filtered.coefficients, disturbance_sd=0 * filtered.coefficients.disturbance_sd)
-    free = FilterPass.of(
-        posterior.equations, posterior.timeline, coefficients, posterior.starts(mode.trial.vector)
-    )
-    return (free if follows(free) else filtered).errors
+    free = posterior.with_medians(disturbance_sd=0 * posterior.medians.disturbance_sd).trial(vector).filtered
+    return (free if follows(free) else posterior.trial(vector).filtered).errors
 
 
 @np.errstate(all="ignore")
-def _error_sizes(errors: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _error_sizes(errors: np.ndarray, posterior: LogPosterior) -> tuple[np.ndarray, np.ndarray]:
     """For each sensor: the root mean square of its errors, and how many of its readings count as one."""
-    sizes, tempering = np.ones((2, used.shape[1]))
+    used = posterior.timeline.exact
+    sizes = posterior.medians.sensor_sd.copy()
+    tempering = np.ones(len(sizes))
     for sensor in np.flatnonzero(used.any(axis=0)):
         series = errors[used[:, sensor], sensor]
         sizes[sensor] = np.sqrt(np.mean(series**2))
@@ -116,8 +123,7 @@ def _with_small_disturbances(posterior: LogPosterior, vector: np.ndarray, sizes:
 def modest_offsets(posterior: LogPosterior, vector: np.ndarray, signal: np.ndarray) -> np.ndarray:
     """The priors' medians of the offsets, lowered where a rate integrates its offset into a large error."""
     medians = posterior.medians
-    quiet = replace(medians, offset_sd=0 * medians.offset_sd, disturbance_sd=0 * medians.disturbance_sd)
-    free = replace(posterior, medians=quiet, sensor_floor=np.where(signal > 0, signal, 1))
-    trial = free.trial(vector)
-    slopes = free.jacobian(trial, whitened_slopes(trial.filtered))[1][:, -len(medians.offset_sd) :]
+    quiet = posterior.with_medians(offset_sd=0 * medians.offset_sd, disturbance_sd=0 * medians.disturbance_sd)
+    free = replace(quiet, sensor_floor=np.where(signal > 0, signal, 1))
+    slopes = free.jacobian(free.trial(vector))[1][:, -len(medians.offset_sd) :]
     return np.fmin(medians.offset_sd, _OFFSET_SHARE / np.sqrt(np.mean(slopes**2, axis=0)))

@@ -1,6 +1,6 @@
 """Where a fit should start: the best of many cheap runs of the physics, spread over the priors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,9 +11,10 @@ from bhmopt.dynamics.system import System
 from bhmopt.filtering.initial import InitialStates
 from bhmopt.filtering.timeline import Timeline
 from bhmopt.identification.scales import sensor_sizes
-from bhmopt.identification.shooting import Shooting
+from bhmopt.identification.shooting import shooting
 from bhmopt.identification.sketch import sketch
 from bhmopt.inference.priors import Prior
+from bhmopt.numerics.ascent import Derivatives, ascend
 
 #: Candidates are drawn from between these quantiles of each prior.
 _CENTRAL = (0.02, 0.98)
@@ -23,13 +24,10 @@ _DECADES = 8
 _START_SPREAD = 7.0
 #: The best of each so many candidates is improved. The worse half is dropped after each round of iterations.
 _HEAT, _ROUND = 8, 4
-_ITERATIONS = 40
-#: A candidate has settled when a step gains less log density than this.
-_GAIN = 0.1
-#: No step is longer than this many e-folds, or standard deviations of a narrower prior.
-_LONGEST_STEP = 2.0
-#: Each iteration tries these multiples of the last damping.
-_DAMPINGS = np.array([0.03, 1.0, 30.0])
+#: The last two get this many iterations, or fewer if a step promises less log density than this.
+_ITERATIONS, _GAIN = 30, 0.1
+#: A prior is wide if it spans more e-folds than this.
+_WIDE = 4.0
 _DIFFERENCE = 1e-6
 #: The share of a reading's error that corrects its state, in runs that are not free.
 _PULL = 0.5
@@ -58,11 +56,8 @@ def find_valley(
     unknown = _start_priors(system, timeline, initial, centre)
     if not (priors or unknown) or not steps.used.any():
         return Valley(np.zeros(len(priors)), centre)
-    learned = [system.names.index(name) for name in priors]
-    shooting = Shooting(system.compiled.explicit, system.continuous, learned, steps)
-    free = _Runs(
-        shooting, steps.used > 0, sensor_sizes(timeline)[0], [*priors.values()], unknown, centre, pull=0.0
-    )
+    signal = sensor_sizes(timeline)[0]
+    free = _Runs(shooting(system, priors, steps), steps.used > 0, signal, [*priors.values()], unknown, centre)
     candidates = _candidates(free.priors, len(priors))
     for column, (name, prior) in enumerate(priors.items()):
         if name in system.lags:
@@ -148,7 +143,7 @@ def _candidates(priors: Sequence[Prior], parameters: int) -> np.ndarray:
 def _one_at_a_time(point: np.ndarray, candidates: np.ndarray, priors: Sequence[Prior]) -> np.ndarray:
     """A heat along each wide prior through `point`, of which one value alone may be stranded on a plateau."""
     levels = np.quantile(candidates, (np.arange(_HEAT) + 0.5) / _HEAT, axis=0)
-    wide = np.ptp(levels, axis=0) > [2 * _LONGEST_STEP * _unit(prior) for prior in priors]
+    wide = np.ptp(levels, axis=0) > [_WIDE * _unit(prior) for prior in priors]
     return np.where(np.eye(len(point), dtype=bool)[wide, None], levels, point).reshape(-1, len(point))
 
 
@@ -156,13 +151,13 @@ def _one_at_a_time(point: np.ndarray, candidates: np.ndarray, priors: Sequence[P
 class _Runs:
     """The posterior of the physics with white noise, at many points (sets, priors) at once."""
 
-    shooting: Shooting
+    shooting: Callable[[np.ndarray], np.ndarray]
     used: np.ndarray
     signal: np.ndarray
     parameters: Sequence[Prior]
     starts: Mapping[int, Prior]
     centre: np.ndarray
-    pull: float
+    pull: float = 0.0
 
     @cached_property
     def priors(self) -> list[Prior]:
@@ -177,7 +172,8 @@ class _Runs:
 
     def errors(self, points: np.ndarray) -> np.ndarray:
         """In units of each signal, and compressed, so that a run that blows up still shows the way back."""
-        errors = self.shooting.errors(*self.values(points), self.pull) / np.where(self.signal, self.signal, 1)
+        sets = np.column_stack([*self.values(points), np.full(len(points), self.pull)])
+        errors = self.shooting(sets) / np.where(self.signal, self.signal, 1)
         return np.clip(np.nan_to_num(np.arcsinh(errors), nan=_LOST), -_LOST, _LOST)
 
     def variances(self, errors: np.ndarray) -> np.ndarray:
@@ -186,57 +182,34 @@ class _Runs:
         pooled = squares.sum(axis=1, keepdims=True) / self.used.sum()
         return squares / np.maximum(self.used.sum(axis=0), 1) + 0.1 * pooled + 1e-10
 
-    def judged(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Minus the log posterior, and the errors."""
-        errors = self.errors(points)
-        density = sum(prior.log_density(z) for prior, z in zip(self.priors, points.T, strict=True))
-        loss = np.log(self.variances(errors)) @ self.used.sum(axis=0) / 2 - density
-        return np.where(np.isfinite(loss), loss, np.inf), errors
-
     def best(self, candidates: np.ndarray) -> tuple[np.ndarray, float]:
         """The least loss that Levenberg–Marquardt reaches from the first candidate and the better others."""
-        loss, errors = self.judged(candidates)
-        points, damping = candidates.copy(), np.ones(len(candidates))
         # Heats, since the best overall would share one plateau. A wide prior would favour that plateau too.
-        heats = np.array_split(np.arange(1, len(points)), len(points) // _HEAT)
-        misfit = np.log(self.variances(errors)) @ self.used.sum(axis=0)
-        moving = np.array([0, *(heat[misfit[heat].argmin()] for heat in heats)])
-        for iteration in range(1, _ITERATIONS + 1):
-            dampings = damping[moving, None] * _DAMPINGS
-            trials = self._steps(points[moving], errors[moving], dampings).reshape(-1, points.shape[1])
-            trial_loss, trial_errors = self.judged(trials)
-            chosen = trial_loss.reshape(dampings.shape).argmin(axis=1)
-            chosen += len(_DAMPINGS) * np.arange(len(moving))
-            gain = loss[moving] - trial_loss[chosen]
-            better, taken = moving[gain > 0], chosen[gain > 0]
-            # After a failure, all the next dampings exceed those that were tried.
-            damping[moving] *= _DAMPINGS[-1] ** 3
-            damping[better] = dampings.ravel()[taken]
-            points[better] = trials[taken]
-            loss[better] = trial_loss[taken]
-            errors[better] = trial_errors[taken]
-            moving = moving[np.where(gain > 0, gain > _GAIN, damping[moving] < 1e7)]
-            if iteration % _ROUND == 0:
-                survivors = max(len(heats) >> (iteration // _ROUND), 2)
-                moving = np.intersect1d(moving, np.argsort(loss)[:survivors])
-            if not len(moving):
-                break
-        return points[loss.argmin()], loss.min()
-
-    def _steps(self, points: np.ndarray, errors: np.ndarray, dampings: np.ndarray) -> np.ndarray:
-        """Where each point moves to with each of its dampings: (sets, dampings, priors)."""
-        count, size = points.shape
+        heats = np.array_split(np.arange(1, len(candidates)), len(candidates) // _HEAT)
+        misfit = np.log(self.variances(self.errors(candidates))) @ self.used.sum(axis=0)
         units = np.array([_unit(prior) for prior in self.priors])
-        moved = self.errors((points[:, None] + _DIFFERENCE * np.diag(units)).reshape(-1, size))
-        weights = self.variances(errors)[:, None] ** -0.5
-        slopes = (moved.reshape(count, size, *errors.shape[1:]) - errors[:, None]) * weights[:, None]
-        slopes = slopes[..., self.used] / _DIFFERENCE
-        derivatives = [prior.derivatives(z) for prior, z in zip(self.priors, points.T, strict=True)]
-        _, prior_slope, prior_curvature = np.transpose(derivatives, (1, 2, 0))
-        gradient = slopes @ (errors * weights)[:, self.used, None] - (prior_slope * units)[..., None]
-        curvature = slopes @ slopes.mT + np.eye(size) * (prior_curvature * units**2)[:, None]
-        sizes, directions = np.linalg.eigh(np.nan_to_num(curvature))
-        along = (directions.mT @ gradient).mT / (np.abs(sizes)[:, None] + dampings[..., None])
-        steps = -along @ directions.mT
-        steps /= np.maximum(np.abs(steps).max(axis=2, keepdims=True) / _LONGEST_STEP, 1)
-        return points[:, None] + steps * units
+        points = candidates[[0, *(heat[misfit[heat].argmin()] for heat in heats)]] / units
+        while True:
+            steps = _ROUND if len(points) > 2 else _ITERATIONS
+            points, at = ascend(
+                lambda z, _: self._derivatives(z * units, units), points, tolerance=_GAIN, steps=steps
+            )
+            if len(points) <= 2:
+                return points[at.value.argmax()] * units, -at.value.max()
+            points = points[np.argsort(-at.value)[: (len(points) + 1) // 2]]
+
+    def _derivatives(self, points: np.ndarray, units: np.ndarray) -> Derivatives:
+        """The log posterior, with slopes in these `units`."""
+        errors = self.errors(points)
+        variances = self.variances(errors)
+        moved = self.errors(np.vstack(points[:, None] + _DIFFERENCE * np.diag(units)))
+        slopes = (moved.reshape(*points.shape, *errors.shape[1:]) - errors[:, None]) / _DIFFERENCE
+        slopes = (slopes / np.sqrt(variances)[:, None, None])[..., self.used]
+        residuals = (errors / np.sqrt(variances)[:, None])[:, self.used, None]
+        priors = [prior.derivatives(z) for prior, z in zip(self.priors, points.T, strict=True)]
+        density, slope, curvature = np.transpose(priors, (1, 2, 0))
+        return Derivatives.checked(
+            density.sum(axis=1) - np.log(variances) @ self.used.sum(axis=0) / 2,
+            slope * units - (slopes @ residuals)[..., 0],
+            slopes @ slopes.mT + np.eye(len(units)) * (curvature * units**2)[:, None],
+        )

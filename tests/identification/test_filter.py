@@ -94,10 +94,30 @@ def test_forecasts_condition_the_joint_normal_and_its_parameters(steps):
         assert learned[i] + own[i] == pytest.approx(variance, abs=1e-8)
 
 
+@pytest.mark.parametrize("margin", [-30, -6.5, -2, 0, 1.5, 9])
+@pytest.mark.parametrize("sign", "<>")
+def test_a_reading_beyond_a_limit_gives_the_moments_of_a_truncated_normal(sign, margin):
+    system = bo.System(lambda x: x, states={"x": None}, dt=1)
+    sd, way = np.hypot(2, 0.5), 1 if sign == "<" else -1
+    timeline = read_timeline(system, {"x": [f"{sign}{3 + way * margin * sd}", None]}, learned=[])
+    equations = HybridEquations(system, (), RateErrors.unrepeatable(), 0)
+    none = np.zeros(0)
+    found = Coefficients(none, none, np.array([0.5]), none, none, none, np.ones(1), InitialStates.unknown(1))
+    filtered = FilterPass.of(equations, timeline, found, (np.array([[3.0]]), np.array([[2.0]])))
+    mean, variance = stats.truncnorm(-np.inf, margin).stats()
+    assert filtered.loss == pytest.approx(-stats.norm.logcdf(margin), rel=1e-5, abs=1e-8)
+    expected = 3 + way * mean * 4 / sd, 4 - (1 - variance) * (4 / sd) ** 2
+    assert filtered.carries[1, :2] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("limits", [None, {"T": (343.5, 345)}])
 @pytest.mark.parametrize("initial", [{}, CSTR.initial])
-def test_the_gradient_is_exact(initial):
+def test_the_gradient_is_exact(initial, limits):
     log, rng = replace(CSTR, rows=15).runs(2, seed=0)[0], np.random.default_rng(0)
-    timeline = read_timeline(CSTR.model, log.drop(index=[4, 5]), time="time", runs="run", learned=[])
+    timeline = read_timeline(
+        CSTR.model, log.drop(index=[4, 5]), time="time", runs="run", learned=[], detection_limits=limits
+    )
+    assert timeline.rows.side.any() == bool(limits)
     priors = {name: read_prior(name, prior) for name, prior in CSTR.priors.items()}
     starts = InitialStates.unknown(2).updated(CSTR.model, initial)
     stages = Stages(CSTR.model, timeline, priors, starts, lambda: None)

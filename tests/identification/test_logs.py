@@ -64,11 +64,51 @@ def test_wild_readings_are_named_and_ignored(discrepancy):
     assert (learned.predict(dirty, steps=1).mean["x"] - log["x"])[2:].abs().max() < 0.1
 
 
-def test_a_sensor_that_fails_for_a_while_is_ignored():
-    log = lag_log()
-    learned = plain_fit(log.assign(x=log["x"].mask(log.index.isin(range(30, 42)), -999)))
+@pytest.mark.parametrize("stuck_at", [-999, 0, 31.4])
+def test_a_sensor_that_fails_for_a_while_is_ignored(stuck_at):
+    log, system = lag_log(), lag(measurements=lambda x: {"y": x + 20})
+    learned = plain_fit(log.assign(y=(log["x"] + 20).mask(log.index.isin(range(30, 42)), stuck_at)), system)
     assert learned.report().suspect_rows == list(range(30, 42))
     assert_true_values(learned)
+
+
+@pytest.mark.parametrize(("after", "named"), [([0, 0, 0], [40, 41, 42]), ([4.2, 3, 1.5], [])])
+def test_a_surprise_that_dies_away_is_no_fault(after, named):
+    log = lag_log(range(400), noise=0.0)
+    errors = np.random.default_rng(0).normal(size=len(log))
+    errors[39:46] = [0, 9, 8, 7, *after]
+    assert plain_fit(log.assign(x=log["x"] + 0.02 * errors)).suspect_rows == named
+
+
+def test_without_robust_every_reading_counts_in_the_fit_and_in_predictions():
+    log = lag_log()
+    log.loc[40, "x"] += 3
+    learned = plain_fit(log, robust=False)
+    assert not learned.suspect_rows
+    assert learned.noise.sensor == pytest.approx([3 / np.sqrt(80)], rel=0.1)
+    assert not learned.update(log.assign(x=log["x"] + 0.01)).suspect_rows
+    coded = log.assign(x=log["x"].mask(log.index == 3, -999))
+    assert learned.predict(coded, steps=0).mean["x"][3] < -10
+    assert plain_fit(log).predict(coded, steps=0).mean["x"][3] == pytest.approx(log["x"][3], abs=0.1)
+
+
+def test_a_long_log_whose_early_part_is_idle_is_learned_from_the_rest():
+    rng = np.random.default_rng(0)
+    u, x = np.append(np.zeros(2100), rng.random(220).repeat(10)), [0.0]
+    for held in u[:-1]:
+        x.append(0.8 * x[-1] + held**2)
+    log = pd.DataFrame({"u": u, "x": rng.normal(x, 0.02)})
+    system = bo.System(
+        lambda x, u, gain: 0.8 * x + gain * u,
+        states={"x": None},
+        inputs={"u": (0, 1)},
+        parameters={"gain": 1},
+        dt=1,
+    )
+    free = bo.identify(system, log[:4100], priors={"gain": (0.1, 3)}).predict(log[4100:])
+    assert (free.mean["x"] - x[4100:]).std() < 0.02
+    assert free.cdf(log[["x"]][4100:])["x"].between(0.05, 0.95).mean() > 0.85
+    assert np.sqrt(free.variance["parameters"]["x"]).mean() < 0.06
 
 
 def test_a_batchs_hidden_charge_is_found_whatever_its_units():

@@ -98,6 +98,27 @@ def test_a_measured_disturbances_gain_is_corrected_and_an_idle_column_is_not_use
     assert settled(price=0.0) == settled(price=20.0)
 
 
+@pytest.mark.parametrize(("rooms", "used"), [((20.0, 20.1, 20.2), False), ((5.0, 20.0, 35.0), True)])
+def test_a_column_that_barely_differs_between_runs_does_not_label_them(rooms, used):
+    system = bo.System(
+        lambda T, u, room: 0.8 * T + 0.2 * room + u,
+        states={"T": None},
+        inputs={"u": (0, 4)},
+        parameters={"room": 20},
+        dt=1,
+    )
+    rng, runs = np.random.default_rng(0), []
+    for run, (room, load) in enumerate(zip(rooms, (-0.3, 0, 0.3), strict=True)):
+        log = pd.DataFrame({"run": run, "u": rng.uniform(0, 4, 8).repeat(6), "room": room})
+        plant = system.simulate({"T": room}, log.assign(room=room + load / 0.2))
+        runs.append(log.assign(T=rng.normal(plant["T"], 0.05)))
+    learned = bo.identify(system, pd.concat(runs), runs="run")
+    plans = (pd.DataFrame({"u": [2.0] * 40, "room": room}) for room in rooms[::2])
+    cold, warm = (learned.predict(plan, initial={"T": 30}).mean["T"].iloc[-1] for plan in plans)
+    # The loads move the plant by 3, which only rooms that are far apart may be blamed for.
+    assert warm - cold - np.ptp(rooms) == pytest.approx(3 * used, abs=1 if used else 0.1)
+
+
 def test_peaks_that_recur_with_an_input_are_kept_and_equal_typos_are_not():
     rng, dose, level = np.random.default_rng(1), np.zeros(120), [0.0]
     dose[[15, 55, 95]] = 5

@@ -29,6 +29,12 @@ def test_rows_that_the_model_has_seen_count_once():
     assert window.recipe.log.table["x"].count() == len(NEW)
 
 
+def test_a_log_of_one_row_is_taken():
+    learned = plain_fit(OLD)
+    assert_same(learned.update(OLD[-1:]), learned)
+    assert learned.update(NEW[:1]).recipe.log.table["x"].count() == len(OLD) + 1
+
+
 def test_a_learned_dead_time_is_learned_again():
     system = lag().with_parameters({"late": 1})
     system = bo.System(
