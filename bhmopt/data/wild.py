@@ -22,8 +22,9 @@ _TAILS = 20
 _FEATURES, _WIDTHS = 0.8, 2.0 ** np.arange(-2, 3)
 #: The odds from which an odd reading is fitted. Fitting a fault costs far more than doubting a feature.
 _BELIEVED = 9
-#: The usual size of a feature that no neighbour shows: a bump in noise, and an onset at an edge in spreads.
-_BUMP, _ONSET = 50, 2000
+#: A feature that no neighbour shows is usually a bump of this many standard deviations. It takes this
+#: share of the room around the data to hide an onset as large as the readings' spread.
+_BUMP, _ROOM = 50, 0.1
 #: Faults come in bursts, so one in this many is followed by another.
 _BURST = 3
 _NEIGHBOURS = 8
@@ -99,9 +100,11 @@ class Screen:
             noisier = noisier[odd]
         if len(rows):
             log_odds = [self._log_odds_of_real(view, rows, errors, sds, noisier) for view in self._views]
-            usual = _BUMP * sds[rows] + _ONSET * self._views[0].cells[rows] ** 2 * self.spread
             verdict.odd[rows] = True
             verdict.wild[rows] = np.max(log_odds, axis=0) < np.log(_BELIEVED)
+            usual = _BUMP * np.median(sds) + (self._views[0].cells[rows] / _ROOM) ** 4 * self.spread
+            # Where other readings are faults, a huge error is far likelier to be one more.
+            usual /= (np.sum(expit(-log_odds[0])) + expit(log_odds[0])) ** 2
             verdict.real[rows] = expit(log_odds[0] - np.log1p(np.abs(errors[rows]) / usual))
         return verdict
 

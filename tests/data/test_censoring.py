@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 
 import bhmopt as bo
 from bhmopt.data.censoring import with_signs
@@ -50,3 +51,36 @@ def test_bad_limits_are_named(limits):
 def test_a_learner_that_cannot_use_them_says_which_can():
     with pytest.raises(bo.DataError, match=r"'> 9' in row 0.* Only calibrate"):
         bo.fit_affine(X, {"c": CELLS})
+
+
+def test_the_posterior_matches_the_exact_one_on_a_grid():
+    x = np.linspace(0, 2, 24)
+    y = 1.5 * x - 1.2 + np.random.default_rng(0).normal(0, 0.3, 24)
+    cells = {"y": [f"{value:.6f}" if value > 0.5 else "<0.5" for value in y]}
+    priors = {"level": norm(0, 2), "slope": norm(0, 2)}
+    draws = bo.calibrate(
+        lambda x, level, slope: level + slope * x,
+        {"x": x},
+        cells,
+        priors=priors,
+        discrepancy=False,
+        noise_sd=0.3,
+    ).draws
+    level, slope = np.meshgrid(np.linspace(-4, 2, 150), np.linspace(-1, 4, 150))
+    readings = norm(level[..., None] + slope[..., None] * x, 0.3)
+    log_density = np.where(y > 0.5, readings.logpdf(y), readings.logcdf(0.5)).sum(axis=2)
+    weights = np.exp(log_density - (level**2 + slope**2) / 8)
+    for name, grid in (("level", level), ("slope", slope)):
+        mean = np.average(grid, weights=weights)
+        sd = np.average((grid - mean) ** 2, weights=weights) ** 0.5
+        assert draws[name].mean() == pytest.approx(mean, abs=0.2 * sd)
+        assert draws[name].std() == pytest.approx(sd, rel=0.15)
+
+
+def test_a_gp_goes_on_below_the_limit_and_an_update_keeps_it():
+    x = np.linspace(0, 1, 30)
+    y = np.maximum(4 * x - 1 + np.random.default_rng(0).normal(0, 0.05, 30), 0)
+    gp = bo.fit_gp({"x": x}, {"y": y}, detection_limits={"y": (0, None)}).update({"x": [0.05]}, {"y": [0.0]})
+    assert gp.suspect_rows == []
+    low, high = (end["y"].item() for end in gp.predict({"x": 0.05}).interval(0.9))
+    assert low < 4 * 0.05 - 1 < high < 0

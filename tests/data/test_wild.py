@@ -53,3 +53,9 @@ def test_neighbours_in_time_bear_each_other_out():
 )
 def test_a_code_is_told_from_a_reading(others, code, count, is_code):
     assert logger_codes(np.r_[others, np.nan, [code] * count]).sum() == count * is_code
+
+
+def test_a_worse_runaway_leaves_more_doubt_and_other_faults_leave_less():
+    doubts = [size * verdict({39: size}).real[39] for size in (3, 30, 45, 300, 3000)]
+    assert doubts == sorted(doubts)
+    assert verdict({39: 3000, 10: 50, 25: -4}).real[39] < verdict({39: 3000}).real[39] / 2
