@@ -81,10 +81,9 @@ def admissible(
     ranges = np.ptp(goals.input_limits(parameters), axis=0)
     units = np.where(np.isfinite(ranges) & (ranges > 0), ranges, np.abs(inputs) + 1)
     tried = []
-    for candidate in _settings(system, inputs, box, units):
-        free = box.copy()
-        free[:, stepped(system)] = candidate[stepped(system)]
-        tried.append(_projected(goals, candidate, previous, parameters, free, units))
+    for setting in _settings(system, inputs, box, units):
+        box = np.where([name in system.levels for name in system.inputs], setting, box)
+        tried.append(_projected(goals, setting, previous, parameters, box, units))
         if tried[-1][0] <= _ROUNDING:
             break
     return min(tried, key=lambda pair: pair[0])[1]

@@ -129,7 +129,8 @@ class System(DynamicModel, Report):
         A measurement may be an Expression, and a parameter that the model lacks may be a number. The states
         may be any variables that determine the differentiated ones, such as a temperature for an energy
         holdup. Other variables that are indexed by time are algebraic. Limits come from the variables' bounds
-        and the model's inequalities. `options` are `rate_limits`, `delays` and the others of `System`.
+        and the model's inequalities. A binary or bounded integer input is stepped. `options` are
+        `rate_limits`, `delays` and the others of `System`.
         """
         given = {
             "state": states,
@@ -147,8 +148,8 @@ class System(DynamicModel, Report):
         read = read_pyomo(build, named)
         system = cls(
             read.formula,  # type: ignore[arg-type]
-            states={name: tuple(read.limits[name]) for name in named["state"]},
-            inputs={name: tuple(read.limits[name]) for name in named["input"]},
+            states={name: read.limits[name] for name in named["state"]},
+            inputs={name: read.limits[name] for name in named["input"]},
             dt=dt,
             parameters={name: read.values.get(name, math.nan) for name in named["parameter"]} | numbers,
             algebraic=dict.fromkeys(read.algebraic, 0.0),

@@ -91,6 +91,21 @@ def test_a_search_that_is_stopped_says_so_and_holds_the_limits(monkeypatch):
     assert 18.5 - 1e-5 <= min(states) <= max(states) <= 22
 
 
+def test_a_search_ends_when_a_late_stage_has_no_level(monkeypatch):
+    monkeypatch.setattr(optimizer, "MOST_SOLVES", 60)
+    mpc = bo.ScenarioTreeMPC(
+        heated_room(),
+        horizon=24,
+        stage_cost=lambda T: (T - 20) ** 2,
+        constraints=lambda u, gap: pyo.inequality(gap, u, 1 - gap),
+        parameters={"gap": 0},
+        fallback={"u": 0},
+    )
+    step = mpc.step({"T": 20}, parameters={"gap": [0] * 23 + [0.4]})
+    assert (step.status, step.inputs) == ("solve failed", {"u": 0})
+    assert "on a level" in step.message
+
+
 def test_with_no_time_a_stepped_input_is_on_a_level_and_holds_the_limits():
     mpc = bo.ScenarioTreeMPC(heated_room((18.5, 22)), horizon=24, stage_cost=lambda u: u, time_limit=1e-6)
     run = bo.simulate(mpc, lambda state, inputs: room(**state, **inputs), {"T": 20}, steps=12)

@@ -56,6 +56,10 @@ class TreeBlock:
     steps before the root.
     """
 
+    #: For each row of `model.limit`: its node, and the node whose margins it needs.
+    _own_row_nodes: np.ndarray
+    row_nodes: np.ndarray
+
     def __init__(
         self, system: System, tree: Tree, goals: Goals, uncertain: Sequence[str], depth: int
     ) -> None:
@@ -93,7 +97,6 @@ class TreeBlock:
         parts = self.states, self.inputs, self.parameters, self.scenarios
         self.symbols = self._join(*(part.symbols for part in parts))
         self._places = self._join(*(part.places for part in parts))
-        self._root = self.states.places[0]
         self._inner: tuple[Cells, np.ndarray] | None = None
 
     def variable(self, name: str, *axes: Any) -> Cells:
@@ -175,7 +178,7 @@ class TreeBlock:
         return self.tree.ancestors(np.arange(self.tree.horizon + 1))[self.row_nodes].clip(0)
 
     def set_root(self, state: np.ndarray) -> None:
-        self.values.array[self._root] = state
+        self.values.array[self.states.places[0]] = state
 
     def moved_on(self, schedule: np.ndarray) -> bool:
         """Whether the problem is nearer to the last one a stage later than at the same stage."""

@@ -49,10 +49,9 @@ def best_so_far(
         [*(p[:, system.input_columns] for p in [*plans, planner.scales.best[:-1]]), *candidates]
     )
     moves = tree.horizon
-    if system.levels:
+    if 1 < (count := math.prod(map(len, system.levels.values()))) <= MOST_ENUMERATED:
         # A plan that is merely rounded may break a limit at once, so every choice of first moves is tried.
-        count = math.prod(map(len, system.levels.values()))
-        moves = min(max(int(math.log(MOST_ENUMERATED, count)), 1), block.steps)
+        moves = min(int(math.log(MOST_ENUMERATED, count)), block.steps)
         openings = np.reshape(list(product(*[*system.levels.values()] * moves)), (count**moves, moves, -1))
         varied = inputs[:1].repeat(len(openings), axis=0)
         varied[:, :moves, stepped(system)] = openings

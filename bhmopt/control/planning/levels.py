@@ -64,7 +64,7 @@ class LevelSearch:
         last = self._block.inputs.read()
         if (root := self._solved(self._whole)) is None:
             return self._status
-        for guess in (last, root.inputs):
+        for guess in () if self._best else (last, root.inputs):
             guess = followed(self._system, guess, self._block.tree.parent[self._block.decisions], None)
             self._visit(_Node(self._fixed(guess[self._counted, self._columns]), root))
         self._search(root)
@@ -77,7 +77,7 @@ class LevelSearch:
         if self._status == OUT_OF_TIME and not self._is_safe():
             return OUT_OF_TIME
         if self._best is None:
-            return "No plan with every stepped input on a level"
+            return "'no plan found with every stepped input on a level'"
         self._block.inputs.write(self._rounded(self._best.inputs))
         return SUCCESS
 
@@ -110,8 +110,9 @@ class LevelSearch:
 
     def _visit(self, node: _Node) -> _Solution | None:
         late = self._status == OUT_OF_TIME or (self._is_safe() and time.perf_counter() > self._halfway)
-        self.cut_short = late or (self._best is not None and self.solves >= self._most)
-        if self.cut_short or not self._narrow(node.box) or self._breaks_hard_limit(node):
+        self.cut_short = late or self.solves >= self._most * (1 if self._best else 2)
+        # The solver would take far longer to find that a node has no plan.
+        if self.cut_short or self._breaks_rate_limit(node.box) or self._breaks_hard_limit(node):
             return None
         self._solver.restore(node.parent.snapshot)
         return self._solved(node.box)
@@ -153,26 +154,16 @@ class LevelSearch:
         box[:, self._counted, self._columns] = levels
         return box
 
-    def _narrow(self, box: np.ndarray) -> bool:
-        """Cut `box` to what the rate limits can reach, and say whether anything is left."""
-        block, system = self._block, self._system
-        if system.rate_limits.keys().isdisjoint(system.levels):
-            return True
-        reach = block.previous_inputs.read() + np.outer([-1, 1], block.first_moves.read())
-        for node in block.decisions:
-            if node:
-                reach = box[:, block.tree.parent[node]] + np.outer([-1, 1], rate_limits(system))
-            ends = nearest_inputs(system, box[:, node], *reach)
-            if (ends[0] > box[1, node]).any() or (ends[1] < box[0, node]).any():
-                return False
-            box[:, node] = ends
-        return True
+    def _breaks_rate_limit(self, box: np.ndarray) -> bool:
+        block, rates = self._block, rate_limits(self._system)
+        earlier = box[:, block.tree.parent[block.decisions]]
+        earlier[:, 0] = block.previous_inputs.read()
+        moves = np.maximum(box[0] - earlier[1], earlier[0] - box[1]) / (1 + _ON_LEVEL)
+        first = np.where(np.isinf(rates), np.inf, block.first_moves.read())
+        return bool((moves[0] > first).any() or (moves[1:] > rates).any())
 
     def _breaks_hard_limit(self, node: _Node) -> bool:
-        """Whether the tangent of a constraint on the inputs shows that `node` cannot meet it.
-
-        The solver would take far longer to find that out.
-        """
+        """Whether the tangent of a constraint on the inputs shows that `node` cannot meet it."""
         block, goals = self._block, self._block.goals
         if not goals.hard:
             return False

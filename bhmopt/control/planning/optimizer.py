@@ -203,10 +203,10 @@ class _PyomoSolver:
     def refresh(self) -> None:
         """It reads the whole model at each solve."""
 
-    def snapshot(self) -> np.ndarray:
+    def snapshot(self) -> Any:
         return self.values.array.copy()
 
-    def restore(self, snapshot: np.ndarray) -> None:
+    def restore(self, snapshot: Any) -> None:
         self.values.array = snapshot.copy()
 
     def objective(self) -> float:

@@ -32,7 +32,8 @@ class PyomoDynamics(NamedTuple):
     formula: Formula
     measurements: Formula
     constraints: Formula
-    limits: dict[str, list[Any]]
+    #: Of each state and input: [lower, upper], or the range of an integer input's levels.
+    limits: dict[str, Any]
     #: The value of each state, input and parameter at the first time, where it has one.
     values: dict[str, float]
     known_starts: tuple[str, ...]
@@ -54,7 +55,6 @@ def read_pyomo(build: Any, paths: Mapping[str, Mapping[str, Any]]) -> PyomoDynam
     given = named["state"] | named["input"] | named["parameter"]
     refuse_shared(given, clock.label)
     refuse_discrete(named["state"], "state")
-    refuse_discrete(named["input"], "input")
     count = len(own_constraints(clock))
     if count > MOST_EQUATIONS * len(clock.time):
         raise LimitError(
@@ -98,12 +98,20 @@ def _read(
         formula,
         measured,
         as_conditions(selected(bounded, varying)),
-        limits,
+        limits | {name: _input_limits(name, data, limits[name]) for name, data in inputs.items()},
         values,
         known,
         {name: guesses.get(name, (0.0, -np.inf, np.inf)) for name in formula.results if name not in states},
         slices.left_out | dict.fromkeys([name for name in margins if name not in varying], "parameters"),
     )
+
+
+def _input_limits(name: str, data: Any, limits: list[Any]) -> list[Any] | range:
+    fixed_ends = all(not isinstance(end, str) and np.isfinite(end) for end in limits)
+    if data.is_variable_type() and data.is_integer() and fixed_ends:
+        return range(int(np.ceil(limits[0])), int(np.floor(limits[1])) + 1)
+    refuse_discrete({name: data}, "input")
+    return limits
 
 
 def _read_statements(lasting: list[Statement], reader: SliceReader) -> tuple[dict[str, int], dict[str, int]]:

@@ -75,11 +75,11 @@ class ParametricSolver:
             if self._follower:
                 self._follower.carry(self._sources)
 
-    def snapshot(self) -> tuple[Any, ...]:
+    def snapshot(self) -> Any:
         """The values and multipliers as they are now, for `restore`."""
         return self._values.array.copy(), self._last, copy(self._follower)
 
-    def restore(self, snapshot: tuple[Any, ...]) -> None:
+    def restore(self, snapshot: Any) -> None:
         array, self._last, follower = snapshot
         self._values.array, self._follower = array.copy(), copy(follower)
 

@@ -334,3 +334,16 @@ def test_a_scaled_idaes_tank_starts_where_idaes_puts_its_steady_state():
     rates = reactors.rates(**start, flow=2e-4, duty=500, **reactors.PARAMETERS)
     assert list(rates.values()) == pytest.approx([0, 0, 0], abs=1e-6)
     assert system.known_starts == tuple(system.states)
+
+
+def test_an_integer_input_is_stepped_if_it_has_bounds():
+    def pumps(domain, most):
+        m = tank()
+        m.q.domain = domain
+        m.q.setub(most)
+        return bo.System.from_pyomo(m, **TANK)
+
+    assert pumps(pyo.Binary, None).levels == {"q": (0, 1)}
+    assert pumps(pyo.Integers, 3.5).levels == {"q": (0, 1, 2, 3)}
+    with pytest.raises(bo.ModelError, match="'q' has the discrete domain"):
+        pumps(pyo.Integers, None)
