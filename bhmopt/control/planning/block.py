@@ -85,6 +85,8 @@ class TreeBlock:
         names = [limit.name for limit in goals.limits]
         self.in_force = self.parameter("in_force", range(tree.horizon + 1), names, value=1.0)
         self.remaining: int | None = None
+        #: How many steps of the plan count.
+        self.steps = tree.horizon
         self._nearer_end = False
         #: Of the slacks of each rank of limits, and then of the cost.
         self.weights = self.parameter("weight", [*range(goals.ranks), "cost"], value=1.0)
@@ -144,13 +146,11 @@ class TreeBlock:
 
     def end_after(self, remaining: int | None) -> None:
         """End a batch after so many steps. The states then stand still, so the leaves hold the last ones."""
-        last, self.remaining = self.remaining, remaining
-        self._nearer_end = (
-            remaining is not None and last is not None and remaining < min(last, self.tree.horizon)
-        )
-        if remaining == last:
+        self._nearer_end = remaining is not None and remaining < self.steps
+        if remaining == self.remaining:
             return
         horizon, stages = self.tree.horizon, self.tree.stage[self._own_row_nodes]
+        self.remaining, self.steps = remaining, min(remaining or horizon, horizon)
         self.running.write(np.arange(horizon) < self.steps)
         in_force = np.ones(self.in_force.symbols.shape)
         in_force[self.steps : horizon] = [limit.hard for limit in self.goals.limits]
@@ -161,11 +161,6 @@ class TreeBlock:
         ends = self.tree.ancestors(np.array([horizon - self.steps]))[self._own_row_nodes, 0]
         self.row_nodes = np.where(stages == horizon, ends, self._own_row_nodes * (stages < self.steps))
         vars(self).pop("row_ancestors", None)
-
-    @property
-    def steps(self) -> int:
-        """How many steps of the plan count."""
-        return min(self.remaining or self.tree.horizon, self.tree.horizon)
 
     def expected_cost(self, values: np.ndarray, probabilities: np.ndarray) -> float:
         if self.steps < self.tree.horizon:
