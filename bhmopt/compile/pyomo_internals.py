@@ -12,6 +12,7 @@ from pyomo.core.base.block import BlockData
 from pyomo.core.base.external import _AMPLEXPORTS, _ARGLIST, AMPLExternalFunction, PythonCallbackFunction
 from pyomo.core.base.units_container import _PyomoUnit
 from pyomo.repn import ampl
+from pyomo.util.check_units import _component_data_handlers
 
 PyomoUnit = _PyomoUnit
 #: AMPL's records for one call of a compiled function, and for the services that a library may use.
@@ -32,7 +33,7 @@ _FIELDS = {
 
 def read_values(components: Sequence[Any]) -> np.ndarray:
     """The values of Vars or mutable Params, with NaN for a Var that has none."""
-    return np.array(list(map(_VALUE, components)), dtype=float)
+    return np.array(held_values(components), dtype=float)
 
 
 def held_values(components: Sequence[Any]) -> list[Any]:
@@ -78,13 +79,8 @@ class OwnEvaluation(AMPLExternalFunction):
         return self.compute(self._function, args)
 
 
-def set_members(component: Any, entries: Iterable[Any]) -> None:
-    """Make these the entries 0, 1, ... of `component`, unchecked."""
-    for position, entry in enumerate(entries):
-        component._data[position], entry._index = entry, position
-
-
 def add_member(component: Any, index: Any, entry: Any) -> None:
+    """Make `entry` the component's member at `index`, unchecked."""
     component._data[index], entry._index = entry, index
 
 
@@ -100,6 +96,12 @@ def nl_variable(visitor: Any, variable: Any) -> tuple[bool, Any]:
 
 def nl_constant(value: float) -> tuple[bool, Any]:
     return False, (ampl._CONSTANT, value)
+
+
+def exempt_from_unit_checks(ctype: type, kind: type) -> None:
+    """Have `assert_units_consistent` pass over the entries of our class `kind`, which are pure numbers."""
+    check = _component_data_handlers[ctype]
+    _component_data_handlers[ctype] = lambda entry: None if entry.__class__ is kind else check(entry)
 
 
 def operate(node: Any, numbers: Sequence[float]) -> Any:

@@ -20,8 +20,8 @@ from bhmopt.decisions.integration import measures
 from bhmopt.decisions.integration.measure import Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.recourse.quantities import HOLDS, VALUE, QuantityRisk
-from bhmopt.decisions.recourse.risk import RecourseRisk
+from bhmopt.decisions.recourse.quantities import HOLDS, QuantityRisk
+from bhmopt.decisions.recourse.risk import RecourseRisk, TailMean
 from bhmopt.decisions.recourse.second_stage import Recourse, StageQuantity
 from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.source import Source, Surveys, require_predictor
@@ -73,9 +73,8 @@ class UncertainBlockData(BlockData):
             inputs: The new expression for each input that the recycle enters, by name.
         """
         blocks = [self, *self.model().block_data_objects()]
-        affected = {
-            b: None for b in blocks if isinstance(b, UncertainBlockData) and b.wiring.follows(self.wiring)
-        }
+        uncertain = (block for block in dict.fromkeys(blocks) if isinstance(block, UncertainBlockData))
+        affected = [block for block in uncertain if block.wiring.follows(self.wiring)]
         for block in affected:
             if block.risks or block.quantities or block.extensive or hasattr(block, "second_stage"):
                 raise ModelError(
@@ -89,7 +88,7 @@ class UncertainBlockData(BlockData):
     def expectation(self, function: Function | Recourse) -> Any:
         """E f(y), or the expected cost of a `recourse`."""
         if isinstance(function, Recourse):
-            return self._declare_on_recourse(function, "expectation", 0.0)
+            return self._declare(TailMean(measures.VALUE, 0.0), function.sense * function.units, function)
         formula, units = self._trace(function, "expectation")
         return self._declare(measures.Expectation(formula), units, function)
 
@@ -122,10 +121,10 @@ class UncertainBlockData(BlockData):
                     'The CVaR of a recourse is that of its bad tail: "upper" for a cost, and "lower" for a '
                     "profit, which needs recourse(rule, sense=pyo.maximize)."
                 )
-            return self._declare_on_recourse(function, "cvar", level)
+            return self._declare(TailMean(measures.VALUE, level), function.sense * function.units, function)
         formula, units = self._trace(function, "cvar")
         if tail == "lower":
-            formula, units = formula.scaled(-1.0), -units
+            formula, units = formula.then("multiply", -1.0), -units
         return self._declare(measures.CVaR(formula, level), units, function)
 
     def probability(self, condition: Callable[..., Any] | StageQuantity) -> Any:
@@ -165,8 +164,7 @@ class UncertainBlockData(BlockData):
         """
         if sense not in (pyo.minimize, pyo.maximize):
             raise ModelError(f"sense must be pyo.minimize or pyo.maximize, not {sense!r}.")
-        if self.extensive and not self.extensive.is_additive:
-            raise ModelError("With combine=, the extensive form offers expectation and mean, not recourse.")
+        self._require_additive("recourse")
         with self._declaring():
             block = BlockAlgebra(self).add("second_stage", pyo.Block())
             return Recourse(self, block, rule, int(sense), scenarios, sample)
@@ -179,12 +177,10 @@ class UncertainBlockData(BlockData):
         """
         self.require_unscaled()
         found = {risk: risk.assess() for risk in self.risks.values()}
-        for risk in found:
-            if (
-                isinstance(risk, CompactRisk)
-                and not risk.selection.sampled(found[risk].whole_posterior, found[risk].scale).agrees
-            ):
-                found[risk] = replace(found[risk], settled=False)
+        for risk, each in found.items():
+            judged = each.whole_posterior, each.scale
+            if isinstance(risk, CompactRisk) and not risk.selection.sampled(*judged).agrees:
+                found[risk] = replace(each, settled=False)
         return assessment_table(found)
 
     def refine(self) -> None:
@@ -256,7 +252,7 @@ class UncertainBlockData(BlockData):
         if isinstance(function, Recourse):
             raise _needs_quantity(method)
         if isinstance(function, StageQuantity):
-            formula, units = HOLDS if function.is_condition else VALUE, function.units
+            formula, units = HOLDS if function.is_condition else measures.VALUE, function.units
         else:
             role = f"the function given to {method}"
             formula, units = trace_outputs(function, self.source.predictor.signature, role)
@@ -266,45 +262,31 @@ class UncertainBlockData(BlockData):
             )
         return formula, units
 
-    def _declare_on_recourse(self, recourse: Recourse, kind: str, level: float) -> Any:
-        if recourse.owner is not self:
-            raise ModelError(f"This recourse belongs to '{recourse.owner.name}', not to '{self.name}'.")
-        for risk in recourse.risks:
-            if isinstance(risk, RecourseRisk) and risk.measure.level == level:
-                risk.initialize()
-                return risk.expression
-        name = f"recourse_{kind}_{1 + sum(name.startswith(f'recourse_{kind}') for name in self.risks)}"
-        with self._declaring():
-            self.risks[name] = RecourseRisk(self, name, recourse, level)
-        return self.risks[name].expression
-
     def _declare(self, measure: Measure, factor: Any, function: Any) -> Any:
         quantity = function if isinstance(function, StageQuantity) else None
-        if quantity and quantity.recourse.owner is not self:
-            raise ModelError(
-                f"This recourse belongs to '{quantity.recourse.owner.name}', not to '{self.name}'."
-            )
-        key = _identity(measure, factor)
+        recourse = function if isinstance(function, Recourse) else quantity and quantity.recourse
+        if recourse and recourse.owner is not self:
+            raise ModelError(f"This recourse belongs to '{recourse.owner.name}', not to '{self.name}'.")
+        key = recourse, quantity, _identity(measure, factor)
         for risk in self.risks.values():
-            is_alike = not isinstance(risk, RecourseRisk) and risk.quantity == quantity
-            if is_alike and _identity(risk.measure, risk.factor) == key:
+            if (risk.recourse, risk.quantity, _identity(risk.measure, risk.factor)) == key:
                 risk.initialize()
                 return risk.expression
         name = f"{measure.name}_{1 + sum(risk.measure.name == measure.name for risk in self.risks.values())}"
         with self._declaring():
-            self.risks[name] = self._risk(name, factor, measure, quantity)
+            if recourse:
+                kind = QuantityRisk if quantity else RecourseRisk
+                self.risks[name] = kind(self, name, factor, measure, function)
+            elif self.extensive and isinstance(measure, measures.Expectation):
+                self.risks[name] = ExtensiveExpectation(self, name, factor, measure)
+            else:
+                self._require_additive(measure.name)
+                self.risks[name] = CompactRisk(self, name, factor, measure)
         return self.risks[name].expression
 
-    def _risk(self, name: str, factor: Any, measure: Measure, quantity: StageQuantity | None) -> Risk:
-        if quantity:
-            return QuantityRisk(self, name, factor, measure, quantity)
-        if self.extensive and isinstance(measure, measures.Expectation):
-            return ExtensiveExpectation(self, name, factor, measure)
+    def _require_additive(self, wanted: str) -> None:
         if self.extensive and not self.extensive.is_additive:
-            raise ModelError(
-                f"With combine=, the extensive form offers expectation and mean, not {measure.name}."
-            )
-        return CompactRisk(self, name, factor, measure)
+            raise ModelError(f"With combine=, the extensive form offers expectation and mean, not {wanted}.")
 
 
 def _needs_quantity(method: str) -> ModelError:
@@ -335,12 +317,7 @@ def assessment_table(assessments: Mapping[Risk, Assessment]) -> pd.DataFrame:
 
 
 def _connect_entry(
-    node: Callable[[Any], Node],
-    inputs: Any,
-    surveys: Surveys,
-    extensive: Any,
-    block: UncertainBlockData,
-    *index: Any,
+    node: Callable, inputs: Any, surveys: Surveys, extensive: Any, block: UncertainBlockData, *index: Any
 ) -> None:
     indexed = block.parent_component().is_indexed()
     block._connect(node(inputs(*index) if indexed and callable(inputs) else inputs), surveys, extensive)
@@ -397,9 +374,8 @@ class UncertainBlock(pyo.Block):
         if index is None:
             # Checked now, so that a mistake leaves nothing half built on the user's model.
             node(inputs)
-        rule = partial(
-            _connect_entry, node, inputs, Surveys(), (nodes, combine) if formulation == "extensive" else None
-        )
+        extensive = (nodes, combine) if formulation == "extensive" else None
+        rule = partial(_connect_entry, node, inputs, Surveys(), extensive)
         pyo.Block.__init__(self, *(() if index is None else (index,)), rule=rule)
 
     @classmethod

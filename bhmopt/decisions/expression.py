@@ -6,6 +6,7 @@ import pyomo.environ as pyo
 from pyomo.core.base.expression import ScalarExpression
 from pyomo.core.base.units_container import UnitsError
 
+from bhmopt.expressions.algebra import is_expression
 from bhmopt.expressions.shared import EvaluatedOnce
 from bhmopt.expressions.units import difference_unit, magnitude, pint_unit, unit_text, units_of
 
@@ -42,8 +43,7 @@ class MeasureExpression(EvaluatedOnce, ScalarExpression):
 
     def _converted(self, limit: Any) -> Any:
         """What cannot be converted with certainty stays as it is, for `bo.solve` to judge."""
-        is_single = hasattr(limit, "is_expression_type") and not limit.is_indexed()
-        if not is_single or not (self.is_probability or self.get_units() is not None):
+        if not is_expression(limit) or not (self.is_probability or self.get_units() is not None):
             return limit
         try:
             given = units_of(limit)

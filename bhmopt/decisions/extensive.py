@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,17 +55,15 @@ class ExtensiveForm:
         b.samples, b.nodes = pyo.RangeSet(0, len(source.weights) - 1), pyo.RangeSet(0, len(self.scores) - 1)
         b.sample_weight = pyo.Param(b.samples, initialize=dict(enumerate(source.weights.tolist())))
         b.node = pyo.Param(b.nodes, initialize=dict(enumerate((self.scores / math.sqrt(2)).tolist())))
-        b.node_weight = pyo.Param(
-            b.nodes, initialize=dict(enumerate((self.node_weights * math.sqrt(math.pi)).tolist()))
-        )
+        weights = self.node_weights * math.sqrt(math.pi)
+        b.node_weight = pyo.Param(b.nodes, initialize=dict(enumerate(weights.tolist())))
         b.gp_mean, b.gp_std = pyo.Var(), pyo.Var()
         b.delta, b.eta, b.y = pyo.Var(b.nodes), pyo.Var(b.samples), pyo.Var(b.samples, b.nodes)
         mean, std, eta = self._parts(objects(source.inputs)[None], xp)
         b.gp_mean_equation = pyo.Constraint(expr=b.gp_mean == mean)
         b.gp_std_equation = pyo.Constraint(expr=b.gp_std == std)
-        b.delta_equation = pyo.Constraint(
-            b.nodes, rule={j: b.delta[j] == b.gp_mean + math.sqrt(2) * b.node[j] * b.gp_std for j in b.nodes}
-        )
+        delta = {j: b.delta[j] == b.gp_mean + math.sqrt(2) * b.node[j] * b.gp_std for j in b.nodes}
+        b.delta_equation = pyo.Constraint(b.nodes, rule=delta)
         b.eta_equation = pyo.Constraint(b.samples, rule={s: b.eta[s] == eta[s] for s in b.samples})
         combined = self._combined(objects(b.eta.values()), objects(b.delta.values()), xp)
         b.y_equation = self.equations(objects(b.y.values()), combined)
@@ -117,11 +114,11 @@ class ExtensiveExpectation(Risk):
         utility = 0.0
         for weight, position in formula.summands():
             operation, *operands = formula.steps[position]
-            term = replace(formula, results={"": position}).pruned()
+            term = formula.part(position)
             if operation != "abs" or not term.arguments:
                 utility = utility + weight * on_scenarios(term)
                 continue
-            inside = replace(formula, results={"": operands[0]}).pruned()
+            inside = formula.part(operands[0])
             plus, minus = (
                 self.xp.add(label, pyo.Var(owner.samples, owner.nodes, within=pyo.NonNegativeReals))
                 for label in ("u_plus", "u_minus")
@@ -132,9 +129,7 @@ class ExtensiveExpectation(Risk):
             utility = utility + weight * (above + below)
         self.u = self.xp.add("u", pyo.Var(owner.samples, owner.nodes))
         self.xp.add("u_equation", self.form.equations(objects(self.u.values()), utility))
-        total = pyo.quicksum(
-            owner.sample_weight[s] * owner.node_weight[j] * u for (s, j), u in self.u.items()
-        )
+        total = pyo.quicksum(owner.sample_weight[s] * owner.node_weight[j] * self.u[s, j] for s, j in self.u)
         self.formulation = Formulation(self.xp.block, self.formula(total / math.sqrt(math.pi)))
         self.install()
         self.initialize()
@@ -153,16 +148,13 @@ class ExtensiveExpectation(Risk):
     def value(self) -> float:
         return float(self.form.source.weights @ self._by_sample(self._numbers(self.measure.formula)))
 
-    true_value = value  # every draw is a scenario
-
     def assess(self) -> Assessment:
         weights, by_sample = self.form.source.weights, self._by_sample(self._numbers(self.measure.formula))
         value, in_model = weights @ by_sample, weights @ self._by_sample(current_values([*self.u.values()]))
         scale = float(weights @ np.abs(by_sample)) + 1e-300
-        error = abs(in_model - value) / scale
-        return Assessment(
-            float(value), float(in_model), float(error), error < 1e-3, weights * (by_sample - value), scale
-        )
+        error = float(abs(in_model - value) / scale)
+        noise = weights * (by_sample - value)
+        return Assessment(float(value), float(in_model), error, error < self.measure.tolerance, noise, scale)
 
     def _numbers(self, formula: Formula) -> np.ndarray:
         leaves = np.nan_to_num(current_values(formula.leaves))

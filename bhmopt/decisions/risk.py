@@ -1,7 +1,7 @@
 """A risk measure as components of a block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -91,10 +91,9 @@ class Risk(ABC):
     def assess(self) -> Assessment:
         """Compare with the whole posterior at the current point, in pure numbers."""
 
-    def true_value(self) -> float:
-        """The pure number at the current point, with no error from the choice of scenarios."""
-        self.initialize()
-        return self.assess().whole_posterior
+    def true_values(self, visits: Iterable[Any]) -> Any:
+        """The pure number on the whole posterior, wherever each of the `visits` puts the model."""
+        return [self.value() for _ in visits]
 
     def match_here(self) -> None:  # noqa: B027 (where every sample is a scenario, there is nothing to do)
         """Have the next `rebuild` be exact at the current point."""
@@ -133,6 +132,17 @@ class Risk(ABC):
         finally:
             self.expression.set_value(self.formulation.body)
 
+    def effects(self, model: Any, low: float, high: float) -> list[tuple[Any, int]]:
+        """The user's rows that change as the measure rises, each with 1 if it gains, −1 if it loses, or 0."""
+        rows, bodies = list(_own_rows(model)), []
+        for value in (low, high):
+            with self.replaced_by(value):
+                bodies.append(current_values([body for _, body, _ in rows]))
+        changes = np.sign(np.nan_to_num(bodies[1] - bodies[0])).tolist()
+        return [
+            (row, int(like * change)) for (row, _, like), change in zip(rows, changes, strict=True) if change
+        ]
+
     def own_blocks(self) -> list[Any]:
         """The blocks whose equations define the measure."""
         return [self.formulation.block]
@@ -166,7 +176,6 @@ class _CompactFormulation(Formulation):
     unknowns: Variables
     #: The scenarios' weights, as mutable Params. None if the scenarios are all the members.
     weights: Any
-    joint_factor: Any
     #: Expressions that are only built if a solve asks for them.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -215,8 +224,8 @@ class CompactRisk(Risk):
     def assess(self) -> Assessment:
         return self.selection.assess()
 
-    def true_value(self) -> float:
-        return self.selection.true_value()
+    def true_values(self, visits: Iterable[Any]) -> Any:
+        return self.selection.true_values(np.array([self.selection.point() for _ in visits]))
 
     def match_here(self) -> None:
         selection = copy(self._next)
@@ -238,8 +247,7 @@ class CompactRisk(Risk):
         super().install()
         if self.formulation.weights is not None:
             self.formulation.weights.store_values(dict(enumerate(self.selection.weights.tolist())))
-        if self.formulation.joint_factor is not None:
-            self.formulation.joint_factor.set_value(self.selection.rule.joint_factor)
+        self.formulation.block.joint_factor.set_value(self.selection.rule.joint_factor)
 
     def own_blocks(self) -> list[Any]:
         few = len(self.owner.source.weights) <= FEW_MEMBERS
@@ -274,16 +282,14 @@ class CompactRisk(Risk):
             if len(guards := np.setdiff1d(selection.guards, selection.rows)):
                 selection.source.expressions(guards, np.full(len(guards), 1 / len(guards)), xp)
             normals = selection.prepared(normals)
-            factor = (
-                xp.add("joint_factor", pyo.Param(initialize=1.0, mutable=True))
-                if selection.is_joint
-                else None
+            factor = xp.add("joint_factor", pyo.Param(initialize=1.0, mutable=True))
+            rule = replace(selection.rule, joint_factor=objects([factor]))
+            estimate = selection.smoothing.estimate(
+                selection.measure, normals, rule, self._leaves(), unknowns
             )
-            parts = {} if factor is None else {"joint_factor": objects([factor])}
-            estimate = selection.estimate(normals, self._leaves(), unknowns, **parts)
         body = self.formula(estimate.value[0])
         self.is_local = selection.is_local
-        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights, factor)
+        self.formulation = _CompactFormulation(xp.block, body, selection, normals, unknowns, weights)
         self.install()
         self.initialize()
 
@@ -291,7 +297,7 @@ class CompactRisk(Risk):
         return [objects([leaf]) for leaf in self.measure.formula.leaves]
 
 
-def own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:
+def _own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:
     """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
     for row in block.component_data_objects(pyo.Constraint, active=True, descend_into=False):
         yield row, row.body, int(row.has_lb()) - int(row.has_ub())
@@ -299,4 +305,4 @@ def own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:
         yield objective, objective.expr, -int(objective.sense)
     for part in block.component_data_objects(pyo.Block, active=True, descend_into=False):
         if not isinstance(vars(part).get("source"), Source):
-            yield from own_rows(part)
+            yield from _own_rows(part)

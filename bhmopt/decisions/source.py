@@ -13,8 +13,8 @@ from pyomo.common.collections import ComponentSet
 from bhmopt.compile.derivatives.expressions import compile_expressions
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.errors import ModelError, listing
-from bhmopt.expressions import BlockAlgebra, objects
-from bhmopt.expressions.algebra import is_number, leaves_of
+from bhmopt.expressions import NUMBERS, BlockAlgebra, objects
+from bhmopt.expressions.algebra import is_expression, is_number, leaves_of
 from bhmopt.expressions.units import magnitude
 from bhmopt.numerics.compression import even_subsample
 from bhmopt.numerics.quadrature import stretched_points
@@ -80,8 +80,9 @@ class Source:
             "has no value there for part of the distribution. Bound the inputs, or guard the function."
         )
 
-    def normals(self, x: np.ndarray, rows: np.ndarray | None, weights: np.ndarray) -> Normals:
-        """The Gaussians at `x` of the members in `rows`, or of all."""
+    def normals(self, x: np.ndarray, rows: np.ndarray | None = None, weights: Any = None) -> Normals:
+        """The Gaussians at `x` of the members in `rows`, with these `weights`; or of all, with their own."""
+        weights = self.weights if weights is None else weights
         rows = None if rows is None or len(rows) == len(self.weights) else rows
         evaluate = partial(self.predictor.gaussians, x, rows)
         key = x.tobytes(), rows is None or rows.tobytes()
@@ -89,13 +90,18 @@ class Source:
         if len(weights) > 100 * len(x):
             # NumPy broadcasts several times faster with the long axis innermost.
             gaussians = replace(gaussians, mean=np.asfortranarray(gaussians.mean))
-        return Normals.of(gaussians, weights, self.predictor.signature, self.noise)
+        return self._weighted(gaussians, weights, NUMBERS)
 
     def expressions(self, rows: np.ndarray, weights: np.ndarray, xp: BlockAlgebra) -> Normals:
         """The same as Pyomo expressions of the inputs."""
         x = xp.named("input", objects(self.inputs)[None])
-        gaussians = self.predictor.gaussians(x, rows, xp)
-        return Normals.of(gaussians, weights, self.predictor.signature, self.noise, xp)
+        return self._weighted(self.predictor.gaussians(x, rows, xp), weights, xp)
+
+    def _weighted(self, gaussians: Any, weights: np.ndarray, xp: Any) -> Normals:
+        mean = xp.named("output_mean", gaussians.mean)
+        covariance = xp.named("covariance", gaussians.covariance(self.noise))
+        signature = self.predictor.signature
+        return Normals(signature.outputs, signature.logarithmic, weights, mean, covariance, xp)
 
 
 def require_predictor(predictor: Any, caller: str) -> None:
@@ -125,7 +131,7 @@ def input_expression(predictor: Predictor, name: str, value: Any) -> Any:
     """`value` as a pure number in the predictor's units."""
     if is_number(value) and np.isfinite(value):
         return float(value)
-    if hasattr(value, "is_expression_type") and not value.is_indexed() and value.is_numeric_type():
+    if is_expression(value) and value.is_numeric_type():
         return magnitude(value, predictor.signature.units.get(name), role=f"the input {name!r}")
     shown = repr(value) if np.isscalar(value) else f"a {type(value).__name__}"
     raise ModelError(f"The input {name!r} must be one Var, expression or finite number, not {shown}.")

@@ -12,7 +12,7 @@ import pyomo.environ as pyo
 from bhmopt.compile.pyomo_internals import PyomoUnit
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import Formula
-from bhmopt.expressions.algebra import leaves_of
+from bhmopt.expressions.algebra import leaves_of, symbol
 from bhmopt.expressions.formula import SOURCES, call_by_name
 from bhmopt.expressions.units import difference_unit, has_units, magnitude, pint_unit, pyomo_unit, units_of
 from bhmopt.predictors.signature import Signature
@@ -32,10 +32,7 @@ def trace_outputs(function: Callable[..., Any] | str, signature: Signature, role
 
 def output_symbols(signature: Signature) -> dict[str, Any]:
     units = {name: pyomo_unit(unit) for name, unit in signature.units.items()}
-    symbols = {name: pyo.Var(name=name, units=units.get(name)) for name in signature.outputs}
-    for symbol in symbols.values():
-        symbol.construct()
-    return symbols
+    return {name: symbol(name, units.get(name)) for name in signature.outputs}
 
 
 def pure_formula(expression: Any, symbols: Mapping[str, Any], role: str) -> tuple[Formula, Any]:
@@ -43,7 +40,7 @@ def pure_formula(expression: Any, symbols: Mapping[str, Any], role: str) -> tupl
     formula = Formula.record(expression, symbols, role=role, allow_leaves=True)
     if "" not in formula.results:
         raise ModelError(f"{role.capitalize()} must return one expression of the outputs {listing(symbols)}.")
-    units = {name: symbol for name, symbol in symbols.items() if has_units(symbol)}
+    units = {name: output for name, output in symbols.items() if has_units(output)}
     if not units and all(units_of(leaf) is None for leaf in formula.leaves):
         return formula, 1
     unit = _result_unit(formula, units, role.capitalize(), strict=True)

@@ -79,11 +79,10 @@ class JointBelief:
             self._mean_weights = self.weights + change
 
     def at(self, x: np.ndarray) -> Marginals:
-        whole = self._moments(self.predictor, x)
-        means, within, noise = whole
-        means_kept, within_kept, _ = (
-            whole if self.lasting is self.predictor else self._moments(self.lasting, x)
-        )
+        means, within, noise = self._moments(self.predictor, x)
+        means_kept, within_kept = means, within
+        if self.lasting is not self.predictor:
+            means_kept, within_kept, _ = self._moments(self.lasting, x)
         mean = self._average(means)
         gaps, variances = means - mean, _diagonal(within)
         total = self._average(gaps**2 + variances)
@@ -138,9 +137,8 @@ class JointBelief:
         if missing.any():
             middle = np.ma.median(np.ma.array(means, mask=missing), axis=0).filled(np.nan)
             means = np.where(missing, np.where(missing.mean(axis=0) > _MOST_MISSING, np.nan, middle), means)
-        within = np.broadcast_to(
-            found.model_covariance, (len(found.model_covariance), *means.shape[1:], means.shape[2])
-        )
+        shape = (len(found.model_covariance), *means.shape[1:], means.shape[2])
+        within = np.broadcast_to(found.model_covariance, shape)
         return means, within, found.noise_covariance
 
     def _average(self, values: np.ndarray) -> np.ndarray:
@@ -149,14 +147,10 @@ class JointBelief:
     def _correlations(self, groups: np.ndarray, predictor: Predictor | None = None) -> np.ndarray:
         """Within members, as (groups, outputs, points, points)."""
         entries = len(self._typical_members) * len(self.predictor.outputs) * groups.shape[1] ** 2
-        size, parts = max(1, _MOST_ENTRIES // entries), []
+        parts = np.array_split(groups, min(1 + entries * len(groups) // _MOST_ENTRIES, len(groups)))
+        between = (predictor or self.lasting).response_covariance
         with np.errstate(all="ignore"):
-            for start in range(0, len(groups), size):
-                found = (predictor or self.lasting).response_covariance(
-                    groups[start : start + size], self._typical_members
-                )
-                parts.append(found.mean(axis=0))
-            covariance = np.concatenate(parts)
+            covariance = np.concatenate([between(part, self._typical_members).mean(axis=0) for part in parts])
             std = np.sqrt(_diagonal(covariance))
             return np.nan_to_num(covariance / std[..., None] / std[..., None, :], posinf=0.0, neginf=0.0)
 
@@ -169,8 +163,7 @@ class JointBelief:
         corner = np.array([[bounds.get(name, (1.0,))[0] for name in self.predictor.inputs]])
         variances = _diagonal(self._moments(self.predictor, corner)[1])[:, 0]
         order = np.argsort(np.broadcast_to(np.log(variances + 1e-300).sum(axis=1), len(self.members)))
-        places = (np.arange(_CORRELATED_MEMBERS) + 0.5) / _CORRELATED_MEMBERS * len(order)
-        return self.members[order[places.astype(int)]]
+        return self.members[order[stratified(np.ones(len(order)), _CORRELATED_MEMBERS)]]
 
 
 def effects_of_readings(

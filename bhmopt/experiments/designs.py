@@ -47,7 +47,7 @@ class Designs:
         self.belief = self._taught(predictor)
         probes = self._filled(8, rng)
         values, outputs = self._evaluated(probes)
-        x = np.vstack([each.x for own in outputs.values() for each in own.responses])
+        x = np.vstack([each.x for own in outputs.values() for each, _ in own.uses])
         self.belief.match_means(rng.permutation(x)[: len(probes)])
         self.rows.find_slacks(values | self._measures(values, _as_believed(outputs), 1))
         self.near, self.far = self.rows.ranges()
@@ -117,7 +117,7 @@ class Designs:
 
     def inputs(self, found: Optima | None = None) -> np.ndarray:
         """The predictor's inputs at the designs, or the decisions `found`: (its uses, those, inputs)."""
-        x = np.array([each.x for outputs in self.outputs.values() for each in outputs.responses])
+        x = np.array([each.x for outputs in self.outputs.values() for each, _ in outputs.uses])
         return x if found is None else np.einsum("bn,ubni->ubi", found.weights, x[:, found.designs])
 
     def set_inputs(self, points: np.ndarray) -> np.ndarray:
@@ -194,10 +194,8 @@ class Designs:
         size, current = near.shape[1], self.rows.current()
         cube = np.clip(1.2 * spread_points(count, size, shift=rng.random(size)) - 0.1, 0, 1)
         low, high = np.where(np.arange(count)[:, None] % 2, near[:, None], far[:, None])
-        points = np.vstack(
-            [np.where(np.isnan(current), near.mean(axis=0), current), low + cube * (high - low)]
-        )
-        points = self.allowed(points)
+        current = np.where(np.isnan(current), near.mean(axis=0), current)
+        points = self.allowed(np.vstack([current, low + cube * (high - low)]))
         return points[np.sort(np.unique(points, axis=0, return_index=True)[1])] if size else points[:1]
 
     def _evaluated(self, points: np.ndarray) -> tuple[Values, dict[Any, BlockOutputs]]:
@@ -228,20 +226,13 @@ class Designs:
     def _measures(self, values: Values, scenario: Scenario, count: int) -> Values:
         found = {}
         for name, risk in self.rows.risks.items():
-            signature, used = risk.owner.source.predictor.signature, risk.measure.formula.arguments
-            kept, (mean, covariance) = [signature.outputs.index(each) for each in used], scenario[risk.owner]
-            shape = mean.shape[:2]
-            covariance = covariance[..., kept, :][..., kept]
+            signature, (mean, covariance) = risk.owner.source.predictor.signature, scenario[risk.owner]
+            shape, outputs = mean.shape[:2], mean.shape[2]
             covariance = np.repeat(covariance, len(mean) // len(covariance), axis=0)
-            normals = Normals(
-                used,
-                signature.logarithmic[kept],
-                np.ones(1),
-                mean[..., kept].reshape(1, -1, len(kept)),
-                covariance.reshape(1, -1, len(kept), len(kept)),
-            )
+            moments = mean.reshape(1, -1, outputs), covariance.reshape(1, -1, outputs, outputs)
+            normals = Normals(signature.outputs, signature.logarithmic, np.ones(1), *moments)
             leaves = [leaf.ravel() for leaf in self.rows.feed(name, values, shape)]
-            integrals = Integrals(normals, Rule(resolution=1))
+            integrals = Integrals(normals.marginal(risk.measure.formula.arguments), Rule(resolution=1))
             value = risk.measure.estimate(integrals, leaves, Numbers()).value
             found[name] = np.broadcast_to(value.reshape(shape), (count, shape[1]))
         return found

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from bhmopt.compile.translation.components import variable_bounds
 from bhmopt.errors import ModelError
 from bhmopt.expressions import Formula
+from bhmopt.expressions.rewriting import positional
 from bhmopt.solver.equations.implicit import ImplicitFunction
 from bhmopt.solver.equations.roots import SquareSystem
 
@@ -87,12 +89,8 @@ class SolvedEqualities:
         return (weights.swapaxes(0, 1) @ self._solved(stencil).swapaxes(0, 1)).swapaxes(0, 1)
 
     def _built(self, points: np.ndarray) -> ImplicitFunction:
-        def equations(z: list[Any], p: list[Any], xp: Any) -> list[Any]:
-            values = dict(zip(self.unknowns + self.given, z + p, strict=True))
-            return list(self.residuals.evaluate(values, xp).values())
-
-        low, high = np.array([variable.bounds for variable in self.variables], dtype=float).T
-        low, high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        equations = positional(self.residuals, self.unknowns, self.given)
+        low, high = variable_bounds(self.variables)
         start = np.clip([1.0 if v.value is None else v.value for v in self.variables], low, high)
         wide = np.full(len(start), np.inf)
         free = SquareSystem(equations, -wide, wide, len(self.given))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
+from scipy.stats import qmc
 from tqdm.auto import tqdm
 
 from bhmopt.experiments.belief import Marginals, effects_of_readings
@@ -33,12 +34,9 @@ class KnowledgeGradient:
         self.designs, self.belief, self.rng, self.level = designs, designs.belief, rng, safe
         self._modelled = self._modelled_range()
         self.region = RunRegion.of(self.belief.predictor.signature, self._modelled, bounds, candidates)
-        self._is_default = bounds is None and candidates is None
         if candidates is None:
-            spread = self.region.fill(_MORE, rng.spawn(1)[0])
-            self.region = with_ties(
-                self.region, designs, [str(name).strip() for name in bounds or ()], spread
-            )
+            bounded = [str(name).strip() for name in bounds or ()]
+            self.region = with_ties(self.region, designs, bounded, self.region.fill(_MORE, rng.spawn(1)[0]))
 
     def best_runs(self, count: int) -> tuple[np.ndarray, list[float]]:
         """The runs, each the best after those before it; and the gain from the first one, two, and so on."""
@@ -47,14 +45,12 @@ class KnowledgeGradient:
         best, safety = self._sample(self.designs.inputs(now), 4), None
         if self.level is not None:
             safety = SafeRuns(self.designs, self.level, self.rng)
-            starts = np.vstack(
-                [self.region.nearest(np.vstack([best, self._sample(near, _NEAR)])), self._spread(32)]
-            )
-            self.region = safety.restricted(self.region, starts, count, self.rng)
+            starts = np.vstack([best, self._sample(near, _NEAR), self.region.fill(_MORE, self.rng)])
+            self.region = safety.restricted(self.region, self.region.nearest(starts), count, self.rng)
         made, gains = self.belief.at(best[:1])[:0], list[float]()
         for _ in tqdm(range(count), desc="Runs", disable=None, leave=False, delay=2):
             region = self.region.without(made.x)
-            x = np.vstack([best, self._varied(self._sample(near, _NEAR)), self._spread(_SPREAD)])
+            x = np.vstack([best, self._varied(self._sample(near, _NEAR)), region.fill(_SPREAD, self.rng)])
             if region.table is not None and len(region.table) <= 2 * len(x):
                 x = region.table.to_numpy()
             runs = self._admitted(x, region, safety)
@@ -87,7 +83,7 @@ class KnowledgeGradient:
             )
             self._refine(now, found)
             if remaining:
-                x = np.vstack([x[: _PILOT_RUNS - 2], self._spread(2)])
+                x = np.vstack([x[: _PILOT_RUNS - 2], self.region.fill(2, rng)])
                 runs = finite(self.belief.at(self.region.nearest(x)))
                 found = self._simulated(now, runs[:0], runs, _FEW)
                 leaders = runs.x[np.argsort(found.cost.reshape(len(runs), -1).mean(axis=1))[:2]]
@@ -100,9 +96,8 @@ class KnowledgeGradient:
         if not size:
             return
         picked = rng.permutation(len(found.cost))[: 12 + 4 * size]
-        centres = np.vstack(
-            [designs.decisions(now).repeat(2 + size, axis=0), designs.decisions(found)[picked]]
-        )
+        present = designs.decisions(now).repeat(2 + size, axis=0)
+        centres = np.vstack([present, designs.decisions(found)[picked]])
         near = np.vstack([now.designs.repeat(2 + size, axis=0), found.designs[picked]])
         pairs = designs.points[np.take_along_axis(near, rng.integers(near.shape[1], size=(len(near), 2)), 1)]
         steps = 0.5 * (pairs[:, 0] - pairs[:, 1])
@@ -148,16 +143,6 @@ class KnowledgeGradient:
         """Distinct points among `x`, whose last axis is the inputs."""
         return self.rng.permutation(np.unique(x.reshape(-1, x.shape[-1]), axis=0))[:count]
 
-    def _spread(self, count: int) -> np.ndarray:
-        """Points all over the region. By default, only those that the model's plain constraints allow."""
-        if self._is_default and not (possible := self.designs.is_possible()).all():
-            return self._sample(self.designs.inputs()[:, possible], count)
-        if self._is_default and len(self.designs.spans) < np.count_nonzero(
-            self.region.high > self.region.low
-        ):
-            return self._sample(self.designs.inputs(), count)
-        return self.region.fill(count, self.rng)
-
     def _varied(self, x: np.ndarray) -> np.ndarray:
         """In every other point, the inputs that the model holds constant are spread over their bounds."""
         held = [min(own) == max(own) for own in self._modelled.values()]
@@ -176,9 +161,6 @@ class KnowledgeGradient:
 def _scores(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
     """Standard normal scores in opposite pairs, of unit variance and, if there are enough, uncorrelated."""
     half = count // 2
-    # Importing scipy.stats is slow, so it waits until here.
-    from scipy.stats import qmc
-
     cube = qmc.Sobol(size, rng=rng).random(half)
     cube[:, 0] = (1 + cube[:, 0]) / 2
     # Midpoints of the strata, since one point far out in a tail would decide the average.

@@ -1,6 +1,5 @@
 """Experiments for a predictor as a whole: to predict over a region, or to learn its parameters."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import numpy as np
@@ -19,24 +18,7 @@ _PASSES = 3
 _CHUNK = 48
 
 
-class InformationGoal(ABC):
-    """Quantities of unit variance, and the worth of what some runs would show of them."""
-
-    belief: JointBelief
-
-    def at(self, x: np.ndarray) -> Marginals:
-        return self.belief.at(x)
-
-    @abstractmethod
-    def covariance(self, runs: Marginals) -> np.ndarray:
-        """(quantities, runs, outputs)"""
-
-    @abstractmethod
-    def worth(self, made: np.ndarray, added: np.ndarray) -> np.ndarray:
-        """For each of `added` after all that are `made`. Both are `effects_of_readings`."""
-
-
-class PredictionGoal(InformationGoal):
+class PredictionGoal:
     """The share of each output's variance over the region that the runs remove, averaged over the outputs."""
 
     def __init__(self, predictor: Predictor, region: RunRegion, rng: np.random.Generator) -> None:
@@ -44,16 +26,19 @@ class PredictionGoal(InformationGoal):
         self.points = finite(self.belief.at(region.fill(_REGION_POINTS, rng, margin=0.0)))
         variances = np.diagonal(self.points.covariance, axis1=1, axis2=2).sum(axis=0)
         self.scale = np.sqrt(np.count_nonzero(variances) * variances) + 1e-150
+        self.at = self.belief.at
 
     def covariance(self, runs: Marginals) -> np.ndarray:
+        """Of some quantities of unit variance, as (quantities, runs, outputs)."""
         parts = [self.belief.between(self.points, runs[i : i + _CHUNK]) for i in range(0, len(runs), _CHUNK)]
         return (np.concatenate(parts, axis=2) / self.scale[:, None, None]).reshape(-1, *runs.mean.shape)
 
     def worth(self, made: np.ndarray, added: np.ndarray) -> np.ndarray:
+        """For each of `added` after all that are `made`. Both are `effects_of_readings`."""
         return np.sum(made**2) + np.sum(added**2, axis=(0, 2))
 
 
-class ParameterGoal(InformationGoal):
+class ParameterGoal:
     """The information on θ, ½ log(det Σ before / det Σ after), with the discrepancy as correlated noise."""
 
     def __init__(self, predictor: Predictor) -> None:
@@ -88,6 +73,9 @@ class ParameterGoal(InformationGoal):
         made, added = made.reshape(len(made), -1), added.swapaxes(0, 1)
         left = np.linalg.eigvalsh(np.eye(len(made)) - made @ made.T - added @ added.mT)
         return -0.5 * np.log(left.clip(1e-12)).sum(axis=1)
+
+
+InformationGoal = PredictionGoal | ParameterGoal
 
 
 def most_informative(

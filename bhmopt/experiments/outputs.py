@@ -1,6 +1,6 @@
 """A block's outputs as a Gaussian, and how they vary with the responses of the predictors behind it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -50,26 +50,22 @@ class BlockOutputs:
     mean: np.ndarray
     covariance: np.ndarray
     #: For each use of the predictor that experiments teach: its responses, and the outputs' slopes in them.
-    responses: tuple[Marginals, ...]
-    slopes: tuple[np.ndarray, ...]
+    uses: list[tuple[Marginals, np.ndarray]]
 
     def __add__(self, other: "BlockOutputs") -> "BlockOutputs":
-        return BlockOutputs(
-            np.concatenate([self.mean, other.mean]),
-            np.concatenate([self.covariance, other.covariance]),
-            tuple(a + b for a, b in zip(self.responses, other.responses, strict=True)),
-            tuple(map(np.concatenate, zip(self.slopes, other.slopes, strict=True))),
-        )
+        mean = np.concatenate([self.mean, other.mean])
+        covariance = np.concatenate([self.covariance, other.covariance])
+        uses = [(a + b, np.concatenate([s, t])) for (a, s), (b, t) in zip(self.uses, other.uses, strict=True)]
+        return BlockOutputs(mean, covariance, uses)
 
     def __getitem__(self, rows: np.ndarray) -> "BlockOutputs":
-        responses = tuple(part[rows] for part in self.responses)
-        slopes = tuple(part[rows] for part in self.slopes)
-        return BlockOutputs(self.mean[rows], self.covariance[rows], responses, slopes)
+        uses = [(responses[rows], slopes[rows]) for responses, slopes in self.uses]
+        return BlockOutputs(self.mean[rows], self.covariance[rows], uses)
 
     def covariance_with(self, belief: JointBelief, runs: Marginals) -> np.ndarray:
         """(designs × outputs, runs, the predictor's outputs)"""
         total = np.zeros((*self.mean.shape, runs.mean.size))
-        for responses, slopes in zip(self.responses, self.slopes, strict=True):
+        for responses, slopes in self.uses:
             total += slopes @ belief.between(responses, runs).reshape(len(total), -1, runs.mean.size)
         return total.reshape(-1, *runs.mean.shape)
 
@@ -81,9 +77,9 @@ def block_outputs(block: Any, x: np.ndarray, beliefs: Beliefs, taught: JointBeli
         return _joined(predictor, x, beliefs.behind(block), taught)
     belief = beliefs.of(predictor)
     found = belief.at(_completed(predictor, x))
-    outputs = BlockOutputs(found.mean, found.covariance + block.source.noise * found.noise, (), ())
     slopes = np.broadcast_to(np.eye(found.mean.shape[1]), found.covariance.shape)
-    return replace(outputs, responses=(found,), slopes=(slopes,)) if belief is taught else outputs
+    uses = [(found, slopes)] if belief is taught else []
+    return BlockOutputs(found.mean, found.covariance + block.source.noise * found.noise, uses)
 
 
 def set_inputs(block: Any, x: np.ndarray, beliefs: Beliefs, taught: JointBelief) -> list[np.ndarray]:
@@ -133,10 +129,8 @@ def _joined(
         covariance += part @ belief.among([found[i] for i in units]) @ part.mT
     for unit, responses, places in zip(flowsheet.units, found, own, strict=True):
         covariance += unit.noise * slopes[..., places] @ responses.noise @ slopes[..., places].mT
-    units = [i for i, each in enumerate(beliefs) if each is taught]
-    return BlockOutputs(
-        results[0], covariance, tuple(found[i] for i in units), tuple(slopes[..., own[i]] for i in units)
-    )
+    uses = [(found[i], slopes[..., own[i]]) for i, each in enumerate(beliefs) if each is taught]
+    return BlockOutputs(results[0], covariance, uses)
 
 
 def _stacked(columns: list[Any], count: int) -> np.ndarray:

@@ -31,12 +31,7 @@ class RunRegion:
 
     @classmethod
     def of(
-        cls,
-        signature: Signature,
-        default: Mapping[str, Any],
-        bounds: Any,
-        candidates: Any,
-        role: str = "bounds",
+        cls, signature: Signature, default: Any, bounds: Any, candidates: Any, role: str = "bounds"
     ) -> Self:
         """`default` has, by input, the pair of ends or the array of values that `bounds` may replace."""
         named = {} if bounds is None else by_name(bounds, role, signature.inputs)
@@ -86,10 +81,9 @@ class RunRegion:
 
     def frame(self, x: np.ndarray) -> pd.DataFrame:
         """The points as the user's table. Candidates keep their labels."""
-        table = pd.DataFrame(x, columns=list(self.signature.inputs))
-        return labelled(
-            table if self.table is None else self.table.iloc[self._rows(x)], self.signature.levels
-        )
+        columns = list(self.signature.inputs)
+        table = pd.DataFrame(x, columns=columns) if self.table is None else self.table.iloc[self._rows(x)]
+        return labelled(table, self.signature.levels)
 
     def _rows(self, x: np.ndarray) -> list[int]:
         rows: list[int] = []

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyomo.environ as pyo
 from pyomo.common.collections import ComponentMap
 from pyomo.core.expr import replace_expressions
 from scipy.special import ndtri
@@ -15,7 +15,7 @@ from bhmopt.decisions.source import current_values, finite_range, variable_bound
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.experiments.equations import SolvedEqualities, matching
 from bhmopt.expressions import Formula
-from bhmopt.expressions.algebra import is_number, leaves_of
+from bhmopt.expressions.algebra import is_number, leaves_of, symbol
 
 #: A search among a few hundred designs cannot resolve more.
 MAX_DECISIONS = 12
@@ -59,9 +59,7 @@ class Rows:
         program.require_algebraic("suggest")
         self._names: Any = ComponentMap()
         self.variables: dict[str, Any] = {}
-        self._symbols = {risk: pyo.Var() for risk in program.risks}
-        for symbol in self._symbols.values():
-            symbol.construct()
+        self._symbols = {risk: symbol() for risk in program.risks}
         self._measure_names = {risk: f"measure {i}" for i, risk in enumerate(program.risks)}
         sides = [_Side(program.objective.expr, program.sense, 0.0)]
         for row in program.own_constraints():
@@ -93,14 +91,13 @@ class Rows:
         needed = set(feeding)
         while more := set().union(*(equalities[k] for k, name in solved.items() if name in needed)) - needed:
             needed |= more
-        self._before, self._after = (
-            SolvedEqualities(
-                self._formula([sides[int(key)].excess for key in part]), list(part.values()), self.variables
-            )
-            for part in (
-                {k: n for k, n in solved.items() if (n in needed) == first} for first in (True, False)
-            )
-        )
+
+        def solver(is_needed: bool) -> SolvedEqualities:
+            part = {key: name for key, name in solved.items() if (name in needed) == is_needed}
+            residuals = self._formula([sides[int(key)].excess for key in part])
+            return SolvedEqualities(residuals, list(part.values()), self.variables)
+
+        self._before, self._after = solver(True), solver(False)
         self._sides = [side for i, side in enumerate(sides) if str(i) not in solved]
         for variable in (self.variables[name] for name in solved.values()):
             self._sides += _sides(variable, *variable.bounds)
@@ -142,11 +139,9 @@ class Rows:
     def at(self, values: Values, *, exact: bool = False) -> np.ndarray:
         """Every row, along a new first axis. `values` also holds the measures."""
         if self._slacks:
-            start, moved = (
-                self._plain(
-                    values | {name: b + k * step for name, (b, step, _) in self._slacks.items()}, exact
-                )
-                for k in (0, 1)
+            start = self._plain(values | {name: base for name, (base, _, _) in self._slacks.items()}, exact)
+            moved = self._plain(
+                values | {name: b + step for name, (b, step, _) in self._slacks.items()}, exact
             )
             for name, (base, step, stops) in self._slacks.items():
                 with np.errstate(all="ignore"):
@@ -223,13 +218,9 @@ class Rows:
         return names
 
     def _formula(self, expressions: Sequence[Any]) -> Formula:
-        measures = {id(risk.expression): risk.factor * symbol for risk, symbol in self._symbols.items()}
-        plain = {
-            str(i): each
-            if is_number(each)
-            else replace_expressions(each, measures, remove_named_expressions=True)
-            for i, each in enumerate(expressions)
-        }
+        measures = {id(risk.expression): risk.factor * number for risk, number in self._symbols.items()}
+        expand = partial(replace_expressions, substitution_map=measures, remove_named_expressions=True)
+        plain = {str(i): each if is_number(each) else expand(each) for i, each in enumerate(expressions)}
         symbols: Mapping[str, Any] = self.variables | {n: self._symbols[r] for n, r in self.risks.items()}
         formula = Formula.record(plain, symbols, role="the model", allow_leaves=True)
         values = current_values(formula.leaves)

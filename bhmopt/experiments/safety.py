@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import ndtri
+from scipy.stats import qmc
 
 from bhmopt.decisions.flowsheets.predictor import Flowsheet
 from bhmopt.errors import ModelError, SolveError
@@ -13,6 +14,7 @@ from bhmopt.experiments.designs import Designs
 from bhmopt.experiments.projection import slopes_of
 from bhmopt.experiments.region import RunRegion
 from bhmopt.expressions import NUMBERS
+from bhmopt.gp.kernels import diagonal
 
 #: The sample has about this many breaches at the limit, which gives the risk to a tenth of itself.
 _BREACHES, _MEMBERS = 100, 1024
@@ -30,7 +32,7 @@ class SafeRuns:
         self.designs, self.level, self.predictor = designs, level, designs.belief.predictor
         rows = designs.rows
         for block in designs.blocks:
-            if isinstance(block.source.predictor, Flowsheet) or not designs.outputs[block].responses:
+            if isinstance(block.source.predictor, Flowsheet) or not designs.outputs[block].uses:
                 raise ModelError(
                     f"safe= needs every limit to follow from one run's own outputs, but '{block.name}' joins "
                     "blocks or has another predictor. State the run's limits in a model with one block."
@@ -41,8 +43,6 @@ class SafeRuns:
         if not (self.limits & rows.is_uncertain).any():
             raise ModelError("safe= keeps the model's limits, but no inequality holds a risk measure.")
         self.best = designs.decisions(designs.solved(designs.as_believed()))[0]
-        from scipy.stats import qmc
-
         size = 2 ** int(np.ceil(np.log2(_BREACHES / (1 - level))))
         self.members, weights = representatives(self.predictor, max(_MEMBERS, size // 2))
         cube = qmc.Sobol(1 + len(self.predictor.outputs), rng=rng).random(size)
@@ -94,14 +94,9 @@ class SafeRuns:
         values, gaussians = rows.values(self._designs_at(x)), self.predictor.gaussians(x, self.members)
         for noise in {block.source.noise for block in self.designs.blocks}:
             covariance = np.nan_to_num(gaussians.covariance(noise))
-            variances = np.diagonal(covariance, axis1=2, axis2=3).clip(0)
-            identity = np.eye(covariance.shape[-1])
-            root = np.linalg.cholesky(
-                np.where(identity, (1.000001 * variances + 1e-300)[..., None], covariance)
-            )
-            y = gaussians.mean[self.picks] + np.einsum(
-                "spij,sj->spi", root[self.picks % len(root)], self.scores
-            )
+            diagonal(covariance)[...] = 1.000001 * diagonal(covariance).clip(0) + 1e-300
+            roots = np.linalg.cholesky(covariance)[self.picks % len(covariance)]
+            y = gaussians.mean[self.picks] + np.einsum("spij,sj->spi", roots, self.scores)
             y = np.where(self.predictor.signature.logarithmic, np.exp(y), y)
             drawn[noise] = dict(zip(self.predictor.outputs, np.moveaxis(y, 2, 0), strict=True))
         measures = {}

@@ -49,9 +49,8 @@ class TiedRegion(RunRegion):
         def fed(points: np.ndarray) -> np.ndarray:
             return np.where(self.is_tied[use], designs.set_inputs(points)[..., rows, use, :], x)
 
-        points, is_possible = designs.projected(
-            designs.points[possible[start]], lambda p: (fed(p) - x) * weights
-        )
+        starts = designs.points[possible[start]]
+        points, is_possible = designs.projected(starts, lambda points: (fed(points) - x) * weights)
         moved = fed(points)
         bounded = np.where(self.is_bounded, super().nearest(moved), moved)
         return bounded, is_possible & (np.abs(bounded - moved) <= FEASIBLE * self.spans).all(axis=1)

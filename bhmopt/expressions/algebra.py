@@ -8,13 +8,15 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.expr import MonomialTermExpression, ProductExpression, SumExpression
 from scipy.special import ndtr
 
+from bhmopt.compile.functions.calls import as_array
+from bhmopt.compile.translation.operators import UNARY_FUNCTIONS
 from bhmopt.expressions.shared import PartVariable, SharedPart, SharedParts, shortened
 
 Algebra = Any
@@ -74,6 +76,18 @@ def is_number(value: Any) -> bool:
     return isinstance(value, _SCALARS)
 
 
+def is_expression(value: Any) -> bool:
+    """Whether `value` is one Pyomo expression, Var or Param, and not an indexed component."""
+    return hasattr(value, "is_expression_type") and not value.is_indexed()
+
+
+def symbol(name: str | None = None, units: Any = None) -> Any:
+    """A Var of no model, to trace a function with."""
+    variable = pyo.Var(name=name, units=units)
+    variable.construct()
+    return variable
+
+
 def is_zero(value: Any) -> bool:
     return is_number(value) and value == 0
 
@@ -122,8 +136,7 @@ class _Numbers:
     def named(self, label: str, values: Any) -> Any:
         return values
 
-    def lifted(self, label: str, values: Any) -> Any:
-        return values
+    lifted = named
 
 
 NUMBERS: Algebra = _Numbers()
@@ -135,13 +148,9 @@ def _elementwise(function: Callable[..., Any], arity: int = 1) -> Any:
     def apply(*arguments: Any) -> Any:
         if not any(isinstance(argument, np.ndarray) for argument in arguments):
             return function(*arguments)
-        return on_arrays(*(_as_array(argument) for argument in arguments))
+        return on_arrays(*map(as_array, arguments))
 
     return staticmethod(apply)
-
-
-def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value) if isinstance(value, np.ndarray) else objects([value]).reshape(())
 
 
 def _where(condition: Any, then: Any, otherwise: Any) -> Any:
@@ -178,24 +187,10 @@ class BlockAlgebra:
 
     symbolic = True
 
-    exp = _elementwise(pyo.exp)
-    log = _elementwise(pyo.log)
-    log10 = _elementwise(pyo.log10)
-    sqrt = _elementwise(pyo.sqrt)
-    sin = _elementwise(pyo.sin)
-    cos = _elementwise(pyo.cos)
-    tan = _elementwise(pyo.tan)
-    sinh = _elementwise(pyo.sinh)
-    cosh = _elementwise(pyo.cosh)
-    tanh = _elementwise(pyo.tanh)
-    arcsin = _elementwise(pyo.asin)
-    arccos = _elementwise(pyo.acos)
-    arctan = _elementwise(pyo.atan)
-    arcsinh = _elementwise(pyo.asinh)
-    arccosh = _elementwise(pyo.acosh)
-    arctanh = _elementwise(pyo.atanh)
-    ceil = _elementwise(pyo.ceil)
-    floor = _elementwise(pyo.floor)
+    if TYPE_CHECKING:  # each of UNARY_FUNCTIONS is added below
+
+        def __getattr__(self, name: str) -> Any: ...
+
     abs = _elementwise(operator.abs)
     less = _elementwise(operator.lt, 2)
     less_equal = _elementwise(operator.le, 2)
@@ -230,7 +225,7 @@ class BlockAlgebra:
 
     def named(self, label: str, values: Any) -> Any:
         """Wrap `values` in named Expressions, so that a solver computes each only once."""
-        return self._replace(values, lambda found: self._expressions(label, found))
+        return self._replace(values, lambda bodies: self.add(label, SharedParts.of(bodies)))
 
     def lifted(self, label: str, values: Any) -> Any:
         """Replace `values` by initialised variables, each tied to its expression by an equality."""
@@ -267,7 +262,7 @@ class BlockAlgebra:
 
     @staticmethod
     def _replace(values: Any, declare: Callable[[list[Any]], Any]) -> Any:
-        array = _as_array(values)
+        array = as_array(values)
         flat = objects(array.ravel().tolist())
         compound = [
             position
@@ -280,9 +275,6 @@ class BlockAlgebra:
             flat[compound] = objects(declare(flat[compound].tolist()).values())
         return flat.reshape(array.shape)[()]
 
-    def _expressions(self, label: str, bodies: list[Any]) -> Any:
-        return self.add(label, SharedParts.of(bodies))
-
     def _variables(self, label: str, bodies: list[Any]) -> Any:
         shortened(bodies)
         variables = self.add(label, pyo.Var(range(len(bodies)), initialize=0.0))
@@ -291,6 +283,10 @@ class BlockAlgebra:
         self.initializers.append(partial(_evaluate_into, list(variables.values()), bodies))
         self.initializers[-1]()
         return variables
+
+
+for _name in set(UNARY_FUNCTIONS) - {"abs"}:
+    setattr(BlockAlgebra, _name, _elementwise(getattr(pyo, _name.replace("arc", "a"))))
 
 
 def _evaluate_into(variables: list[Any], bodies: list[Any]) -> None:

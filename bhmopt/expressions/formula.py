@@ -19,7 +19,7 @@ from bhmopt.compile.pyomo_internals import PyomoUnit
 from bhmopt.compile.translation.operators import CONDITIONS, UNARY_FUNCTIONS
 from bhmopt.compile.translation.tape import operator_of
 from bhmopt.errors import ModelError, listing
-from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number
+from bhmopt.expressions.algebra import NUMBERS, Algebra, is_expression, is_number, symbol
 from bhmopt.storage import stored
 
 #: An operation, then the positions of the earlier steps that are its operands. The three SOURCES
@@ -72,9 +72,7 @@ class Formula:
 
         It may return an expression, a number, a comparison, or a dict of those. `role` is its name in errors.
         """
-        symbols = {name: pyo.Var(name=name) for name in names}
-        for symbol in symbols.values():
-            symbol.construct()
+        symbols = {name: symbol(name) for name in names}
         result = call_by_name(function, symbols, role=role)
         return cls.record(result, symbols, role=role)
 
@@ -95,6 +93,9 @@ class Formula:
 
     def is_condition(self, result: str = "") -> bool:
         return self.steps[self.results[result]][0] in CONDITIONS
+
+    def is_smooth(self) -> bool:
+        return not any(step[0] in _KINKED for step in self.steps)
 
     def evaluate(
         self, values: Mapping[str, Any], xp: Algebra = NUMBERS, leaves: Sequence[Any] | None = None
@@ -149,14 +150,15 @@ class Formula:
         results = {name: convert(position) for name, position in self.results.items()}
         return Formula(tuple(steps), results, self.leaves).pruned()
 
-    def scaled(self, factor: float) -> "Formula":
-        """The single result, times `factor`."""
+    def part(self, position: int) -> "Formula":
+        """The formula of one step."""
+        return Formula(self.steps, {"": position}, self.leaves).pruned()
+
+    def then(self, operation: str, number: float) -> "Formula":
+        """The `operation` on a `number` and the single result."""
         end = len(self.steps)
-        return Formula(
-            (*self.steps, ("constant", factor), ("multiply", end, self.results[""])),
-            {"": end + 1},
-            self.leaves,
-        )
+        steps = (*self.steps, ("constant", number), (operation, end, self.results[""]))
+        return Formula(steps, {"": end + 1}, self.leaves)
 
     def summands(self) -> Iterator[tuple[float, int]]:
         """The single result as Σ coefficient · step, split through sums and constant factors."""
@@ -174,11 +176,6 @@ class Formula:
             else:
                 yield factor, position
 
-    def terms(self) -> list["Formula"]:
-        """The `summands` as formulas."""
-        terms = ((c, Formula(self.steps, {"": step}, self.leaves).pruned()) for c, step in self.summands())
-        return [term if coefficient == 1 else term.scaled(coefficient) for coefficient, term in terms]
-
     def compositions(self) -> list[tuple["Formula", "Formula"]]:
         """Each way to write the single result as outer(inner) with a smooth inner, innermost first.
 
@@ -188,10 +185,8 @@ class Formula:
         for position in range(len(self.steps)):
             steps = (*self.steps[:position], ("argument", ""), *self.steps[position + 1 :])
             outer = Formula(steps, self.results, self.leaves).pruned()
-            if outer.arguments == ("",):
-                inner = Formula(self.steps, {"": position}, self.leaves).pruned()
-                if not any(step[0] in _KINKED for step in inner.steps):
-                    found.append((outer, inner))
+            if outer.arguments == ("",) and (inner := self.part(position)).is_smooth():
+                found.append((outer, inner))
         return found
 
     def pruned(self) -> "Formula":
@@ -254,7 +249,7 @@ class _Recorder:
     """Walks Pyomo expressions without recursion, and records equal subexpressions once."""
 
     def __init__(self, symbols: Mapping[str, Any], role: str, allow_leaves: bool) -> None:
-        self.names = {id(symbol): name for name, symbol in symbols.items()}
+        self.names = {id(variable): name for name, variable in symbols.items()}
         self.role, self.allow_leaves = _sentence(role), allow_leaves
         self.steps: dict[Step, int] = {}
         self.leaves: list[Any] = []
@@ -292,7 +287,7 @@ class _Recorder:
             return self._add("constant", 1.0)
         if is_number(node):
             return self._add("constant", float(node))
-        if not hasattr(node, "is_expression_type") or node.is_indexed():
+        if not is_expression(node):
             raise ModelError(
                 f"{self.role} must return a number or a Pyomo expression (or a dict of them by name), "
                 f"not {type(node).__name__}."

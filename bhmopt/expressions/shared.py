@@ -16,7 +16,7 @@ from pyomo.core.base.expression import ExpressionData, IndexedExpression
 from pyomo.core.base.var import IndexedVar
 from pyomo.core.expr import Expr_ifExpression, ProductExpression, SumExpression
 
-from bhmopt.compile.pyomo_internals import add_member, held_values, operate, set_members
+from bhmopt.compile.pyomo_internals import add_member, exempt_from_unit_checks, held_values, operate
 from bhmopt.compile.threads import paused_gc
 from bhmopt.compile.translation.defined import Abbreviation, Definition
 
@@ -143,6 +143,11 @@ class PartVariables(IndexedVar):
         return leaves, list({id(pair[0]): pair for pair in bodies}.values())
 
 
+exempt_from_unit_checks(pyo.Expression, SharedPart)
+exempt_from_unit_checks(pyo.Var, PartVariable)
+exempt_from_unit_checks(pyo.Constraint, Definition)
+
+
 class SharedParts(IndexedExpression):
     _ComponentDataClass = SharedPart
 
@@ -151,8 +156,8 @@ class SharedParts(IndexedExpression):
         """Several times quicker than a rule, which checks each index and each body."""
         parts = cls(pyo.RangeSet(0, len(bodies) - 1), initialize={})
         parts.construct()
-        pairs = zip(bodies, shortened(bodies), strict=True)
-        set_members(parts, (SharedPart(body, parts, size) for body, size in pairs))
+        for position, (body, size) in enumerate(zip(bodies, shortened(bodies), strict=True)):
+            add_member(parts, position, SharedPart(body, parts, size))
         return parts
 
     def abbreviate(self, part: SharedPart) -> None:

@@ -76,10 +76,8 @@ def corner_branches(
         raise ModelError(f"correlation must be a {outputs} by {outputs} matrix with entries from -1 to 1.")
     signs = np.array(list(product((1.0, -1.0), repeat=outputs)))
     relative = (1 + np.einsum("si,ij,sj->s", signs, np.triu(rho, 1), signs)).clip(0)
-    return Branches(
-        np.vstack([np.zeros(outputs), multiplier * signs]),
-        np.r_[centre, (1 - centre) * relative / relative.sum()],
-    )
+    probabilities = np.r_[centre, (1 - centre) * relative / relative.sum()]
+    return Branches(np.vstack([np.zeros(outputs), multiplier * signs]), probabilities)
 
 
 def _check_size(count: int) -> None:

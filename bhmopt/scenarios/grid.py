@@ -81,19 +81,36 @@ class ScenarioGrid(Predictor):
         shape, (low, high) = _shape(predictor, points), _bounds(predictor, bounds or {})
         size, outputs = math.prod(shape), len(predictor.outputs)
         branches = sigma_branches(outputs, count=count, multiplier=multiplier)
-        _check_size(size, count + outputs + 2 * outputs**2, len(predictor.weights))
+        most = min(
+            MAX_ENTRIES // (count + outputs + 2 * outputs**2), MAX_EVALUATIONS // len(predictor.weights)
+        )
+        if size > most:
+            raise LimitError(
+                f"A grid of {size:,} points is over the limit of {most:,} for this predictor. Use fewer "
+                "points along each input, or give the controller the predictor itself."
+            )
         steps = np.array(shape) - 1
         spacing = np.where(steps * (high - low) > 0, (high - low) / np.maximum(steps, 1), 0.0)
         low = np.where(steps > 0, low, (low + high) / 2)
 
-        costs = moment_costs(weights, outputs)
-        work = partial(_tabulate, predictor, shape, low, spacing, branches.offsets, costs, noise)
+        signature = replace(predictor.signature, log_outputs=())
+        vars(self).update(signature=signature, shape=shape, low=low, spacing=spacing, branches=branches)
+        work = partial(self._tabulate, predictor, moment_costs(weights, outputs), noise)
         firsts = range(0, size, _PIECE)
         pieces = (executor.map if executor else map)(work, firsts)
         done = list(tqdm(pieces, total=len(firsts), desc="Tabulating", disable=None, leave=False))
         vars(self).update(zip(_TABLES, map(np.concatenate, zip(*done, strict=True)), strict=True))
-        signature = replace(predictor.signature, log_outputs=())
-        vars(self).update(signature=signature, shape=shape, low=low, spacing=spacing, branches=branches)
+
+    def _tabulate(self, predictor: Predictor, costs: np.ndarray, noise: bool, first: int) -> tuple[Any, ...]:
+        """The four tables for one piece of the rows."""
+        rows = np.arange(first, min(first + _PIECE, math.prod(self.shape)))
+        x = self.low + self.spacing * np.column_stack(np.unravel_index(rows, self.shape))
+        parts = [_four_moments(predictor, x[chunk], noise) for chunk in predictor.chunks(len(x))]
+        mean, model, extra, targets = map(np.concatenate, zip(*parts, strict=True))
+        if not (finite := np.isfinite(np.c_[mean, targets]).all(axis=1)).all():
+            at = dict(zip(predictor.inputs, x[finite.argmin()].tolist(), strict=True))
+            raise ModelError(f"The predictor has no finite value at the grid point {at}. Narrow the bounds.")
+        return mean, model, extra, matching_probabilities(self.branches.offsets, targets, costs)
 
     @property
     def weights(self) -> np.ndarray:
@@ -147,27 +164,6 @@ class ScenarioGrid(Predictor):
         return [*super()._report(), size, axes]
 
 
-def _tabulate(
-    predictor: Predictor,
-    shape: tuple[int, ...],
-    low: np.ndarray,
-    spacing: np.ndarray,
-    offsets: np.ndarray,
-    costs: np.ndarray,
-    noise: bool,
-    first: int,
-) -> tuple[np.ndarray, ...]:
-    """The grid's four tables for one piece of its rows."""
-    rows = np.arange(first, min(first + _PIECE, math.prod(shape)))
-    x = low + spacing * np.column_stack(np.unravel_index(rows, shape))
-    parts = [_four_moments(predictor, x[chunk], noise) for chunk in predictor.chunks(len(x))]
-    mean, model, extra, targets = map(np.concatenate, zip(*parts, strict=True))
-    if not (finite := np.isfinite(np.c_[mean, targets]).all(axis=1)).all():
-        point = dict(zip(predictor.inputs, x[finite.argmin()].tolist(), strict=True))
-        raise ModelError(f"The predictor has no finite value at the grid point {point}. Narrow the bounds.")
-    return mean, model, extra, matching_probabilities(offsets, targets, costs)
-
-
 def _four_moments(predictor: Predictor, x: np.ndarray, noise: bool) -> tuple[np.ndarray, ...]:
     """The mean, both covariances, and the standardised moments in the order of `moments_of`, all exact."""
     gaussians, log = predictor.gaussians(x), predictor.signature.logarithmic
@@ -207,21 +203,7 @@ def _bounds(predictor: Predictor, bounds: Mapping[str, tuple[float, float]]) -> 
         raise ModelError(f"bounds names {listing(unknown)}, but the inputs are {listing(predictor.inputs)}.")
     ranges = {**predictor.signature.data_bounds, **bounds}
     for name in predictor.inputs:
-        pair = ranges.get(name)
-        if (
-            pair is None
-            or np.shape(pair) != (2,)
-            or None in pair
-            or not -np.inf < pair[0] <= pair[1] < np.inf
-        ):
+        pair: Any = ranges.get(name)
+        if np.shape(pair) != (2,) or None in pair or not -np.inf < pair[0] <= pair[1] < np.inf:
             raise ModelError(f"The grid needs finite bounds (low, high) for {name!r}, but has {pair!r}.")
     return np.array([ranges[name] for name in predictor.inputs], dtype=float).T
-
-
-def _check_size(size: int, entries: int, members: int) -> None:
-    most = min(MAX_ENTRIES // entries, MAX_EVALUATIONS // members)
-    if size > most:
-        raise LimitError(
-            f"A grid of {size:,} points is over the limit of {most:,} for this predictor. Use fewer points "
-            "along each input, or give the controller the predictor itself."
-        )

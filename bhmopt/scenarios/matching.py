@@ -12,6 +12,7 @@ import pyomo.environ as pyo
 from bhmopt.data.tables import numeric_table
 from bhmopt.display import Report
 from bhmopt.errors import DataError, LimitError, ModelError, SolveError, listing
+from bhmopt.expressions.algebra import assign
 from bhmopt.scenarios.branches import MAX_BRANCHES
 from bhmopt.scenarios.moments import MAX_OFFSET, Weights, matching_probabilities, moment_costs, moments_of
 from bhmopt.solver.plugin.any_solver import run_solver
@@ -43,12 +44,8 @@ class MomentMatch(Report):
         table = pd.concat([self.points, self.probabilities], axis=1)
         if self.unmatched.empty:
             return [f"{len(table)} points match every moment", table]
-        return [
-            f"{len(table)} points, with an error of {self.error:.4g}",
-            table,
-            "Not matched:",
-            self.unmatched,
-        ]
+        headline = f"{len(table)} points, with an error of {self.error:.4g}"
+        return [headline, table, "Not matched:", self.unmatched]
 
 
 def match_moments(
@@ -96,8 +93,7 @@ def match_moments(
         start, model = model, _model(z, targets, costs, nonconvex=True)
         for variable in start.component_objects(pyo.Var):
             model.component(variable.name).set_values(variable.extract_values(), skip_validation=True)
-        for column, mean in model.centre.items():
-            mean.set_value(sum(p.value * z[s, column] for s, p in model.probability.items()))
+        assign(model.centre.values(), [p.value for p in start.probability.values()] @ z)
         _solve(model, "bhmopt_ipopt", tol=1e-10)
 
     p = np.array([variable.value for variable in model.probability.values()]).clip(0)
@@ -174,9 +170,8 @@ def _model(z: np.ndarray, targets: np.ndarray, costs: np.ndarray, *, nonconvex: 
 
     if nonconvex:
         model.centre = pyo.Var(range(z.shape[1]))
-        model.centring = pyo.Constraint(
-            range(z.shape[1]), rule=lambda _, i: model.centre[i] == expectation(z[:, i].tolist())
-        )
+        means = {i: model.centre[i] == expectation(column) for i, column in enumerate(z.T.tolist())}
+        model.centring = pyo.Constraint(list(means), rule=means)
 
     def match(_: Any, k: int) -> Any:
         terms = moments[k].terms(z).tolist()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
+from scipy.optimize import linprog
 
 from bhmopt.errors import ModelError, SolveError
 
@@ -64,9 +65,8 @@ def moment_costs(weights: Weights, outputs: int) -> np.ndarray:
         if not np.all(np.isfinite(table[kind]) & (table[kind] >= 0)):
             raise ModelError(f"The weight of the {kind} must be finite and not negative.")
     pairs = table["covariance"] + table["covariance"].T - np.diag(np.diag(table["covariance"]))
-    costs = np.concatenate(
-        [table["mean"], pairs[np.triu_indices(outputs)], table["skewness"], table["kurtosis"]]
-    )
+    table["covariance"] = pairs[np.triu_indices(outputs)]
+    costs = np.concatenate(list(table.values()))
     if not costs.any():
         raise ModelError("Every weight is zero, so there is nothing to match.")
     return costs
@@ -78,34 +78,23 @@ def matching_probabilities(offsets: np.ndarray, targets: np.ndarray, costs: np.n
     The programs differ only in their right-hand sides, so a basis that is optimal for one is optimal for
     every other that it keeps feasible. A table of 100,000 targets takes a handful of solves.
     """
-    import highspy
-
     branches, outputs = offsets.shape
     terms = np.array([moment.terms(offsets) for moment in moments_of(outputs)])
     gaps = np.eye(len(terms))
     matrix = np.block([[terms, gaps, -gaps], [np.ones(branches), np.zeros(2 * len(terms))]])
     sides = np.column_stack([targets, np.ones(len(targets))])
-    width = matrix.shape[1]
-
-    highs = highspy.Highs()
-    highs.silent()
-    highs.addVars(width, np.zeros(width), np.full(width, np.inf))
-    highs.changeColsCost(width, np.arange(width), np.r_[np.zeros(branches), costs, costs] / costs.max())
-    for row in matrix:
-        highs.addRow(0.0, 0.0, width, np.arange(width), row)
+    prices = np.r_[np.zeros(branches), costs, costs] / costs.max()
 
     probabilities = np.zeros((len(targets), branches))
     left = np.arange(len(targets))
     while len(left):
-        for position, side in enumerate(sides[left[0]]):
-            highs.changeRowBounds(position, side, side)
-        highs.run()
-        if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+        solution = linprog(prices, A_eq=matrix, b_eq=sides[left[0]], options={"presolve": False})
+        if not solution.success:
             raise SolveError("HiGHS could not match the moments. Try branches nearer the mean.")
-        probabilities[left[0]] = highs.getSolution().col_value[:branches]
+        probabilities[left[0]] = solution.x[:branches]
         left = left[1:]
-        basic = np.flatnonzero([s == highspy.HighsBasisStatus.kBasic for s in highs.getBasis().col_status])
-        values = np.zeros((len(left), width))
+        basic = np.flatnonzero(solution.x)
+        values = np.zeros((len(left), len(prices)))
         values[:, basic] = sides[left] @ np.linalg.pinv(matrix[:, basic]).T
         feasible = (values.min(axis=1) > -1e-10) & (abs(values @ matrix.T - sides[left]).max(axis=1) < 1e-8)
         probabilities[left[feasible]] = values[feasible, :branches]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 
@@ -16,6 +17,10 @@ class SolveAttempt(NamedTuple):
     when: Callable[[Any], bool] = lambda kept: not kept.optimal
     #: Whether to take its result even if that is not optimal, given the result kept so far.
     overrides: Callable[[Any], bool] = lambda kept: not kept.optimal
+
+
+#: An attempt whose result is taken only if it is optimal.
+optimal_only = partial(SolveAttempt, overrides=lambda _: False)
 
 
 class AttemptRecord(NamedTuple):

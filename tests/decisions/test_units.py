@@ -5,6 +5,8 @@ import itertools
 import pandas as pd
 import pyomo.environ as pyo
 import pytest
+from pyomo.core.base.units_container import UnitsError
+from pyomo.util.check_units import assert_units_consistent
 
 import bhmopt as bo
 from bhmopt.expressions.units import pyomo_unit
@@ -135,3 +137,15 @@ def test_a_ratio_of_two_units_is_refused(ours, theirs):
     m.safe = pyo.Constraint(expr=m.u.mean("y") / m.limit <= 1)
     with pytest.raises(bo.ModelError, match="mixes"):
         bo.solve(m, starts=1)
+
+
+def test_pyomos_check_passes_over_only_the_blocks_own_parts():
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(units=pyo.units.m)
+    m.wrong = pyo.Expression(expr=m.x + pyo.units.s)
+    m.also = pyo.Constraint(expr=m.x <= pyo.units.s)
+    for component in (m.wrong, m.also):
+        with pytest.raises(UnitsError):
+            assert_units_consistent(m)
+        m.del_component(component)
+    assert_units_consistent(m)

@@ -7,7 +7,6 @@ import casadi as ca
 import numpy as np
 
 from bhmopt.compile.derivatives.chain import Chain
-from bhmopt.compile.derivatives.joint import JointChain
 from bhmopt.compile.translation.graph import Graph, accumulate
 from bhmopt.compile.translation.operators import MX, mul
 from bhmopt.compile.translation.scalars import ScalarGraph
@@ -29,15 +28,9 @@ class NlpFunctions:
 
     @classmethod
     def from_symbols(
-        cls,
-        symbols: list[Any],
-        f: Any,
-        g: Any,
-        gradient: tuple[Any, Any],
-        jacobian: tuple[Any, Any],
-        hessian: Any,
+        cls, symbols: list[Any], f: Any, g: Any, gradient: Any, jacobian: Any, hessian: Any
     ) -> "NlpFunctions":
-        """Make the functions from the `symbols` (x, p, σ, λ) and the outputs of each."""
+        """From the `symbols` (x, p, σ, λ), and the outputs of `gradient`, `jacobian` and `hessian`."""
         at = symbols[:2]
         return cls(
             ca.Function("nlp", at, [ca.densify(f), ca.densify(g)], ["x", "p"], ["f", "g"]),
@@ -49,16 +42,21 @@ class NlpFunctions:
         )
 
     @classmethod
-    def from_problem(cls, problem: dict[str, Any], *, curvature: bool = True) -> "NlpFunctions":
-        """Differentiate a problem in the form of CasADi's `nlpsol`."""
-        x, kind = problem["x"], type(problem["x"])
-        f, p, g = kind(problem.get("f", 0)), problem.get("p", kind(0, 1)), problem.get("g", kind(0, 1))
-        sigma, lam = kind.sym("sigma"), kind.sym("lam", g.size1())
-        hessian = kind(x.size1(), x.size1())
+    def from_scalars(
+        cls, x: ca.SX, p: ca.SX, f: ca.SX, g: ca.SX, *, curvature: bool = True
+    ) -> "NlpFunctions":
+        """With CasADi's own derivatives."""
+        sigma, lam = ca.SX.sym("sigma"), ca.SX.sym("lam", g.size1())
+        hessian = ca.SX(x.size1(), x.size1())
         if curvature:
             hessian = ca.triu(ca.hessian(sigma * f + ca.dot(lam, g), x)[0])
         first = (f, ca.gradient(f, x)), (g, ca.jacobian(g, x))
         return cls.from_symbols([x, p, sigma, lam], f, g, *first, hessian)
+
+    @property
+    def parts(self) -> tuple[ca.Function, ...]:
+        """Those that Ipopt calls."""
+        return self.f, self.g, self.gradient, self.jacobian, self.hessian
 
 
 def nlp_functions(
@@ -73,11 +71,12 @@ def nlp_functions(
     f = f if sense > 0 else -f
     g = g if len(rows) == g.size1() else g[rows.tolist()] if len(rows) else kind(0, 1)
     if isinstance(graph, ScalarGraph):
-        return NlpFunctions.from_problem({"x": x, "p": p, "f": f, "g": g}, curvature=curvature)
+        return NlpFunctions.from_scalars(x, p, f, g, curvature=curvature)
     sigma, lam = MX.sym("sigma"), MX.sym("lam", len(rows))
     levels = graph.program.levels
-    chain = (JointChain if JointChain.suits(graph) else Chain)(graph, curvature=curvature)
-    gradient, jacobian = mul(MX(sense), chain.gradient()), chain.jacobian(rows)
+    chain = Chain(graph, curvature=curvature)
+    gradient = mul(MX(sense), chain.jacobian(levels[-2], np.arange(1), transposed=True))
+    jacobian = chain.jacobian(levels[-1], rows)
     hessian = MX(x.size1(), x.size1())
     if curvature:
         parts = [(lam, rows, np.ones(len(rows)))] if len(rows) else []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from types import NoneType
 from typing import Any
 
@@ -40,16 +40,15 @@ def wide_differences() -> Iterator[dict[str, float]]:
 def read_call(node: Any) -> tuple["str | ExternalCall", Sequence[Any]]:
     """The operator that a node calls, and its numeric arguments. One of `NATIVE` is just its name."""
     name, definition, arguments = external_definition(node)
-    if "library" in definition and NATIVE.get(definition["function"]) == len(arguments):
+    is_python = "library" not in definition
+    if not is_python and NATIVE.get(definition["function"]) == len(arguments):
         return definition["function"], arguments
     constants = {}
     for place, argument in enumerate(arguments):
         if isinstance(argument, NonNumericValue):
             constants[place] = argument.value
         # A Python function may index with a whole number, so it must not become a float.
-        elif isinstance(argument, str | bytes | NoneType) or (
-            isinstance(argument, int) and "library" not in definition
-        ):
+        elif isinstance(argument, str | bytes | NoneType) or (is_python and isinstance(argument, int)):
             constants[place] = argument
     operands = [argument for place, argument in enumerate(arguments) if place not in constants]
     if not operands:  # CasADi has no use for a function of nothing
@@ -107,9 +106,7 @@ class ExternalCall:
         """The function for CasADi, to be differentiated in the `varying` arguments."""
         if varying not in self._callbacks:
             self._compiled()
-            self._callbacks[varying] = Derivative(
-                lambda order, x: self.derivative(order, x, varying), self.arity
-            )
+            self._callbacks[varying] = Derivative(partial(self.derivative, varying=varying), self.arity)
         return self._callbacks[varying]
 
     def on_arrays(self, order: int, operands: Sequence[Any], varying: tuple[bool, ...]) -> np.ndarray:
@@ -134,21 +131,19 @@ class ExternalCall:
 
     def _difference(self, order: int, x: np.ndarray, i: int, varying: tuple[bool, ...]) -> np.ndarray:
         step = _STEP * max(abs(x[i]), _LEAST_SIZE)
+
+        def shifted(shift: float) -> np.ndarray:
+            return self.derivative(order, x + shift * (np.arange(len(x)) == i), varying)
+
         if (rounded := _ROUNDED.get()) is not None and order == 0:
-            along = np.arange(len(x)) == i
-            jump, wide = resolution(
-                lambda shift: self.derivative(0, x + shift * along, varying)[0], step, max(abs(x[i]), 1.0)
-            )
+            jump, wide = resolution(lambda shift: shifted(shift)[0], step, max(abs(x[i]), 1.0))
             if wide > step:
                 rounded[self.name], step = jump, wide
-        above, below = (
-            self.derivative(order, x + s * (np.arange(len(x)) == i), varying) for s in (step, -step)
-        )
+        above, below = shifted(step), shifted(-step)
         if np.isfinite(above - below).all():
             return (above - below) / (2 * step)
         # At the edge of the function's domain.
-        here = self.derivative(order, x, varying)
-        return (above - here if np.isfinite(above).all() else here - below) / step
+        return (above - shifted(0) if np.isfinite(above).all() else shifted(0) - below) / step
 
     def _provided(self, order: int, x: np.ndarray, varying: tuple[bool, ...]) -> np.ndarray | None:
         """What the function itself gives, or None if it has no derivative of this order."""
@@ -202,13 +197,14 @@ class ExternalCall:
 
 def elementwise(on_expressions: Any, on_numbers: Any, operands: Sequence[Any]) -> Any:
     """Apply a function to Pyomo's expressions or arrays of them, or else to numbers or arrays of those."""
-    arrays = [
-        np.fromiter([each], dtype=object).reshape(())
-        if hasattr(each, "is_expression_type")
-        else np.asarray(each)
-        for each in operands
-    ]
+    arrays = [as_array(each) for each in operands]
     if any(array.dtype == object for array in arrays):
         return np.frompyfunc(on_expressions, len(arrays), 1)(*arrays)
     with np.errstate(all="ignore"):
         return on_numbers(*arrays)[()]
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray` would look inside a Pyomo component."""
+    is_pyomo = hasattr(value, "is_expression_type")
+    return np.fromiter([value], dtype=object).reshape(()) if is_pyomo else np.asarray(value)

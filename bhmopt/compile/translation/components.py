@@ -15,9 +15,8 @@ def leaf_values(leaves: Sequence[Any]) -> np.ndarray:
     """The values of Params and fixed Vars, each of which must have one."""
     values = [leaf(exception=False) for leaf in leaves]
     for leaf, number in zip(leaves, values, strict=True):
-        if (
-            number.__class__ not in native_numeric_types and not isinstance(number, Real)
-        ) or number != number:
+        is_real = number.__class__ in native_numeric_types or isinstance(number, Real)
+        if not is_real or number != number:
             raise UnsupportedModelError(
                 f"'{leaf.name}' is a parameter or is fixed, but its value is {number!r}. Give it a number."
             )

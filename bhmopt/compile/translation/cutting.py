@@ -32,9 +32,8 @@ def cut_rare_shapes(tape: Tape, depths: dict[int, int]) -> tuple[Tape, dict[int,
     cutter = _Cutter(tape)
     for row in [*sorted(depths, key=depths.__getitem__), *range(tape.n_outputs)]:
         read = [cutter.depths[slot] for slot in tape.reads.get(row, ())]
-        cutter.depths[row] = 1 + max(
-            read + [cutter.add(row, *term) for term in terms_of_row[row]], default=-1
-        )
+        read += [cutter.add(row, *term) for term in terms_of_row[row]]
+        cutter.depths[row] = 1 + max(read, default=-1)
     inner = {row: depth for row, depth in enumerate(cutter.depths) if depth >= 0 and row >= tape.n_outputs}
     if max(inner.values(), default=0) - max(depths.values(), default=0) > affordable:
         return tape, depths
@@ -118,10 +117,8 @@ class _Cutter:
     def tape_without(self, rare: dict[Shape, Terms]) -> Tape:
         """A copy of the tape with what was added here in place of the `rare` terms."""
         tape = copy(self._tape)
-        tape.nodes, tape.constants = (
-            tape.nodes + [None] * (len(self.depths) - len(tape.nodes)),
-            self._constants,
-        )
+        tape.nodes = tape.nodes + [None] * (len(self.depths) - len(tape.nodes))
+        tape.constants = self._constants
         tape.terms = {shape: terms for shape, terms in tape.terms.items() if shape not in rare}
         tape.terms["slot",] = tape.linear
         for operator, records in self._records.items():

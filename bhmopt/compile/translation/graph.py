@@ -72,6 +72,8 @@ def accumulate(parts: Sequence[tuple[MX, np.ndarray, np.ndarray]], base: np.ndar
     total = columns[0] if len(columns) == 1 else ca.vcat(columns)
     if len(rows) == size and (rows == np.arange(size)).all():
         total = mul(constant(weights), total)
+    elif len(rows) == size and (rows[order := rows.argsort()] == np.arange(size)).all():
+        total = mul(constant(weights[order]), take(total, order))
     else:
         kept = rows >= 0
         sparsity = ca.Sparsity(size, len(rows), [0, *np.cumsum(kept).tolist()], rows[kept].tolist())
@@ -135,19 +137,14 @@ class Graph:
         return self._gathered[key]
 
     def _evaluate_level(self, level: Level) -> MX:
-        self.step_values |= {id(group): self.evaluate(group) for group in level.groups}
+        self.step_values |= {id(group): self._evaluate(group) for group in level.groups}
         parts = [(self.step_values[id(group)][-1], group.rows, group.coefficients) for group in level.groups]
         linear = level.linear
-        if len(linear.rows) < _LONG_SUM:
-            if len(linear.rows):
-                parts.append((self.gather(linear.positions[:, 0]), linear.rows, linear.coefficients))
-            return accumulate(parts, level.constants)
-        read, columns = np.unique(linear.positions[:, 0], return_inverse=True)
-        sparsity, places = pattern(linear.rows, columns, (level.size, len(read)))
-        matrix = ca.DM(sparsity, np.bincount(places, linear.coefficients).tolist())
-        return spread(ca.mac(MX(matrix), self.gather(read), accumulate(parts, level.constants)), level.size)
+        if len(linear.rows):
+            parts.append((self.gather(linear.positions[:, 0]), linear.rows, linear.coefficients))
+        return accumulate(parts, level.constants)
 
-    def evaluate(self, group: Group) -> list[MX]:
+    def _evaluate(self, group: Group) -> list[MX]:
         """The values of each step of the group's terms."""
         values: list[MX] = []
         for operator, arguments in group.steps:

@@ -5,7 +5,7 @@ Values are addressed by *position* in one long vector: [arguments, level 1, leve
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any
@@ -56,39 +56,40 @@ class Program:
         """The number of positions."""
         return self.levels[-1].start + self.levels[-1].size
 
-    def has_branches(self) -> bool:
-        """Whether any operator is an if-else."""
-        groups = (group for level in self.levels for group in level.groups)
-        return any(operator == "where" for group in groups for operator, _ in group.steps)
+    @cached_property
+    def groups(self) -> list[tuple[int, Group]]:
+        """Every group in order of evaluation, with the start of its level."""
+        return [(level.start, group) for level in self.levels for group in (level.linear, *level.groups)]
+
+    @cached_property
+    def operators(self) -> list[Any]:
+        return [operator for _, group in self.groups for operator, _ in group.steps]
 
     def calls(self) -> list[Any]:
         """The external functions among its operators."""
-        groups = (group for level in self.levels for group in level.groups)
-        return [operator for group in groups for operator, _ in group.steps if not isinstance(operator, str)]
+        return [operator for operator in self.operators if not isinstance(operator, str)]
 
     def depends_on_first_argument(self) -> np.ndarray:
         """Whether the value at each position depends on the first argument, by structure."""
         depends = np.zeros(self.size, dtype=bool)
         depends[: self.argument_sizes[0]] = True
-        for level in self.levels:
-            for group in (level.linear, *level.groups):
-                depends[level.start + group.rows[depends[group.positions].any(axis=1)]] = True
+        for start, group in self.groups:
+            depends[start + group.rows[depends[group.positions].any(axis=1)]] = True
         return depends
 
     def is_linear(self) -> np.ndarray:
         """Whether the value at each position is at most linear in the first argument, by structure."""
         degrees = np.zeros(self.size, dtype=int)
         degrees[: self.argument_sizes[0]] = 1
-        for level in self.levels:
-            for group in (level.linear, *level.groups):
-                found: list[Any] = []
-                for operator, places in group.steps:
-                    if operator in ("slot", "number"):
-                        found.append(degrees[group.positions[:, places[0]]] if operator == "slot" else 0)
-                    else:
-                        found.append(_degree(operator, [found[place] for place in places]))
-                if found:
-                    np.maximum.at(degrees, level.start + group.rows, found[-1])
+        for start, group in self.groups:
+            found: list[Any] = []
+            for operator, places in group.steps:
+                if operator in ("slot", "number"):
+                    found.append(degrees[group.positions[:, places[0]]] if operator == "slot" else 0)
+                else:
+                    found.append(_degree(operator, [found[place] for place in places]))
+            if found:
+                np.maximum.at(degrees, start + group.rows, found[-1])
         return degrees <= 1
 
 
@@ -138,10 +139,8 @@ def schedule(
             level, part = levels[first], order[first:end]
             local_rows = term_rows[part] - starts[level]
             columns = positions[part], numbers[part]
-            yield (
-                level,
-                Group(_without_repeats(shape_steps, *columns), local_rows, coefficients[part], *columns),
-            )
+            distinct_steps = _without_repeats(shape_steps, *columns)
+            yield level, Group(distinct_steps, local_rows, coefficients[part], *columns)
 
     linear = dict(split(("slot",), tape.linear))
     groups: list[list[Group]] = [[] for _ in range(n_levels)]

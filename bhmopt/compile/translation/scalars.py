@@ -16,10 +16,10 @@ _STEPS_PER_GROUP = 100
 
 def prefers_scalars(program: Program) -> bool:
     """Whether the program is small and varied, or a long recurrence."""
-    groups = [group for level in program.levels for group in (level.linear, *level.groups)]
-    steps = sum(len(group.rows) * len(group.steps) for group in groups)
+    steps = sum(len(group.rows) * len(group.steps) for _, group in program.groups)
     # Only the vector derivatives are proof against a NaN in a branch that is not taken.
-    return steps < _STEPS_PER_GROUP * len(groups) and not program.has_branches() and not program.calls()
+    is_plain = "where" not in program.operators and not program.calls()
+    return is_plain and steps < _STEPS_PER_GROUP * len(program.groups)
 
 
 class ScalarGraph:
@@ -42,10 +42,8 @@ class ScalarGraph:
                             results.append(values[positions[arguments[0]]])
                         elif operator == "number":
                             results.append(number(numbers[arguments[0]]))
-                        elif (
-                            operator in ("multiply", "divide") and results[arguments[1]] is one
-                        ):  # mostly units
-                            results.append(results[arguments[0]])
+                        elif operator in ("multiply", "divide") and results[arguments[1]] is one:
+                            results.append(results[arguments[0]])  # mostly a unit
                         else:
                             results.append(_OPERATORS[operator](*[results[i] for i in arguments]))
                     term = results[-1] if coefficient == 1 else mul(number(coefficient), results[-1])

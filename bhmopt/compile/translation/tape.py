@@ -189,11 +189,8 @@ class Tape:
                     elif kind == "multiply" and type(parts[0]) in native_numeric_types:
                         coefficient, node = coefficient * float(parts[0]), parts[1]
                     elif type(parts[1]) in native_numeric_types and (kind == "multiply" or parts[1]):
-                        scale = float(parts[1])
-                        coefficient, node = (
-                            coefficient * (scale if kind == "multiply" else 1 / scale),
-                            parts[0],
-                        )
+                        coefficient *= float(parts[1]) if kind == "multiply" else 1 / float(parts[1])
+                        node = parts[0]
                     else:
                         if kind == "multiply" and kinds.get(type(parts[1])) == "leaf":
                             # A product of two leaves, as in a quadratic form or a flow times a fraction.

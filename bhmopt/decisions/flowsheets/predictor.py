@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
+from scipy.stats import qmc
 
 from bhmopt.decisions.flowsheets.members import at_own_points
 from bhmopt.decisions.flowsheets.totals import added_up
@@ -47,6 +48,13 @@ class Link:
         arguments = {str(i): values[stream] for i, stream in enumerate(self.streams)}
         return self.formula.evaluate(arguments, xp, [x[None, :, column] for column in self.columns])[""]
 
+    def slopes(self, values: dict[Stream, Any], x: np.ndarray, xp: Algebra) -> dict[Stream, Any]:
+        """In each of its streams that `values` lacks, and that it must be linear in."""
+        origin = dict.fromkeys(self.streams, 0.0) | values
+        offset = self.at(origin, x, xp)
+        free = (stream for stream in self.streams if stream not in values)
+        return {s: xp.named("slope", self.at(origin | {s: 1.0}, x, xp) - offset) for s in free}
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -59,10 +67,8 @@ class Unit:
 
     def fed(self, values: dict[Stream, Any], x: np.ndarray, xp: Algebra) -> np.ndarray:
         """Its inputs at these values of the streams, as (members or 1, points, inputs)."""
-        columns = np.broadcast_arrays(
-            np.zeros((1, len(x))), *(link.at(values, x, xp) for link in self.inputs)
-        )
-        return xp.named("unit_input", np.stack(columns, axis=-1, dtype=x.dtype)[..., 1:])
+        columns = [link.at(values, x, xp) for link in self.inputs]
+        return xp.named("unit_input", _stacked(columns, (1, len(x)), xp))
 
     @cached_property
     def ranks(self) -> np.ndarray:
@@ -95,16 +101,12 @@ class Flowsheet(Predictor):
             members = np.array(list(product(*map(range, sizes))))
             joint = np.prod([own[members[:, i]] for i, own in enumerate(weights)], axis=0)
             return joint, members, np.zeros((len(members), 0))
-        from scipy.stats import qmc
 
         cube = qmc.Sobol(len(weights) + drawn, rng=0).random(MEMBERS)
         cube = cube[np.argsort(cube[:, 0])]
         picks = [np.searchsorted(np.cumsum(own)[:-1], cube[:, i]) for i, own in enumerate(weights)]
-        return (
-            np.full(MEMBERS, 1 / MEMBERS),
-            np.column_stack(picks),
-            ndtri(cube[:, len(weights) :].clip(1e-9)),
-        )
+        scores = ndtri(cube[:, len(weights) :].clip(1e-9))
+        return np.full(MEMBERS, 1 / MEMBERS), np.column_stack(picks), scores
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_design"}
@@ -150,15 +152,13 @@ class Flowsheet(Predictor):
 
     def _linear(self, x: np.ndarray, rows: np.ndarray, xp: Algebra) -> Gaussians:
         """Where no unit feeds another, and every result is linear in the streams."""
-        count, zero = len(self.results), np.zeros((1, len(x)))
+        count = len(self.results)
         slopes: dict[Stream, np.ndarray] = defaultdict(lambda: np.zeros((len(x), count), dtype=x.dtype))
-        offsets = []
         for r, link in enumerate(self.results):
-            origin = dict.fromkeys(link.streams, 0.0)
-            offsets.append(np.broadcast_to(offset := link.at(origin, x, xp), zero.shape))
-            for stream in link.streams:
-                slopes[stream][:, r] = xp.named("slope", link.at(origin | {stream: 1.0}, x, xp) - offset)
-        mean, covariances = np.stack(offsets, axis=-1, dtype=x.dtype), []
+            for stream, slope in link.slopes({}, x, xp).items():
+                slopes[stream][:, r] = slope
+        offsets = [link.at(dict.fromkeys(link.streams, 0.0), x, xp) for link in self.results]
+        mean, covariances = _stacked(offsets, (1, len(x)), xp), []
         for family, members in enumerate(self._design[1][rows].T):
             own = {i: unit for i, unit in enumerate(self.units) if unit.family == family}
             predictor = next(iter(own.values())).predictor
@@ -190,6 +190,12 @@ def _stages(units: Sequence[Unit]) -> list[range]:
             ends = [source + 1 for link in unit.inputs for source, _ in link.streams]
             stages.append(range(own.start, max([own.stop, *ends])))
     return stages
+
+
+def _stacked(columns: list[Any], shape: tuple[int, int], xp: Algebra) -> np.ndarray:
+    """Along a last axis, after those of at least this `shape`."""
+    arrays = np.broadcast_arrays(np.zeros(shape), *columns)
+    return np.stack(arrays, axis=-1, dtype=object if xp.symbolic else float)[..., 1:]
 
 
 def _initialize(flowsheet: Flowsheet, x: list[list[Any]], rows: np.ndarray, variables: Variables) -> None:
@@ -263,34 +269,17 @@ class _Pass:
 
     def results(self, links: Sequence[Link]) -> Gaussians:
         """Each link is linear in the streams that are not drawn."""
-        xp, means, slopes = self.xp, [], []
-        for link in links:
-            free = [stream for stream in link.streams if stream not in self.drawn]
-            origin = self.values | dict.fromkeys(free, 0.0)
-            means.append(link.at(self.values | {stream: self._mean(stream) for stream in free}, self.x, xp))
-            slopes.append(
-                {
-                    s: xp.named("slope", link.at(origin | {s: 1.0}, self.x, xp) - link.at(origin, self.x, xp))
-                    for s in free
-                }
-            )
-        entries = [
-            plus(
-                0.0,
-                *(
-                    times(times(a, b), self._covariance(s, t))
-                    for (s, a), (t, b) in product(row.items(), column.items())
-                ),
-            )
-            for row, column in product(slopes, repeat=2)
-        ]
-        kind, count = object if xp.symbolic else float, len(links)
-        whole = np.zeros((len(self.members), len(self.x)))
-        mean = np.stack(np.broadcast_arrays(whole, *means)[1:], axis=-1, dtype=kind)
-        covariance = np.stack(np.broadcast_arrays(whole[:1, :1], *entries)[1:], axis=-1, dtype=kind)
-        return Gaussians(
-            mean, covariance.reshape(*covariance.shape[:2], count, count), np.zeros((1, 1, count, count))
-        )
+        xp, count = self.xp, len(links)
+        slopes = [link.slopes(self.values, self.x, xp) for link in links]
+        values = self.values | {stream: self._mean(stream) for stream in set().union(*slopes)}
+        mean = _stacked([link.at(values, self.x, xp) for link in links], (len(self.members), len(self.x)), xp)
+        entries = []
+        for row, column in product(slopes, repeat=2):
+            pairs = product(row.items(), column.items())
+            entries.append(plus(*(times(times(a, b), self._covariance(s, t)) for (s, a), (t, b) in pairs)))
+        covariance = _stacked(entries, (1, 1), xp)
+        covariance = covariance.reshape(*covariance.shape[:2], count, count)
+        return Gaussians(mean, covariance, np.zeros((1, 1, count, count)))
 
     def _torn(self, order: Sequence[int]) -> list[Stream]:
         """The streams that units in this order need before they are known."""
@@ -320,10 +309,11 @@ class _Pass:
 
         def evaluate(points: np.ndarray, members: np.ndarray) -> list[np.ndarray]:
             found = predictor.gaussians(points, members, xp)
+            noise = found.noise_covariance
             return [
                 found.mean,
                 found.model_covariance,
-                found.noise_covariance if unit.noise else np.zeros((1, 1, *found.noise_covariance.shape[2:])),
+                noise if unit.noise else np.zeros(noise[:1, :1].shape),
             ]
 
         mean, model, noise = self._each(evaluate, x, unit)
@@ -332,24 +322,18 @@ class _Pass:
 
     def _correlate(self, family: list[int], new: list[int]) -> None:
         unit, xp = self.units[family[0]], self.xp
-        outputs = range(len(unit.predictor.outputs))
-        if len(family) == 1 or all(
-            is_zero(self.responses[i][0].entry(j, j)) for i in family for j in outputs
-        ):
+        variances = (self.responses[i][0].entry(j, j) for i in family for _, j in self._streams(i))
+        if len(family) == 1 or all(map(is_zero, variances)):
             return
         x = np.stack(np.broadcast_arrays(*(self.inputs[i] for i in family)), axis=2)
-        (found,) = self._each(
-            lambda points, members: [unit.predictor.response_covariance(points, members, xp)], x, unit
-        )
-        stds = xp.named(
-            "response_std", xp.sqrt(xp.abs(np.diagonal(found, axis1=3, axis2=4)) + VARIANCE_FLOOR)
-        )
-        for (a, first), (b, second) in product(enumerate(family), repeat=2):
-            if a < b and (first in new or second in new):
-                value = (1 - _SHRINKAGE) * found[..., a, b] / (stds[..., a] * stds[..., b])
-                self.correlations[first, second] = self.correlations[second, first] = xp.named(
-                    "correlation", value
+        (found,) = self._each(lambda *where: [unit.predictor.response_covariance(*where, xp)], x, unit)
+        stds = xp.named("response_std", xp.sqrt(xp.abs(np.diagonal(found, 0, 3, 4)) + VARIANCE_FLOOR))
+        for (a, first), (b, second) in combinations(enumerate(family), 2):
+            if first in new or second in new:
+                value = xp.named(
+                    "correlation", (1 - _SHRINKAGE) * found[..., a, b] / (stds[..., a] * stds[..., b])
                 )
+                self.correlations[first, second] = self.correlations[second, first] = value
 
     def _each(self, evaluate: Any, x: np.ndarray, unit: Unit) -> list[np.ndarray]:
         is_dear = len(x) == 1 or self.xp.symbolic or unit.predictor.cost is Cost.HIGH
@@ -368,10 +352,8 @@ class _Pass:
 
     def _covariance(self, first: Stream, second: Stream) -> Any:
         """The same, given the streams that are drawn."""
-        known = (
-            times(-1.0, times(a, b)) for a, b in zip(self.factor[first], self.factor[second], strict=False)
-        )
-        return plus(self._prior(first, second), *known)
+        pairs = zip(self.factor[first], self.factor[second], strict=False)
+        return plus(self._prior(first, second), *(times(-1.0, times(a, b)) for a, b in pairs))
 
     def _own_std(self, stream: Stream) -> Any:
         prior, rest = self._prior(stream, stream), self._covariance(stream, stream)
@@ -383,9 +365,8 @@ class _Pass:
 
     def _extend(self, stream: Stream, drawn: Stream) -> None:
         std, shared = self.factor[drawn][-1], self._covariance(stream, drawn)
-        self.factor[stream].append(
-            0.0 if is_zero(std) or is_zero(shared) else self.xp.named("shared_std", shared / std)
-        )
+        is_apart = is_zero(std) or is_zero(shared)
+        self.factor[stream].append(0.0 if is_apart else self.xp.named("shared_std", shared / std))
 
     def _mean(self, stream: Stream) -> Any:
         shifts = (times(entry, self.scores[:, [k]]) for k, entry in enumerate(self.factor[stream]))

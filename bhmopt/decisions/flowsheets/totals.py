@@ -29,14 +29,13 @@ def added_up(
     """
     points, units = x.shape[:2]
     distinct, places = x.reshape(points * units, x.shape[2]), np.arange(points * units)
-    if xp.symbolic:
-        return _at_inputs(predictor, members, distinct, places.reshape(points, units), slopes, noisy, xp)
-    # Points that differ in one decision share nearly all their units' inputs.
-    distinct, places = np.unique(distinct, axis=0, return_inverse=True)
+    if not xp.symbolic:
+        # Points that differ in one decision share nearly all their units' inputs.
+        distinct, places = np.unique(distinct, axis=0, return_inverse=True)
     if points == 1 or len(distinct) <= max(3 * units, _FEW_INPUTS):
         found = _at_inputs(predictor, members, distinct, places.reshape(points, units), slopes, noisy, xp)
         # An input with no value spoils every point that is worked out with it.
-        if points == 1 or all(np.isfinite(part).all() for part in found):
+        if points == 1 or xp.symbolic or all(np.isfinite(part).all() for part in found):
             return found
     halves = (slice(points // 2), slice(points // 2, None))
     parts = [added_up(predictor, members, x[half], slopes[half], noisy, xp) for half in halves]
@@ -97,9 +96,8 @@ def _at_inputs(
     triangle = xp.named("half_covariance", plus(*parts))
     shared = xp.named("shared_covariance", triangle + triangle.mT)
     shape = (len(members), points, results)
-    return np.broadcast_to(mean, shape), np.broadcast_to(
-        noise + shared[kinds % len(shared)], (*shape, results)
-    )
+    covariance = noise + shared[kinds % len(shared)]
+    return np.broadcast_to(mean, shape), np.broadcast_to(covariance, (*shape, results))
 
 
 def _alike(covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from bhmopt.decisions.source import Source, current_values, input_expression, na
 from bhmopt.decisions.tracing import output_symbols, pure_formula
 from bhmopt.errors import LimitError, ModelError, listing
 from bhmopt.expressions import Formula
-from bhmopt.expressions.algebra import is_number, leaves_of
+from bhmopt.expressions.algebra import is_expression, is_number, leaves_of
 from bhmopt.expressions.formula import call_by_name
 from bhmopt.expressions.units import conversion, pint_unit, unit_text
 from bhmopt.predictors.base import Predictor
@@ -68,11 +68,14 @@ class Node:
         return self is other or any(output.stream[0] is other for output in self.uses)
 
 
+def _leaves(value: Any) -> list[Any]:
+    """Those of one Pyomo expression, and none of anything else."""
+    return list(leaves_of(value)) if is_expression(value) else []
+
+
 def outputs_in(expression: Any) -> list[Any]:
     """What `UncertainBlock.output` gave, wherever it stands in `expression`."""
-    if not hasattr(expression, "is_expression_type") or expression.is_indexed():
-        return []
-    return [leaf for leaf in leaves_of(expression) if hasattr(leaf, "stream")]
+    return [leaf for leaf in _leaves(expression) if hasattr(leaf, "stream")]
 
 
 def node_of(predictor: Predictor, inputs: Any, noise: bool) -> Node:
@@ -99,31 +102,21 @@ def closed_inputs(node: Node, inputs: Any) -> tuple[Wire, ...]:
 
 def _input_wire(predictor: Predictor, name: str, value: Any) -> Wire:
     role, own = f"the input {name!r}", {}
-    if callable(value) and not hasattr(value, "is_expression_type") and not hasattr(value, "is_indexed"):
+    if callable(value) and not hasattr(value, "is_indexed"):
         own = output_symbols(predictor.signature)
         value = call_by_name(value, own, role=role)
-    if hasattr(value, "is_expression_type") and not value.is_indexed():
-        _refuse_measures(value, role)
-    if not (outputs_in(value) or _uses_any(value, own)):
+    _refuse_measures(value, role)
+    if not (outputs_in(value) or set(map(id, own.values())) & set(map(id, _leaves(value)))):
         return Wire(Formula((("leaf", 0),), {"": 0}, (input_expression(predictor, name, value),)))
     wire, units = _wire(value, list(own.values()), role)
     if is_number(units) or not (wanted := predictor.signature.units.get(name)):
         return wire
     slope, offset = conversion(pint_unit(units), wanted, role)
-    steps = wire.formula.scaled(slope).steps
-    steps += (("constant", offset), ("add", len(steps) - 1, len(steps)))
-    return replace(wire, formula=Formula(steps, {"": len(steps) - 1}, wire.formula.leaves))
-
-
-def _uses_any(expression: Any, symbols: Mapping[str, Any]) -> bool:
-    own = set(map(id, symbols.values()))
-    return hasattr(expression, "is_expression_type") and any(
-        id(leaf) in own for leaf in leaves_of(expression)
-    )
+    return replace(wire, formula=wire.formula.then("multiply", slope).then("add", offset))
 
 
 def _refuse_measures(expression: Any, role: str) -> None:
-    for leaf in leaves_of(expression):
+    for leaf in _leaves(expression):
         if hasattr(leaf, "risk"):
             raise ModelError(
                 f"{role.capitalize()} holds the measure '{leaf.name}', which drops that block's uncertainty. "
@@ -204,28 +197,18 @@ def _assemble(results: Mapping[str, Wire], units: dict[str, str]) -> tuple[Predi
     families: dict[Any, int] = {}
     parts = []
     for node in nodes:
-        predictor, data = node.predictor, node.predictor.signature.data_bounds
-        links = {
-            name: link(wire, node, data.get(name))
-            for name, wire in zip(predictor.inputs, node.inputs, strict=True)
-        }
-        predictor, fixed = predictor.unwrapped()
-        links |= {
-            name: Link(Formula((("constant", value),), {"": 0}), (), ()) for name, value in fixed.items()
-        }
+        data = node.predictor.signature.data_bounds
+        pairs = zip(node.predictor.inputs, node.inputs, strict=True)
+        links = {name: link(wire, node, data.get(name)) for name, wire in pairs}
+        predictor, fixed = node.predictor.unwrapped()
+        for name, value in fixed.items():
+            links[name] = Link(Formula((("constant", value),), {"": 0}), (), ())
         family = families.setdefault(predictor.identity, len(families))
-        parts.append(
-            Unit(
-                predictor, family, node.noise, tuple(links[name] for name in predictor.inputs), node in drawn
-            )
-        )
+        feeds = tuple(links[name] for name in predictor.inputs)
+        parts.append(Unit(predictor, family, node.noise, feeds, node in drawn))
     _check_size(nodes, parts)
     links = {name: link(wire) for name, wire in results.items()}
-    logs = tuple(
-        name
-        for name, wire in results.items()
-        if _logs(wire) and wire.streams[0][0] not in drawn and _is_stream(wire)
-    )
+    logs = tuple(name for name, wire in results.items() if _is_stream(wire) and set(_logs(wire)) - drawn)
     fed = dict(inputs.values())
     signature = Signature(tuple(fed), tuple(results), bounds, logs, units)
     return Flowsheet(signature, tuple(parts), tuple(links.values())), list(fed.values())

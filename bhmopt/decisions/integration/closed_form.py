@@ -33,11 +33,8 @@ def normal_density(z: Any, xp: Algebra) -> Any:
 
 def require_closed_form(function: Piecewise, normals: Normals) -> Partition:
     """The pieces that are not zero. Raises NoClosedForm for any that is bounded in too many directions."""
-    pieces = [
-        (region, q)
-        for region, q in itertools.chain(*function.partitions)
-        if not (q.is_constant and is_zero(q.affine.offset))
-    ]
+    every = itertools.chain(*function.partitions)
+    pieces = [(region, q) for region, q in every if not (q.is_constant and is_zero(q.affine.offset))]
     for region, q in pieces:
         _require_integrable(region, q, normals)
     return pieces
@@ -50,20 +47,10 @@ def closed_form_mean(function: Piecewise, normals: Normals) -> Any:
     return plus(*(times(region.gate, integrator.piece(region, q)) for region, q in pieces))
 
 
-def is_log_output(direction: Direction, normals: Normals) -> bool:
-    """Raises NoClosedForm if it combines such an output with others."""
-    used = [i for i, coefficient in enumerate(direction.coefficients) if not is_zero(coefficient)]
-    if not normals.logarithmic[used].any():
-        return False
-    if len(used) > 1 or not is_number(direction.coefficients[used[0]]):
-        raise NoClosedForm
-    return True
-
-
 def _require_integrable(region: Region, q: Quadratic, normals: Normals) -> None:
     bounded = {key: interval.direction for key, interval in region.intervals.items()}
     directions = bounded | q.directions
-    logarithmic = [is_log_output(direction, normals) for direction in directions.values()]
+    logarithmic = [normals.is_log(direction) for direction in directions.values()]
     if q.is_constant:
         pairs = itertools.combinations(bounded.values(), 2)
         integrable = len(bounded) == 2 or all(is_zero(normals.covariance_between(a, b)) for a, b in pairs)
@@ -89,21 +76,18 @@ class _Integrator:
             return self._linear_piece(intervals, q.affine)
         interval = intervals[0] if intervals else Interval(next(iter(q.directions.values())))
         ends = self._ends(interval)
-        if is_log_output(interval.direction, self.normals):
+        if self.normals.is_log(interval.direction):
             return self._lognormal_piece(interval.direction, ends, q)
         level, slope = self._line(q.affine, interval)
         curvature = 0.0
         for first, second in q.products:
             (a, b), (c, d) = self._line(first, interval), self._line(second, interval)
-            shared = self.normals.covariance_between(first.direction, second.direction)  # type: ignore[arg-type]
+            shared = self.normals.covariance_between(first.direction, second.direction)
             level = plus(level, a * c, times(times(first.scale, second.scale), shared))
             slope = plus(slope, times(a, d), times(c, b))
             curvature = plus(curvature, times(b, d))
-        edges = [
-            times(sign, times(plus(slope, times(curvature, z)), self._once("density", z, self._density)))
-            for sign, z in zip((1.0, -1.0), ends, strict=True)
-            if z is not None
-        ]
+        sides = ((sign, z) for sign, z in zip((1.0, -1.0), ends, strict=True) if z is not None)
+        edges = [times(sign, times(plus(slope, times(curvature, z)), self._density(z))) for sign, z in sides]
         return plus(times(level, self._mass(ends)), *edges)
 
     def _chance(self, intervals: list[Interval]) -> Any:
@@ -120,7 +104,7 @@ class _Integrator:
             for sign, z in zip((1.0, -1.0), self._ends(own), strict=True):
                 if z is not None:
                     along = [None if end is None else (end - rho * z) / rest for end in self._ends(other)]
-                    terms.append(sign * slope * self._once("density", z, self._density) * self._mass(along))
+                    terms.append(sign * slope * self._density(z) * self._mass(along))
         return plus(level * self._chance(intervals), *terms)
 
     def _overlap(self, first: Interval, second: Interval) -> Any:
@@ -164,18 +148,12 @@ class _Integrator:
 
     def _ends(self, interval: Interval) -> list[Any]:
         """The standard scores of the interval's ends; None where it is open."""
+
+        def score(end: Any) -> Any:
+            return self.xp.named("score", self.normals.score(interval.direction, end))
+
         ends = interval.ends(self.xp)
-        return [None if end is None else self._score(end, interval.direction) for end in ends]
-
-    def _score(self, end: Any, direction: Direction) -> Any:
-        def score(value: Any) -> Any:
-            if is_log_output(direction, self.normals):
-                value = self.xp.log(self.xp.maximum(value, 1e-100))
-            return self.xp.named(
-                "score", (value - self.normals.centre(direction)) / self.normals.std(direction)
-            )
-
-        return self._once(direction.key, end, score)
+        return [None if end is None else self._once(interval.direction.key, end, score) for end in ends]
 
     def _mass(self, ends: list[Any]) -> Any:
         low, high = (
@@ -185,7 +163,7 @@ class _Integrator:
         return high if is_zero(low) else high - low
 
     def _density(self, z: Any) -> Any:
-        return self.xp.named("normal_density", normal_density(z, self.xp))
+        return self._once("density", z, lambda z: self.xp.named("normal_density", normal_density(z, self.xp)))
 
     def _once(self, label: Hashable, argument: Any, compute: Any) -> Any:
         key = (label, ("value", argument) if is_number(argument) else id(argument))

@@ -1,8 +1,10 @@
 """Integrals of a function of the outputs under each Gaussian: in closed form if it has one, else by rule."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from scipy.special import ndtr
 from bhmopt.decisions.integration.closed_form import closed_form_mean, normal_density, require_closed_form
 from bhmopt.decisions.integration.joint import Extreme, Limits, as_extreme, exact_probability
 from bhmopt.decisions.integration.normals import Normals
-from bhmopt.decisions.integration.piecewise import NoClosedForm, Piecewise, PiecewiseAlgebra
+from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm, Piecewise, PiecewiseAlgebra
 from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
 from bhmopt.numerics.quadrature import MAX_NODES, sparse_grid, sparse_grid_size
 
@@ -56,7 +58,7 @@ class Integrals:
 
     def pieces(self, function: Function) -> Piecewise:
         names = self.normals.outputs
-        outputs = {name: Piecewise.output(position, len(names)) for position, name in enumerate(names)}
+        outputs = {name: Piecewise.of(Affine.output(i, len(names))) for i, name in enumerate(names)}
         return Piecewise.of(function(outputs, PiecewiseAlgebra(self.xp)))
 
     def has_closed_form(self, function: Function) -> bool:
@@ -88,21 +90,18 @@ class Integrals:
 
         `compositions` are ways to write the condition as outer(inner), as `Formula.compositions` gives.
         """
-        if extreme := as_extreme(margin, self.normals):
-            return self._all_hold(extreme) if extreme.sign > 0 else 1 - self._all_hold(-extreme)
-        if pair := as_extreme(margin, self.normals, fewest=2):
-            # Shorter than its pieces, which are also bounded where one part overtakes the other.
+        if extreme := as_extreme(margin, self.normals, fewest=2):
+            # Even for two outputs that is shorter than the pieces, which end where a part overtakes another.
             with suppress(NoClosedForm):
-                chance = exact_probability(pair * pair.sign, self.normals)
-                return chance if pair.sign > 0 else 1 - chance
+                chance = self._all_hold(extreme * extreme.sign)
+                return chance if extreme.sign > 0 else 1 - chance
         with suppress(NoClosedForm):
-            return closed_form_mean(
-                self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0)), self.normals
-            )
+            indicator = self.pieces(lambda y, xp: xp.where(condition(y, xp), 1.0, 0.0))
+            return closed_form_mean(indicator, self.normals)
         for outer, inner in compositions:
             with suppress(NoClosedForm):
                 return self._probability_of_intervals(outer, inner)
-        return self._along_lines(margin, lambda line: line.probability_below(strict))
+        return self._along_lines(margin, partial(_BrokenLine.probability_below, strict=strict))
 
     def excess(self, function: Function) -> Any:
         """E max(f, 0)."""
@@ -111,8 +110,11 @@ class Integrals:
         return self._along_lines(function, _BrokenLine.excess)
 
     def _all_hold(self, margin: Extreme) -> Any:
-        with suppress(NoClosedForm):
+        try:
             return exact_probability(margin, self.normals)
+        except NoClosedForm:
+            if len(self.normals.outputs) == 2:
+                raise
         self.limits = Limits(margin, self.normals)
         return self.xp.exp(-self.rule.joint_factor * self.limits.hazard())
 
@@ -121,31 +123,23 @@ class Integrals:
 
         The margin of a narrow interval dips below zero between two knots, where a broken line misses it.
         """
-        pieces = outer({"": Piecewise.output(0, 1)}, PiecewiseAlgebra(self.xp)).regions
+        pieces = outer({"": Piecewise.of(Affine.output(0, 1))}, PiecewiseAlgebra(self.xp)).regions
         whole = 0.0
-        signed_ends: dict[Hashable, tuple[Any, Any]] = {}
+        ends = {}
+        signs: dict[Hashable, Any] = defaultdict(float)
         for region in (region for region, holds in pieces if holds):
-            low, high = (
-                next(iter(region.intervals.values())).ends(self.xp) if region.intervals else (None,) * 2
-            )
+            low, high = next((each.ends(self.xp) for each in region.intervals.values()), (None, None))
             whole = plus(whole, region.gate if high is None else 0.0)
             for end, sign in ((low, -1.0), (high, 1.0)):
                 if end is not None:
                     # Where two intervals meet, their terms cancel.
                     key = ("value", end) if is_number(end) else id(end)
-                    signed_ends[key] = (
-                        end,
-                        plus(signed_ends.get(key, (end, 0.0))[1], times(sign, region.gate)),
-                    )
+                    ends[key], signs[key] = end, plus(signs[key], times(sign, region.gate))
 
         def below(end: Any) -> Any:
-            return self._along_lines(
-                lambda y, xp: inner(y, xp) - end, lambda line: line.probability_below(False)
-            )
+            return self._along_lines(lambda y, xp: inner(y, xp) - end, _BrokenLine.probability_below)
 
-        return plus(
-            whole, *(times(sign, below(end)) for end, sign in signed_ends.values() if not is_zero(sign))
-        )
+        return plus(whole, *(times(sign, below(ends[k])) for k, sign in signs.items() if not is_zero(sign)))
 
     def _quadrature(self, terms: list[Function]) -> Any:
         dimension = len(self.normals.outputs)
@@ -226,7 +220,7 @@ class _BrokenLine:
         self.root = xp.named("crossing", self.knots + self.width * fraction)
         self.root_cdf, self.sign = xp.normal_cdf(self.root), xp.where(self.rises, 1.0, -1.0)
 
-    def probability_below(self, strict: bool) -> Any:
+    def probability_below(self, strict: bool = False) -> Any:
         xp, low, high = self.xp, ndtr(self.low), ndtr(self.high)
         level = xp.where((xp.less if strict else xp.less_equal)(self.start, 0.0), high - low, 0.0)
         crossing = self.sign * self.root_cdf + xp.where(self.rises, -low, high)
@@ -235,9 +229,8 @@ class _BrokenLine:
     def excess(self) -> Any:
         xp = self.xp
         # Lowering a chord by a sixth of the bend gives it the curve's mean.
-        intercept = xp.named(
-            "intercept", self.start - self.slope * self.knots - xp.where(self.flat, 0.0, self.bend / 6)
-        )
+        lowering = xp.where(self.flat, 0.0, self.bend / 6)
+        intercept = xp.named("intercept", self.start - self.slope * self.knots - lowering)
 
         def antiderivative(cdf: Any, z: Any, algebra: Algebra) -> Any:
             return intercept * cdf - self.slope * normal_density(z, algebra)

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import ndtr, ndtri
 
-from bhmopt.decisions.integration.closed_form import closed_form_mean, is_log_output
+from bhmopt.decisions.integration.closed_form import closed_form_mean
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.piecewise import (
     Affine,
@@ -26,9 +26,11 @@ from bhmopt.decisions.integration.piecewise import (
     Piecewise,
     Quadratic,
     Region,
+    Traced,
+    TracingAlgebra,
 )
 from bhmopt.decisions.integration.sampling import correlated_normals
-from bhmopt.expressions.algebra import Algebra, is_number
+from bhmopt.expressions.algebra import is_number
 from bhmopt.numerics.compression import stratified
 
 #: Gives a standard error of about 0.2% of the risk, however small that is.
@@ -36,12 +38,11 @@ _SAMPLES = 2**16
 
 
 @dataclass(frozen=True)
-class Extreme:
+class Extreme(Traced):
     """The largest (`sign` 1) or smallest (−1) of some affine functions of the outputs, or just one (0)."""
 
     parts: tuple[Affine, ...]
     sign: int = 0
-    __array_ufunc__ = None
 
     @classmethod
     def of(cls, value: Any) -> "Extreme":
@@ -61,20 +62,6 @@ class Extreme:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> "Extreme":
-        return self * -1.0
-
-    def __sub__(self, other: Any) -> "Extreme":
-        return self + -other
-
-    def __truediv__(self, other: Any) -> "Extreme":
-        return self * (1 / other)
-
-    def __pow__(self, other: Any) -> "Extreme":
-        raise NoClosedForm
-
-    __rtruediv__ = __rpow__ = __pow__
-
     def joined(self, other: "Extreme", sign: int) -> "Extreme":
         if -sign in (self.sign, other.sign):
             raise NoClosedForm
@@ -82,33 +69,23 @@ class Extreme:
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _Comparison(Traced):
     low: Any
     high: Any
 
 
-class _ExtremeAlgebra:
+class _ExtremeAlgebra(TracingAlgebra):
     """Recognises the `where` that a maximum, a minimum and the margin of `land` or `lor` are traced as."""
 
-    def __init__(self, base: Algebra) -> None:
-        self.base = base
+    _less = _less_equal = _Comparison
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def apply(*operands: Any) -> Any:
-            if not any(isinstance(operand, Extreme | _Comparison) for operand in operands):
-                return getattr(self.base, name)(*operands)
-            first, *others = operands
-            if name in ("less", "less_equal"):
-                return _Comparison(*operands)
-            if name == "abs":
-                return first.joined(-first, 1)
-            if name == "where" and isinstance(first, _Comparison):
-                for sign, pair in ((1, (first.high, first.low)), (-1, (first.low, first.high))):
-                    if all(a is b for a, b in zip(others, pair, strict=True)):
-                        return Extreme.of(first.low).joined(Extreme.of(first.high), sign)
+    def _abs(self, value: Extreme) -> Extreme:
+        return value.joined(-value, 1)
+
+    def _where(self, test: Any, then: Any, otherwise: Any) -> Extreme:
+        if not (isinstance(test, _Comparison) and {id(then), id(otherwise)} == {id(test.low), id(test.high)}):
             raise NoClosedForm
-
-        return apply
+        return Extreme.of(test.low).joined(Extreme.of(test.high), 1 if then is test.high else -1)
 
 
 def as_extreme(function: Callable[..., Any], normals: Normals, fewest: int = 3) -> Extreme | None:
@@ -122,7 +99,7 @@ def as_extreme(function: Callable[..., Any], normals: Normals, fewest: int = 3) 
         for part in found.parts:
             if part.direction is None:
                 return None
-            is_log_output(part.direction, normals)
+            normals.is_log(part.direction)
     except NoClosedForm:
         return None
     return found if found.sign else None
@@ -135,7 +112,7 @@ def exact_probability(margin: Extreme, normals: Normals) -> Any:
         if not is_number(part.scale):
             raise NoClosedForm
         side = {"uppers" if part.scale > 0 else "lowers": (-part.offset / part.scale,)}
-        regions.append(Region.of(Interval(part.direction, **side)))  # type: ignore[arg-type]
+        regions.append(Region.of(Interval(part.direction, **side)))
     region = reduce(Region.__and__, regions)
     return closed_form_mean(Piecewise([[(region, Quadratic(Affine(1.0)))]]), normals)
 
@@ -150,20 +127,17 @@ class Limits:
     @property
     def scores(self) -> np.ndarray:
         """(members, points, limits)."""
-        normals, xp, columns = self.normals, self.normals.xp, []
-        for part, sign in zip(self.margin.parts, self._signs(), strict=True):
-            direction: Any = part.direction
-            end = -part.offset / part.scale
-            if is_log_output(direction, normals):
-                end = xp.log(xp.maximum(end, 1e-100))
-            columns.append(sign * (end - normals.centre(direction)) / normals.std(direction))
-        return xp.named("limit_score", np.stack(np.broadcast_arrays(*columns), axis=-1))
+        pairs = zip(self.margin.parts, self._signs(), strict=True)
+        columns = [
+            sign * self.normals.score(part.direction, -part.offset / part.scale) for part, sign in pairs
+        ]
+        return self.normals.xp.named("limit_score", np.stack(np.broadcast_arrays(*columns), axis=-1))
 
     @property
     def correlation(self) -> np.ndarray:
         """(members or 1, points or 1, limits, limits)."""
         normals, count = self.normals, len(self.margin.parts)
-        directions: list[Any] = [part.direction for part in self.margin.parts]
+        directions = [part.direction for part in self.margin.parts]
         units = [sign / normals.std(each) for sign, each in zip(self._signs(), directions, strict=True)]
         rows, columns = np.triu_indices(count, 1)
         entries = [

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from bhmopt.decisions.integration.closed_form import is_log_output
 from bhmopt.decisions.integration.integrals import Function, Integrals, Rule
 from bhmopt.decisions.integration.joint import Limits, as_extreme
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
@@ -19,7 +18,6 @@ from bhmopt.expressions.algebra import plus
 STANDARD_ERRORS = 5.0
 #: A standard error is only trusted if at least this many points make up the variance.
 _FEWEST_EFFECTIVE = 30
-_KINKED = ("less", "less_equal", "abs", "ceil", "floor")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,8 @@ class Estimate:
     largest_scale: Callable[[], Any] = lambda: np.inf
     #: For a threshold, gives each member's density there, up to a factor for each point.
     densities: Callable[[], np.ndarray] | None = None
+    #: How it was integrated.
+    integrals: Any = None
 
 
 class Axis(NamedTuple):
@@ -83,7 +83,7 @@ class Measure:
     @property
     def has_steps(self) -> bool:
         """Whether it, or its slope, jumps as one exact value after another crosses a threshold."""
-        return self.has_threshold or any(step[0] in _KINKED for step in self.formula.steps)
+        return self.has_threshold or not self.formula.is_smooth()
 
     def estimate(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         """On a mixture of Gaussians, in numbers or in Pyomo expressions."""
@@ -184,8 +184,8 @@ def location_and_spread(function: Function, gaussian: Normals, floor: float = 0.
 
 
 def _affine_moments(part: Affine, gaussian: Normals) -> tuple[Any, Any]:
-    mean, variance = gaussian.centre(part.direction), gaussian.std(part.direction) ** 2  # type: ignore[arg-type]
-    if is_log_output(part.direction, gaussian):  # type: ignore[arg-type]
+    mean, variance = gaussian.centre(part.direction), gaussian.std(part.direction) ** 2
+    if gaussian.is_log(part.direction):
         mean = gaussian.xp.exp(mean)
         variance = variance * mean**2
     return part.scale * mean + part.offset, part.scale**2 * variance
@@ -195,8 +195,7 @@ def margin_score(measure: Measure, normals: Normals, leaves: Sequence[Any]) -> A
     """By how many standard deviations the measure's function is below zero."""
     function, matched = measure.function(leaves), normals.matched()
     if extreme := as_extreme(function, matched):
-        return normals.xp.named(
-            "margin_score", extreme.sign * Limits(extreme * extreme.sign, matched).score()
-        )
+        score = extreme.sign * Limits(extreme * extreme.sign, matched).score()
+        return normals.xp.named("margin_score", score)
     location, spread = location_and_spread(function, matched)
     return normals.xp.named("margin_score", -location / spread)

@@ -29,7 +29,8 @@ from bhmopt.expressions import Formula
 from bhmopt.expressions.algebra import plus
 from bhmopt.expressions.formula import SOURCES, apply
 
-_IDENTITY = Formula((("argument", ""),), {"": 0})
+#: A measure of values that are given as the output "".
+VALUE = Formula((("argument", ""),), {"": 0})
 
 
 @dataclass(frozen=True)
@@ -54,29 +55,22 @@ class Expectation(Measure):
     def _terms(self) -> list[tuple[Formula, tuple[float, Formula, Formula] | None]]:
         """A sparse grid converges slowly across a kink, so with several outputs that is split off."""
         several = len(self.formula.arguments) > 1
-        pairs = zip(self.formula.terms(), self.formula.summands(), strict=True)
-        return [(term, _kink(self.formula, *summand) if several else None) for term, summand in pairs]
+        terms = ((self.formula.part(position), factor) for factor, position in self.formula.summands())
+        return [(f if c == 1 else f.then("multiply", c), _kink(f, c) if several else None) for f, c in terms]
 
 
-def _kink(formula: Formula, coefficient: float, position: int) -> tuple[float, Formula, Formula] | None:
-    """w, g and h such that an absolute value, a maximum or a minimum is w · max(g, 0) + h."""
-    steps, (operation, *operands) = formula.steps, formula.steps[position]
-
-    def part(*added: Any) -> Formula:
-        return Formula((*steps, *added), {"": len(steps) + len(added) - 1}, formula.leaves).pruned()
-
-    def scaled(step: int, factor: float) -> Formula:
-        return part(("constant", factor), ("multiply", len(steps), step))
-
+def _kink(formula: Formula, coefficient: float) -> tuple[float, Formula, Formula] | None:
+    """w, g and h such that this multiple of an absolute value, maximum or minimum is w · max(g, 0) + h."""
+    steps, (operation, *operands) = formula.steps, formula.steps[formula.results[""]]
     if operation == "abs":
-        return 2 * coefficient, scaled(operands[0], 1.0), scaled(operands[0], -coefficient)
+        inside = formula.part(operands[0])
+        return 2 * coefficient, inside, inside.then("multiply", -coefficient)
     if operation == "where" and steps[operands[0]][0] in ("less", "less_equal"):
         low, high = steps[operands[0]][1:]
-        gap = part(("negative", low), ("add", high, len(steps)))
-        if operands[1:] == [high, low]:
-            return coefficient, gap, scaled(low, coefficient)
-        if operands[1:] == [low, high]:
-            return -coefficient, gap, scaled(high, coefficient)
+        if set(operands[1:]) == {low, high}:
+            gap = replace(formula, steps=(*steps, ("negative", low), ("add", high, len(steps))))
+            weight = coefficient if operands[1] == high else -coefficient
+            return weight, gap.part(len(steps) + 1), formula.part(operands[2]).then("multiply", coefficient)
     return None
 
 
@@ -125,7 +119,8 @@ class Probability(Measure):
         summands = integrals.probability(
             bind(self.formula, leaves),
             self.function(leaves),
-            strict=self._is_strict(self.formula.results[""]),
+            # That matters where a function is flat on its boundary.
+            strict=any(is_strict for _, is_strict in self._inequalities(self.formula.results[""])),
             compositions=[(bind(outer, leaves), bind(inner, leaves)) for outer, inner in self._compositions],
         )
         return average_of(integrals.normals, summands)
@@ -134,12 +129,13 @@ class Probability(Measure):
     def _compositions(self) -> list[tuple[Formula, Formula]]:
         return self.formula.compositions()
 
-    def _is_strict(self, position: int, negated: bool = False) -> bool:
-        """Whether any comparison leaves out its boundary, which matters where a function is flat there."""
+    def _inequalities(self, position: int, negated: bool = False) -> list[tuple[int, bool]]:
+        """The position of each that a step joins, and whether it leaves out its boundary."""
         operation, *operands = self.formula.steps[position]
-        if operation in ("less", "less_equal"):
-            return (operation == "less") != negated
-        return any(self._is_strict(operand, negated != (operation == "logical_not")) for operand in operands)
+        if not operation.startswith("logical"):
+            return [(position, (operation == "less") != negated)]
+        negated ^= operation == "logical_not"
+        return [each for operand in operands for each in self._inequalities(operand, negated)]
 
     def error_scale(self, value: np.ndarray, spread: np.ndarray) -> np.ndarray:
         return np.maximum(np.minimum(value, 1 - value), 1e-6)
@@ -186,16 +182,7 @@ class Probability(Measure):
         return average_of(normals, holds[self.formula.results[""]])
 
     def _comparisons(self) -> list[int]:
-        """The positions of the inequalities that the condition joins."""
-        positions = set()
-        stack = [self.formula.results[""]]
-        while stack:
-            operation, *operands = self.formula.steps[position := stack.pop()]
-            if operation.startswith("logical"):
-                stack += operands
-            else:
-                positions.add(position)
-        return sorted(positions)
+        return sorted(dict(self._inequalities(self.formula.results[""])))
 
 
 def _share_error(share: float, count: int) -> float:
@@ -238,7 +225,7 @@ class TailMeasure(Measure):
 
     def _along_axis(self, kernels: Kernels, unknowns: Unknowns) -> Estimate:
         """The quantile on the kernels' own scale."""
-        return TailMeasure(_IDENTITY, self.level).quantile(Integrals(kernels.normals, Rule()), [], unknowns)
+        return TailMeasure(VALUE, self.level).quantile(Integrals(kernels.normals, Rule()), [], unknowns)
 
     def _pinned(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         xp, average, function = integrals.xp, integrals.normals.average, self.function(leaves)
@@ -267,11 +254,9 @@ class TailMeasure(Measure):
                     strict=strict,
                 )
 
-            return (
-                share * probability(False) + (1 - share) * probability(True)
-                if plateaus
-                else probability(False)
-            )
+            if not plateaus:
+                return probability(False)
+            return share * probability(False) + (1 - share) * probability(True)
 
         def log_odds_gap(score: Any) -> Any:
             balance = xp.named("balance", 2 * average(below(score)) - 1)
@@ -285,22 +270,21 @@ class TailMeasure(Measure):
         value = threshold(score)[0]
 
         @cache
-        def slope() -> tuple[np.ndarray, np.ndarray]:
-            """Each member's probability, and the rise of the threshold with the level."""
+        def nearby() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            """Each member's probability and its gain in a small step, and the threshold's slope."""
             step, summands = 1e-3, below(score)
-            gain = np.maximum(average(below(score + step)) - average(summands), 1e-12)
-            return summands, (threshold(score + step)[0] - value) / gain
+            gains = below(score + step) - summands
+            return summands, gains, (threshold(score + step)[0] - value) / np.maximum(average(gains), 1e-12)
+
+        def influence() -> np.ndarray:
+            summands, _, rise = nearby()
+            return (average(summands) - summands) * rise
 
         def largest_scale() -> np.ndarray:
             # At this scale the tolerance is 1% of the risk. On a plateau the level sets no scale.
-            return np.where(slope()[1] > 0, 10 * min(self.level, 1 - self.level) * slope()[1], np.inf)
+            return np.where(nearby()[2] > 0, 10 * min(self.level, 1 - self.level) * nearby()[2], np.inf)
 
-        return Estimate(
-            value,
-            lambda: (average(slope()[0]) - slope()[0]) * slope()[1],
-            largest_scale=largest_scale,
-            densities=lambda: below(score + 1e-3) - slope()[0],
-        )
+        return Estimate(value, influence, largest_scale=largest_scale, densities=lambda: nearby()[1])
 
 
 @dataclass(frozen=True)
@@ -345,10 +329,8 @@ class Quantile(TailMeasure):
     def on_kernels(self, normals: Normals, kernels: Sequence[Kernels], unknowns: Unknowns) -> Estimate:
         scaled = self._along_axis(kernels[0], unknowns)
         axis = kernels[0].axis
-        return Estimate(
-            axis.unscaled(scaled.value, normals.xp),
-            lambda: axis.width * np.cosh(scaled.value) * scaled.influence(),
-        )
+        value = axis.unscaled(scaled.value, normals.xp)
+        return Estimate(value, lambda: axis.width * np.cosh(scaled.value) * scaled.influence())
 
 
 @dataclass(frozen=True)
@@ -361,12 +343,10 @@ class CVaR(TailMeasure):
         quantile = self.quantile(integrals, leaves, unknowns)
         function = self.function(leaves)
         threshold = integrals.xp.named("threshold", quantile.value)
-        excess = average_of(
-            integrals.normals, integrals.excess(lambda y, xp: function(y, xp) - threshold) / (1 - self.level)
-        )
-        return Estimate(
-            threshold + excess.value, excess.influence, (quantile.influence,), densities=quantile.densities
-        )
+        beyond = integrals.excess(lambda y, xp: function(y, xp) - threshold)
+        excess = average_of(integrals.normals, beyond / (1 - self.level))
+        value = threshold + excess.value
+        return Estimate(value, excess.influence, (quantile.influence,), densities=quantile.densities)
 
     def of_sample(self, values: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
         threshold = self.threshold_among(values, weights)
@@ -403,9 +383,8 @@ def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -
         pieces = integrals.pieces(measure.function(leaves)).merged()
         found = [q.affine.offset for _, q in pieces if q.is_constant]
     except NoClosedForm:
-        found = _constant_branches(
-            measure.formula.margin() if measure.formula.is_condition() else measure.formula, leaves, xp
-        )
+        formula = measure.formula.margin() if measure.is_probability else measure.formula
+        found = _constant_branches(formula, leaves, xp)
     found = list({value if np.isscalar(value) else id(value): value for value in found}.values())
     # Their order can depend on the user's variables, so they are sorted by exchanges.
     for i, j in itertools.combinations(range(len(found)), 2):
@@ -416,10 +395,10 @@ def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -
 def _constant_branches(formula: Formula, leaves: Sequence[Any], xp: Any) -> list[Any]:
     values: list[list[Any]] = []
     for operation, *operands in formula.steps:
-        if operation in SOURCES:
-            values.append({"argument": [], "constant": operands}.get(operation) or [])
-            if operation == "leaf":
-                values[-1] = [leaves[operands[0]]]
+        if operation == "leaf":
+            values.append([leaves[operands[0]]])
+        elif operation in SOURCES:
+            values.append(operands if operation == "constant" else [])
         elif operation == "where" and not values[operands[0]]:
             values.append(values[operands[1]] + values[operands[2]])
         else:

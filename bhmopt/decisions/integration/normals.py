@@ -3,14 +3,14 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from bhmopt.decisions.integration.piecewise import Direction
-from bhmopt.expressions.algebra import NUMBERS, Algebra, is_zero, plus, times
+from bhmopt.decisions.integration.piecewise import Direction, NoClosedForm
+from bhmopt.expressions.algebra import NUMBERS, Algebra, is_number, is_zero, plus, times
 from bhmopt.predictors.gaussians import Gaussians, mixture_moments
-from bhmopt.predictors.signature import Signature
 
 #: Added to a variance before its root is taken, so that an exact prediction divides by no zero.
 VARIANCE_FLOOR = 1e-60
@@ -30,29 +30,29 @@ class Normals:
     #: The pairs of correlated directions that integrals have needed so far.
     angles: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
-    @classmethod
-    def of(
-        cls,
-        gaussians: Gaussians,
-        weights: np.ndarray,
-        signature: Signature,
-        noise: bool,
-        xp: Algebra = NUMBERS,
-    ) -> "Normals":
-        mean, covariance = xp.named("output_mean", gaussians.mean), gaussians.covariance(noise)
-        return cls(
-            signature.outputs, signature.logarithmic, weights, mean, xp.named("covariance", covariance), xp
-        )
-
     def marginal(self, outputs: Sequence[str]) -> "Normals":
         kept = [self.outputs.index(name) for name in outputs]
-        return replace(
-            self,
-            outputs=tuple(outputs),
-            logarithmic=self.logarithmic[kept],
-            mean=self.mean[..., kept],
-            covariance=self.covariance[..., kept, :][..., kept],
-        )
+        mean, covariance = self.mean[..., kept], self.covariance[..., kept, :][..., kept]
+        return Normals(tuple(outputs), self.logarithmic[kept], self.weights, mean, covariance, self.xp)
+
+    def at_point(self, i: int) -> "Normals":
+        covariance = self.covariance[:, [i % self.covariance.shape[1]]]
+        return replace(self, mean=self.mean[:, [i]], covariance=covariance)
+
+    def is_log(self, direction: Direction) -> bool:
+        """Whether it is an output with a log link. Raises NoClosedForm if it combines one with others."""
+        used = [i for i, coefficient in enumerate(direction.coefficients) if not is_zero(coefficient)]
+        if not self.logarithmic[used].any():
+            return False
+        if len(used) > 1 or not is_number(direction.coefficients[used[0]]):
+            raise NoClosedForm
+        return True
+
+    def score(self, direction: Direction, value: Any) -> Any:
+        """The standard score at which the outputs have this `value` along `direction`."""
+        if self.is_log(direction):
+            value = self.xp.log(self.xp.maximum(value, 1e-100))
+        return (value - self.centre(direction)) / self.std(direction)
 
     def average(self, values: Any) -> np.ndarray:
         """The weighted mean over members, one value a point."""
@@ -94,22 +94,16 @@ class Normals:
         return self._known[key]
 
     def covariance_between(self, first: Direction, second: Direction) -> Any:
-        return plus(
-            *(
-                times(times(a, b), self.entry(i, j))
-                for i, a in enumerate(first.coefficients)
-                if not is_zero(a)
-                for j, b in enumerate(second.coefficients)
-                if not is_zero(b)
-            )
+        used = (
+            [(i, c) for i, c in enumerate(each.coefficients) if not is_zero(c)] for each in (first, second)
         )
+        return plus(*(times(times(a, b), self.entry(i, j)) for (i, a), (j, b) in product(*used)))
 
     def std(self, direction: Direction) -> Any:
         key = ("std", direction.key)
         if key not in self._known:
-            self._known[key] = self._root(
-                self.covariance_between(direction, direction), len(self.outputs) > 1
-            )
+            variance = self.covariance_between(direction, direction)
+            self._known[key] = self._root(variance, len(self.outputs) > 1)
         return self._known[key]
 
     def angle(self, first: Direction, second: Direction) -> Any:

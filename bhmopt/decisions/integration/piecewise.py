@@ -21,6 +21,46 @@ class NoClosedForm(Exception):
     """The function is not of this kind, and must be integrated numerically."""
 
 
+class Traced:
+    """A value that shows how a function depends on the outputs. A subclass supplies + and *."""
+
+    # Makes NumPy arrays leave arithmetic with one to its own methods.
+    __array_ufunc__ = None
+    __add__: Callable[..., Any]
+    __mul__: Callable[..., Any]
+
+    def __neg__(self) -> Any:
+        return self * -1.0
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __truediv__(self, other: Any) -> Any:
+        return self * (1 / other)
+
+    def __pow__(self, other: Any) -> Any:
+        raise NoClosedForm
+
+    __rtruediv__ = __rpow__ = __pow__
+
+
+class TracingAlgebra:
+    """Applies a subclass's method `_name` to `Traced` values. Coefficients are computed by `base`."""
+
+    def __init__(self, base: Algebra) -> None:
+        self.base = base
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def apply(*operands: Any) -> Any:
+            if not any(isinstance(operand, Traced) for operand in operands):
+                return getattr(self.base, name)(*operands)
+            if not hasattr(type(self), f"_{name}"):
+                raise NoClosedForm
+            return getattr(self, f"_{name}")(*operands)
+
+        return apply
+
+
 @dataclass(frozen=True, eq=False)
 class Direction:
     """A linear combination of the outputs. Directions with equal keys are the same."""
@@ -39,7 +79,7 @@ class Affine:
     """scale · (direction · y) + offset. A constant has no direction."""
 
     offset: Any
-    direction: Direction | None = None
+    direction: Any = None
     scale: Any = 0.0
 
     @classmethod
@@ -86,14 +126,10 @@ class Quadratic:
 
     def coefficients(self) -> tuple[Any, Any, Any]:
         """Those of 1, u and u², where u is the only direction."""
-        return (
-            plus(self.affine.offset, *(times(a.offset, b.offset) for a, b in self.products)),
-            plus(
-                self.affine.scale,
-                *(plus(times(a.scale, b.offset), times(a.offset, b.scale)) for a, b in self.products),
-            ),
-            plus(*(times(a.scale, b.scale) for a, b in self.products)),
-        )
+        constant = plus(self.affine.offset, *(times(a.offset, b.offset) for a, b in self.products))
+        mixed = (plus(times(a.scale, b.offset), times(a.offset, b.scale)) for a, b in self.products)
+        curvature = plus(*(times(a.scale, b.scale) for a, b in self.products))
+        return constant, plus(self.affine.scale, *mixed), curvature
 
     def at(self, u: Any) -> Any:
         def value(factor: Affine) -> Any:
@@ -122,11 +158,8 @@ class Interval:
     uppers: tuple[Any, ...] = ()
 
     def __and__(self, other: "Interval") -> "Interval":
-        lowers, uppers = (
-            _tightest(self.lowers + other.lowers, max),
-            _tightest(self.uppers + other.uppers, min),
-        )
-        return Interval(self.direction, lowers, uppers)
+        lowers = _tightest(self.lowers + other.lowers, max)
+        return Interval(self.direction, lowers, _tightest(self.uppers + other.uppers, min))
 
     def ends(self, xp: Algebra) -> tuple[Any, Any]:
         """The lower and upper end; None where it is open."""
@@ -158,9 +191,8 @@ class Region:
         return cls({interval.direction.key: interval}, gate)
 
     def __and__(self, other: "Region") -> "Region":
-        shared = {
-            key: own & other.intervals[key] for key, own in self.intervals.items() if key in other.intervals
-        }
+        both = self.intervals.keys() & other.intervals.keys()
+        shared = {key: self.intervals[key] & other.intervals[key] for key in both}
         return Region(self.intervals | other.intervals | shared, times(self.gate, other.gate))
 
     @property
@@ -180,22 +212,16 @@ def _overlaps(first: Iterable[tuple[Region, Any]], second: Iterable[tuple[Region
 
 
 @dataclass(frozen=True)
-class Piecewise:
+class Piecewise(Traced):
     """A sum of partitions, each a list of disjoint regions with a quadratic on each."""
 
     partitions: list[Partition]
-    # Makes NumPy arrays leave arithmetic with a Piecewise to the methods below.
-    __array_ufunc__ = None
 
     @classmethod
     def of(cls, value: Any) -> "Piecewise":
         if isinstance(value, Piecewise):
             return value
         return cls([[(Region(), Quadratic(value if isinstance(value, Affine) else Affine(value)))]])
-
-    @classmethod
-    def output(cls, position: int, count: int) -> "Piecewise":
-        return cls.of(Affine.output(position, count))
 
     def merged(self) -> Partition:
         pieces, *others = self.partitions
@@ -213,73 +239,35 @@ class Piecewise:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> "Piecewise":
-        return self * -1.0
-
-    def __sub__(self, other: Any) -> "Piecewise":
-        return self + -other
-
-    def __rsub__(self, other: Any) -> "Piecewise":
-        return -self + other
-
-    def __truediv__(self, other: Any) -> "Piecewise":
-        return self * (1 / other)
-
     def __pow__(self, exponent: Any) -> "Piecewise":
         if not is_number(exponent) or exponent not in (1, 2):
             raise NoClosedForm
         return self if exponent == 1 else Piecewise([[(region, q * q) for region, q in self.merged()]])
 
-    def __rtruediv__(self, other: Any) -> "Piecewise":
-        raise NoClosedForm
-
-    __rpow__ = __rtruediv__
-
 
 @dataclass(frozen=True)
-class Condition:
+class Condition(Traced):
     """A partition into regions where a comparison is true or false."""
 
     regions: list[tuple[Region, bool]]
 
 
-class PiecewiseAlgebra:
-    """The algebra that a formula runs on to show its pieces. Coefficients are computed by `base`."""
+class PiecewiseAlgebra(TracingAlgebra):
+    """The algebra that a formula runs on to show its pieces."""
 
-    def __init__(self, base: Algebra) -> None:
-        self.base = base
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-
-        def apply(*operands: Any) -> Any:
-            if not any(isinstance(operand, Piecewise | Condition) for operand in operands):
-                return getattr(self.base, name)(*operands)
-            if not hasattr(self, f"_{name}"):
-                raise NoClosedForm
-            return getattr(self, f"_{name}")(*operands)
-
-        return apply
+    def _split(self, value: Piecewise, strict: bool) -> list[tuple[Region, Quadratic, bool]]:
+        """The pieces, cut where they change sign, and whether each is positive."""
+        return [cut for piece in value.merged() for cut in _overlaps([piece], self._sides(piece[1], strict))]
 
     def _abs(self, value: Piecewise) -> Piecewise:
-        pieces = [
-            (region & side, q if positive else q.scaled(-1.0))
-            for region, q in value.merged()
-            for side, positive in self._sides(q, strict=False)
-        ]
-        return Piecewise([[piece for piece in pieces if not piece[0].is_empty]])
+        cuts = self._split(value, strict=False)
+        return Piecewise([[(region, q if positive else q.scaled(-1.0)) for region, q, positive in cuts]])
 
     def _maximum(self, a: Any, b: Any) -> Piecewise:
         return self._where(self._less_equal(b, a), a, b)
 
     def _less_equal(self, a: Any, b: Any, strict: bool = False) -> Condition:
-        regions = [
-            (region & side, positive)
-            for region, q in Piecewise.of(b - a).merged()
-            for side, positive in self._sides(q, strict)
-        ]
-        return Condition([entry for entry in regions if not entry[0].is_empty])
+        return Condition([(region, positive) for region, _, positive in self._split(b + -a, strict)])
 
     def _less(self, a: Any, b: Any) -> Condition:
         return self._less_equal(a, b, strict=True)

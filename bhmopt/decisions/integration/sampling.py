@@ -9,14 +9,14 @@ from scipy.special import ndtri
 
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.numerics.compression import stratified
+from bhmopt.numerics.matrices import scaled_spectrum
 
 
 def correlated_normals(covariance: np.ndarray, members: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A row of N(0, covariance[member]) for each of `members`. A single covariance is shared by all."""
     used, position = np.unique(members if len(covariance) > 1 else 0, return_inverse=True)
-    sizes = np.sqrt(np.abs(np.diagonal(covariance[used], axis1=1, axis2=2))) + 1e-150
-    values, vectors = np.linalg.eigh(covariance[used] / sizes[:, :, None] / sizes[:, None])
-    factor = sizes[:, :, None] * vectors * np.sqrt(values.clip(0))[:, None]
+    sizes, values, vectors = scaled_spectrum(covariance[used])
+    factor = sizes[:, :, None] * vectors * np.sqrt(values)[:, None]
     scores = rng.standard_normal((len(members), factor.shape[-1]))
     if len(used) == 1:
         return scores @ factor[0].T
@@ -50,9 +50,8 @@ def sampled(
 ) -> SampledValue:
     """Draw `count` outputs from `normals` at its one point. `claimed` may be `slack` off the true value."""
     members, weights = stratified(normals.weights, count), np.full(count, 1 / count)
-    y = normals.mean[members, 0] + correlated_normals(
-        normals.covariance[:, 0], members, np.random.default_rng(0)
-    )
+    errors = correlated_normals(normals.covariance[:, 0], members, np.random.default_rng(0))
+    y = normals.mean[members, 0] + errors
     y[:, normals.logarithmic] = np.exp(y[:, normals.logarithmic])
     outputs = dict(zip(normals.outputs, y.T, strict=True))
     values = np.broadcast_to(measure.formula.evaluate(outputs, leaves=leaves)[""], count).astype(float)

@@ -121,7 +121,9 @@ class Selection(Approximation):
     def on_scenarios(self) -> tuple[float, list[np.ndarray]]:
         """At the current point, the value of the block's expression, and those of its variables."""
         unknowns = Numbers()
-        return float(self.estimate(*self.at_point(), unknowns).value[0]), unknowns.values
+        normals, leaves = self.at_point()
+        estimate = self.smoothing.estimate(self.measure, normals, self.rule, leaves, unknowns)
+        return float(estimate.value[0]), unknowns.values
 
     @_quietly
     def at_point(self) -> tuple[Normals, list[np.ndarray]]:
@@ -132,13 +134,15 @@ class Selection(Approximation):
     @_quietly
     def assess(self) -> Assessment:
         point, weights = self.point()[None], self.source.weights
-        estimate, influence, slope_scale = self._near_point()
+        estimate, influence, slope_scale, scale = self._near_point()
         in_model = self.on_scenarios()[0]
         if not np.isfinite(influence).all():
             if not len(self._unsolved()):
                 raise self.source.no_value(point[0], self.measure.name)
             return Assessment(in_model, in_model, np.inf, False, np.zeros(len(weights)), np.inf)
-        value, scale = self._true_value(point, estimate, slope_scale)
+        value = estimate.value[0]
+        if self.is_local or self.by_rule:
+            value, scale = self._true_value(point, self._normals(point), scale)
         error = abs(in_model - value) / scale
         slope_error = np.abs(self.weights @ _slopes(influence)[self.rows]).max(initial=0) / slope_scale
         settled = self._is_close(in_model, value, scale) and slope_error <= 4 * self.measure.tolerance
@@ -158,13 +162,13 @@ class Selection(Approximation):
         if len(unsolved := self._unsolved()):
             self.guards = np.union1d(self.guards, unsolved[:: 1 + len(unsolved) // 8])
             return
-        if not self.draws and self._makes_stairs(normals := self._normals(point, None, self.source.weights)):
+        if not self.draws and self._makes_stairs(normals := self._normals(point)):
             # The members overlap in most of the box, but not where the optimum has turned out to be.
             self._adapt_to(point, normals)
         if self.is_local:
             self._refit(point, self.assess())
         if self.by_rule:
-            self._fit_rule(point, self.rows, self.weights, self.measure.tolerance / 2, 10_000)
+            self._fit_rule(point, self.at_point()[0], self.measure.tolerance / 2, 10_000)
         self._match_features()
 
     def _refit(self, point: np.ndarray, before: Assessment) -> None:
@@ -187,8 +191,8 @@ class Selection(Approximation):
 
     @_quietly
     def _match_features(self) -> None:
-        estimate, influence, scale = self._near_point()
-        weights, value_scale = self.source.weights, min(scale, np.ravel(estimate.largest_scale())[0])
+        estimate, influence, scale, value_scale = self._near_point()
+        weights = self.source.weights
         features = [influence[:, :1] / value_scale, 0.1 * _slopes(influence) / scale]
         features += [0.1 * companion()[:, :1] / scale for companion in estimate.companions]
         if estimate.densities and not self.draws:
@@ -206,9 +210,8 @@ class Selection(Approximation):
         if len(squares) < len(weights) and squares.sum() ** 2 <= 20 * (squares**2).sum() and influence.any():
             extra, extra_weights = thin(influence[:, :1], weights, 128)
             self.candidates, places = np.unique(np.append(self.candidates, extra), return_inverse=True)
-            self.candidate_weights = np.bincount(
-                places, np.append(3 * self.candidate_weights, extra_weights) / 4
-            )
+            shares = np.append(3 * self.candidate_weights, extra_weights) / 4
+            self.candidate_weights = np.bincount(places, shares)
 
     @_quietly
     def choose(self) -> None:
@@ -217,7 +220,7 @@ class Selection(Approximation):
         if self.target is not None:
             point, exact, least = self.target
             self.smoothing = replace(self.smoothing, correction=0.0)
-            smoothed = self._estimate(point, self.rows, self.weights, self.rule).value[0]
+            smoothed = self._estimate(point, self._normals(point, self.rows, self.weights)).value[0]
             self.smoothing = self.smoothing.matching(self.measure, smoothed, exact, least)
 
     @property
@@ -226,16 +229,13 @@ class Selection(Approximation):
 
     @property
     def _survey_basis(self) -> Hashable:
-        return (
-            self.low.tobytes(),
-            self.high.tobytes(),
-            self.rule.form,
-            replace(self.smoothing, correction=0.0),
-        )
+        """What the features of a survey depend on."""
+        smoothing = replace(self.smoothing, correction=0.0)
+        return self.low.tobytes(), self.high.tobytes(), self.rule.form, smoothing
 
     def _reweighted(self) -> bool:
         """Whether new weights will do for the present scenarios. The block's expressions then stay."""
-        self._measure_ranges()
+        self.low, self.high = coordinate_ranges(self.source, self.measure)
         features, basis = self.surveyed
         if basis != self._survey_basis:
             return False
@@ -247,11 +247,8 @@ class Selection(Approximation):
     def _shortlist(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Candidates that hold over the ranges of all entries of an indexed block, from its third one on."""
         surveys, inputs = self.source.surveys, len(self.source.inputs)
-        if (
-            self.effort is not _CLOSED_FORM
-            or self.is_local
-            or len(self.candidates) <= 2 * self.effort.scenarios
-        ):
+        is_many = len(self.candidates) > 2 * self.effort.scenarios
+        if self.effort is not _CLOSED_FORM or self.is_local or not is_many:
             return None
         leaves = np.array([self.low[inputs:], self.high[inputs:]])
         asked = surveys.remembered(key := ("asked", self.measure.identity, leaves.tobytes()), list)
@@ -259,21 +256,16 @@ class Selection(Approximation):
         if len(asked) < 3:
             return None
 
-        def compute() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None:
-            wide, ranges = (
-                copy(self),
-                np.array([source.ranges() for source in [self.source, *surveys.sources]]),
-            )
-            wide.low, wide.high = np.column_stack(
-                [[ranges.min(axis=(0, 1)), ranges.max(axis=(0, 1))], leaves]
-            )
+        def over_all() -> Selection | None:
+            wide = copy(self)
+            ranges = np.array([source.ranges() for source in [self.source, *surveys.sources]])
+            wide.low, wide.high = np.hstack([[ranges.min(axis=(0, 1)), ranges.max(axis=(0, 1))], leaves])
             wide.matched = []
-            holds = wide._compress(_SHORTLIST_SHARE) and len(wide.rows) > FEW_MEMBERS
-            return (wide.rows, wide.weights, wide.low, wide.high) if holds else None
+            return wide if wide._compress(_SHORTLIST_SHARE) and len(wide.rows) > FEW_MEMBERS else None
 
-        found = surveys.remembered(("shortlist", key), compute)
-        is_inside = found and (found[2] <= self.low).all() and (self.high <= found[3]).all()
-        return found[:2] if is_inside else None
+        wide = surveys.remembered(("shortlist", key), over_all)
+        is_inside = wide and (wide.low <= self.low).all() and (self.high <= wide.high).all()
+        return (wide.rows, wide.weights) if is_inside else None
 
     def _compress(self, share: float = 1.0) -> bool:
         """On survey points, doubling them until the scenarios also hold on as many fresh ones.
@@ -287,7 +279,10 @@ class Selection(Approximation):
         fitted = self._survey_features(0, count, weights)
         # The weights need some freedom to match a value and its slopes later.
         fewest, tolerance = _SPARE_SCENARIOS + int((self.low < self.high).sum()), share * _SURVEY_TOLERANCE
-        enough = partial(_enough, fewest / share, tolerance)
+
+        def enough(scenarios: int, error: float) -> bool:
+            return error < (2e-5 if scenarios < fewest / share else tolerance / 3)
+
         while True:
             rows, self.weights = compress(fitted, exact, enough=enough, limit=self.effort.scenarios)
             self.rows, self.surveyed = self.candidates[rows], (fitted[rows], self._survey_basis)
@@ -303,58 +298,48 @@ class Selection(Approximation):
         """The members with no copy yet whose equations have no solution at the current point."""
         if not self.source.is_dear:
             return self.guards[:0]
-        mean = self._normals(self.point()[None], None, self.source.weights).mean
+        mean = self._normals(self.point()[None]).mean
         return np.setdiff1d(np.flatnonzero(~np.isfinite(mean).all(axis=(1, 2))), [*self.rows, *self.guards])
 
-    def _near_point(self) -> tuple[Estimate, np.ndarray, float]:
-        """On the whole posterior, here and a step along each range: estimate, influences and scale."""
-        point, weights = self.point(), self.source.weights
+    def _near_point(self) -> tuple[Estimate, np.ndarray, float, float]:
+        """On all members, here and a step along each range: estimate, influences, and the errors' scales.
+
+        The first scale is for slopes, and the second for the value.
+        """
+        point = self.point()
         inward = np.where(point > (self.low + self.high) / 2, -1, 1)
         steps = np.diag(inward * _STEP * (self.high - self.low))[self.low < self.high]
-        estimate = self._estimate(np.vstack([point, point + steps]), None, weights, self.rule)
+        points = np.vstack([point, point + steps])
+        estimate = self._estimate(points, normals := self._normals(points))
         influence = estimate.influence()
         # A step may leave the region where the model has a value.
         influence = np.where(np.isfinite(influence).all(axis=0), influence, influence[:, :1])
-        least = self._least_spread(point[None], None, weights)
-        return estimate, influence, self._scale(estimate.value, influence, weights, False, least)[0]
+        least = self._least_spread(points, normals)
+        scale = self._scale(estimate.value, influence, normals.weights, False, least)[0]
+        return estimate, influence, scale, min(scale, np.ravel(estimate.largest_scale())[0])
 
     def _survey_features(self, start: int, stop: int, weights: np.ndarray) -> np.ndarray:
         parts = [self._surveyed(first, min(first + 32, stop)) for first in range(start, stop, 32)]
-        value, influence, kernels, *companions = (
-            np.concatenate(pieces, axis=-1) for pieces in zip(*parts, strict=True)
-        )
+        value, influence, kernels, *companions = map(np.hstack, zip(*parts, strict=True))
         scale = self._scale(value, influence, self.candidate_weights, survey=True)
-        features = np.column_stack(
-            [influence / scale, 0.02 * kernels, *(0.05 * weak / scale for weak in companions)]
-        )
+        weak = (0.05 * companion / scale for companion in companions)
+        features = np.column_stack([influence / scale, 0.02 * kernels, *weak])
         # The model need not have a value everywhere in the box.
         features = features[:, np.isfinite(features).all(axis=0)]
         return features - weights @ features
 
     def _surveyed(self, start: int, stop: int) -> list[np.ndarray]:
-        points, rule = self._survey(start, stop), self.rule
+        rows, weights = self.candidates, self.candidate_weights
 
         def compute() -> list[np.ndarray]:
-            estimate = self._estimate(points, self.candidates, self.candidate_weights, rule)
-            kernels = np.column_stack(
-                [np.zeros((len(self.candidates), 0)), *_kernel_moments(estimate, self.candidate_weights)]
-            )
-            return [
-                estimate.value,
-                estimate.influence(),
-                kernels[:, ::4],
-                *(weak() for weak in estimate.companions),
-            ]
+            points = self._survey(start, stop)
+            estimate = self._estimate(points, self._normals(points, rows, weights))
+            kernels = np.column_stack([np.zeros((len(rows), 0)), *_kernel_moments(estimate, weights)])
+            companions = (companion() for companion in estimate.companions)
+            return [estimate.value, estimate.influence(), kernels[:, ::4], *companions]
 
-        arrays = points, self.candidates, self.candidate_weights
-        key = (
-            self.measure.identity,
-            replace(self.smoothing, correction=0.0),
-            rule.form,
-            rule.joint_factor,
-            *(array.tobytes() for array in arrays),
-        )
-        return self.source.surveys.remembered(key, compute)
+        key = self.measure.identity, self._survey_basis, self.rule.joint_factor, start, stop
+        return self.source.surveys.remembered((key, rows.tobytes(), weights.tobytes()), compute)
 
 
 def _kernel_moments(estimate: Estimate, weights: np.ndarray) -> list[np.ndarray]:
@@ -370,7 +355,3 @@ def _kernel_moments(estimate: Estimate, weights: np.ndarray) -> list[np.ndarray]
 def _slopes(influence: np.ndarray) -> np.ndarray:
     """Change over the whole of each range, at the local rate."""
     return (influence[:, 1:] - influence[:, :1]) / _STEP
-
-
-def _enough(fewest: float, tolerance: float, scenarios: int, error: float) -> bool:
-    return error < (2e-5 if scenarios < fewest else tolerance / 3)

@@ -51,7 +51,7 @@ class Smoothing:
 
     def estimate(
         self, measure: Measure, normals: Normals, rule: Rule, leaves: Sequence[Any], unknowns: Unknowns
-    ) -> tuple[Estimate, Integrals]:
+    ) -> Estimate:
         if self.widths:
             integrals = Integrals(normals, rule)
             pairs = zip(_functions(measure, normals, leaves), self.widths, strict=True)
@@ -64,7 +64,7 @@ class Smoothing:
         value = estimate.value
         if self.correction:
             value = measure.corrected(value, self.correction, self._axis, normals.xp)
-        return replace(estimate, value=value, smoothed=smoothed), integrals
+        return replace(estimate, value=value, smoothed=smoothed, integrals=integrals)
 
     def matching(self, measure: Measure, smoothed: float, exact: float, least: float) -> "Smoothing":
         """Corrected from the value `smoothed` to `exact`. No probability counts as below `least`."""
@@ -121,9 +121,8 @@ class Draws:
         self.edges = _edges(_functions(measure, probes, leaves)[0]) if self.on_values else []
         #: Before any is fitted, the smoothest.
         self.first_smoothing = next(self.smoothings(probes, leaves))
-        masses = np.bincount(
-            np.unique(np.nansum(probes.mean, axis=(1, 2)), return_inverse=True)[1], probes.weights
-        )
+        kinds = np.unique(np.nansum(probes.mean, axis=(1, 2)), return_inverse=True)[1]
+        masses = np.bincount(kinds, probes.weights)
         #: The weight of a typical draw, with its repeats: the height of a stair.
         self.step = float(masses @ masses) * share
 

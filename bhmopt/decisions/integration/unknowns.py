@@ -4,7 +4,7 @@ A measure asks both for the same things in the same order, so the numbers initia
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
@@ -15,25 +15,19 @@ from bhmopt.expressions.shared import shortened
 from bhmopt.numerics.roots import bracketed_root
 
 
-class Unknowns(Protocol):
-    def define(self, label: str, values: np.ndarray) -> np.ndarray:
-        """Stand-ins for `values`."""
-
-    def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
-        """The standard score, at each point, where the increasing function `gap` is zero."""
-
-
 class Variables:
     def __init__(self, xp: BlockAlgebra) -> None:
         self.xp = xp
         self.variables: list[Any] = []
 
     def define(self, label: str, values: np.ndarray) -> np.ndarray:
+        """Stand-ins for `values`."""
         variables = self._declare(label, values.size)
         self._require(f"{label}_definition", variables - values.ravel())
         return variables.reshape(values.shape)
 
     def root(self, gap: Callable[[Any], Any], guess: float) -> np.ndarray:
+        """The standard score, at each point, where the increasing function `gap` is zero."""
         # Block triangularisation gives a lone equation to Pyomo's own Newton method, which cannot
         # differentiate Expr_if. With a twin of the score, the pair goes to the solver.
         both = self._declare("threshold_score", 2)
@@ -41,9 +35,7 @@ class Variables:
         self._require("quantile_equation", np.concatenate([gap(score) + apart, apart]))
         return score
 
-    def fixed_point(
-        self, label: str, function: Callable[[Any], Any], start: Any, shape: tuple[int, ...]
-    ) -> None:
+    def fixed_point(self, label: str, function: Callable, start: Any, shape: tuple[int, ...]) -> None:
         values = self._declare(label, int(np.prod(shape))).reshape(shape)
         self._require(f"{label}_equation", (function(values) - values).ravel())
 
@@ -77,11 +69,10 @@ class Numbers:
             scores[points] = at
             return (at_guess if (scores == guess).all() else gap(scores.copy()))[points], None
 
-        return self.define("score", bracketed_root(gaps, scores, tolerance=1e-8, resolution=1e-11))
+        # One more secant step follows the value that meets the tolerance, and leaves far less.
+        return self.define("score", bracketed_root(gaps, scores, tolerance=1e-6, resolution=1e-11))
 
-    def fixed_point(
-        self, label: str, function: Callable[[Any], Any], start: Any, shape: tuple[int, ...]
-    ) -> None:
+    def fixed_point(self, label: str, function: Callable, start: Any, shape: tuple[int, ...]) -> None:
         """Solve v = function(v) along the last axis by Broyden's method, from `start()`.
 
         The last call is at v. It is NaN where there is no solution that the loop would settle on by itself.
@@ -123,3 +114,6 @@ class Numbers:
         if (has_failed := is_open | (growth > 0) | ~is_taken[..., 0]).any():
             function(values := np.where(has_failed[..., None], np.nan, values))
         self.define(label, values)
+
+
+Unknowns = Variables | Numbers

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri, softmax
+from scipy.stats import qmc
 
 from bhmopt.decisions.integration.approximation import FEW_MEMBERS
 from bhmopt.decisions.integration.normals import Normals
@@ -38,8 +39,6 @@ def normal_sample(dimension: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         scores = np.concatenate([[-REACH], (edges[1:] + edges[:-1]) / 2, [REACH]])[:, None]
         weights = np.diff(ndtr(edges), prepend=0, append=1)
     else:
-        from scipy.stats import qmc
-
         cube = qmc.Sobol(dimension, rng=0).random_base2((count - 1).bit_length())[:count]
         inflation = _INFLATION ** min(1, 3 / dimension)
         scores = np.clip(inflation * ndtri(cube), -REACH, REACH)
@@ -190,7 +189,7 @@ class MovingPoints:
         return np.linalg.lstsq(factor, gaps.T, rcond=1e-7)[0].T
 
     def _whole_posterior(self, x: np.ndarray) -> Normals:
-        normals = self.source.normals(x[None], None, self.source.weights).marginal(self.outputs)
+        normals = self.source.normals(x[None]).marginal(self.outputs)
         if not np.isfinite(normals.mean).all():
             raise self.source.no_value(x, "prediction")
         return normals
@@ -205,8 +204,8 @@ class MovingPoints:
         if self.discrete:
             return unknowns.define("scaled_mean", normals.mean[:, 0] / self.scales), factor
         matched = normals.matched()
-        entries = np.concatenate(
-            [np.ravel(entry) / self.scales[i] for i, row in enumerate(matched.cholesky) for entry in row]
+        entries = np.hstack(
+            [np.ravel(e) / self.scales[i] for i, row in enumerate(matched.cholesky) for e in row]
         )
         factor[np.tril_indices(len(factor))] = unknowns.define("scaled_factor", entries)
         return unknowns.define("scaled_mean", matched.mean[0] / self.scales), factor
@@ -222,8 +221,7 @@ class MovingPoints:
         cube = stretched_points(count, len(self.low))
         points = np.vstack([self.point(), self.low + cube * (self.high - self.low)])
         normals = self.source.normals(points, rows, weights).marginal(self.outputs)
-        few = keeping_moments(
-            normals.mean, [normals.covariance], weights, tolerance=5e-3, limit=count * 2 // 3
-        )
+        most = count * 2 // 3
+        few = keeping_moments(normals.mean, [normals.covariance], weights, tolerance=5e-3, limit=most)
         # Members that agree at every point are all as good as the first.
         return (rows[few[0]], few[1]) if few else (rows[:1], np.ones(1))

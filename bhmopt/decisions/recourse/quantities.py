@@ -21,8 +21,7 @@ from bhmopt.decisions.risk import Formulation
 from bhmopt.errors import ModelError
 from bhmopt.expressions import NUMBERS, BlockAlgebra, Formula, objects
 
-VALUE = Formula((("argument", "q"),), {"": 0})
-HOLDS = Formula((("argument", "q"), ("constant", 0.0), ("less_equal", 0, 1)), {"": 2})
+HOLDS = Formula((("argument", ""), ("constant", 0.0), ("less_equal", 0, 1)), {"": 2})
 #: A second stage has about a quarter of the scenarios that the usual kernel is made for.
 _WIDENING = 2
 #: A solved second stage meets a limit that it presses on to about this share of the quantity's spread.
@@ -59,7 +58,7 @@ class QuantityRisk(StageRisk):
             if not self.measure.is_probability or all(1e-5 < p < 1 - 1e-5 for p in (smoothed, exact)):
                 smoothing = smoothing.matching(self.measure, smoothed, exact, 1e-5)
         unknowns = Variables(xp := BlockAlgebra(self.new_block()))
-        number = self._estimate(smoothing, objects(self._expressions()), weights, unknowns, xp).value[0]
+        number = self._estimate(smoothing, objects(self._expressions()), weights, unknowns).value[0]
         self._adopt(_QuantityFormulation(xp.block, self.formula(number), smoothing, unknowns))
 
     def initialize(self) -> None:
@@ -93,12 +92,9 @@ class QuantityRisk(StageRisk):
                 "the objective and, if the limit conflicts with its cost, price the limit in the rule."
             )
 
-    def match_here(self) -> None:
-        features, points = np.zeros(0), self.recourse.points
-        if not self.recourse.trial().failed.any():
-            influence = self._influence()[:, None]
-            features = influence / (np.sqrt(points.weights @ influence**2) + 1e-300)
-        self.recourse.match_here(features)
+    def _features(self) -> np.ndarray:
+        influence = self._influence()[:, None]
+        return influence / (np.sqrt(self.recourse.points.weights @ influence**2) + 1e-300)
 
     def _expressions(self) -> list[Any]:
         return [scenario.component(self.quantity.name) for scenario in self.recourse.scenarios]
@@ -117,22 +113,15 @@ class QuantityRisk(StageRisk):
         return compiled(np.hstack([responses.values, outputs]), solver.first_stage_values())[:, 0]
 
     @np.errstate(all="ignore")
-    def _estimate(
-        self,
-        smoothing: Smoothing,
-        values: np.ndarray,
-        weights: np.ndarray,
-        unknowns: Any = None,
-        xp: Any = NUMBERS,
-    ) -> Estimate:
-        normals = Normals(("q",), np.zeros(1, bool), weights, values[:, None, None], np.zeros((1,) * 4), xp)
-        return smoothing.estimate(self.measure, normals, Rule(), [], unknowns or Numbers())[0]
+    def _estimate(self, smoothing: Smoothing, values: Any, weights: Any, unknowns: Any = None) -> Estimate:
+        xp = unknowns.xp if isinstance(unknowns, Variables) else NUMBERS
+        normals = Normals(("",), np.zeros(1, bool), weights, values[:, None, None], np.zeros((1,) * 4), xp)
+        return smoothing.estimate(self.measure, normals, Rule(), [], unknowns or Numbers())
 
     def _influence(self) -> np.ndarray:
         smoothing = replace(self.formulation.smoothing, correction=0.0)
-        return np.nan_to_num(
-            self._estimate(smoothing, self._on_sample(), self.recourse.points.weights).influence()[:, 0]
-        )
+        estimate = self._estimate(smoothing, self._on_sample(), self.recourse.points.weights)
+        return np.nan_to_num(estimate.influence()[:, 0])
 
     def _true_value(self) -> tuple[float, float]:
         """On the whole sample, whose points stand for the intervals around them; and the errors' scale."""
@@ -147,10 +136,6 @@ class QuantityRisk(StageRisk):
             if not points.discrete and ranked[0] <= limit < ranked[-1]:
                 value = float(ndtr(np.interp(limit, ranked, scores)))
             return value, max(min(value, 1 - value), 1e-3)
-        signed = self.measure.formula.evaluate({"q": values})[""]
-        value = (
-            self.measure.of_sample(signed, weights)[0]
-            if points.discrete
-            else self.measure.of_grid(signed, weights)
-        )
+        sample = self.measure.formula.evaluate({"": values})[""], weights
+        value = self.measure.of_sample(*sample)[0] if points.discrete else self.measure.of_grid(*sample)
         return value, float(max(min(abs(value), 3 * spread), spread, 1e-3 * abs(value), 1e-300))

@@ -1,17 +1,19 @@
 """The expectation and the CVaR of a second stage's cost."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentSet
 
 from bhmopt.decisions.integration.measure import Measure
+from bhmopt.decisions.integration.measures import TailMeasure
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.recourse.second_stage import Recourse
-from bhmopt.decisions.risk import Formulation, Risk, own_rows
+from bhmopt.decisions.risk import Formulation, Risk
 from bhmopt.decisions.source import current_values, free_variables
 from bhmopt.errors import LimitError, ModelError
 from bhmopt.expressions.algebra import assign
@@ -22,12 +24,12 @@ _SHIFTS = (-8, -4, -2, -1, 1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
-class TailMean(Measure):
+class TailMean(TailMeasure):
     """The mean of the highest 1 − `level` of the losses: their expectation at level 0."""
 
-    formula: Any = None
-    level: float = 0.0
-    name: ClassVar[str] = "recourse"
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "recourse_cvar" if self.level else "recourse_expectation"
 
     def on(self, losses: np.ndarray, weights: np.ndarray) -> tuple[float, float, np.ndarray]:
         """The value, the threshold, and the factor by which each loss's weight counts."""
@@ -57,6 +59,20 @@ class StageRisk(Risk):
     def rebuild(self) -> None:
         self.recourse.rebuild()
 
+    def true_values(self, visits: Iterable[Any]) -> Any:
+        values = []
+        for _ in visits:
+            self.initialize()
+            values.append(self.assess().whole_posterior)
+        return values
+
+    def match_here(self) -> None:
+        self.recourse.match_here(self._features)
+
+    @abstractmethod
+    def _features(self) -> np.ndarray:
+        """Of each point of the sample, what the scenarios must average as the sample does."""
+
     def obstacle(self) -> str:
         return self.recourse.obstacle()
 
@@ -83,15 +99,16 @@ class RecourseRisk(StageRisk):
 
     measure: TailMean
 
-    def __init__(self, owner: Any, name: str, recourse: Recourse, level: float) -> None:
+    def __init__(self, owner: Any, name: str, factor: Any, measure: Measure, recourse: Recourse) -> None:
+        super().__init__(owner, name, factor, measure)
         points = recourse.points
+        level = self.measure.level
         highest = 0.999 if len(points.outputs) == 1 else 1 - 10 / len(points.weights)
         if level > highest and not points.discrete:
             way_out = "" if len(points.outputs) == 1 else ", or give recourse a larger sample="
             raise LimitError(
                 f"The sample is too thin for a CVaR at {level}. Stay at or below {highest:.4g}{way_out}."
             )
-        super().__init__(owner, name, recourse.sense * recourse.units, TailMean(level=level))
         self.recourse = recourse
         losses = recourse.initialize()
         finite = losses[np.isfinite(losses)]
@@ -102,12 +119,10 @@ class RecourseRisk(StageRisk):
     def declare(self) -> None:
         block = self.new_block()
         if self.measure.level:
-            losses = [scenario.loss for scenario in self.recourse.scenarios]
+            losses = [scenario.loss / self.scale for scenario in self.recourse.scenarios]
             block.threshold = pyo.Var(initialize=0.0)
             block.excess = pyo.Var(range(len(losses)), bounds=(0, None), initialize=0.0)
-            rule = {
-                s: block.excess[s] >= loss / self.scale - block.threshold for s, loss in enumerate(losses)
-            }
+            rule = {s: block.excess[s] >= loss - block.threshold for s, loss in enumerate(losses)}
             block.excess_bound = pyo.Constraint(range(len(losses)), rule=rule)
         self._adopt(Formulation(block, self._body(block, dict(enumerate(self.recourse.probabilities)))))
 
@@ -118,9 +133,8 @@ class RecourseRisk(StageRisk):
     def _body(self, block: Any, weights: dict[int, float]) -> Any:
         """The formula, on the scenarios at these positions."""
         if not self.measure.level:
-            return self.formula(
-                pyo.quicksum(float(w) * self.recourse.scenarios[s].loss for s, w in weights.items())
-            )
+            scenarios = self.recourse.scenarios
+            return self.formula(pyo.quicksum(float(w) * scenarios[s].loss for s, w in weights.items()))
         excess = pyo.quicksum(float(w) * block.excess[s] for s, w in weights.items())
         return self.formula(self.scale * (block.threshold + excess / (1 - self.measure.level)))
 
@@ -146,9 +160,8 @@ class RecourseRisk(StageRisk):
 
     def value(self) -> float:
         losses = self.recourse.initialize()
-        return (
-            self.measure.on(losses, self.recourse.probabilities)[0] if np.isfinite(losses).all() else np.nan
-        )
+        weights = self.recourse.probabilities
+        return self.measure.on(losses, weights)[0] if np.isfinite(losses).all() else np.nan
 
     def assess(self) -> Assessment:
         recourse = self.recourse
@@ -167,14 +180,9 @@ class RecourseRisk(StageRisk):
         settled = error <= self.measure.tolerance and slope_error <= _SLOPE_TOLERANCE
         return Assessment(value, in_model, float(error), bool(settled), self._noise(influence), scale)
 
-    def match_here(self) -> None:
-        features = np.zeros(0)
-        if not self.recourse.trial().failed.any():
-            _, influence, slopes, _ = self._on_sample()
-            features = np.column_stack(
-                [_standardised(influence[:, None], self.recourse.points.weights), slopes]
-            )
-        self.recourse.match_here(features)
+    def _features(self) -> np.ndarray:
+        _, influence, slopes, _ = self._on_sample()
+        return np.column_stack([_standardised(influence[:, None], self.recourse.points.weights), slopes])
 
     def obstacle(self) -> str:
         return self._misuse(certain=True) or self.recourse.obstacle()
@@ -198,15 +206,9 @@ class RecourseRisk(StageRisk):
 
     def _misuse(self, *, certain: bool) -> str:
         """Names what gains from a worse second stage or, unless `certain`, what may."""
-        users = [
-            (user, body, gain) for user, body, gain in own_rows(self.owner.model()) if gain or not certain
-        ]
-        here, values = np.nan_to_num(self.value()), []
-        for value in (here, here + 1e-3 * (self.scale + abs(here))):
-            with self.replaced_by(value):
-                values.append(current_values([body for _, body, _ in users]))
-        for (user, _, gain), change in zip(users, np.nan_to_num(values[1] - values[0]), strict=True):
-            if change and gain * change >= 0:
+        here = np.nan_to_num(self.value())
+        for user, gain in self.effects(self.owner.model(), here, here + 1e-3 * (self.scale + abs(here))):
+            if gain > 0 or not (gain or certain):
                 advice = "a profit: maximise it, or bound it below."
                 if self.recourse.sense > 0:
                     advice = "a cost: minimise it, or bound it above. A profit needs sense=pyo.maximize."

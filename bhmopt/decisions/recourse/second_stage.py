@@ -65,13 +65,7 @@ class Recourse(Report):
     """
 
     def __init__(
-        self,
-        owner: Any,
-        block: Any,
-        rule: Callable[..., Any],
-        sense: int,
-        scenarios: int | None,
-        sample: int | None,
+        self, owner: Any, block: Any, rule: Callable, sense: int, scenarios: int | None, sample: int | None
     ) -> None:
         self.owner, self.block, self.sense = owner, block, sense
         signature = owner.source.predictor.signature
@@ -147,9 +141,8 @@ class Recourse(Report):
             [weight, *current_values([s.output[name].y for name in self.outputs] + [self.sense * s.loss])]
             for weight, s in zip(self.probabilities, self.scenarios, strict=True)
         ]
-        return pd.DataFrame(
-            rows, columns=["probability", *self.outputs, "cost" if self.sense > 0 else "profit"]
-        )
+        result = "cost" if self.sense > 0 else "profit"
+        return pd.DataFrame(rows, columns=["probability", *self.outputs, result])
 
     def _report(self) -> list[str | pd.DataFrame]:
         sizes = f"{len(self.scenarios)} scenarios, judged on {len(self.points.weights):,} points"
@@ -161,9 +154,8 @@ class Recourse(Report):
         if len(self._variables) != len(self.scenarios):
             paths = [ComponentUID(variable, context=self.scenarios[0]) for variable in solver.own]
             self._variables = [[path.find_component_on(s) for path in paths] for s in self.scenarios]
-        for scenario, own, y, values in zip(
-            self.scenarios, self._variables, outputs, responses.values, strict=True
-        ):
+        rows = zip(self.scenarios, self._variables, outputs, responses.values, strict=True)
+        for scenario, own, y, values in rows:
             assign([*own, *(scenario.output[name].y for name in self.outputs)], [*values, *y])
         return responses.losses
 
@@ -199,7 +191,7 @@ class Recourse(Report):
             "negative, fit it as positive."
         )
 
-    def match_here(self, features: np.ndarray) -> None:
+    def match_here(self, features: Callable[[], np.ndarray]) -> None:
         """Have the next scenarios match these features of the sample, and hold its hardest points."""
         trial, weights = self.trial(), self.points.weights
         if trial.failed.any():
@@ -208,9 +200,9 @@ class Recourse(Report):
             directions = np.vstack([scores[failed].mean(axis=0), scores[failed[:: 1 + len(failed) // 32]]])
             self._required |= set(failed[np.argmax(scores[failed] @ directions.T, axis=0)].tolist())
         else:
-            self._matched = [*self._matched, features - weights @ features][
-                -_MATCHED_POINTS * len(self.risks) :
-            ]
+            new = features()
+            kept = _MATCHED_POINTS * len(self.risks)
+            self._matched = [*self._matched, new - weights @ new][-kept:]
         self._expansion_point, self._stale = trial.x, True
 
     def rebuild(self) -> None:

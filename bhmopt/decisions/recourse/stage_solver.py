@@ -109,9 +109,8 @@ class StageSolver:
         self.first_stage = [v for v in problem.variables if not any(b is block for b in ancestors(v))]
         held = ComponentSet([*outputs, *self.first_stage])
         self.own = [v for v in problem.variables if v not in held]
-        self._outputs, self._first, self._own = map(
-            problem.variable_positions, (outputs, self.first_stage, self.own)
-        )
+        groups = outputs, self.first_stage, self.own
+        self._outputs, self._first, self._own = map(problem.variable_positions, groups)
         # Integers of the first stage are held, so only its own are searched.
         self._integers = np.zeros(len(problem.variables), dtype=bool)
         self._integers[self._own] = integer_variables(self.own)
@@ -156,9 +155,8 @@ class StageSolver:
         values[:] = cold
         for i, solution in solved.items():
             losses[i], values[i], slopes[i] = solution.objective, solution.x, -solution.x_multipliers
-        return Responses(
-            losses, slopes[:, self._outputs] * used, slopes[:, self._first], values[:, self._own]
-        )
+        in_outputs = slopes[:, self._outputs] * used
+        return Responses(losses, in_outputs, slopes[:, self._first], values[:, self._own])
 
     def _solve_one(
         self, p: np.ndarray, bounds: np.ndarray, cold: np.ndarray, near: ArraySolution | None, scale: float

@@ -22,13 +22,9 @@ from bhmopt.decisions.search.mpisppy_internals import iterations_made, set_proba
 from bhmopt.decisions.search.program import StochasticProgram
 from bhmopt.decisions.source import current_values, finite_range
 from bhmopt.errors import ModelError, SolveError
-from bhmopt.expressions.algebra import assign
+from bhmopt.expressions.algebra import assign, symbol
 
-_SOLVED = (
-    TerminationCondition.optimal,
-    TerminationCondition.locallyOptimal,
-    TerminationCondition.globallyOptimal,
-)
+_SOLVED = ("optimal", "locallyOptimal", "globallyOptimal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,17 +141,14 @@ class _Bundles:
     def __init__(self, program: StochasticProgram, risks: Sequence[RecourseRisk], count: int) -> None:
         self.model, self.risks, self.count = program.model, risks, count
         self.variables = list(self.model.component_data_objects(pyo.Var))
-        shared = first_stage_variables(risks)
-        spans = [np.ptp(finite_range(variable)) for variable in shared]
-        for risk in risks:
-            if risk.measure.level:
-                shared, spans = [*shared, risk.block.threshold], [*spans, 10.0]
+        shared = [(variable, np.ptp(finite_range(variable))) for variable in first_stage_variables(risks)]
+        shared += [(risk.block.threshold, 10.0) for risk in risks if risk.measure.level]
         if not shared:
             raise ModelError(
                 "No first-stage variable reaches the second stage, so there is nothing to hedge."
             )
-        self.shared = [ComponentUID(variable, context=self.model) for variable in shared]
-        self.spans = spans
+        #: The variables that the bundles must agree on, each with its span.
+        self.shared = [(ComponentUID(variable, context=self.model), span) for variable, span in shared]
         values = {risk: risk.value() for risk in program.risks}
         centre = program.objective_value(values)
         sizes = [abs(program.objective_value(values | {r: values[r] + r.scale}) - centre) for r in risks]
@@ -174,14 +167,11 @@ class _Bundles:
         objective: Any = program.objective
         objective.set_value(objective.expr / self.size)
         bundle.hedged = hedged = pyo.Block()
-        shared = [
-            uid.find_component_on(bundle) / span for uid, span in zip(self.shared, self.spans, strict=True)
-        ]
+        shared = [uid.find_component_on(bundle) / span for uid, span in self.shared]
         starts = np.nan_to_num(current_values(shared)).tolist()
         hedged.scaled = pyo.Var(range(len(shared)), initialize=dict(enumerate(starts)))
-        hedged.ties = pyo.Constraint(
-            range(len(shared)), rule={i: hedged.scaled[i] == v for i, v in enumerate(shared)}
-        )
+        ties = {i: hedged.scaled[i] == value for i, value in enumerate(shared)}
+        hedged.ties = pyo.Constraint(list(ties), rule=ties)
         attach_root_node(bundle, 0, [hedged.scaled])
         set_probability(bundle, probability)
         return bundle
@@ -195,19 +185,13 @@ def _require_separable(program: StochasticProgram, risks: Sequence[RecourseRisk]
     """The objective must be a sum over the scenarios, and no constraint may span them."""
     if program.objective is None:
         raise ModelError("ProgressiveHedging needs a model with an objective.")
-    marks = pyo.Var(range(len(risks)))
-    marks.construct()
-    marked = ComponentSet(marks.values())
+    marked = ComponentSet(symbol() for _ in risks)
     others = {risk: risk.value() for risk in program.risks if risk not in risks}
     with program.substituted(others | dict(zip(risks, marked, strict=True))):
-        spanning = [
-            c for c in program.own_constraints() if any(v in marked for v in identify_variables(c.body))
-        ]
-        if any(
-            v in marked
-            for v in generate_standard_repn(program.objective.expr, quadratic=False).nonlinear_vars
-        ):
-            spanning.append(program.objective)
+        held = [(row, identify_variables(row.body)) for row in program.own_constraints()]
+        form = generate_standard_repn(program.objective.expr, quadratic=False)
+        held.append((program.objective, form.nonlinear_vars))
+        spanning = [row for row, variables in held if any(variable in marked for variable in variables)]
     if spanning:
         raise ModelError(
             f"'{spanning[0].name}' ties the scenarios together. Progressive hedging takes the expectation or "

@@ -19,10 +19,7 @@ def require_intact(program: StochasticProgram) -> list[tuple[Any, list[Risk]]]:
     for name, expression in _feeds(program):
         _measures_in(expression, name, program)
         for leaf in leaves_of(expression):
-            is_component = not is_number(leaf) and leaf.is_component_type()
-            if is_component and leaf.parent_component() is not None and leaf.model() is program.model.model():
-                continue
-            if is_component:
+            if not is_number(leaf) and leaf.is_component_type() and not _is_in(leaf, program):
                 raise ModelError(
                     f"'{name}' uses '{leaf.name}', which was deleted or replaced, or belongs to another "
                     "model. Declare the block again on this model's components, and then whatever uses it."
@@ -74,10 +71,12 @@ def _measures_in(expression: Any, user: str, program: StochasticProgram) -> list
             )
         if not isinstance(risk := getattr(leaf, "risk", None), Risk) or risk.is_hidden:
             continue
-        if risk.expression.parent_block() is not risk.owner or risk.owner.parent_component() is None:
-            raise _deleted(user, risk)
-        if risk.owner.model() is not program.model.model():
-            raise _deleted(user, risk)
+        if risk.expression.parent_block() is not risk.owner or not _is_in(risk.owner, program):
+            raise ModelError(
+                f"'{user}' uses the measure '{risk.name}' of a block that was deleted or replaced, or "
+                f"belongs to another model, so nothing would hold it. Declare '{user}' again on this model's "
+                "own block."
+            )
         if risk not in program.risks:
             raise ModelError(
                 f"'{risk.expression.name}' is in use, but '{risk.owner.name}' is deactivated or outside "
@@ -89,8 +88,5 @@ def _measures_in(expression: Any, user: str, program: StochasticProgram) -> list
     return risks
 
 
-def _deleted(user: str, risk: Risk) -> ModelError:
-    return ModelError(
-        f"'{user}' uses the measure '{risk.name}' of a block that was deleted or replaced, or belongs to "
-        f"another model, so nothing would hold it. Declare '{user}' again on this model's own block."
-    )
+def _is_in(component: Any, program: StochasticProgram) -> bool:
+    return component.parent_component() is not None and component.model() is program.model.model()

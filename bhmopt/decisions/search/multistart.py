@@ -1,5 +1,6 @@
 """Local solves of one program from several points, here or on an executor."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -15,33 +16,18 @@ from tqdm.auto import tqdm
 from bhmopt.deadline import seconds_left
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
-from bhmopt.solver.attempts import AttemptLog, SolveAttempt
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt, optimal_only
 from bhmopt.solver.plugin.any_solver import run_solver
 from bhmopt.solver.plugin.interface import Ipopt
 
 # Pyomo's expression walkers, temporary files and stale flags are shared by a process's threads.
 _ONE_AT_A_TIME = threading.Lock()
-#: A moving box's half-width as a share of each range, and the failures that end its walk.
-_FIRST_BOX = 0.06
-_MOST_FAILURES = 3
+#: A moving box's first and widest half-width, as shares of each range.
+_FIRST_BOX, _WIDEST_BOX = 0.06, 0.25
+#: Its walk ends after this many failures, or after enough steps to cross the ranges twice.
+_MOST_FAILURES, _MOST_STEPS = 3, math.ceil(2 / _FIRST_BOX)
 #: Two optima are the same if no decision differs by this share of its range or, if smaller, of its size.
 _SAME = 5e-3
-
-
-@dataclass(frozen=True)
-class MovingBox:
-    """How a box follows the decisions, so that none can leap to where a limit is flat."""
-
-    #: The half-width doubles up to this after each step that succeeds.
-    widest: float
-    #: Enough to cross the ranges twice.
-    steps: int
-    #: A rescue takes a failed step again in a smaller box, and stops at the time limit. Any other walk goes
-    #: on from the failure, which is as near to feasible as the solver could get.
-    is_rescue: bool
-
-
-_SMALL_STEPS = MovingBox(widest=0.0, steps=34, is_rescue=True)
 
 
 @dataclass(frozen=True)
@@ -118,16 +104,18 @@ class LocalSolver:
         def solve(state: State, step: int) -> LocalSolution:
             return self.from_starts({f"small steps, step {step}": state}, None)[0]
 
-        return self._walk(_SMALL_STEPS, start, spans, solve)
+        return self._walk(start, spans, solve, is_rescue=True)
 
-    def _walk(
-        self, box: MovingBox, start: State, spans: np.ndarray, solve: Callable[[State, int], LocalSolution]
-    ) -> LocalSolution:
-        """Move the box to each solution, until one lies inside it."""
+    def _walk(self, start: State, spans: np.ndarray, solve: Callable, *, is_rescue: bool) -> LocalSolution:
+        """Move a box to each solution, until one lies inside it. No decision can leap to a flat limit.
+
+        A rescue keeps the box small, takes a failed step again in a smaller one, and stops at the time limit.
+        Any other walk goes on from the failure, which is as near to feasible as the solver could get.
+        """
         width = _FIRST_BOX
         failures = iterations = 0
         try:
-            for step in range(1, box.steps + 1):
+            for step in range(1, _MOST_STEPS + 1):
                 start.restore()
                 centre = self.program.decision()
                 self.program.confine(centre, width * spans)
@@ -137,13 +125,14 @@ class LocalSolver:
                 is_inside = (np.abs(end.decision - centre) <= 0.999 * width * spans).all()
                 if (end.optimal and is_inside) or failures == _MOST_FAILURES:
                     return replace(end, iterations=iterations)
-                if box.is_rescue and seconds_left() < 0:
+                if not is_rescue:
+                    width = min(2 * width, _WIDEST_BOX) if end.optimal else _FIRST_BOX
+                elif seconds_left() < 0:
                     break
-                if box.is_rescue and not end.optimal:
+                elif not end.optimal:
                     width /= 4
-                else:
-                    start = end.state
-                    width = max(width, min(2 * width, box.widest)) if end.optimal else _FIRST_BOX
+                    continue
+                start = end.state
             return replace(end, optimal=False, status="no optimum in small steps", iterations=iterations)
         finally:
             self.program.release()
@@ -161,8 +150,7 @@ class LocalSolver:
             return self._with_ramps(rough.state, slopes) if rough and rough.optimal else rough
 
         first = SolveAttempt(name, lambda _: self._with_ramps(start, slopes))
-        second = SolveAttempt(f"{name}, led back to the limit", led_back, overrides=lambda _: False)
-        return self.log.run([first, second])
+        return self.log.run([first, optimal_only(f"{name}, led back to the limit", led_back)])
 
     def _with_ramps(self, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
         ramped = self._solve(start, slopes.stand_ins)
@@ -170,11 +158,17 @@ class LocalSolver:
 
     def _solve(self, start: State, bodies: Mapping[Any, Any]) -> LocalSolution:
         program = self.program
-        start.restore()
-        program.initialize()
-        with program.substituted(bodies):
-            end = run_solver(self.solver, program.model)
+        for run in self._runs():
+            start.restore()
+            program.initialize()
+            with program.substituted(bodies):
+                if end := run():
+                    break
         return LocalSolution(end.optimal, end.status, end.iterations, program.state(), program.decision())
+
+    def _runs(self) -> list[Callable[[], Any]]:
+        """Ways to call the solver. Any but the last may return None, and leave it to the next."""
+        return [partial(run_solver, self.solver, self.program.model)]
 
 
 def _solve_copy(parcel: bytes, name: str, values: list[float | None]) -> tuple[LocalSolution, AttemptLog]:

@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver, MovingBox, any_optimal
+from bhmopt.decisions.search.multistart import LocalSolution, LocalSolver, any_optimal
 from bhmopt.decisions.search.program import State, StochasticProgram
 from bhmopt.decisions.search.slopes import ProbabilitySlopes
 from bhmopt.numerics.quadrature import stretched_points
 from bhmopt.physics.copies import large_copies, solve_nested
 from bhmopt.solver.attempts import SolveAttempt
-from bhmopt.solver.plugin.any_solver import run_solver
 from bhmopt.solver.plugin.interface import Ipopt
 
-_BOX = MovingBox(widest=0.25, steps=20, is_rescue=False)
 # Judging a point costs as much as one iteration, so the few starts are the best of many.
 _SURVEYED, _STARTS = 48, 3
 
@@ -55,19 +53,11 @@ class NestedSolver(LocalSolver):
     def _from_start(self, name: str, start: State, slopes: ProbabilitySlopes) -> LocalSolution:
         def solve(state: State, _: int) -> LocalSolution:
             ramped = self._solve(state, slopes.stand_ins)
-            if not ramped.optimal or slopes.are_exact():
-                return ramped
-            return self._solve(ramped.state, {})
+            return ramped if not ramped.optimal or slopes.are_exact() else self._solve(ramped.state, {})
 
         spans = np.ptp(self.program.ranges(), axis=0)
-        return self.log.run([SolveAttempt(name, lambda _: self._walk(_BOX, start, spans, solve))])
+        return self.log.run([SolveAttempt(name, lambda _: self._walk(start, spans, solve, is_rescue=False))])
 
-    def _solve(self, start: State, bodies: Mapping[Any, Any]) -> LocalSolution:
-        program = self.program
-        start.restore()
-        program.initialize()
-        with program.substituted(bodies):
-            end = solve_nested(program.model, partial(run_solver, self.solver, program.model))
-        if end is None:
-            return super()._solve(start, bodies)
-        return LocalSolution(end.optimal, end.status, end.iterations, program.state(), program.decision())
+    def _runs(self) -> list[Any]:
+        (whole,) = super()._runs()
+        return [partial(solve_nested, self.program.model, whole), whole]

@@ -46,9 +46,7 @@ class StochasticProgram:
             raise ModelError(f"solve needs a Pyomo model or block, not {type(model).__name__}.")
         self.model = model
         self.blocks = [b for b in model.block_data_objects(active=True) if isinstance(b, UncertainBlockData)]
-        self.risks: list[Risk] = [
-            risk for block in self.blocks for risk in block.risks.values() if not risk.is_hidden
-        ]
+        self.risks: list[Risk] = [r for block in self.blocks for r in block.risks.values() if not r.is_hidden]
         objectives = list(model.component_data_objects(pyo.Objective, active=True))
         if len(objectives) > 1:
             names = ", ".join(objective.name for objective in objectives)
@@ -69,19 +67,17 @@ class StochasticProgram:
             return []
         constraints = self.model.component_data_objects(pyo.Constraint, active=True)
         rows = [row.body for row in constraints if not is_implied(row)]
-        used = ComponentSet(
-            free_variables(rows + ([self.objective.expr] if self.objective is not None else []))
-        )
+        rows += [] if self.objective is None else [self.objective.expr]
+        used = ComponentSet(free_variables(rows))
         return [variable for variable in integers if variable in used]
 
     def state(self) -> State:
         components = self.model.component_objects(pyo.Var)
         held = [v for each in components if not isinstance(each, PartVariables) for v in each.values()]
         variables = list(ComponentSet([*self.decisions, *held]))
-        suffixes = [
-            s for s in self.model.component_objects(pyo.Suffix, descend_into=False) if s.import_enabled()
-        ]
-        return State(variables, [v.value for v in variables], [(s, list(s.items())) for s in suffixes])
+        suffixes = self.model.component_objects(pyo.Suffix, descend_into=False)
+        filled = [(suffix, list(suffix.items())) for suffix in suffixes if suffix.import_enabled()]
+        return State(variables, [v.value for v in variables], filled)
 
     def initialize(self) -> None:
         for block in self.blocks:
@@ -169,11 +165,9 @@ class StochasticProgram:
         with self.substituted(values):
             for constraint in self.own_constraints():
                 body = current_values([constraint.body])[0]
-                for bound, sign, words in ((constraint.lb, -1, "at least"), (constraint.ub, 1, "at most")):
-                    if bound is not None and (amount := sign * (body - bound) / (abs(bound) or 1)) > 1e-6:
-                        found.append(
-                            (amount, f"'{constraint.name}' is {body:.6g}, and must be {words} {bound:.6g}")
-                        )
+                for excess, bound, words in excesses(constraint, body):
+                    if (amount := excess / (abs(bound) or 1)) > 1e-6:
+                        found.append((amount, words))
         return sorted(found, reverse=True)
 
     def merit(self, state: State) -> tuple[float, float]:
@@ -202,6 +196,13 @@ class StochasticProgram:
                 if max(low - value, value - high) > 1e-6 * (high - low):
                     rows.append((block.name, name, value, low, high))
         return pd.DataFrame(rows, columns=["block", "input", "value", "data_min", "data_max"])
+
+
+def excesses(constraint: Any, body: float) -> Iterator[tuple[float, float, str]]:
+    """For each bound that this value of the body breaks: by how much, the bound, and that in words."""
+    for bound, sign, words in ((constraint.lb, -1, "at least"), (constraint.ub, 1, "at most")):
+        if bound is not None and (excess := sign * (body - bound)) > 0:
+            yield excess, bound, f"'{constraint.name}' is {body:.6g}, and must be {words} {bound:.6g}"
 
 
 def _inside_uncertain_block(component: Any) -> bool:

@@ -3,11 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from bhmopt.decisions.risk import CompactRisk, Risk, own_rows
+from bhmopt.decisions.risk import CompactRisk, Risk
 from bhmopt.decisions.search.program import StochasticProgram
-from bhmopt.decisions.source import current_values
 from bhmopt.expressions import NUMBERS, Algebra
 
 # The margin's scores below and above which the ramps begin, by the way that the model pushes a probability.
@@ -55,13 +52,6 @@ def _ramps(score: Any, push: int, xp: Algebra) -> Any:
 
 def _push(program: StochasticProgram, risk: Risk) -> int:
     """1 if objective and constraints all gain from a higher value, −1 if from a lower one, else 0."""
-    rows = list(own_rows(program.model))
-    bodies, likes = [body for _, body, _ in rows], [like for _, _, like in rows]
-
-    def at(value: float) -> np.ndarray:
-        with program.substituted(dict.fromkeys(program.risks, 0.5) | {risk: value}):
-            return current_values(bodies)
-
-    change = np.nan_to_num(at(0.6) - at(0.4))
-    pushes = set((np.sign(change) * likes)[change != 0].tolist())
-    return int(pushes.pop()) if len(pushes) == 1 else 0
+    with program.substituted(dict.fromkeys(program.risks, 0.5)):
+        pushes = {gain for _, gain in risk.effects(program.model, 0.4, 0.6)}
+    return pushes.pop() if len(pushes) == 1 else 0

@@ -266,18 +266,16 @@ def _assessed(program: StochasticProgram, attempt: LocalSolution) -> _Optimum:
 
 def _require_accuracy(program: StochasticProgram, best: _Optimum) -> None:
     """Refinement can run out of rounds. That is an error only if it could change the decision."""
-    inaccurate = {
-        risk: found for risk, found in best.assessments.items() if found.error > risk.measure.tolerance
-    }
+    inaccurate = [pair for pair in best.assessments.items() if pair[1].error > pair[0].measure.tolerance]
     if not inaccurate:
         return
-    risk = max(inaccurate, key=lambda risk: inaccurate[risk].error)
-    if inaccurate[risk].obstacle:
-        raise SolveError(inaccurate[risk].obstacle)
+    risk, worst = max(inaccurate, key=lambda pair: pair[1].error)
+    if worst.obstacle:
+        raise SolveError(worst.obstacle)
     violations = program.violations({risk: found.whole_posterior for risk, found in best.assessments.items()})
-    if inaccurate[risk].error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
+    if worst.error > 10 * risk.measure.tolerance or any(amount > 1e-3 for amount, _ in violations):
         raise SolveError(
-            f"'{risk.expression.name}' is still {inaccurate[risk].error:.2%} from its value on the whole "
+            f"'{risk.expression.name}' is still {worst.error:.2%} from its value on the whole "
             "posterior after refinement. It may have run out of time_limit. Or its function may have jumps "
             "or kinks in several outputs at once or, in the extensive form, an absolute value that the "
             "solver does not push down."

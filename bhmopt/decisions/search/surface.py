@@ -1,5 +1,6 @@
 """The objective over a grid of two decisions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,8 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
         if not np.isfinite(variable_bounds(variable)).all():
             raise ModelError(f"'{variable.name}' needs both bounds to span a grid.")
     bodies = [program.objective.expr, *(constraint.body for constraint in program.own_constraints())]
-    bodies += [
-        part for risk in program.risks for part in (*risk.owner.source.inputs, *risk.measure.formula.leaves)
-    ]
+    for risk in program.risks:
+        bodies += [*risk.owner.source.inputs, *risk.measure.formula.leaves]
     for leaf in leaves_of(*bodies):
         is_other = not (is_number(leaf) or leaf is x or leaf is y) and leaf.is_variable_type()
         if is_other and leaf.value is None:
@@ -61,13 +61,19 @@ def objective_surface(model: Any, x: Any, y: Any, *, points: tuple[int, int] = (
         for variable, count in zip((x, y), points, strict=True)
     )
     surface, state = np.full((len(rows), len(columns)), np.nan), program.state()
+
+    def visits(i: int) -> Iterator[int]:
+        for j, column in enumerate(columns):
+            assign((x, y), [column, rows[i]])
+            yield j
+
     try:
-        cells = np.ndindex(surface.shape)
-        for i, j in tqdm(cells, total=surface.size, desc="Points", disable=None, leave=False, delay=2):
-            assign((x, y), [columns[j], rows[i]])
-            values = {risk: risk.true_value() for risk in program.risks}
-            if np.isfinite([*values.values()]).all() and not program.violations(values):
-                surface[i, j] = program.objective_value(values)
+        for i in tqdm(range(len(rows)), desc="Rows", disable=None, leave=False, delay=2):
+            along = {risk: risk.true_values(visits(i)) for risk in program.risks}
+            for j in visits(i):
+                values = {risk: float(row[j]) for risk, row in along.items()}
+                if np.isfinite([*values.values()]).all() and not program.violations(values):
+                    surface[i, j] = program.objective_value(values)
     finally:
         program.recover(state)
     return pd.DataFrame(surface, index=rows, columns=columns)

@@ -8,7 +8,7 @@ import pyomo.environ as pyo
 
 from bhmopt.decisions.integration.selection import Assessment
 from bhmopt.decisions.risk import CompactRisk, Risk
-from bhmopt.decisions.search.program import StochasticProgram
+from bhmopt.decisions.search.program import StochasticProgram, excesses
 from bhmopt.decisions.source import current_values
 from bhmopt.errors import SolveError
 from bhmopt.expressions.algebra import is_number, leaves_of
@@ -47,9 +47,8 @@ def require_limits_hold(
     values = {risk: found.whole_posterior for risk, found in assessments.items()}
     limited, slack = {risk for _, risks in limits for risk in risks}, {}
     for risk, found in assessments.items():
-        slack[risk] = 2 * risk.measure.tolerance * found.scale + 1e-6 * abs(values[risk]) * (
-            not risk.measure.is_probability
-        )
+        rounding = 0.0 if risk.measure.is_probability else 1e-6 * abs(values[risk])
+        slack[risk] = 2 * risk.measure.tolerance * found.scale + rounding
         if isinstance(risk, CompactRisk) and (risk in limited or risk.selection.by_rule):
             sample = risk.selection.sampled(found.whole_posterior, found.scale)
             if not sample.agrees:
@@ -77,10 +76,10 @@ def _require_holds(
     if any(not is_number(leaf) and leaf.is_variable_type() for leaf in leaves_of(constraint.body)):
         # The user's own variables are only as exact as the solver left them.
         allowed += 1e-5 * (1 + abs(here))
-    for bound, sign, words in ((constraint.lb, -1, "at least"), (constraint.ub, 1, "at most")):
-        if bound is not None and sign * (here - bound) > allowed:
+    for excess, _, words in excesses(constraint, here):
+        if excess > allowed:
             raise SolveError(
-                f"On the predictor itself '{constraint.name}' is {here:.6g}, and must be {words} "
-                f"{bound:.6g}. The solver took that for near enough. Multiply the constraint by a factor "
-                "that makes its terms about 1, or write a limit on a probability as one on a quantile."
+                f"On the predictor itself {words}. The solver took that for near enough. Multiply the "
+                "constraint by a factor that makes its terms about 1, or write a limit on a probability as "
+                "one on a quantile."
             )

@@ -44,11 +44,7 @@ class Sweep:
 
 
 def unrolled_sweep(
-    residuals: SX,
-    jacobian: SX,
-    z: SX,
-    reference: sparse.csr_array,
-    bounds: tuple[np.ndarray, ...] = (),
+    residuals: SX, jacobian: SX, z: SX, reference: sparse.csr_array, bounds: tuple[np.ndarray, ...] = ()
 ) -> Sweep:
     """Build the sweep, with pivots that suit `reference`, the scaled Jacobian at a root.
 
@@ -69,13 +65,9 @@ def unrolled_sweep(
         linear = not ca.depends_on(slopes, z[list(own)])
         start = {column: SX(0) if linear else updated[column] for column in own}
         read = sorted({column for row in block for column in matrix[row]})
-        values = ca.vertsplit(
-            ca.substitute(
-                ca.vertcat(*(SX(equations[row]) for row in block), slopes),
-                z[read],
-                ca.vcat([start.get(column, updated[column]) for column in read]),
-            )
-        )
+        before = ca.vertcat(*(SX(equations[row]) for row in block), slopes)
+        present = ca.vcat([start.get(column, updated[column]) for column in read])
+        values = ca.vertsplit(ca.substitute(before, z[read], present))
         part: dict[int, _Row] = {row: {} for row in block}
         for (row, column), entry in zip(places, values[len(block) :], strict=True):
             part[row][column] = entry, matrix[row][column][1]

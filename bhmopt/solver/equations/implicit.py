@@ -87,19 +87,15 @@ class ImplicitFunction:
                 self._find_base(np.hstack([x[rows], theta[draws]]))
             if not values.size or self._branch is None:
                 return values, jacobian
-            for first_row in range(0, len(x), size):
-                rows = slice(first_row, first_row + size)
-                count = max(1, size // len(x[rows]))
-                for first in range(0, len(theta), count):
-                    draws = slice(first, first + count)
-                    z, p = self._branch.solve(x[rows], theta[draws])
-                    shape = values[draws, rows].shape
-                    chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
-                    values[draws, rows] = chosen.reshape(shape)
-                    if slopes:
-                        jacobian[draws, rows] = self._branch.output_slopes(z, p, x.shape[1]).reshape(
-                            *shape, self._n_theta
-                        )
+            count = max(1, size // len(x))
+            for first_row, first in product(range(0, len(x), size), range(0, len(theta), count)):
+                rows, draws = slice(first_row, first_row + size), slice(first, first + count)
+                z, p = self._branch.solve(x[rows], theta[draws])
+                chosen = np.clip(z[kept].T, self.system.lower[kept], self.system.upper[kept])
+                values[draws, rows] = chosen.reshape(values[draws, rows].shape)
+                if slopes:
+                    in_theta = self._branch.output_slopes(z, p, x.shape[1])
+                    jacobian[draws, rows] = in_theta.reshape(jacobian[draws, rows].shape)
         return values, jacobian
 
     @property
@@ -136,9 +132,7 @@ class _Branch:
         self.theta = slice(len(base.p) - n_theta, len(base.p))
         terms = abs(base.jacobian) @ base.scale
         scaled = sparse.diags_array(1 / terms) @ base.jacobian @ sparse.diags_array(base.scale)
-        self._unroll = partial(
-            unrolled_sweep, system.residuals, system.jacobian, system.z, sparse.csr_array(scaled)
-        )
+        self._unroll = partial(unrolled_sweep, system.residuals, system.jacobian, system.z, scaled.tocsr())
         self._least_sizes = FLOOR * terms
         self.sweep = self._unroll()
         self._sweep = self._checked(self.sweep)
@@ -171,9 +165,10 @@ class _Branch:
             z, followed = self.follow_base(p)
         else:
             # Each row is solved once at a central θ, and the draws start from the tangent there.
-            central_z, central_p, tangent = self._central_roots(
-                x.tobytes(), len(x), self._centre(theta).tobytes()
-            )
+            # The median is rounded, so that similar calls share it.
+            fraction, exponent = np.frexp(np.median(theta, axis=0))
+            centre = np.ldexp(np.round(fraction * 64) / 64, exponent)
+            central_z, central_p, tangent = self._central_roots(x.tobytes(), len(x), centre.tobytes())
             origin_z, origin_p = np.tile(central_z, len(theta)), np.tile(central_p, len(theta))
             change = (p - origin_p)[self.theta].reshape(-1, len(theta), len(x))
             guess = origin_z + np.einsum("knr,kdr->ndr", tangent, change).reshape(origin_z.shape)
@@ -230,14 +225,7 @@ class _Branch:
         z, p = self.system.z, self.system.p
         return BatchedFunction([z, p], [ca.jacobian(self.sweep.unknowns, p[self.theta])])
 
-    def _centre(self, theta: np.ndarray) -> np.ndarray:
-        """The median draw, rounded so that similar calls share it."""
-        fraction, exponent = np.frexp(np.median(theta, axis=0))
-        return np.ldexp(np.round(fraction * 64) / 64, exponent)
-
-    def _find_central_roots(
-        self, x: bytes, rows: int, centre: bytes
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _find_central_roots(self, x: bytes, rows: int, centre: bytes) -> tuple[np.ndarray, ...]:
         theta = np.tile(np.frombuffer(centre)[:, None], rows)
         p = np.vstack([np.frombuffer(x).reshape(rows, self.theta.start).T, theta])
         z, followed = self.follow_base(p)
@@ -247,14 +235,12 @@ class _Branch:
 
     def follow_base(self, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The branch at `p`, whatever its bounds, and whether it reaches that far."""
-        origin_z, origin_p = (
-            np.broadcast_to(a[:, None], (len(a), p.shape[1])) for a in (self.base.z, self.base.p)
-        )
         if self.sweep.exact:
             z, (error,) = self._direct(p)
             if len(unsure := np.flatnonzero(error > _TOLERANCE**2)):
                 error[unsure] = self._sweep(z[:, unsure], p[:, unsure])[1][0]
             return z, error <= _TOLERANCE**2
+        origin_z, origin_p = (np.repeat(a[:, None], p.shape[1], axis=1) for a in (self.base.z, self.base.p))
         return self.follow(origin_z, origin_p, p, origin_z)
 
     def follow(

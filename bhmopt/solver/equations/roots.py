@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from bhmopt.compile.derivatives.calls import BufferedFunction
+from bhmopt.compile.derivatives.nlp import NlpFunctions
 from bhmopt.compile.translation.operators import operators
 from bhmopt.solver.equations.cancellation import Cancellation
 from bhmopt.solver.ipopt.bundled import BundledIpopt
@@ -48,11 +49,8 @@ class SquareSystem:
     def __init__(self, equations: Equations, lower: np.ndarray, upper: np.ndarray, parameters: int) -> None:
         self.lower, self.upper = lower, upper
         self.z, self.p = ca.SX.sym("z", len(lower)), ca.SX.sym("p", parameters)
-        self.residuals = ca.densify(
-            ca.vcat(
-                equations(ca.vertsplit(self.z), ca.vertsplit(self.p), SimpleNamespace(**operators(ca.SX)))
-            )
-        )
+        xp = SimpleNamespace(**operators(ca.SX))
+        self.residuals = ca.densify(ca.vcat(equations(ca.vertsplit(self.z), ca.vertsplit(self.p), xp)))
         self.jacobian = ca.jacobian(self.residuals, self.z)
         outputs = [self.residuals, self.jacobian, ca.densify(ca.jacobian(self.residuals, self.p))]
         self._linearize = BufferedFunction(ca.Function("linearize", [self.z, self.p], outputs))
@@ -112,5 +110,5 @@ class SquareSystem:
 
     @cached_property
     def _ipopt(self) -> BundledIpopt:
-        problem = {"x": self.z, "p": self.p, "f": 0, "g": self.residuals}
-        return BundledIpopt(problem, QUIET | {"max_iter": 300, "fixed_variable_treatment": "relax_bounds"})
+        functions = NlpFunctions.from_scalars(self.z, self.p, ca.SX(0), self.residuals)
+        return BundledIpopt(functions, QUIET | {"max_iter": 300, "fixed_variable_treatment": "relax_bounds"})

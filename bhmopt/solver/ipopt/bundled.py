@@ -16,7 +16,10 @@ from bhmopt.compile.threads import SOLVER_LOCK, stdout_to
 from bhmopt.solver.ipopt.external import Cyipopt
 from bhmopt.solver.ipopt.solution import SUCCESS, Run
 
-__all__ = ["SUCCESS", "BundledIpopt", "Run", "displaced", "nlpsol_settings"]
+__all__ = ["SUCCESS", "BundledIpopt", "Run"]
+# These keep CasADi quiet, and from building derivatives that we do not need.
+_SETTINGS = {"print_time": False, "show_eval_warnings": False, "inputs_check": False}
+_SETTINGS |= {"no_nlp_grad": True, "calc_lam_p": False}
 
 
 @cache
@@ -31,31 +34,17 @@ def displaced() -> bool:
     return bool(first) and Cyipopt.version()[:2] != _own_version()[:2]
 
 
-def nlpsol_settings(functions: NlpFunctions | dict[str, Any]) -> dict[str, Any]:
-    """CasADi's settings that keep it quiet, and from building derivatives that we have or do not need."""
-    settings: dict[str, Any] = {"print_time": False, "show_eval_warnings": False, "inputs_check": False}
-    if isinstance(functions, NlpFunctions):
-        parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
-        settings["cache"] = {part.name(): part for part in parts}
-    return settings | {"no_nlp_grad": True, "calc_lam_p": False}
-
-
 class BundledIpopt:
-    """One problem with one set of options, for the Ipopt in CasADi's wheel. A dict is `nlpsol`'s problem."""
+    """One problem with one set of options, for the Ipopt in CasADi's wheel."""
 
-    def __init__(self, functions: NlpFunctions | dict[str, Any], options: dict[str, Any]) -> None:
-        self._substitute = None
-        if displaced():
-            derived = (
-                functions if isinstance(functions, NlpFunctions) else NlpFunctions.from_problem(functions)
-            )
-            self._substitute = Cyipopt(derived, options)
+    def __init__(self, functions: NlpFunctions, options: dict[str, Any]) -> None:
+        self._substitute = Cyipopt(functions, options) if displaced() else None
+        if self._substitute:
             return
         Cyipopt.shadowed = True
-        settings = nlpsol_settings(functions) | {"ipopt": options}
-        problem = functions.nlp if isinstance(functions, NlpFunctions) else functions
+        settings = _SETTINGS | {"cache": {part.name(): part for part in functions.parts}, "ipopt": options}
         with SOLVER_LOCK:
-            self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", problem, settings))
+            self._solver = BufferedFunction(ca.nlpsol("ipopt", "ipopt", functions.nlp, settings))
 
     def __call__(self, *arrays: np.ndarray | float) -> Run:
         """Solve from (x, p, x lower, x upper, g lower, g upper, λx, λg)."""

@@ -1,6 +1,8 @@
 """Look for evidence that a Lagrangian is not convex. Finding none is no proof that it is."""
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 
@@ -8,16 +10,9 @@ _NOISE = 1e-7  # what the multipliers of inactive constraints, which are not qui
 
 
 def seems_convex(
-    check: OptimalityCheck,
-    p: np.ndarray,
-    points: list[np.ndarray],
-    weight: float,
-    multipliers: np.ndarray,
+    check: OptimalityCheck, p: np.ndarray, points: list[np.ndarray], weight: float, multipliers: np.ndarray
 ) -> bool:
     """Test weight · f + multipliers · g, of order 1, at `points`, and from the first to each."""
-    from scipy import sparse
-    from scipy.sparse.linalg import splu
-
     x, *others = points
     here = FirstDerivatives(check, x, p)
     for y in others:

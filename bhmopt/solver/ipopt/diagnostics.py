@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from bhmopt.compile.derivatives.calls import BufferedFunction
 from bhmopt.compile.derivatives.nlp import NlpFunctions
@@ -24,8 +25,7 @@ class FirstDerivatives:
         """The scale of each constraint's terms, Σ |∂g/∂x| · max(|x|, 1), or 0 if that is not finite."""
         with np.errstate(all="ignore"):
             terms = np.abs(self.entries) * self._reach[self._source.columns]
-        sizes = np.bincount(self._source.rows, terms, len(self.g))
-        return np.where(np.isfinite(sizes), sizes, 0.0)
+        return np.nan_to_num(np.bincount(self._source.rows, terms, len(self.g)), posinf=0.0)
 
     def objective_size(self, *, enough: float) -> float:
         """The scale of the objective's changes: its largest slope, or curvature if no slope is `enough`."""
@@ -56,8 +56,6 @@ class FirstDerivatives:
 
     def matrix(self) -> Any:
         """The Jacobian, as a sparse array."""
-        from scipy.sparse import csr_array
-
         source = self._source
         matrix = csr_array((self.entries, (source.rows, source.columns)), (len(self.g), len(self._x)))
         matrix.eliminate_zeros()

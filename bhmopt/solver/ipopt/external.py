@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -100,12 +100,11 @@ class Cyipopt:
                 # Once a library is loaded, Ipopt finds it too, provided that its own name is libhsl.
                 load_error(options.pop(name))
             if "max_wall_time" in options:
-                options["max_cpu_time"] = min(
-                    options.pop("max_wall_time"), options.get("max_cpu_time", np.inf)
-                )
-        parts = functions.f, functions.g, functions.gradient, functions.jacobian, functions.hessian
-        self._functions = [BufferedFunction(function) for function in parts]
-        self._sizes = functions.g.nnz_in(0), functions.g.nnz_out(0)
+                seconds = options.pop("max_wall_time")
+                options["max_cpu_time"] = min(seconds, options.get("max_cpu_time", seconds))
+        self._functions = [BufferedFunction(function) for function in functions.parts]
+        n, m = functions.g.nnz_in(0), functions.g.nnz_out(0)
+        self._sizes = n, functions.g.nnz_in(1), n, n, m, m, n, m
         self._jacobian_entries = tuple(map(np.array, functions.jacobian.sparsity_out(1).get_triplet()))
         # Ipopt wants the lower triangle.
         self._hessian_entries = tuple(map(np.array, functions.hessian.sparsity_out(0).get_triplet()))[::-1]
@@ -113,11 +112,7 @@ class Cyipopt:
     def __call__(self, *arrays: np.ndarray | float) -> Run:
         """Solve from (x, p, x lower, x upper, g lower, g upper, λx, λg)."""
         with SOLVER_LOCK:
-            n, m = self._sizes
-            sizes = n, self._functions[0].inputs[1].size, n, n, m, m, n, m
-            return self._solve(
-                *(np.full(size, a, dtype=float) for size, a in zip(sizes, arrays, strict=True))
-            )
+            return self._solve(*map(partial(np.full, dtype=float), self._sizes, arrays))
 
     def _solve(self, *arrays: np.ndarray) -> Run:
         start, p, *bounds, x_multipliers, g_multipliers = arrays
@@ -146,13 +141,9 @@ class Cyipopt:
         problem = cyipopt.Problem(len(start), len(g_multipliers), callbacks, *bounds)
         for name, value in self._options.items():
             problem.add_option(name, value)
+        of_lower, of_upper = np.maximum([-x_multipliers, x_multipliers], 0)
         with deferred_interrupts() as interrupts:
-            x, info = problem.solve(
-                start,
-                lagrange=g_multipliers,
-                zl=np.maximum(-x_multipliers, 0),
-                zu=np.maximum(x_multipliers, 0),
-            )
+            x, info = problem.solve(start, lagrange=g_multipliers, zl=of_lower, zu=of_upper)
         problem.close()
         status = _STATUSES.get(info["status"], "Internal_Error")
         return Run(status, iterations[-1], x, info["mult_x_U"] - info["mult_x_L"], info["mult_g"])

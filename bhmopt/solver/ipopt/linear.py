@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse.linalg import lsqr
 
 from bhmopt.solver.ipopt.problem import CompiledProblem
 
@@ -14,8 +16,6 @@ def consistent_start(problem: CompiledProblem, x: np.ndarray) -> np.ndarray | No
 
     Newton's steps keep such equations satisfied, much as if their variables had been eliminated.
     """
-    from scipy.sparse.linalg import lsqr
-
     matrix, right_side = _linear_equations(problem)
     short = np.isin(np.diff(matrix.indptr), (1, 2))
     matrix, right_side = matrix[short], right_side[short]
@@ -23,15 +23,12 @@ def consistent_start(problem: CompiledProblem, x: np.ndarray) -> np.ndarray | No
     residuals = (right_side - matrix @ x) / lengths
     if not np.abs(residuals).max(initial=0.0) > 1e-6:
         return None
-    return (
-        x + lsqr(matrix.multiply(1 / lengths[:, None]), residuals, atol=1e-12, btol=1e-12, iter_lim=1000)[0]
-    )
+    unit_rows = matrix.multiply(1 / lengths[:, None])
+    return x + lsqr(unit_rows, residuals, atol=1e-12, btol=1e-12, iter_lim=1000)[0]
 
 
 def linear_equations_contradict(problem: CompiledProblem) -> bool:
     """Whether no point within the variables' bounds meets the linear equations."""
-    from scipy.optimize import linprog
-
     matrix, right_side = _linear_equations(problem)
     # HiGHS reads tiny coefficients as zero and huge ones as infinite.
     sizes = np.abs(matrix.data)

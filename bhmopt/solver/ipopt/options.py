@@ -1,6 +1,7 @@
 """Turn options as users write them into options that Ipopt accepts, and choose the linear solver."""
 
 import io
+import logging
 import re
 import shlex
 from collections.abc import Mapping
@@ -8,20 +9,20 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import casadi as ca
 import numpy as np
-from pyomo.core import Var
 
-from bhmopt.compile.derivatives.nlp import NlpFunctions, nlp_functions
+from bhmopt.compile.derivatives.nlp import NlpFunctions
 from bhmopt.compile.errors import SolverOptionError
 from bhmopt.compile.threads import SOLVER_LOCK
-from bhmopt.compile.translation.program import schedule
-from bhmopt.compile.translation.scalars import ScalarGraph
-from bhmopt.compile.translation.tape import Tape
-from bhmopt.solver.ipopt.backends import BACKENDS
-from bhmopt.solver.ipopt.external import LIBRARIES, library_logger, load_error
+from bhmopt.solver.ipopt.bundled import BundledIpopt
+from bhmopt.solver.ipopt.external import LIBRARIES, Cyipopt, library_logger, load_error
+
+logger = logging.getLogger("bhmopt.solver")
+BACKENDS: dict[str, type[BundledIpopt] | type[Cyipopt]] = {"bundled": BundledIpopt, "cyipopt": Cyipopt}
 
 # Without the last, Ipopt would read any ipopt.opt in the working directory.
-QUIET = {"print_level": 0, "sb": "yes", "option_file_name": ""}
+QUIET: dict[str, Any] = {"print_level": 0, "sb": "yes", "option_file_name": ""}
 # The QAMD ordering. MUMPS's own choice takes quadratic time on a dense row, such as a sum over scenarios.
 _MUMPS = {"mumps_pivot_order": 6}
 # Smaller systems of equations gain nothing from it. Those of IDAES's initialisation can be singular, and then
@@ -95,9 +96,7 @@ def ipopt_options(
         raise SolverOptionError(f"The backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
     options = clean_options(options)
     wanted = options.pop("linear_solver", None)
-    checked: dict[str, Any] = QUIET | {
-        name: _checked(backend, name, value) for name, value in options.items()
-    }
+    checked = QUIET | {name: _checked(backend, name, value) for name, value in options.items()}
     libraries = tuple((name, checked[name]) for name in LIBRARIES if name in checked)
     chosen = _linear_solver(backend, wanted, libraries)
     tuned = _MUMPS | _MUMPS_OPTIMISING if optimising else _MUMPS if equations > _MANY_EQUATIONS else {}
@@ -178,7 +177,5 @@ def _probe(backend: str, options: dict[str, Any], log: io.StringIO) -> str:
 
 @cache
 def _parabola() -> NlpFunctions:
-    x = Var()
-    x.construct()
-    graph = ScalarGraph(schedule(Tape([(x - 1) ** 2]), [0], (1, 0), (1, 0)))
-    return nlp_functions(graph, np.arange(0), 1)
+    x = ca.SX.sym("x")
+    return NlpFunctions.from_scalars(x, ca.SX(0, 1), (x - 1) ** 2, ca.SX(0, 1))

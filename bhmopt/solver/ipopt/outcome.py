@@ -89,29 +89,25 @@ def judge(problem: CompiledProblem, solution: ArraySolution, attempts: AttemptLo
         _listing("Most violated", [f"{name} (by {amount:.3g})" for name, amount in violated]),
         f"The largest unscaled violation is {solution.violation:.3g}." if solution.feasible else "",
     ]
-    return Outcome(
-        problem, solution, termination, status, " ".join(filter(None, sentences)), violated, attempts
-    )
+    message = " ".join(filter(None, sentences))
+    return Outcome(problem, solution, termination, status, message, violated, attempts)
 
 
 def crossed_bounds(problem: CompiledProblem, variables: list[Any]) -> Outcome:
     """The outcome if the bounds cross of `variables`, which the problem does not use."""
     solution = problem.unsolved(problem.start(), problem.parameter_values(), CONTRADICTION)
     outcome = judge(problem, solution, AttemptLog())
-    listing = _listing(
-        "Unused, with lower bound above upper bound", [v.name for v in variables[:_MOST_NAMED]]
-    )
+    listing = _listing("Unused, with lower bound above upper bound", variables)
     return replace(outcome, message=f"{outcome.message} {listing}")
 
 
 def with_linear_proof(outcome: Outcome) -> Outcome:
     """Upgrade "locally infeasible" to "proven infeasible" where the linear equations show it."""
-    if outcome.termination is TerminationCondition.locallyInfeasible and linear_equations_contradict(
-        outcome.problem
-    ):
-        message = f"{outcome.message} The linear equations and the bounds contradict each other."
-        return replace(outcome, termination=TerminationCondition.provenInfeasible, message=message)
-    return outcome
+    is_local = outcome.termination is TerminationCondition.locallyInfeasible
+    if not (is_local and linear_equations_contradict(outcome.problem)):
+        return outcome
+    message = f"{outcome.message} The linear equations and the bounds contradict each other."
+    return replace(outcome, termination=TerminationCondition.provenInfeasible, message=message)
 
 
 def _most_violated(problem: CompiledProblem, solution: ArraySolution) -> list[tuple[str, float]]:
@@ -120,26 +116,24 @@ def _most_violated(problem: CompiledProblem, solution: ArraySolution) -> list[tu
         lower, upper = problem.bounds(problem.parameter_values())[1]
         violations[problem.rows] = np.maximum(lower - upper, 0.0)
     worst = np.argsort(-violations, kind="stable")[:_MOST_NAMED]
-    floor = 1e-6 * min(violations.max(initial=0.0), 1.0)
-    return [
-        (problem.structure.constraints[i].name, float(violations[i])) for i in worst if violations[i] > floor
-    ]
+    worst = worst[violations[worst] > 1e-6 * min(violations.max(initial=0.0), 1.0)]
+    return [(problem.structure.constraints[i].name, float(violations[i])) for i in worst]
 
 
 def _faults(problem: CompiledProblem, solution: ArraySolution) -> list[str]:
     faults: dict[str, list[Any]] = {}
     if solution.status == CONTRADICTION:
-        lower, upper = problem.variable_bounds()
+        crossed = np.flatnonzero(np.greater(*problem.variable_bounds()))
         faults["Fixed outside their bounds"] = misfixed_variables(problem)
-        faults["Lower bound above upper bound"] = [
-            problem.variables[i] for i in np.flatnonzero(lower > upper)
-        ]
+        faults["Lower bound above upper bound"] = [problem.variables[i] for i in crossed]
     elif solution.status == "Invalid_Number_Detected":
         slopes = problem.slopes(solution.x, problem.parameter_values())
         objective = [] if np.isfinite(slopes.f + slopes.gradient.sum()) else [problem.objective]
         faults["Not finite"] = objective + [problem.constraints[i] for i in slopes.broken_rows()]
-    return [_listing(title, [c.name for c in found[:_MOST_NAMED]]) for title, found in faults.items()]
+    return [_listing(title, components) for title, components in faults.items()]
 
 
-def _listing(title: str, items: list[str]) -> str:
-    return f"{title}: {', '.join(items)}." if items else ""
+def _listing(title: str, items: list[Any]) -> str:
+    """The first few of some components, or of some text."""
+    names = (item if isinstance(item, str) else item.name for item in items[:_MOST_NAMED])
+    return f"{title}: {', '.join(names)}." if items else ""

@@ -11,7 +11,7 @@ from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.staleflag import StaleFlagManager
 
 from bhmopt.compile.derivatives.calls import BufferedFunction
-from bhmopt.compile.derivatives.expressions import compile_tape
+from bhmopt.compile.derivatives.expressions import CompiledExpressions
 from bhmopt.compile.derivatives.nlp import NlpFunctions, nlp_functions
 from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.compile.pyomo_internals import given_lower, given_upper
@@ -22,10 +22,9 @@ from bhmopt.compile.translation.program import schedule
 from bhmopt.compile.translation.scalars import ScalarGraph, prefers_scalars
 from bhmopt.compile.translation.structure import Structure, active_parts
 from bhmopt.compile.translation.tape import Tape
-from bhmopt.solver.ipopt.backends import BACKENDS
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives, OptimalityCheck
 from bhmopt.solver.ipopt.integers import IntegerSearch
-from bhmopt.solver.ipopt.options import FILES, SEARCH_OPTIONS, clean_options, ipopt_options
+from bhmopt.solver.ipopt.options import BACKENDS, FILES, SEARCH_OPTIONS, clean_options, ipopt_options
 from bhmopt.solver.ipopt.relaxations import Relaxations
 from bhmopt.solver.ipopt.scaling import Scaling, scaled_functions
 from bhmopt.solver.ipopt.solution import (
@@ -106,7 +105,7 @@ class CompiledProblem:
         self.rows, self._constant_rows = np.flatnonzero(varies[1:]), np.flatnonzero(~varies[1:])
         self.constraints = [structure.constraints[i] for i in self.rows.tolist()]
         self._varying_places = np.array(list(varying), dtype=int)
-        self._varying = compile_tape(bounds_tape, self.parameters) if varying else None
+        self._varying = CompiledExpressions(bounds_tape, self.parameters) if varying else None
         self.has_constant_bounds = not varying
         self._bounds = np.concatenate([structure.bounds.ravel(), *self.variable_bounds()])
         self._solvers: dict[Any, Any] = {}
@@ -134,11 +133,6 @@ class CompiledProblem:
             return nlp_functions(self._graph, self.rows, self.sense, curvature=False)
 
     @property
-    def first_order_functions(self) -> NlpFunctions:
-        """Functions whose Hessian must not be used. A square problem may never need one."""
-        return self._without_hessian if self.is_square else self.functions
-
-    @property
     def is_square(self) -> bool:
         """Whether there is nothing to optimise, and there are as many constraints as variables."""
         return not self.has_objective and len(self.rows) == len(self.variables)
@@ -150,7 +144,8 @@ class CompiledProblem:
 
     @cached_property
     def _diagnostics(self) -> OptimalityCheck:
-        return OptimalityCheck(self.first_order_functions)
+        # A square problem may never need a Hessian.
+        return OptimalityCheck(self._without_hessian if self.is_square else self.functions)
 
     def folded(self) -> "CompiledProblem | None":
         """With the parameters' present values put in, if a term then drops out. Kept while those stay."""
@@ -246,11 +241,7 @@ class CompiledProblem:
             lower, upper = own_x_bounds[:, integers]
             own_x_bounds[:, integers] = np.ceil(lower - _ROUNDING), np.floor(upper + _ROUNDING)
         (x_lower, x_upper), (g_lower, g_upper) = own_x_bounds, all_g_bounds[:, self.rows]
-        if (
-            _crossed(x_lower, x_upper)
-            or _crossed(g_lower, g_upper)
-            or self._constants_miss(x, p, all_g_bounds)
-        ):
+        if _crossed(*own_x_bounds) or _crossed(g_lower, g_upper) or self._constants_miss(x, p, all_g_bounds):
             return self.unsolved(x, p, CONTRADICTION)
         if not self.variables:
             return self.unsolved(x, p, NO_VARIABLES)
@@ -338,10 +329,10 @@ class CompiledProblem:
             g=g[self.rows],
             x_multipliers=run.x_multipliers,
             g_multipliers=run.g_multipliers,
-            violation=float(violations.max(initial=0.0)),
             iterations=run.iterations,
             linear_solver=settings["linear_solver"],
             violations=violations,
+            violation=float(violations.max(initial=0.0)),
             note=run.note,
         )
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 #: By how much a computed bound may miss a whole number, or cross the other bound.
 _ROUNDING = 1e-6
@@ -13,8 +14,6 @@ class Propagation:
     """The constraints `lower` ≤ `matrix` x ≤ `upper`, where the entries `integers` of x are whole."""
 
     def __init__(self, matrix: Any, lower: np.ndarray, upper: np.ndarray, integers: np.ndarray) -> None:
-        from scipy import sparse
-
         # Each finite side becomes a row of the form a x ≤ limit.
         limits = np.concatenate([upper, -lower])
         finite = np.isfinite(limits)

@@ -8,7 +8,7 @@ import numpy as np
 from bhmopt.compile.derivatives.nlp import NlpFunctions
 from bhmopt.compile.translation.graph import take
 from bhmopt.compile.translation.operators import MX
-from bhmopt.solver.ipopt.bundled import Run
+from bhmopt.solver.ipopt.solution import Run
 
 #: Ipopt moves a start 0.01 inside its bounds, and relaxes them by 1e-8: too far for a smaller variable.
 TINY_VARIABLE = 1e-2
@@ -27,16 +27,12 @@ class Scaling(NamedTuple):
     x: np.ndarray
     g: np.ndarray
 
-    def parameters(self, p: np.ndarray) -> np.ndarray:
-        """The parameters of `scaled_functions`."""
-        return np.concatenate([p, [self.objective], 1 / self.x, self.g])
-
     def apply(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         """The arguments of a backend, for `scaled_functions`."""
         x, p, x_lower, x_upper, g_lower, g_upper, x_multipliers, g_multipliers = arrays
         return (
             x * self.x,
-            self.parameters(p),
+            np.concatenate([p, [self.objective], 1 / self.x, self.g]),
             *(_scaled_bound(bound, self.x) for bound in (x_lower, x_upper)),
             *(_scaled_bound(bound, self.g) for bound in (g_lower, g_upper)),
             x_multipliers * self.objective / self.x,

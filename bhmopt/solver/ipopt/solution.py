@@ -56,10 +56,10 @@ class ArraySolution:
     g: np.ndarray
     x_multipliers: np.ndarray
     g_multipliers: np.ndarray
-    violation: float  # the largest, in the constraint's own units
     iterations: int
     linear_solver: str
     violations: np.ndarray  # of every active constraint, in the order of `problem.structure.constraints`
+    violation: float  # the largest, in the constraint's own units
     note: str = field(default="", kw_only=True)  # what else the user should know of it
 
 

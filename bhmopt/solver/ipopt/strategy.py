@@ -3,19 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from bhmopt.compile.functions.calls import wide_differences
 from bhmopt.compile.translation.components import integer_variables, leaf_values, variable_bounds
-from bhmopt.solver.attempts import AttemptLog, SolveAttempt
-from bhmopt.solver.ipopt.backends import BACKENDS
-from bhmopt.solver.ipopt.bundled import SUCCESS
+from bhmopt.solver.attempts import AttemptLog, SolveAttempt, optimal_only
 from bhmopt.solver.ipopt.diagnostics import FirstDerivatives
 from bhmopt.solver.ipopt.linear import consistent_start
-from bhmopt.solver.ipopt.options import TIME_LIMITS, warm_start
+from bhmopt.solver.ipopt.options import BACKENDS, TIME_LIMITS, warm_start
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.scaling import TINY_VARIABLE, Scaling, scale_factors
 from bhmopt.solver.ipopt.solution import (
@@ -23,6 +21,7 @@ from bhmopt.solver.ipopt.solution import (
     NEARLY_CONVERGED,
     NODE_LIMIT,
     ROUNDED,
+    SUCCESS,
     VISIBLY_OFF,
     ArraySolution,
     fixed_values_miss,
@@ -63,7 +62,7 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
     """The best solution found, with the problem whose ordering it follows."""
     first = _Solve(problem, request)
     solution = first.result("first solve")
-    if solution.optimal or solution.status in _FINAL:
+    if not _is_open(solution):
         return problem, solution
     # A parameter that is zero can leave a NaN, an empty equation or a loose variable in the symbolic problem.
     suspect = solution.status == _NOT_FINITE or not problem.parameter_values().all()
@@ -74,19 +73,14 @@ def solve_model(problem: CompiledProblem, request: Request) -> tuple[CompiledPro
     return problem, solution
 
 
-def _full_steps(options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "accept_every_trial_step": "yes",
-        "max_iter": min(options.get("max_iter", _FULL_STEPS), _FULL_STEPS),
-    }
-
-
 def _strict_pivots(last: ArraySolution) -> dict[str, Any]:
     """The usual threshold of sparse factorisations, in place of Ipopt's 1e-6 or less."""
-    solver = last.linear_solver
-    return (
-        {f"{solver}_pivtol": 1e-2, f"{solver}_pivtolmax": 0.1} if solver in ("mumps", "ma27", "ma57") else {}
-    )
+    name = last.linear_solver
+    return {f"{name}_pivtol": 1e-2, f"{name}_pivtolmax": 0.1} if name in ("mumps", "ma27", "ma57") else {}
+
+
+def _is_open(solution: ArraySolution) -> bool:
+    return not (solution.optimal or solution.status in _FINAL)
 
 
 def _is_lost(solution: ArraySolution) -> bool:
@@ -139,34 +133,32 @@ class _Solve:
         def is_lost(kept: ArraySolution) -> bool:
             return _is_lost(kept) and (self.ending != known_failure or not kept.iterations)
 
+        def with_full_steps(kept: ArraySolution) -> _Checked:
+            steps = min(options.get("max_iter", _FULL_STEPS), _FULL_STEPS)
+            full = {"accept_every_trial_step": "yes", "max_iter": steps}
+            return self._run(start, scaling, _UNPUSHED | _strict_pivots(kept) | options | full)
+
         attempts = [
             *(self._newton_attempts() if known_failure is None else ()),
-            SolveAttempt(name, self._first, when=lambda kept: not (kept.optimal or kept.status in _FINAL)),
+            SolveAttempt(name, self._first, _is_open),
             # Some equations may only repeat others. Those left out are checked like the rest.
-            SolveAttempt(
+            optimal_only(
                 "without dependent equations",
                 lambda _: self._run(start, scaling, {"dependency_detector": "mumps"}),
-                when=lambda kept: kept.status == "Not_Enough_Degrees_Of_Freedom",
-                overrides=lambda kept: False,
+                lambda kept: kept.status == "Not_Enough_Degrees_Of_Freedom",
             ),
-            SolveAttempt("from a second start", self._restart, is_lost, overrides=lambda kept: False),
+            optimal_only("from a second start", self._restart, is_lost),
             # A line search can stall on the near-kinks of phase equilibrium, which a full step jumps over.
-            SolveAttempt(
+            optimal_only(
                 "with full Newton steps",
-                lambda kept: self._run(
-                    start, scaling, _UNPUSHED | _strict_pivots(kept) | options | _full_steps(options)
-                ),
-                when=lambda kept: is_lost(kept) and not (problem.has_objective or self.integers.any()),
-                overrides=lambda kept: False,
+                with_full_steps,
+                lambda kept: is_lost(kept) and not (problem.has_objective or self.integers.any()),
             ),
             # Inexact pivots misjudge the curvature, and Ipopt then takes ever shorter steps.
-            SolveAttempt(
+            optimal_only(
                 "with stricter pivoting",
                 lambda kept: self._run(start, scaling, _strict_pivots(kept) | options),
-                when=lambda kept: (
-                    is_lost(kept) and problem.has_objective and kept.status in (*_BROKE_DOWN, _TOO_LONG)
-                ),
-                overrides=lambda kept: False,
+                lambda k: is_lost(k) and problem.has_objective and k.status in (*_BROKE_DOWN, _TOO_LONG),
             ),
             SolveAttempt(
                 "on to the full tolerance",
@@ -188,27 +180,20 @@ class _Solve:
         A restoration can take hundreds of iterations where the second start needs a few, so it comes later.
         """
         problem, options = self.problem, self.request.options
-        short = options.get("max_iter", np.inf) <= _NEWTON_STEPS
-        if (
-            not problem.is_square
-            or short
-            or self.integers.any()
-            or np.not_equal(*problem.bounds(self.p)[1]).any()
-        ):
+        is_short = options.get("max_iter", np.inf) <= _NEWTON_STEPS
+        is_system = problem.is_square and np.equal(*problem.bounds(self.p)[1]).all()
+        if is_short or not is_system or self.integers.any():
             return []
+        run = partial(self._run, scaling=self.scaling, curvature=False)
 
-        def run(
-            x: np.ndarray | None, extra: dict[str, Any], duals: Multipliers = (None, None)
-        ) -> _Checked | None:
-            return None if x is None else self._run(x, self.scaling, extra | _NEWTON, duals, curvature=False)
+        def again(_: _Checked) -> _Checked | None:
+            start = self._second_start
+            return None if start is None else run(start, extra=_UNPUSHED | options | _NEWTON)
 
+        duals = self.request.multipliers(problem)
         return [
-            SolveAttempt("Newton's method", lambda _: run(self.start, {}, self.request.multipliers(problem))),
-            SolveAttempt(
-                "Newton's method from a second start",
-                lambda _: run(self._second_start, _UNPUSHED | options),
-                when=lambda kept: not (kept.optimal or kept.status in _FINAL),
-            ),
+            SolveAttempt("Newton's method", lambda _: run(self.start, extra=_NEWTON, duals=duals)),
+            SolveAttempt("Newton's method from a second start", again, _is_open),
         ]
 
     def _first(self, _: _Checked | None) -> _Checked:
@@ -226,10 +211,8 @@ class _Solve:
         if self._consistent_start is not None:
             return self._consistent_start
         # The push ruins a start with trace flows.
-        lower, upper = self.bounds
-        return (
-            self.start if (np.minimum(self.start - lower, upper - self.start) < TINY_VARIABLE).any() else None
-        )
+        room = np.minimum(self.start - self.bounds[0], self.bounds[1] - self.start)
+        return self.start if (room < TINY_VARIABLE).any() else None
 
     def _restart(self, last: _Checked) -> _Checked | None:
         start = self._consistent_start if self.problem.has_objective else self._second_start
@@ -240,14 +223,12 @@ class _Solve:
     def _rescale(self, last: _Checked) -> _Checked | None:
         """Solve at factors that let Ipopt see what its absolute tolerances let through, if anything."""
         objective = 1.0
-        if (
-            self.problem.has_objective
-            and last.slopes.objective_size(enough=_TINY_OBJECTIVE) < _TINY_OBJECTIVE
-        ):
+        size = last.slopes.objective_size(enough=_TINY_OBJECTIVE) if self.problem.has_objective else np.inf
+        if size < _TINY_OBJECTIVE:
             # An objective that is flat only at its optimum is not in tiny units.
             at_start = self.problem.slopes(np.clip(self.start, *self.bounds), self.p)
-            sizes = [slopes.objective_size(enough=_TINY_OBJECTIVE) for slopes in (last.slopes, at_start)]
-            objective = float(scale_factors(np.max(sizes), below=_TINY_OBJECTIVE))
+            size = np.maximum(size, at_start.objective_size(enough=_TINY_OBJECTIVE))
+            objective = float(scale_factors(size, below=_TINY_OBJECTIVE))
         if last.optimal and last.error <= self.inaccurate and objective == 1:
             return None
         huge = (last.gains > self.inaccurate) & (np.abs(last.x) > 1)
@@ -327,10 +308,8 @@ class _Solve:
 
     def _without_drift(self, solution: _Checked) -> ArraySolution:
         """Put back variables that have no effect, such as those multiplied by a parameter that is zero."""
-        lower, upper = self.bounds
-        idle = (
-            solution.slopes.idle_variables() & ~self.integers & (lower <= self.start) & (self.start <= upper)
-        )
+        is_inside = (self.bounds[0] <= self.start) & (self.start <= self.bounds[1])
+        idle = solution.slopes.idle_variables() & ~self.integers & is_inside
         if not idle.any():
             return solution
         idle &= self.problem.slopes(self.start, self.p).idle_variables()

@@ -23,26 +23,21 @@ class SolverStatus:
     iterations: int = 0
 
 
+@muted(*_LOGGERS)
 def available_solver(solver: Any) -> Any:
     """`solver` itself, or the Pyomo solver of that name."""
-    with muted(*_LOGGERS):
-        found = pyo.SolverFactory(solver) if isinstance(solver, str) else solver
-        if not hasattr(found, "available"):
-            raise SolveError(f"solver must be a Pyomo solver or its name, not {type(solver).__name__}.")
-        if not (found.available() if _is_modern(found) else found.available(exception_flag=False)):
-            name = solver if isinstance(solver, str) else getattr(solver, "name", solver)
-            raise SolveError(f"The solver {name!r} is not available. Leave solver out to use bhmopt_ipopt.")
+    found = pyo.SolverFactory(solver) if isinstance(solver, str) else solver
+    if not hasattr(found, "available"):
+        raise SolveError(f"solver must be a Pyomo solver or its name, not {type(solver).__name__}.")
+    if not (found.available() if _is_modern(found) else found.available(exception_flag=False)):
+        name = solver if isinstance(solver, str) else getattr(solver, "name", solver)
+        raise SolveError(f"The solver {name!r} is not available. Leave solver out to use bhmopt_ipopt.")
     return found
 
 
+@muted(*_LOGGERS)  # A warning may be of only one failed start. The caller reports what matters.
 def run_solver(solver: Any, model: Any) -> SolverStatus:
     """Solve, and load the point where the solver stopped, if it gives one, whether optimal or not."""
-    # Solvers log a warning for what may be only one failed start. The caller reports what matters.
-    with muted(*_LOGGERS):
-        return _run(solver, model)
-
-
-def _run(solver: Any, model: Any) -> SolverStatus:
     if _is_modern(solver):
         results = solver.solve(model, load_solutions=False, raise_exception_on_nonoptimal_result=False)
         if results.solution_status != SolutionStatus.noSolution:

@@ -23,8 +23,7 @@ from bhmopt.compile.errors import NoPointError, NotOptimalError, UnsupportedMode
 from bhmopt.compile.threads import SOLVER_LOCK, paused_gc
 from bhmopt.compile.translation.components import crossed_variables
 from bhmopt.compile.translation.structure import Structure, active_parts
-from bhmopt.solver.ipopt.backends import BACKENDS, logger
-from bhmopt.solver.ipopt.options import clean_options, has_linear_solver, with_option_file
+from bhmopt.solver.ipopt.options import BACKENDS, clean_options, has_linear_solver, logger, with_option_file
 from bhmopt.solver.ipopt.outcome import Outcome, crossed_bounds, judge, with_linear_proof
 from bhmopt.solver.ipopt.problem import CompiledProblem
 from bhmopt.solver.ipopt.solution import NEARLY_CONVERGED
@@ -73,9 +72,8 @@ class Ipopt(SolverBase):
         self.__dict__.update(state, _problems=WeakKeyDictionary())
 
     def available(self) -> Availability:
-        return (
-            Availability.FullLicense if BACKENDS[self.config.backend].available() else Availability.NotFound
-        )
+        is_found = BACKENDS[self.config.backend].available()
+        return Availability.FullLicense if is_found else Availability.NotFound
 
     def version(self) -> tuple[int, ...]:
         return BACKENDS[self.config.backend].version()
@@ -83,9 +81,8 @@ class Ipopt(SolverBase):
     def has_linear_solver(self, linear_solver: str) -> bool:
         """Whether Ipopt can load this linear solver."""
         library = clean_options(self._lasting_options()).get("hsllib") or self.config.hsllib
-        return has_linear_solver(
-            self.config.backend, linear_solver, (("hsllib", library),) if library else ()
-        )
+        libraries = (("hsllib", library),) if library else ()
+        return has_linear_solver(self.config.backend, linear_solver, libraries)
 
     def solve(self, model: Any, **settings: Any) -> Results:
         """Solve `model`. `settings` override `config` for this call only."""
@@ -93,9 +90,8 @@ class Ipopt(SolverBase):
         results.timing_info.start_timestamp = datetime.datetime.now(datetime.UTC)
         with SOLVER_LOCK:
             config = self.config(value=settings, preserve_implicit=True)
-            outcome, results.solution_loader, results.solver_log = self._run(
-                model, config, config.solver_options.value()
-            )
+            options = config.solver_options.value()
+            outcome, results.solution_loader, results.solver_log = self._run(model, config, options)
         solution = outcome.solution
         if config.raise_exception_on_nonoptimal_result and not solution.optimal:
             raise NotOptimalError(

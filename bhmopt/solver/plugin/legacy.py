@@ -15,8 +15,7 @@ from pyomo.opt import Solution, SolutionStatus, SolverResults, SolverStatus, Ter
 from bhmopt.compile.errors import NotOptimalError
 from bhmopt.compile.pyomo_internals import set_capabilities, set_symbol_map
 from bhmopt.compile.threads import SOLVER_LOCK
-from bhmopt.solver.ipopt.backends import logger
-from bhmopt.solver.ipopt.options import clean_options
+from bhmopt.solver.ipopt.options import clean_options, logger
 from bhmopt.solver.ipopt.outcome import Outcome
 from bhmopt.solver.plugin.interface import Ipopt, details
 from bhmopt.solver.plugin.suffixes import Loader
@@ -78,9 +77,8 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
                 config.tee = tee
             if logfile is not None:
                 config.tee = [*config.tee, files.enter_context(open(logfile, "w"))]
-            outcome, loader, _ = self._run(
-                model, config, clean_options(self._lasting_options()) | clean_options(given)
-            )
+            given = clean_options(self._lasting_options()) | clean_options(given)
+            outcome, loader, _ = self._run(model, config, given)
         if raise_exception_on_nonoptimal_result and not outcome.solution.optimal:
             raise NotOptimalError(outcome.message)
 
@@ -121,9 +119,8 @@ class LegacyIpopt(LegacySolverWrapper, Ipopt):
         if problem.objective is not None:
             summary.sense = problem.objective.sense
             if outcome.solution.feasible:
-                setattr(
-                    summary, "upper_bound" if problem.sense > 0 else "lower_bound", outcome.solution.objective
-                )
+                bound = "upper_bound" if problem.sense > 0 else "lower_bound"
+                setattr(summary, bound, outcome.solution.objective)
         set_symbol_map(results, None)
         return results
 
@@ -133,18 +130,13 @@ def _split(options: str) -> dict[str, str]:
 
 
 def _effective(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT and value is not None
-    }
+    return {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT and value is not None}
 
 
 def as_solution(outcome: Outcome, loader: Loader) -> tuple[Solution, SymbolMap]:
     """The point as `model.solutions` takes it, and what the names in it stand for."""
     solution, symbols = Solution(), SymbolMap(NumericLabeler("x"))
-    solution.status = {
-        v2.SolutionStatus.optimal: SolutionStatus.optimal,
-        v2.SolutionStatus.feasible: SolutionStatus.feasible,
-    }.get(outcome.status, SolutionStatus.infeasible)
+    solution.status = SolutionStatus(outcome.status.name)
     for variable, value in loader.get_vars().items():
         solution.variable[symbols.getSymbol(variable)] = {"Value": value}
     for name, key in _VARIABLE_SUFFIXES.items():
@@ -152,8 +144,6 @@ def as_solution(outcome: Outcome, loader: Loader) -> tuple[Solution, SymbolMap]:
             solution.variable[symbols.getSymbol(variable)][key] = value
     for constraint, dual in loader.get_duals().items():
         solution.constraint[symbols.getSymbol(constraint)] = {"Dual": dual}
-    if outcome.problem.objective is not None:
-        solution.objective[symbols.getSymbol(outcome.problem.objective)] = {
-            "Value": outcome.solution.objective
-        }
+    if (objective := outcome.problem.objective) is not None:
+        solution.objective[symbols.getSymbol(objective)] = {"Value": outcome.solution.objective}
     return solution, symbols

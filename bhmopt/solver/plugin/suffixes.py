@@ -80,23 +80,20 @@ class Loader(SolutionLoader):
 
     def get_vars(self, vars_to_load: Sequence[Any] | None = None) -> ComponentMap:
         values = ComponentMap(zip(self._problem.variables, self._solution.x.tolist(), strict=True))
-        if vars_to_load is None:
-            return values
-        return ComponentMap((variable, values.get(variable, variable.value)) for variable in vars_to_load)
+        chosen = values if vars_to_load is None else vars_to_load
+        return ComponentMap((variable, values.get(variable, variable.value)) for variable in chosen)
 
     def get_duals(self, cons_to_load: Sequence[Any] | None = None) -> dict[Any, float]:
         problem = self._problem
+        values = (-problem.sense * self._solution.g_multipliers).tolist()
         duals = dict.fromkeys(problem.structure.constraints, 0.0)
-        duals.update(
-            zip(problem.constraints, (-problem.sense * self._solution.g_multipliers).tolist(), strict=True)
-        )
+        duals.update(zip(problem.constraints, values, strict=True))
         return duals if cons_to_load is None else {each: duals[each] for each in cons_to_load}
 
     def get_reduced_costs(self, vars_to_load: Sequence[Any] | None = None) -> ComponentMap:
         costs = self._by_variable(self._solution.x_multipliers)
-        if vars_to_load is None:
-            return costs
-        return ComponentMap((variable, costs.get(variable, 0.0)) for variable in vars_to_load)
+        chosen = costs if vars_to_load is None else vars_to_load
+        return ComponentMap((variable, costs.get(variable, 0.0)) for variable in chosen)
 
     def _by_variable(self, multipliers: np.ndarray, kept: Any = slice(None)) -> ComponentMap:
         variables, values = self._problem.variables, (-self._problem.sense * multipliers).tolist()

@@ -60,3 +60,20 @@ def test_the_axes_are_two_variables_of_the_model():
 def test_a_drawn_unit_is_dear_but_solves_nothing():
     alone, fed = (model(feed_sd).unit.source for feed_sd in (0, 0.1))
     assert (alone.is_dear, fed.is_dear, fed.predictor.needs_solve) == (False, True, False)
+
+
+def test_a_map_of_a_second_stage_matches_the_closed_form():
+    m = pyo.ConcreteModel()
+    m.a = pyo.Var(bounds=(1, 2), initialize=1)
+    m.b = pyo.Var(bounds=(1, 2), initialize=1)
+    m.unit = bo.UncertainBlock(bo.HybridModel(lambda x, k: k * x, draws={"k": GAINS}), {"x": m.a})
+
+    def make_up(block, y):
+        block.bought = pyo.Var(bounds=(0, None))
+        block.delivery = pyo.Constraint(expr=y + block.bought >= m.b)
+        return block.bought
+
+    m.cost = pyo.Objective(expr=m.unit.expectation(m.unit.recourse(make_up, sample=65)))
+    exact = [[np.maximum(b - a * GAINS, 0).mean() for a in (1, 2)] for b in (1, 2)]
+    surface = bo.objective_surface(m, m.a, m.b, points=(2, 2))
+    assert surface.to_numpy() == pytest.approx(np.array(exact), abs=2e-3)

@@ -98,7 +98,6 @@ def compiled_as(m, scalars, large=False, cut=False):
         mock.patch("bhmopt.solver.ipopt.problem.prefers_scalars", return_value=scalars),
         mock.patch("bhmopt.compile.translation.graph._MOST_COPIED", 0 if large else np.inf),
         mock.patch("bhmopt.compile.translation.graph._LONG_SUM", 2 if large else np.inf),
-        mock.patch("bhmopt.compile.derivatives.joint._FEWEST_SAVED", 0),
         mock.patch("bhmopt.compile.translation.cutting._STEPS_PER_LEVEL", 1e-9 if cut else np.inf),
     ):
         problem = CompiledProblem(m)
