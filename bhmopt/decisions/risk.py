@@ -297,12 +297,17 @@ class CompactRisk(Risk):
         return [objects([leaf]) for leaf in self.measure.formula.leaves]
 
 
-def _own_rows(block: Any) -> Iterator[tuple[Any, Any, int]]:
-    """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
-    for row in block.component_data_objects(pyo.Constraint, active=True, descend_into=False):
-        yield row, row.body, int(row.has_lb()) - int(row.has_ub())
-    for objective in block.component_data_objects(pyo.Objective, active=True, descend_into=False):
-        yield objective, objective.expr, -int(objective.sense)
+def own_components(block: Any, ctype: Any) -> Iterator[Any]:
+    """The active ones outside the uncertain blocks, whose own can be very many."""
+    yield from block.component_data_objects(ctype, active=True, descend_into=False)
     for part in block.component_data_objects(pyo.Block, active=True, descend_into=False):
         if not isinstance(vars(part).get("source"), Source):
-            yield from _own_rows(part)
+            yield from own_components(part, ctype)
+
+
+def _own_rows(model: Any) -> Iterator[tuple[Any, Any, int]]:
+    """The user's constraints and objective, their bodies, and the way that each would like its body to go."""
+    for row in own_components(model, pyo.Constraint):
+        yield row, row.body, int(row.has_lb()) - int(row.has_ub())
+    for objective in own_components(model, pyo.Objective):
+        yield objective, objective.expr, -int(objective.sense)

@@ -22,11 +22,11 @@ from bhmopt.decisions.integration.measure import (
     location_and_spread,
 )
 from bhmopt.decisions.integration.normals import VARIANCE_FLOOR, Normals
-from bhmopt.decisions.integration.piecewise import NoClosedForm
+from bhmopt.decisions.integration.piecewise import Affine, NoClosedForm
 from bhmopt.decisions.integration.sampling import normal_scores, weighted_quantile
 from bhmopt.decisions.integration.unknowns import Unknowns
 from bhmopt.expressions import Formula
-from bhmopt.expressions.algebra import plus
+from bhmopt.expressions.algebra import is_number, plus
 from bhmopt.expressions.formula import SOURCES, apply
 
 #: A measure of values that are given as the output "".
@@ -217,20 +217,23 @@ class TailMeasure(Measure):
 
     def quantile(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
         function, normals = self.function(leaves), integrals.normals
-        if len(normals.weights) == 1 and _is_gaussian(function, integrals):
+        line = _as_line(function, integrals)
+        if line and len(normals.weights) == 1:
             location, spread = location_and_spread(function, normals)
             value = location + float(ndtri(self.level)) * spread
             return Estimate(value, lambda: np.zeros((1, len(value))))
-        return self._pinned(integrals, leaves, unknowns)
+        return self._pinned(integrals, leaves, unknowns, line)
 
     def _along_axis(self, kernels: Kernels, unknowns: Unknowns) -> Estimate:
         """The quantile on the kernels' own scale."""
         return TailMeasure(VALUE, self.level).quantile(Integrals(kernels.normals, Rule()), [], unknowns)
 
-    def _pinned(self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns) -> Estimate:
+    def _pinned(
+        self, integrals: Integrals, leaves: Sequence[Any], unknowns: Unknowns, line: Affine | None
+    ) -> Estimate:
         xp, average, function = integrals.xp, integrals.normals.average, self.function(leaves)
         matched = integrals.normals.matched()
-        plateaus = plateaus_of(self, integrals, leaves)
+        plateaus = [] if line else plateaus_of(self, integrals, leaves)
         # Deep inside a plateau the function has no spread of its own.
         location, spread = location_and_spread(function, matched, 0.05 * self.scale * bool(plateaus))
 
@@ -246,6 +249,10 @@ class TailMeasure(Measure):
 
         def below(score: Any) -> Any:
             t, share = threshold(score)
+            if line and is_number(line.scale):
+                # The usual case, for which finding the pieces at every trial would take most of the time.
+                along = integrals.normals.score(line.direction, (t - line.offset) / line.scale)
+                return xp.normal_cdf(along if line.scale > 0 else -along)
 
             def probability(strict: bool) -> Any:
                 return integrals.probability(
@@ -363,15 +370,15 @@ class CVaR(TailMeasure):
         return Estimate(threshold + excess.value, excess.influence)
 
 
-def _is_gaussian(function: Function, integrals: Integrals) -> bool:
-    """Whether it is linear in outputs that have no log link."""
+def _as_line(function: Function, integrals: Integrals) -> Affine | None:
+    """The function, if it is linear in outputs that have no log link."""
     if integrals.normals.logarithmic.any() or as_extreme(function, integrals.normals):
-        return False
+        return None
     try:
         (_, first), *others = integrals.pieces(function).merged()
     except NoClosedForm:
-        return False
-    return not (others or first.products or first.affine.direction is None)
+        return None
+    return None if others or first.products or first.affine.direction is None else first.affine
 
 
 def plateaus_of(measure: Measure, integrals: Integrals, leaves: Sequence[Any]) -> list[Any]:

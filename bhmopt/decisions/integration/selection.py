@@ -11,7 +11,7 @@ from bhmopt.decisions.integration.approximation import FEW_MEMBERS, Approximatio
 from bhmopt.decisions.integration.measure import Estimate, Measure
 from bhmopt.decisions.integration.normals import Normals
 from bhmopt.decisions.integration.unknowns import Numbers
-from bhmopt.decisions.source import Source, current_values
+from bhmopt.decisions.source import Source, Surveys, current_values
 from bhmopt.numerics.compression import compress, rebalance, reweight, thin
 
 #: On fresh survey points, which leaves room for the 1% that is promised between them.
@@ -74,6 +74,8 @@ class Selection(Approximation):
         self.last_gap = 0.0
         #: The scenarios' survey features, and what they were made with. New weights must keep them.
         self.surveyed: tuple[np.ndarray, Hashable] = np.zeros((0, 0)), None
+        #: Values on the scenarios. Copies share them, as a solve asks again and again at the same points.
+        self.recent = Surveys()
         probes = np.vstack([self.point(), self._survey(0, 7)])
         normals = self._normals(probes, self.candidates, self.candidate_weights)
         self._adapt_to(probes, normals)
@@ -120,10 +122,15 @@ class Selection(Approximation):
     @_quietly
     def on_scenarios(self) -> tuple[float, list[np.ndarray]]:
         """At the current point, the value of the block's expression, and those of its variables."""
-        unknowns = Numbers()
-        normals, leaves = self.at_point()
-        estimate = self.smoothing.estimate(self.measure, normals, self.rule, leaves, unknowns)
-        return float(estimate.value[0]), unknowns.values
+
+        def compute() -> tuple[float, list[np.ndarray]]:
+            unknowns = Numbers()
+            normals, leaves = self.at_point()
+            estimate = self.smoothing.estimate(self.measure, normals, self.rule, leaves, unknowns)
+            return float(estimate.value[0]), unknowns.values
+
+        key = self.form, self.weights.tobytes(), self.rule.joint_factor, self.point().tobytes()
+        return self.recent.remembered(key, compute)
 
     @_quietly
     def at_point(self) -> tuple[Normals, list[np.ndarray]]:

@@ -15,7 +15,7 @@ from bhmopt.compile.translation.defined import is_implied
 from bhmopt.decisions.block import UncertainBlockData
 from bhmopt.decisions.flowsheets.wiring import typical_inputs
 from bhmopt.decisions.integration.selection import Assessment
-from bhmopt.decisions.risk import Risk
+from bhmopt.decisions.risk import Risk, own_components
 from bhmopt.decisions.source import current_values, finite_range, free_variables, variable_bounds
 from bhmopt.errors import ModelError
 from bhmopt.expressions.algebra import ancestors, assign, leaves_of
@@ -156,8 +156,8 @@ class StochasticProgram:
 
     def own_constraints(self) -> list[Any]:
         """The active constraints that the user wrote."""
-        constraints = self.model.component_data_objects(pyo.Constraint, active=True)
-        return [row for row in constraints if not (is_implied(row) or _inside_uncertain_block(row))]
+        rows = dict.fromkeys(own_components(self.model, pyo.Constraint))
+        return [row for row in rows if not (is_implied(row) or _inside_uncertain_block(row))]
 
     def violations(self, values: Mapping[Risk, float]) -> list[tuple[float, str]]:
         """The user's violated constraints, worst first: the relative amount, and a description."""
