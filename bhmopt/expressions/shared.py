@@ -11,14 +11,13 @@ from typing import Any
 
 import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_types
-from pyomo.core.base.constraint import IndexedConstraint
 from pyomo.core.base.expression import ExpressionData, IndexedExpression
 from pyomo.core.base.var import IndexedVar
 from pyomo.core.expr import Expr_ifExpression, ProductExpression, SumExpression
 
 from bhmopt.compile.pyomo_internals import add_member, exempt_from_unit_checks, held_values, operate
 from bhmopt.compile.threads import paused_gc
-from bhmopt.compile.translation.defined import Abbreviation, Definition
+from bhmopt.compile.translation.defined import Abbreviation, Definition, Definitions
 
 #: Levels of an expression that are entered at once. With two frames each, far below Python's limit.
 _DEEPEST = 150
@@ -165,7 +164,7 @@ class SharedParts(IndexedExpression):
         block, name = self.parent_block(), self.local_name
         if block.component(f"{name}_value") is None:
             block.add_component(f"{name}_value", PartVariables())
-            block.add_component(f"{name}_value_definition", IndexedConstraint(pyo.Any))
+            block.add_component(f"{name}_value_definition", Definitions(pyo.Any))
         variables = block.component(f"{name}_value")
         equations = block.component(f"{name}_value_definition")
         variable = PartVariable(variables)

@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 from pyomo.common.autoslots import AutoSlots
-from pyomo.core.base.constraint import ConstraintData
+from pyomo.core.base.constraint import ConstraintData, IndexedConstraint
 from pyomo.core.base.expression import ExpressionData
 from pyomo.core.base.var import VarData
 from pyomo.core.expr import EqualityExpression, MonomialTermExpression
 
-from bhmopt.compile.pyomo_internals import nl_constant, nl_variable, teach_nl_writer
+from bhmopt.compile.pyomo_internals import members, nl_constant, nl_variable, teach_nl_writer
 
 
 class _OrdinaryVariable(VarData):
@@ -58,6 +58,13 @@ class Definition(ConstraintData):
         # Once a transformation has rewritten the equation, only that says what the variable is.
         if hasattr(self, "variable"):
             self.variable.__class__ = _OrdinaryVariable
+
+
+class Definitions(IndexedConstraint):
+    """They can number thousands, so a solver passes over them together."""
+
+    def are_implied(self) -> bool:
+        return all(map(is_implied, members(self)))
 
 
 class _RightSide(ExpressionData):

@@ -16,7 +16,7 @@ from pyomo.core.expr.numvalue import is_potentially_variable
 from bhmopt.compile.errors import UnsupportedModelError
 from bhmopt.compile.pyomo_internals import members
 from bhmopt.compile.threads import paused_gc
-from bhmopt.compile.translation.defined import is_implied
+from bhmopt.compile.translation.defined import Definitions, is_implied
 from bhmopt.compile.translation.folding import fold
 from bhmopt.compile.translation.tape import Tape
 
@@ -54,6 +54,8 @@ def active_parts(block: Any, variables: list[Any] | None = None) -> tuple[list[A
             elif ctype is Var:
                 if variables is not None and not component.is_reference():
                     variables += members(component)
+            elif isinstance(component, Definitions) and component.are_implied():
+                continue
             elif isinstance(component, ActiveComponent):
                 active = [data for data in component.values() if data.active]
                 if ctype is Block:

@@ -175,8 +175,13 @@ def _refined(
         optima.sort(key=lambda optimum: program.sense * optimum.objective)
         leaders, others = optima[:_REFINED_OPTIMA], others + optima[_REFINED_OPTIMA:]
         leaders[0].attempt.state.restore()
+        # A measure that is exact at one point alone is made so at the best optimum.
+        judged = leaders[:1] if any(risk.is_local for risk in program.risks) else leaders
+        is_final = is_late or not remaining or all(optimum.settled for optimum in judged)
         try:
-            require_followed(leaders[0].assessments)
+            # Only equations with several roots can lead a solver astray on the way.
+            if is_final or any(block.source.is_dear for block in program.blocks):
+                require_followed(leaders[0].assessments)
         except ModelError:
             if has_strayed or is_late or not (remaining and program.decisions):
                 raise
@@ -185,9 +190,7 @@ def _refined(
             if not any_optimal(attempts):
                 raise
             continue
-        # A measure that is exact at one point alone is made so at the best optimum.
-        is_local = any(risk.is_local for risk in program.risks)
-        if is_late or not remaining or all(optimum.settled for optimum in leaders[: 1 if is_local else None]):
+        if is_final:
             apart = [o for o in others if all(o.attempt.differs_from(one.attempt, spans) for one in leaders)]
             return leaders + apart
         known = [leaders[0].attempt.state]
