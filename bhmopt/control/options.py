@@ -148,7 +148,7 @@ def _without_predictor(
     known = [*_ESTIMATION, *([] if estimator.exact else _TREE if scenarios is None else ["multiplier"])]
     subject = "A controller with no noise" if estimator.exact else "A controller with no predictor"
     options.refuse_all_but(known, "Fixed scenarios take" if scenarios else f"{subject} takes")
-    count = options.branches if "branches" in options.given or (noise and not scenarios) else 1
+    count = options.branches if "branches" in options.given else 1
     if count == "corners" or isinstance(options.multiplier, Mapping):
         raise ModelError('branches="corners" and multipliers by output need a predictor, which has outputs.')
     multipliers, branches = _branches(("",), count, options.multiplier, frozen=False)

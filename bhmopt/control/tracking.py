@@ -9,6 +9,7 @@ import pandas as pd
 from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.kalman import Estimator
 from bhmopt.control.features import Features
+from bhmopt.control.planning.evidence import Evidence
 from bhmopt.control.planning.growth import Growth, PredictorErrors
 from bhmopt.errors import BhmoptError
 from bhmopt.predictors.base import Predictor
@@ -123,10 +124,7 @@ class Tracker:
     def retrained(self, belief: Belief, samples: np.ndarray, depth: int) -> tuple[Belief, Predictor]:
         """Update the predictor from `samples` (steps, names), whose states are as they were read."""
         windows = np.array([samples[first : first + depth + 1] for first in range(len(samples) - depth - 1)])
-        predictor, x = self.predictor, self.features.latest(windows)
-        errors = samples[depth + 1 :, : len(self.matrix)] - self.system.advance(self._acting.latest(windows))
-        moved = self.matrix.any(axis=1)
-        y = errors[:, moved] @ self.inverse[:, moved].T
+        predictor, (x, y) = self.predictor, self._mismatch(windows, samples[depth + 1 :, : len(self.matrix)])
         whole = np.isfinite(np.hstack([x, y])).all(axis=1)
         # Rows that cannot be learned from leave the predictor as it was.
         with suppress(BhmoptError):
@@ -138,8 +136,27 @@ class Tracker:
             # The predictor now holds what the bias stood for.
             left = (y[whole] - predictor.moments(x[whole]).mean).mean(axis=0)
             mean[self.estimator.biases] = left * self.estimator.has_bias
-            belief = replace(belief, mean=mean)
+            belief = replace(belief, mean=mean, watched=())
         return belief, predictor
+
+    def evidence(self) -> Evidence | None:
+        """What the run has shown of the predictor's lasting error, if the margins may follow it."""
+        # Without a bias nothing takes that error up, and a calibrated risk is for the predictor's own spread.
+        adapts = self.estimator.has_bias and self.tuning.noise and self.tuning.gaussian_multiplier is None
+        if not (adapts and self.belief.watched and np.isfinite(self._data).all()):
+            return None
+        x, y = self._mismatch(*map(np.array, zip(*self.belief.watched, strict=True)))
+        model = self.predictor.linearize(x)
+        errors = y - model.mean - self.belief.bias
+        fresh, lasting = (np.diagonal(part, axis1=1, axis2=2).clip(0) for part in self.errors(model))
+        if not np.isfinite(errors + fresh + lasting).all():
+            return None
+        return Evidence(x, errors, lasting, fresh, np.ptp(self._data, axis=0))
+
+    def _mismatch(self, records: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The predictor's inputs and outputs in the steps that led from `records` to the states `ends`."""
+        errors, moved = ends - self.system.advance(self._acting.latest(records)), self.matrix.any(axis=1)
+        return self.features.latest(records), errors[:, moved] @ self.inverse[:, moved].T
 
     def _std(self, model: Linearization) -> np.ndarray:
         covariance = model.model_covariance + model.noise_covariance * self.tuning.noise

@@ -38,7 +38,7 @@ class Unchanged:
 @stored(
     "Belief",
     "states estimated mean error_covariance noise caution given started record rivals monitor rejected "
-    "window unchanged crossed recent",
+    "window unchanged crossed recent watched",
 )
 @dataclass(frozen=True, eq=False)
 class Belief:
@@ -68,6 +68,8 @@ class Belief:
     crossed: tuple[str, ...] = ()
     #: The steps that a late reading may yet belong to, oldest first.
     recent: tuple["OpenStep", ...] = ()
+    #: The latest steps that showed a predictor's error, oldest first: each one's record, and its end state.
+    watched: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
 
     @property
     def covariance(self) -> np.ndarray:

@@ -13,6 +13,7 @@ from bhmopt.control.estimation.hypotheses import GATE, Rivals, Sample, weighed
 from bhmopt.control.estimation.monitor import Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
 from bhmopt.control.estimation.starting import first_states, observable_biases, unstated_noise
+from bhmopt.control.estimation.watched import with_watched_step
 
 # Of an innovation's variance, and of a reading's square: exact sensors that repeat each other stay solvable.
 _JITTER, _ROUNDING = 1e-12, 1e-28
@@ -84,7 +85,8 @@ class Estimator(AugmentedPlant):
         """`predict` and then `correct`."""
         if belief.started and self.only_reads and np.isfinite(readings).all():
             return self.as_read(belief, readings)
-        return self.correct(self.predict(belief, record), readings, values)
+        after = self.correct(self.predict(belief, record), readings, values)
+        return with_watched_step(self, belief, after, record, readings)
 
     def as_read(self, belief: Belief, readings: np.ndarray) -> Belief:
         """`update` at no cost, where the estimator `only_reads` and every reading is there."""

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from bhmopt.control.estimation.belief import Belief
+from bhmopt.control.estimation.watched import WATCHED_STEPS
+from bhmopt.control.planning.evidence import Evidence
 from bhmopt.control.planning.growth import Growth, PredictorErrors, leading_weights
 from bhmopt.control.planning.margins import BranchPaths
 from bhmopt.control.planning.optimizer import Optimizer
@@ -72,8 +75,11 @@ class Linearized(Learned):
 
     Away from its data a network's variance has no bound. A plan that chases such margins goes further away,
     and ends up swinging between the inputs' limits. So if they cannot be met, it retreats to the variance
-    within the data: for the later steps, and then for the first, which leaves the step unsettled.
+    that watching would leave: for the later steps, and then for the first, which leaves the step unsettled.
     """
+
+    #: The belief from which the evidence was last worked out.
+    _watched: Belief | None = None
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
         level = self._level
@@ -84,18 +90,36 @@ class Linearized(Learned):
                 break
         return settled and not self._root_capped
 
-    def _capped(self, errors: PredictorErrors, model: Linearization) -> PredictorErrors:
-        lasting = np.diagonal(errors.lasting, axis1=1, axis2=2)
-        noise = np.diagonal(model.noise_covariance, axis1=1, axis2=2)
-        far = (lasting > noise) & (noise > 0) & (not self.tracker.predictor.members_are_draws)
-        first = self._first_capped
+    def _narrowed(self, model: Linearization, x: np.ndarray) -> tuple[np.ndarray, PredictorErrors]:
+        """The error that the run has shown at `x`, and the errors that remain after it and any retreat."""
+        tracker, first = self.tracker, self._first_capped
+        errors = tracker.errors(model)
+        lasting, noise, white = (
+            np.diagonal(part, axis1=1, axis2=2).clip(0)
+            for part in (errors.lasting, model.noise_covariance, tracker.estimator.process_covariance(model))
+        )
+        # What would be left after a whole window of steps at that point. Sensor noise is no part of it.
+        least = np.minimum(lasting, white / WATCHED_STEPS)
+        shown, kept = np.zeros(lasting.shape), lasting
+        unbounded = (noise > 0) & (not tracker.predictor.members_are_draws)
+        if (lasting > least).any() and (evidence := self._evidence()):
+            shown, left = evidence.at(x, lasting)
+            kept = np.maximum(left, least)
+            # A step that no input has yet fixed is planned again, with the evidence from the way there.
+            stages = self.block.tree.stage[: len(x), None]
+            on_arrival = np.minimum(kept, np.maximum(evidence.latest, white / stages.clip(1)))
+            kept = np.where(unbounded & (stages > self.features.depth), on_arrival, kept)
+        far = unbounded & (kept > least) & (lasting > noise)
         self._may_retreat = bool(far[:first].any())
         self._root_capped = first == 0 and bool(far[0].any())
         far[:first] = False
-        if not far.any():
-            return errors
-        factors = np.sqrt(np.divide(noise, lasting, out=np.ones(lasting.shape), where=far))
-        return errors._replace(lasting=errors.lasting * factors[:, None] * factors[:, :, None])
+        shares = np.divide(np.where(far, least, kept), lasting, out=np.ones(far.shape), where=lasting > 0)
+        return shown, errors._replace(lasting=errors.lasting * np.sqrt(shares[:, None] * shares[:, :, None]))
+
+    def _evidence(self) -> Evidence | None:
+        if self._watched is not self.tracker.belief:
+            self._watched, self._shown = self.tracker.belief, self.tracker.evidence()
+        return self._shown
 
     def _with_mean(self, mismatch: np.ndarray) -> np.ndarray:
         block = self.block
@@ -111,7 +135,7 @@ class Linearized(Learned):
         model = tracker.predictor.linearize(x)
         if not np.isfinite(model.mean.sum() + model.jacobian.sum() + model.model_covariance.sum()):
             raise SolveError("The predictor has no finite value along the plan.")
-        errors, multipliers = self._capped(tracker.errors(model), model), tracker.multipliers(model)
+        (shown, errors), multipliers = self._narrowed(model, x), tracker.multipliers(model)
         branches = BranchPaths(np.zeros((1, 1, len(scales.states), self.block.tree.horizon)), np.ones((1, 1)))
         if len(fractions) > 1:
             # A calibrated model's branches are its posterior's. Its noise is left to the margins.
@@ -122,7 +146,7 @@ class Linearized(Learned):
             shares = np.eye(len(fractions)) if len(self._direction) > 1 else fractions[:, :1]
             branches = BranchPaths(paths * multipliers[:, None, :, None], shares)
         line = self._placed(plan, scales, growth, errors, multipliers, branches, most_undone)
-        return line._replace(x=x, model=model)
+        return line._replace(x=x, model=model, shown=shown)
 
     def _weights(self, covariances: np.ndarray) -> np.ndarray:
         """The sums of the states that the branches push: one for all, or one for each corner."""
@@ -142,7 +166,7 @@ class Linearized(Learned):
         return self._on_states(_mean_at(line, np.zeros(line.x.shape)))
 
     def _mean_error(self, used: Line, found: Line) -> Any:
-        return np.abs(self._on_states(found.model.mean - _mean_at(used, found.x)))
+        return np.abs(self._on_states(found.model.mean + found.shown - _mean_at(used, found.x)))
 
     def _on_states(self, by_decision: np.ndarray) -> np.ndarray:
         return (by_decision @ self.matrix.T)[self.block.tree.parent[1:]]
@@ -162,11 +186,11 @@ class Embedded(Linearized):
         return mixture_moments(gaussians, predictor.weights, predictor.signature.logarithmic, True, xp)[0]
 
     def _set_mean(self, line: Line) -> Any:
-        return 0.0
+        return self._on_states(line.shown)
 
     def _mean_error(self, used: Line, found: Line) -> Any:
-        return 0.0
+        return np.abs(self._on_states(found.shown - used.shown))
 
 
 def _mean_at(line: Line, x: np.ndarray) -> np.ndarray:
-    return line.model.mean + np.einsum("nof,nf->no", line.model.jacobian, x - line.x)
+    return line.model.mean + line.shown + np.einsum("nof,nf->no", line.model.jacobian, x - line.x)

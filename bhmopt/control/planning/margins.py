@@ -12,6 +12,7 @@ from bhmopt.control.planning.block import TreeBlock
 from bhmopt.control.planning.growth import Growth, PredictorErrors, responses
 
 _TOLERANCE = 0.03  # of a margin: 0.1σ in 3σ, as for the predictor's mean
+_LEAST_SWAY = 1 / 3  # of a margin, over the inputs' whole range: less than 1σ in 3σ is lost in the noise
 _OUT_OF_REACH = 1e3  # times a state's scale
 
 
@@ -69,7 +70,8 @@ def missing_margins(
     force gets the whole margin. A plan that is only `guessed` is taken to leave half of each input's range.
     """
     size, nodes, growth = len(block.system.states), block.row_nodes, spread.growth
-    gradients = block.limit_gradients(plan)[:, :size]
+    slopes = block.limit_gradients(plan)
+    gradients = slopes[:, :size]
     parents = block.tree.parent[nodes].clip(0)
 
     def by_row(table: np.ndarray) -> np.ndarray:
@@ -78,23 +80,42 @@ def missing_margins(
     needed = growth.reach(
         gradients * by_row(spread.multipliers), PredictorErrors(*map(by_row, spread.errors))
     )
-    undone = np.minimum(_undone(block, plan, responses(gradients, growth.by_inputs), guessed), most_undone)
+    effects = responses(gradients, growth.by_inputs)
+    box = block.goals.input_limits(plan[0, block.system.input_columns.stop :])
+    undone = np.minimum(_undone(block, plan, effects, box, guessed), most_undone)
     missing, (paths, shares) = needed - undone, spread.branches
     strayed = np.einsum("rksj,rs->krj", by_row(paths), gradients)
-    missing[:, 1:] -= np.tensordot(shares, strayed, 1).max(axis=0)
+    covered = np.tensordot(shares, strayed, 1).max(axis=0)
+    missing[:, 1:] -= covered
     stages = block.tree.stage[nodes]
     missing[np.arange(needed.shape[1]) > stages[:, None]] = missing[stages > 0, 0] = -np.inf
     worst = np.arange(len(nodes)), missing.argmax(axis=1)
+    margins = missing[worst].clip(0)
+    if not guessed:
+        # An earlier plan kept this margin while it could. To chase it now would throw the inputs about.
+        own = np.arange(len(nodes)), stages - 1
+        direct = slopes[:, block.system.input_columns].any(axis=1)
+        margins = np.where(_too_soon(effects, box, needed)[own] & ~direct, -covered[own], margins)
     # Shifting the states, rather than the limit, also counts the limit's curvature.
     directions = gradients * spread.variances
-    lengths = missing[worst].clip(0) / (directions * gradients).sum(axis=1).clip(1e-300)
+    lengths = margins / (directions * gradients).sum(axis=1).clip(1e-300)
     return Margins(directions * lengths[:, None], gradients, needed[worst], undone)
 
 
-def _undone(block: TreeBlock, plan: np.ndarray, effects: np.ndarray, guessed: bool) -> np.ndarray:
+def _too_soon(effects: np.ndarray, box: np.ndarray, needed: np.ndarray) -> np.ndarray:
+    """The stages (rows, stages from 1) before the first at which the inputs have a say in each limit."""
+    sway = (
+        np.where(effects == 0, 0.0, np.abs(effects) * (box[1] - box[0])[:, None]).sum(axis=1).cumsum(axis=1)
+    )
+    early = np.logical_and.accumulate(sway < _LEAST_SWAY * needed[:, 1:], axis=1)
+    return early & ~early[:, -1:]
+
+
+def _undone(
+    block: TreeBlock, plan: np.ndarray, effects: np.ndarray, box: np.ndarray, guessed: bool
+) -> np.ndarray:
     """`effects` (rows, inputs, steps) are those of inputs sent one, two, … steps before each row."""
     system, horizon = block.system, effects.shape[2]
-    box = block.goals.input_limits(plan[0, system.input_columns.stop :])
     undone = np.zeros((len(effects), horizon + 1))
     first = 1  # feedback starts a step after the deviation
     for k, rate in enumerate(rate_limits(system)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bhmopt.control.planning.block import TreeBlock
+from bhmopt.control.planning.expansion import Expansion
 from bhmopt.control.planning.growth import Growth, PredictorErrors
 from bhmopt.control.planning.margins import BranchPaths, Margins, Spread, missing_margins
 from bhmopt.control.planning.optimizer import COST_RANGE, Optimizer, OutOfTime
@@ -20,9 +21,10 @@ from bhmopt.scenarios.branches import Branches
 ROOT_TOLERANCE = 0.1
 _LATER_TOLERANCE = 0.5  # later steps are planned again before they happen
 # Most plans settle in two passes. By the twelfth, the pull towards the last plan is overwhelming.
-_PASSES, _UNDAMPED_PASSES, _HIGHEST_LASTING_LEVEL = 12, 2, 6
+_PASSES, _HIGHEST_LASTING_LEVEL = 12, 5
 # In the choice of the branches' direction, a state that has no limit counts for this much of one that has.
 _UNLIMITED = 0.1
+_SMALL_MOVE = 0.1  # of an input's range, within which the slopes at the root are not worked out again
 
 
 class Fixed:
@@ -111,9 +113,10 @@ class Line(NamedTuple):
     std: np.ndarray
     branch_std: np.ndarray
     margins: Margins
-    #: The predictor's inputs at each node with an input, and its moments there.
+    #: The predictor's inputs at each node with an input, its moments there, and the error seen there.
     x: Any = None
     model: Any = None
+    shown: Any = None
 
 
 class Tightened(Fixed):
@@ -126,6 +129,7 @@ class Tightened(Fixed):
     adaptive = True
     #: Whether a plan that breaks the limits will be made again with less uncertainty.
     _may_retreat = False
+    _expansion: Expansion | None = None
 
     def __init__(self, tracker: Tracker, scenarios: FixedScenarios | None, branches: Branches) -> None:
         super().__init__(tracker, scenarios)
@@ -138,34 +142,64 @@ class Tightened(Fixed):
             self.moved = self.moved | (len(self.labels) > 1)
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
-        growth = self.tracker.growth(np.vstack([past, guess[0]]), self.block.tree.horizon)
+        root = guess[0]
+        growth = self.tracker.growth(np.vstack([past, root]), self.block.tree.horizon)
         self._direction: Any = None
         self.waived = self.block.goals.sides_of(self._natural_limits(guess))
         line = self._line(guess, past, scales, growth, np.inf)
-        self._guessed = False
+        if self._guessed and self._expansion:
+            # Far from a mere guess the polynomials mean nothing, so a short step comes first.
+            self._solve_along(line._replace(plan=self._centred(guess, scales)), optimizer, scales, 1)
+            line = self._line(self.block.read(), past, scales, growth, np.inf)
         # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
-        # it grows tenfold with each pass, and shrinks tenfold with each step.
-        for attempt, level in enumerate(range(max(self._level - 1, 0), _PASSES)):
-            self._set_line(line)
-            self._level = min(level, _HIGHEST_LASTING_LEVEL)
-            pull = 10.0 ** (level - _UNDAMPED_PASSES - 1) if level >= _UNDAMPED_PASSES else 0.0
-            self.block.pull_towards(line.plan, pull * scales.cost / COST_RANGE / scales.inputs**2)
+        # it grows tenfold with each pass after the second, and shrinks tenfold with each step.
+        level = self._level = max(self._level - 1, 0)
+        for attempt in range(_PASSES):
             try:
-                optimizer.solve()
+                self._solve_along(line, optimizer, scales, level)
+                plan = self.block.read()
+                moves = np.abs(plan[0] - root)[self.block.system.input_columns] / scales.inputs
+                if self.tracker.estimated and moves.max() > _SMALL_MOVE:
+                    # How much an uncertain parameter matters depends on the input.
+                    root = plan[0]
+                    growth = self.tracker.growth(np.vstack([past, root]), self.block.tree.horizon)
                 # The room that the inputs leave may only shrink from pass to pass, or the passes could cycle.
                 most = line.margins.undone if attempt else np.inf
-                used, line = line, self._line(self.block.read(), past, scales, growth, most)
+                used, line = line, self._line(plan, past, scales, growth, most)
             except SolveError as error:
                 if not attempt or isinstance(error, OutOfTime):
                     raise
                 # The block still holds a plan for this state, which is better than one for the last.
                 return False
-            first_step, later_steps = self._holds(used, line)
+            first_line, later_steps = self._holds(used, line)
+            first_step = first_line and line.margins.met_by(used.margins)
             if first_step and later_steps:
                 break
             if (first_step or self._may_retreat) and optimizer.violations(self.labels):
                 break
+            if attempt:
+                level += 1
+                # Margins that were slow to settle are no reason to hold back the next steps.
+                if not (first_line and later_steps):
+                    self._level = min(level, _HIGHEST_LASTING_LEVEL)
         return first_step
+
+    def _centred(self, plan: np.ndarray, scales: Survey) -> np.ndarray:
+        """With the inputs amid their limits. At a log's edge, a learned error can have a false optimum."""
+        columns, centred = self.block.system.input_columns, plan.copy()
+        box = self.block.goals.input_limits(plan[0, columns.stop :])
+        middle = box.mean(axis=0)
+        centred[:, columns] = np.where(
+            np.abs(middle - plan[0, columns]) <= scales.inputs, middle, plan[:, columns]
+        )
+        return centred
+
+    def _hold(self, values: np.ndarray, xp: Algebra) -> np.ndarray:
+        # Outer branches go where the learned error is far from any polynomial, and solves then fail.
+        if not self.tracker.estimated or len(self.block.tree.paths()) > 1:
+            return super()._hold(values, xp)
+        self._expansion = Expansion(self.block, values)
+        return self._expansion.symbols
 
     def _natural_limits(self, plan: np.ndarray) -> np.ndarray:
         """The limits (2, states) that the physics keeps at every stage and in every scenario."""
@@ -241,9 +275,15 @@ class Tightened(Fixed):
         )
         return Line(plan, offsets, 0.0, std, np.where(widest > 0, widest.clip(std / 30, std), std), margins)
 
-    def _set_line(self, line: Line) -> None:
+    def _solve_along(self, line: Line, optimizer: Optimizer, scales: Survey, level: int) -> None:
+        self._guessed = False
         self._set_branches(line.plan, line.offsets + self._set_mean(line), line.parameters)
         self.block.set_margins(line.margins.shifts)
+        if self._expansion:
+            self._expansion.centre_on(line.plan)
+        pull = 10.0 ** (level - 2) if level else 0.0
+        self.block.pull_towards(line.plan, pull * scales.cost / COST_RANGE / scales.inputs**2)
+        optimizer.solve()
 
     def _holds(self, used: Line, found: Line) -> tuple[bool, bool]:
         """Whether the line that was `used` is right along the plan that it led to: at the root, and after."""
@@ -252,14 +292,14 @@ class Tightened(Fixed):
             + np.abs(found.offsets - used.offsets) / found.branch_std
         )
         first_step = scores[self.block.tree.stage[1:] == 1].max() <= ROOT_TOLERANCE
-        return bool(first_step and found.margins.met_by(used.margins)), bool(scores.max() <= _LATER_TOLERANCE)
+        return bool(first_step), bool(scores.max() <= _LATER_TOLERANCE)
 
     def _set_mean(self, line: Line) -> Any:
         """Set the parameters of a predictor's mean, and return the part of it that goes into the offsets."""
         return 0.0
 
     def _mean_error(self, used: Line, found: Line) -> Any:
-        return 0.0
+        return self._expansion.errors(found.plan) if self._expansion else 0.0
 
 
 def _labels(fractions: np.ndarray, multiplier: float) -> list[Hashable]:
