@@ -32,6 +32,8 @@ class ControlLoop:
     """`plans_unread`: whether a sample with no reading at all is part of the plant's routine, or a fault."""
 
     memory: Memory
+    #: Those of the latest step, with NaN for any that were absent.
+    readings: np.ndarray
 
     def __init__(
         self, planner: Planner, fallback: np.ndarray | None, time_limit: float, *, plans_unread: bool
@@ -57,6 +59,16 @@ class ControlLoop:
         #: What the solver had reached when the last step ran out of time.
         self._unfinished: Plan | None = None
 
+    def take_over(self, other: "ControlLoop", run: Any) -> None:
+        """Carry on the `run` of a loop that has another model of the same plant."""
+        self.reset(run[[*self.system.measurements, *self.system.inputs, *other.memory.given]], None)
+        parameters, names = self.memory.parameters.copy(), list(other.system.parameters)
+        for column, name in enumerate(self.system.parameters):
+            if name in other.memory.given:
+                parameters[:, column] = other.memory.parameters[:, names.index(name)]
+        self.memory = replace(self.memory, parameters=parameters, given=other.memory.given)
+        self._restarted = False
+
     def checkpoint(self) -> Checkpoint:
         scales = self.planner.scales if self.memory.plan else None
         return Checkpoint(
@@ -64,7 +76,10 @@ class ControlLoop:
         )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(saved := load(path), Checkpoint):
+        self.resume(load(path), path)
+
+    def resume(self, saved: Any, path: str | os.PathLike[str]) -> None:
+        if not isinstance(saved, Checkpoint):
             raise DataError(f"{os.fspath(path)!r} holds a {type(saved).__name__}, not a controller's state.")
         for name, own in self._layout().items():
             if (other := saved.layout.get(name, own)) != own:
@@ -87,6 +102,7 @@ class ControlLoop:
             memory = replace(memory, given=tuple({*memory.given, *by_name(parameters, "parameters")}))
         sent = None if applied is None else vector(applied, list(system.inputs), "applied")
         readings, count, fault = self._read(measured)
+        self.readings = readings
         gaps = [] if parameters is None else not_finite(schedule, list(system.parameters))
         if gaps:
             schedule = np.where(np.isfinite(schedule), schedule, memory.parameters)

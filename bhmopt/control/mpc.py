@@ -18,6 +18,7 @@ from bhmopt.control.options import Options, choose_treatment, move_penalties, wi
 from bhmopt.control.planning.block import LIMIT_TOLERANCE
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.tree import Tree
+from bhmopt.control.relearning import Relearner
 from bhmopt.control.risk import RiskCalibration
 from bhmopt.control.scenarios import FixedScenarios
 from bhmopt.control.step import Step
@@ -53,10 +54,11 @@ class ScenarioTreeMPC(Report):
         treatment: `"linearized"` gives the solver the predictor's slopes along the plan, and iterates until
             they hold. `"embedded"` puts the predictor's algebra in every node. `"frozen"` is the paper's
             scheme, which holds the present mismatch over the horizon and so can break limits.
-        branches: An odd number (3), or `"corners"`. One branch gives one scenario with tightened limits.
+        branches: An odd number (3 with a predictor, else 1), or `"corners"`. One gives tightened limits.
         multiplier: The outermost branch's distance in standard deviations (3): a number, a dict by output,
             or a list with one for each pair of branches. 0 gives the mean alone.
         risk: Chooses the multipliers for this risk per step: a number, or the result of `calibrate_risk`.
+            With no predictor, it is the chance that a step crosses a limit at which the plant dwells.
         noise: False leaves the predictor's noise out of the branches, as the paper does.
         mismatch_bounds: For `"frozen"`, the largest size, or (lower, upper), of each output.
         estimator: `"ekf"`, an extended Kalman filter, or `"mhe"`, a moving horizon that respects the limits.
@@ -67,7 +69,7 @@ class ScenarioTreeMPC(Report):
         offset_free: Whether there is such a bias. By default there is with a predictor, and with stated noise
             once the errors show a lasting disturbance.
         widen: Whether errors that are too large widen the tree (True).
-        update_every: Update the network from the controller's own measurements after every so many steps.
+        update_every: Update the predictor or the learned system from the run, after every so many steps.
     """
 
     def __init__(
@@ -115,17 +117,16 @@ class ScenarioTreeMPC(Report):
             process_noise=process_noise,
             update_every=update_every,
         )
-        plain, learned = (system.system, system.noise) if isinstance(system, HybridSystem) else (system, None)
+        plain = system.system if isinstance(system, HybridSystem) else system
         if not isinstance(plain, System):
             raise ModelError(f"system must be a bo.System or a bo.HybridSystem, not {type(system).__name__}.")
         if not plain.inputs:
             raise ModelError("The system has no input, so there is nothing to control. Give it inputs=.")
-        self.system = system = with_scenario_means(plain.with_parameters(parameters), mismatch)
         horizon = whole_number(horizon, "horizon", least=1)
         if whole_number(robust_horizon, "robust_horizon", least=0) > horizon:
             raise ModelError(f"robust_horizon ({robust_horizon}) cannot exceed horizon ({horizon}).")
-        _refuse_late_inputs(system, horizon - (terminal_cost is None), horizon)
-        at_end = [name for name, about in system.left_out.items() if about == "end"]
+        _refuse_late_inputs(plain.with_parameters(parameters), horizon - (terminal_cost is None), horizon)
+        at_end = [name for name, about in plain.left_out.items() if about == "end"]
         if at_end and terminal_constraints is None:
             warnings.warn(
                 f"The controller does not hold {listing(at_end)}, at the last time of the Pyomo model, since "
@@ -138,20 +139,51 @@ class ScenarioTreeMPC(Report):
             )
         if time_limit is not None and not real_number(time_limit, "time_limit", least=0):
             raise ModelError("time_limit must be positive.")
-        chosen, self.risk = choose_treatment(system, learned, mismatch, treatment, options)
-        self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
-        goals = Goals.trace(
-            system, horizon, stage_cost, terminal_cost, constraints, terminal_constraints, priorities
-        )
-        safe = None if fallback is None else checked_fallback(system, fallback)
-        self._planner = Planner(goals, self.tree, chosen, solver, move_penalties(system, move_penalty))
-        self._loop = ControlLoop(
-            self._planner, safe, time_limit or math.inf, plans_unread=bool(learned or process_noise)
-        )
+
+        def build(model: System | HybridSystem) -> ControlLoop:
+            plant, noise = (model.system, model.noise) if isinstance(model, HybridSystem) else (model, None)
+            plant = with_scenario_means(plant.with_parameters(parameters), mismatch)
+            chosen, self.risk = choose_treatment(plant, noise, mismatch, treatment, options)
+            self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
+            goals = Goals.trace(
+                plant, horizon, stage_cost, terminal_cost, constraints, terminal_constraints, priorities
+            )
+            safe = None if fallback is None else checked_fallback(plant, fallback)
+            planner = Planner(goals, self.tree, chosen, solver, move_penalties(plant, move_penalty))
+            return ControlLoop(
+                planner, safe, time_limit or math.inf, plans_unread=bool(noise or process_noise)
+            )
+
+        self._runner: ControlLoop | Relearner
+        if update_every is None or not isinstance(system, HybridSystem):
+            self._runner = build(system)
+        elif time_limit is None:
+            self._runner = Relearner(system, whole_number(update_every, "update_every", least=1), build)
+        else:
+            raise ModelError(
+                "update_every fits a learned system within a step, which time_limit cannot stop."
+            )
+
+    @property
+    def system(self) -> System:
+        """The model that the plans are made with."""
+        return self._loop.system
+
+    @property
+    def _loop(self) -> ControlLoop:
+        return self._runner.loop if isinstance(self._runner, Relearner) else self._runner
+
+    @property
+    def _planner(self) -> Planner:
+        return self._loop.planner
 
     @property
     def model(self) -> Any:
         """The Pyomo model, with `state[node, name]` and `input[node, name]`. It holds the last solution."""
+        if isinstance(self._runner, Relearner):
+            raise ModelError(
+                "update_every replaces a learned system's Pyomo model, so changes would be lost."
+            )
         return self._planner.share()
 
     @property
@@ -191,7 +223,7 @@ class ScenarioTreeMPC(Report):
         through as if it had been running. Without it, the first move is free and the plant is taken to have
         been at rest. `state` gives any states that are known at the start of the run, or of `history`.
         """
-        self._loop.reset(history, state)
+        self._runner.reset(history, state)
 
     def step(
         self,
@@ -214,18 +246,18 @@ class ScenarioTreeMPC(Report):
             remaining = whole_number(remaining, "remaining", least=1)
         # A wild reading may overflow on its way to a failed solve, which is then reported.
         with np.errstate(all="ignore"):
-            return self._loop.step(state, parameters, applied, remaining, began)
+            return self._runner.step(state, parameters, applied, remaining, began)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run's estimates, latest steps and plan to a file, which holds no code."""
-        self._loop.checkpoint().save(path)
+        self._runner.checkpoint().save(path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Carry on from where `save` left a controller that was made in the same way.
 
         Limits, costs and the defaults of parameters are this controller's own.
         """
-        self._loop.restore(path)
+        self._runner.restore(path)
 
     def _report(self) -> list[str | pd.DataFrame]:
         tree = self.tree

@@ -146,12 +146,14 @@ def _without_predictor(
     if scenarios is not None and (twice := [name for name in scenarios.table if name in estimator.estimated]):
         raise ModelError(f"{listing(twice)} is estimated, so it cannot have scenarios too.")
     known = [*_ESTIMATION, *([] if estimator.exact else _TREE if scenarios is None else ["multiplier"])]
+    known += ["risk", "update_every"] if noise else []
     subject = "A controller with no noise" if estimator.exact else "A controller with no predictor"
     options.refuse_all_but(known, "Fixed scenarios take" if scenarios else f"{subject} takes")
     count = options.branches if "branches" in options.given else 1
     if count == "corners" or isinstance(options.multiplier, Mapping):
         raise ModelError('branches="corners" and multipliers by output need a predictor, which has outputs.')
-    multipliers, branches = _branches(("",), count, options.multiplier, frozen=False)
+    multiplier = options.multiplier if options.risk is None else _normal_multiplier(options)
+    multipliers, branches = _branches(("",), count, multiplier, frozen=False)
     estimator.multipliers = float(multipliers[0])
     tuning = Tuning(
         multipliers.repeat(estimator.matrix.shape[1]), None, True, np.zeros(len(system.states)), None
@@ -219,6 +221,17 @@ def _risk(predictor: Predictor, options: Options) -> RiskCalibration | None:
             "so the risk would not hold. Give one or the other."
         )
     return risk if isinstance(risk, RiskCalibration) else calibrate_risk(predictor, risk)
+
+
+def _normal_multiplier(options: Options) -> float:
+    """For a learned system, whose errors are normal. The plan may fall a little short of its margins."""
+    if "multiplier" in options.given:
+        raise ModelError("risk= chooses the multiplier. Give one or the other.")
+    if not isinstance(options.risk, Real) or not 0 < options.risk < 0.5:
+        raise ModelError(
+            f"With a learned system, risk must be a number between 0 and 0.5, not {options.risk!r}."
+        )
+    return ROOT_TOLERANCE - float(ndtri(options.risk))
 
 
 def _branches(

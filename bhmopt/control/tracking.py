@@ -148,7 +148,9 @@ class Tracker:
         x, y = self._mismatch(*map(np.array, zip(*self.belief.watched, strict=True)))
         model = self.predictor.linearize(x)
         errors = y - model.mean - self.belief.bias
-        fresh, lasting = (np.diagonal(part, axis1=1, axis2=2).clip(0) for part in self.errors(model))
+        # Where the predictor is unsure the estimate follows the readings, so their noise counts in full.
+        covariances = model.noise_covariance, model.model_covariance
+        fresh, lasting = (np.diagonal(part, axis1=1, axis2=2).clip(0) for part in covariances)
         if not np.isfinite(errors + fresh + lasting).all():
             return None
         return Evidence(x, errors, lasting, fresh, np.ptp(self._data, axis=0))

@@ -214,13 +214,15 @@ def test_a_pyomo_model_brings_its_constraints():
     assert (run["q"].max(), run["h"].max()) == pytest.approx((1.5, (1.2**2 + 1.2**3) / 2), abs=1e-3)
 
 
-def test_a_learned_system_needs_nothing_else():
+@pytest.mark.parametrize(("branches", "nodes"), [(None, 9), (3, 25)])
+def test_a_learned_system_needs_nothing_else(branches, nodes):
     learned = CSTR.identify(CSTR.runs(3, 0)[0])
     mpc = bo.ScenarioTreeMPC(
         learned,
         horizon=8,
         stage_cost=lambda feed, T: -feed + 0.01 * (T - 345) ** 2,
         constraints=lambda c: c <= 0.8,
+        branches=branches,
     )
 
     def plant(state, inputs):
@@ -231,6 +233,7 @@ def test_a_learned_system_needs_nothing_else():
     run = bo.simulate(mpc, plant, {"c": 0.6, "T": 345}, steps=25, noise=CSTR.noise)
     assert run["ok"][5:].all()
     assert 0.3 < run["c"].max() <= 0.8
+    assert len(mpc.plan) == nodes
     assert mpc.plan["c"][1:4].std() > 0
 
 
