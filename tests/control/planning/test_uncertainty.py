@@ -267,10 +267,10 @@ def test_margins_that_explode_beyond_a_narrow_log_do_not_shake_the_plant(goal):
 
 
 def test_the_evidence_is_that_of_a_normal_mean_and_ends_far_away():
-    steps, variance = np.ones((10, 1)), 1 / (1 / 4 + 10 / 0.5)
+    steps, variance = np.ones((20, 1)), 1 / (1 / 4 + 20 / 0.5)
     evidence = Evidence(0 * steps, 3 * steps, 4 * steps, 0.5 * steps, np.ones(1))
     found = np.hstack(evidence.at(np.array([[0.0], [100.0]]), np.full((2, 1), 4.0)))
-    assert found == pytest.approx(np.array([[variance * 30 / 0.5, variance], [0, 4]]))
+    assert found == pytest.approx(np.array([[variance * 60 / 0.5, variance], [0, 4]]))
 
 
 def test_a_noisy_gauge_does_not_keep_a_store_from_a_set_point_beyond_its_log():
