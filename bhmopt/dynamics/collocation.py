@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,6 @@ _CHUNK_ENTRIES = 2_000_000  # 16 MB of Newton matrices
 # The usual limits on how fast a step size may change, and the usual safety factor.
 _SHRINK, _GROW, _SAFETY = 0.2, 4.0, 0.8
 _POINTS = 3  # of an adaptive element: the fifth order suits tolerances of 1e-3 to 1e-6
-
-_Model = TypeVar("_Model")
 
 
 class Element(NamedTuple):
@@ -145,18 +143,6 @@ def fixed_steps(
         states.append(element.states)
         jacobian = chained(element.jacobian, jacobian)
     return np.stack(states, axis=1), jacobian
-
-
-def first_accurate(
-    model: _Model,
-    finer: Callable[[_Model], _Model | None],
-    error: Callable[[_Model], float],
-    tolerance: float,
-) -> tuple[_Model, float]:
-    """Refine `model` until its `error` is within `tolerance` or there is none `finer`. Return both."""
-    while not (size := error(model)) <= tolerance and (following := finer(model)) is not None:
-        model = following
-    return model, size
 
 
 def adaptive_steps(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 from bhmopt.checks import by_name
 from bhmopt.data.time_units import SECONDS
 from bhmopt.dynamics.algebraic import declare_algebraic
-from bhmopt.dynamics.collocation import adaptive_steps, first_accurate, fixed_steps
+from bhmopt.dynamics.collocation import adaptive_steps, fixed_steps
 from bhmopt.dynamics.compiled import AlgebraicVariables, CompiledDynamics
 from bhmopt.errors import ModelError, listing
 from bhmopt.expressions import NUMBERS, Algebra, Formula
@@ -300,15 +300,12 @@ class DynamicModel(Caching):
 
     def refined(self, values: np.ndarray, scales: np.ndarray) -> Self:
         """This model or, if the elements are bhmopt's to choose and too few at `values`, a copy with more."""
-        if not self.adaptive:
-            return self
-        error = partial(DynamicModel.step_error, values=values, scales=scales)
-        return first_accurate(self, type(self)._finer, error, _PLAN_TOLERANCE)[0]
-
-    def _finer(self) -> Self | None:
-        if self.elements >= _MOST_ELEMENTS:
-            return None
-        return changed(self, elements=2 * self.elements, compiled=self.compiled)
+        model = self
+        while self.adaptive and model.elements < _MOST_ELEMENTS:
+            if model.step_error(values, scales) <= _PLAN_TOLERANCE:
+                break
+            model = changed(model, elements=2 * model.elements, compiled=self.compiled)
+        return model
 
     @cached_property
     def _held_columns(self) -> list[int]:

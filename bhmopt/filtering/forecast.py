@@ -71,7 +71,7 @@ def forecast(
             ):
                 slopes = found.of_estimates(kalman.states)[..., : len(factor)]
                 unseen = np.sum((slopes[:, hidden] @ uncertainty.unseen) ** 2, axis=2)
-                slopes = (slopes.reshape(-1, len(factor)) @ refinement.factor).reshape(*slopes.shape[:2], -1)
+                slopes = np.tensordot(slopes, refinement.factor, 1)
                 refined, rest = np.split(slopes, [shifts.shape[1]], axis=2)
                 at, origin = rows[items], local[items]
                 mean[at] = (found.slopes.estimate + refined @ shifts[origin, :, None])[..., 0]

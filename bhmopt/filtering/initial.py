@@ -15,7 +15,7 @@ from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, ModelError
 from bhmopt.expressions.algebra import is_number
-from bhmopt.filtering.timeline import Timeline
+from bhmopt.filtering.timeline import Timeline, read_timeline
 from bhmopt.inference.priors import read_prior
 from bhmopt.storage import stored
 
@@ -45,10 +45,11 @@ class InitialStates:
     def of_kind(self, *kinds: str) -> np.ndarray:
         return np.flatnonzero([kind in kinds for kind in self.kinds])
 
-    def columns(self, system: System, log: Any) -> list[str]:
-        """The columns to read from `log`. A parameter that it does not record has its default."""
+    def read(self, system: System, log: Any, **options: Any) -> Timeline:
+        """`read_timeline`, from these starts. A parameter that `log` does not record has its default."""
         names = [self.sources[i] for i in self.of_kind("column")]
-        return [name for name in names if name in column_names(log) or name not in system.parameters]
+        extra = [name for name in names if name in column_names(log) or name not in system.parameters]
+        return read_timeline(system, log, extra=extra, start=self.start, **options)
 
     def updated(self, system: System, initial: Mapping[str, Any] | None, start: Any = None) -> Self:
         """These starts, but for what the user's `initial` and `start` say."""

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bhmopt.dynamics.collocation import first_accurate
 from bhmopt.filtering.equations import Coefficients, HybridEquations
 from bhmopt.filtering.kalman import FilterConstants, FilterRows, FilterSlopes, Innovations
 from bhmopt.filtering.timeline import Timeline
@@ -146,6 +145,7 @@ class FilterPass:
                 found[-1][..., weights] = direct[..., learned + errors.weight_errors] * own[:, None]
         return found
 
+    @np.errstate(all="ignore")
     def accurate_equations(self) -> tuple[HybridEquations, bool]:
         """The equations with enough integration steps along this pass, and whether that was reached."""
         equations, coefficients = self.equations, self.coefficients
@@ -159,15 +159,10 @@ class FilterPass:
             return equations, False
         # A step's error must be small beside the best sensor's noise, taken as a share of its signal.
         tolerance = np.clip(0.1 / max(np.max(self.timeline.signals / coefficients.sensor_sd), 1), 1e-5, 2e-3)
-
-        @np.errstate(all="ignore")
-        def error(coarse: HybridEquations) -> float:
-            change = coarse.filter.advance(states, direct, rows)
-            change = change - coarse.finer.filter.advance(states, direct, rows)
-            return float(np.sqrt(np.mean((change[finite] / coefficients.spread) ** 2, axis=0)).max())
-
-        def finer(coarse: HybridEquations) -> HybridEquations | None:
-            return coarse.finer if coarse.substeps < MOST_SUBSTEPS else None
-
-        equations, size = first_accurate(equations, finer, error, tolerance)
-        return equations, bool(size <= 10 * tolerance)
+        while True:
+            coarse = equations.filter.advance(states, direct, rows)
+            fine = equations.finer.filter.advance(states, direct, rows)
+            error = np.sqrt(np.mean(((coarse - fine)[finite] / coefficients.spread) ** 2, axis=0)).max()
+            if error <= tolerance or equations.substeps >= MOST_SUBSTEPS:
+                return equations, bool(error <= 10 * tolerance)
+            equations = equations.finer

@@ -12,7 +12,7 @@ from bhmopt.dynamics.model import column_names
 from bhmopt.dynamics.system import System
 from bhmopt.errors import DataError, ModelError, listing
 from bhmopt.filtering.initial import InitialStates
-from bhmopt.filtering.timeline import Timeline, lay_out, read_timeline
+from bhmopt.filtering.timeline import Timeline, lay_out
 from bhmopt.identification.dead_times import with_dead_times
 from bhmopt.identification.discrepancy_fit import fit_discrepancy
 from bhmopt.identification.findings import fit_report
@@ -67,7 +67,9 @@ def identify(
     learned = _read_priors(system, priors)
     names, varying = _doubtful(system, discrepancy, learned)
     starts = _read_initial(system, initial, learned).updated(system, None, start)
-    timeline = _read_timeline(system, log, learned, starts, time, runs, detection_limits)
+    timeline = _read_timeline(
+        system, log, learned, starts, time=time, runs=runs, detection_limits=detection_limits
+    )
     saved = _saveable({} if priors is None else priors)
     limits = {name: tuple(ends) for name, ends in (detection_limits or {}).items()}
     recipe = Identification(
@@ -154,7 +156,8 @@ class Identification(Relearning, Caching):
             )
         learned = {name: learned[name] for name in self.priors}
         starts = self.initial.updated(system, None, start)
-        new = _read_timeline(system, log, learned, starts, time, runs, self.limits_in(log))
+        limits = self.limits_in(log)
+        new = _read_timeline(system, log, learned, starts, time=time, runs=runs, detection_limits=limits)
         joined = self.log.joined(new.log, system)
         recipe = replace(self, log=PastLog.of(joined), priors=self.priors | _saveable(given))
         return recipe.fit(system, lay_out(system, joined, [*learned]), learned, model.time, model.runs)
@@ -171,25 +174,9 @@ def _saveable(priors: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_timeline(
-    system: System,
-    log: Any,
-    priors: Mapping[str, Prior],
-    starts: InitialStates,
-    time: Any,
-    runs: Any,
-    limits: Any,
+    system: System, log: Any, priors: Mapping[str, Prior], starts: InitialStates, **options: Any
 ) -> Timeline:
-    extra = starts.columns(system, log)
-    timeline = read_timeline(
-        system,
-        log,
-        time=time,
-        runs=runs,
-        learned=[*priors],
-        extra=extra,
-        start=starts.start,
-        detection_limits=limits,
-    )
+    timeline = starts.read(system, log, learned=[*priors], **options)
     absent = [name for name in system.measurements if name not in column_names(log)]
     if absent and (system.measurements != tuple(system.states) or len(absent) == len(system.measurements)):
         raise DataError(f"log lacks the measurement {listing(absent)}. It has {listing(column_names(log))}.")

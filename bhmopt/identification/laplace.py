@@ -82,8 +82,8 @@ class Laplace:
         # A few probes that run away, as a reactor that ignites does, must not choose every direction.
         sizes = np.maximum(np.linalg.norm(effects, axis=(1, 2)), np.finfo(float).tiny)
         usual = np.quantile(sizes, 0.75) if len(sizes) else 0.0
-        effects = (effects * np.minimum(usual / sizes, 1)[:, None, None]).reshape(-1, len(root))
-        variances, directions = np.linalg.eigh(effects.T @ effects)
+        effects = effects * np.minimum(usual / sizes, 1)[:, None, None]
+        variances, directions = np.linalg.eigh(np.tensordot(effects, effects, ([0, 1], [0, 1])))
         return self._units @ root @ directions[:, ::-1], variances[::-1]
 
     @cached_property

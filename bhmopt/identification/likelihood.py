@@ -179,7 +179,15 @@ class LogPosterior:
             start[self.at.disturbance_time] = (
                 np.log(found.disturbance_time / medians.disturbance_time) / _TIME_SPREAD
             )
+            # Without the offsets that kept it near the readings, the search would start far outside them.
+            start[self.at.weights[self.error_prior.constants]] = self._as_constants(earlier.trial(vector))
         return start
+
+    def _as_constants(self, trial: Iterate) -> np.ndarray:
+        """The weights of the errors' constants that would stand for what the runs' offsets share."""
+        prior = self.error_prior
+        shared = trial.filtered.offsets.mean(axis=0)
+        return shared[prior.errors.weight_errors[prior.constants]] / prior.amplitudes[prior.constants]
 
     def with_disturbances(self, vector: np.ndarray, level: float) -> np.ndarray:
         """`vector` with every disturbance and offset this many prior standard deviations from its median."""
@@ -192,9 +200,8 @@ class LogPosterior:
     def with_matched_noise(self, vector: np.ndarray) -> np.ndarray:
         """`vector` with each sensor's noise scaled to its prediction errors."""
         exact = self.timeline.exact
-        squares = np.sum(
-            self.trial(vector).filtered.innovations.standardized ** 2 * exact, axis=0
-        ) / exact.sum(axis=0)
+        errors = self.trial(vector).filtered.innovations.standardized
+        squares = np.sum(errors**2 * exact, axis=0) / exact.sum(axis=0)
         matched = vector.copy()
         matched[self.at.sensor_sd] += np.nan_to_num(np.log(squares), posinf=0, neginf=0) / (2 * NOISE_SPREAD)
         return matched
@@ -317,9 +324,9 @@ class LogPosterior:
 
         Evidence alone has a local peak at which the offsets keep it, and a new run then loses it.
         """
-        prior, at = self.error_prior, self.error_prior.constants
-        least, shared = np.zeros(prior.groups.max() + 1), trial.filtered.offsets.mean(axis=0)
-        least[prior.groups[at]] = np.abs(shared[prior.errors.weight_errors[at]]) / prior.amplitudes[at]
+        prior = self.error_prior
+        least = np.zeros(prior.groups.max() + 1)
+        least[prior.groups[prior.constants]] = np.abs(self._as_constants(trial))
         return least
 
     def restriction(self, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:

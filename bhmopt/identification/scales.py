@@ -124,9 +124,8 @@ def _observable(system: System, timeline: Timeline, values: np.ndarray, coupling
     slopes = system.measure(values[:: 1 + len(values) // 20])[1][:, timeline.rows.used.any(axis=0)]
     seen = np.nan_to_num(slopes[..., : len(coupling)]).any(axis=(0, 1))
     for _ in coupling:
-        seen = seen | (
-            coupling[seen] > NEGLIGIBLE * coupling[seen].max(axis=1, keepdims=True, initial=0)
-        ).any(axis=0)
+        strongest = coupling[seen].max(axis=1, keepdims=True, initial=0)
+        seen = seen | (coupling[seen] > NEGLIGIBLE * strongest).any(axis=0)
     return seen
 
 
@@ -146,9 +145,8 @@ def sensor_sizes(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
         if len(readings := timeline.rows.readings[used, sensor]):
             exact = readings[timeline.exact[used, sensor]]
             # What was never detected may be anywhere below its limit.
-            signal[sensor] = (
-                readings.std() or 1e-3 * abs(readings[0]) if len(exact) else abs(readings[0])
-            ) or 1.0
+            least = abs(readings[0]) * (1e-3 if len(exact) else 1)
+            signal[sensor] = (readings.std() if len(exact) else 0) or least or 1.0
             # Second differences of white noise have six times its variance. Sparse readings show only signal.
             rough = _size(np.diff(exact, 2)) / np.sqrt(6) if len(exact) > 2 else np.inf
             noise[sensor] = np.clip(rough, 1e-3 * signal[sensor], 0.3 * signal[sensor])

@@ -171,9 +171,8 @@ def _step(
 
     def attempt(step: np.ndarray) -> tuple[Iterate, float]:
         moved = posterior.trial(trial.vector + step)
-        return moved, trial.filtered.loss - moved.filtered.loss + prior - posterior.prior(moved, scales)[
-            0
-        ] - tilt @ step
+        loss = moved.filtered.loss + posterior.prior(moved, scales)[0] + tilt @ step
+        return moved, trial.filtered.loss + prior - loss
 
     attempts = 0
     while attempts < _ATTEMPTS:
@@ -187,9 +186,8 @@ def _step(
         best, gained = attempt(step)
         if gained < expected / 2 and np.isfinite(gained):
             # In a curved valley, undo the part of the errors' change that the linear model missed.
-            missed = (
-                posterior.errors(best, trial) - posterior.errors(trial, trial) - curvature.jacobian @ step
-            )
+            change = posterior.errors(best, trial) - posterior.errors(trial, trial)
+            missed = change - curvature.jacobian @ step
             corrected = attempt(step - cho_solve(factor, curvature.jacobian.T @ missed))
             best, gained = max((best, gained), corrected, key=lambda pair: pair[1])
         if gained > 0:

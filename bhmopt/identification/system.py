@@ -20,7 +20,7 @@ from bhmopt.filtering.equations import Coefficients, HybridEquations, Uncertaint
 from bhmopt.filtering.forecast import as_prediction, forecast
 from bhmopt.filtering.initial import InitialStates
 from bhmopt.filtering.passes import FilterPass
-from bhmopt.filtering.timeline import Timeline, read_timeline
+from bhmopt.filtering.timeline import Timeline
 from bhmopt.filtering.wild import GATE, without_wild
 from bhmopt.identification.batch import build_batch
 from bhmopt.identification.running import running_noise, running_system
@@ -156,7 +156,10 @@ class HybridSystem(Report, Saveable, Immutable):
         rows = np.arange(len(timeline.points))
         first = np.searchsorted(timeline.log.run, timeline.log.run)
         if steps is None:
-            timeline, origins = _without(timeline, rows - first >= warm_up), rows
+            later = np.zeros(timeline.rows.used.shape, dtype=bool)
+            np.put_along_axis(later, timeline.sampled[rows - first >= warm_up], True, axis=0)
+            timeline = timeline.without(later)
+            origins = rows
         else:
             origins = np.minimum(np.maximum(rows - steps, first + max(warm_up - 1, 0)), rows)
         filtered = self._filtered(timeline, starts)
@@ -229,10 +232,8 @@ class HybridSystem(Report, Saveable, Immutable):
             by_name({} if parameters is None else parameters, "parameters", free)
         )
         starts = self.coefficients.initial.updated(physics, initial)
-        equations, coefficients = (
-            replace(self.equations, physics=physics),
-            replace(self.coefficients, initial=starts),
-        )
+        equations = replace(self.equations, physics=physics)
+        coefficients = replace(self.coefficients, initial=starts)
         wanted = [(name, step) for name in dict.fromkeys(names) for step in times]
         return build_batch(
             equations, coefficients, self.uncertainty.given(starts), self.input_ranges, wanted, steps
@@ -248,17 +249,9 @@ class HybridSystem(Report, Saveable, Immutable):
 
     def _read(self, log: Any, starts: InitialStates, *, time: Any = None, runs: Any = None) -> Timeline:
         time, runs = self._columns(log, time, runs)
-        extra = starts.columns(self.physics, log)
-        return read_timeline(
-            self.physics,
-            log,
-            time=time,
-            runs=runs,
-            learned=self.equations.learned,
-            extra=extra,
-            start=starts.start,
-            detection_limits=None if self.recipe is None else self.recipe.limits_in(log),
-        )
+        limits = None if self.recipe is None else self.recipe.limits_in(log)
+        learned = self.equations.learned
+        return starts.read(self.physics, log, learned=learned, time=time, runs=runs, detection_limits=limits)
 
     def _filtered(self, timeline: Timeline, starts: InitialStates) -> FilterPass:
         """A pass without wild readings, and with as many integration steps as this log needs."""
@@ -292,9 +285,3 @@ class HybridSystem(Report, Saveable, Immutable):
             ]
             parts.append(pd.DataFrame(columns | {"lasting": found.disturbance_time}, names))
         return [*parts, *self.findings.findings]
-
-
-def _without(timeline: Timeline, rows: np.ndarray) -> Timeline:
-    used = timeline.rows.used.copy()
-    np.put_along_axis(used, timeline.sampled[rows], 0, axis=0)
-    return timeline.with_rows(used=used)

@@ -7,6 +7,7 @@ variance is held at that of the model's own errors, times the number of readings
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.signal import correlate
@@ -25,6 +26,8 @@ _DISTURBED_SHARE = 0.15
 _OFFSET_SHARE = 0.07
 #: The noise is set anew after each round of iterations, until it changes by less than this share.
 _ROUNDS, _ITERATIONS, _SETTLED = 8, 4, 0.1
+#: A fit holds for other rows if their errors have under this many times the variance that it expects.
+_HOLDS = 1.5
 
 
 def tempered_fit(
@@ -76,7 +79,14 @@ def stepwise_fit(
     sizes, tempering = _error_sizes(errors, posterior)
     floor = np.fmax(sizes * (np.sqrt(tempering) - 2), posterior.sensor_floor)
     posterior = replace(posterior, sensor_floor=floor)
-    return find_mode(posterior, vector, iterations=_ROUNDS * _ITERATIONS, gain=0.3, progress=progress)
+    search = partial(find_mode, iterations=_ROUNDS * _ITERATIONS, gain=0.3, progress=progress)
+    if posterior.early is not posterior:
+        # If the fit of a log's early part predicts the rest as well as it says, little is left to do.
+        start = search(posterior.early, vector)
+        trial = posterior.trial(start.trial.vector)
+        if np.mean(posterior.errors(trial, trial) ** 2) < _HOLDS:
+            return search(posterior, trial.vector, start.scales, iterations=_ITERATIONS)
+    return search(posterior, vector)
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,6 @@ from bhmopt.data.censoring import with_signs
 from bhmopt.data.logs import Log
 from bhmopt.dynamics.system import System
 from bhmopt.filtering.initial import InitialStates
-from bhmopt.filtering.timeline import read_timeline
 from bhmopt.identification.fit import identify
 from bhmopt.identification.system import HybridSystem
 from bhmopt.predictors.prediction import Prediction
@@ -34,14 +33,9 @@ class LogTrials:
         starts = InitialStates.unknown(len(system.states)).updated(
             system, options.get("initial"), options.get("start")
         )
-        given = {
-            "time": time,
-            "runs": runs,
-            "start": starts.start,
-            "detection_limits": options.get("detection_limits"),
-        }
         learned = list(options.get("priors") or ())
-        read = read_timeline(system, log, learned=learned, extra=starts.columns(system, log), **given).log
+        limits = options.get("detection_limits")
+        read = starts.read(system, log, learned=learned, time=time, runs=runs, detection_limits=limits).log
         if starts.start is not None:
             read, options["start"] = replace(read, clock=0 * read.clock), 0
         return cls(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -35,27 +34,20 @@ _PULL = 0.5
 _LOST = 20.0
 
 
-class Valley(NamedTuple):
-    #: In the priors' coordinates, in which the medians are 0.
-    parameters: np.ndarray
-    #: Each state's start, averaged over the runs.
-    starts: np.ndarray
-
-
 @np.errstate(all="ignore")
 def find_valley(
     system: System, timeline: Timeline, priors: Mapping[str, Prior], initial: InitialStates
-) -> Valley:
+) -> tuple[np.ndarray, np.ndarray]:
     """The parameters and starts with which the physics alone best follows the log. Nothing in it is random.
 
-    `initial` has a first guess at each learned start.
+    The parameters are in the priors' coordinates. `initial` has a first guess at each learned start.
     """
     starts = initial.of_runs(system, timeline, 0 * initial.mean, any_row=True)[0]
     centre = starts.mean(axis=0)
     steps = sketch(timeline, starts - centre, system.continuous)
     unknown = _start_priors(system, timeline, initial, centre)
     if not (priors or unknown) or not steps.used.any():
-        return Valley(np.zeros(len(priors)), centre)
+        return np.zeros(len(priors)), centre
     signal = sensor_sizes(timeline)[0]
     free = _Runs(shooting(system, priors, steps), steps.used > 0, signal, [*priors.values()], unknown, centre)
     candidates = _candidates(free.priors, len(priors))
@@ -70,7 +62,7 @@ def find_valley(
     # No free run follows an unstable or chaotic plant, and a sluggish model would miss it least.
     if guided_loss < loss and np.mean(free.errors(guided[None])[0][free.used] ** 2) > np.arcsinh(1) ** 2:
         best = guided
-    return Valley(best[: len(priors)], free.values(best[None])[1][0])
+    return best[: len(priors)], free.values(best[None])[1][0]
 
 
 def _start_priors(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 from scipy.optimize import least_squares
+from scipy.signal import lfilter
 
 import bhmopt as bo
 from tests.identification.lags import PRIORS, TRUE, lag, lag_log, plain_fit
@@ -109,6 +110,23 @@ def test_a_long_log_whose_early_part_is_idle_is_learned_from_the_rest():
     assert (free.mean["x"] - x[4100:]).std() < 0.02
     assert free.cdf(log[["x"]][4100:])["x"].between(0.05, 0.95).mean() > 0.85
     assert np.sqrt(free.variance["parameters"]["x"]).mean() < 0.06
+
+
+def test_a_long_log_that_the_physics_cannot_follow_is_learned():
+    rng = np.random.default_rng(0)
+    u = rng.random(430).repeat(10)
+    x = lfilter([0, 1], [1, -0.8], u + 1) + rng.normal(0, 0.02, len(u))
+    log = pd.DataFrame({"u": u, "x": x})
+    system = bo.System(lambda x, u: 0.8 * x + u, states={"x": None}, inputs={"u": (0, 1)}, dt=1)
+    free = bo.identify(system, log[:4100]).predict(log[4100:])
+    assert np.sqrt(np.mean((free.mean["x"] - x[4100:]) ** 2)) < 0.05
+
+
+def test_with_nothing_to_learn_the_noise_is_fitted():
+    log = lag_log()
+    learned = plain_fit(log, lag().with_parameters(TRUE), priors={}, initial={"x": 0})
+    assert learned.noise.sensor == pytest.approx([0.02], rel=0.2)
+    assert learned.predict(log).std["x"].to_numpy() == pytest.approx(learned.noise.sensor[0])
 
 
 def test_a_batchs_hidden_charge_is_found_whatever_its_units():
