@@ -38,7 +38,7 @@ def valley(system, log, priors, initial):
     priors = {name: read_prior(name, prior) for name, prior in priors.items()}
     timeline = read_timeline(system, log, time=None, runs=None, learned=list(priors))
     starts = InitialStates.unknown(len(system.states)).updated(system, initial)
-    coordinates = find_valley(system, timeline, priors, starts).parameters
+    coordinates = find_valley(system, timeline, priors, starts)[0]
     return {name: prior.value(z)[0] for (name, prior), z in zip(priors.items(), coordinates, strict=True)}
 
 
