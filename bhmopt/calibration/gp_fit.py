@@ -12,7 +12,6 @@ from bhmopt.calibration.joint import Joint
 from bhmopt.calibration.options import FitOptions
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.calibration.posterior.hyperpriors import ResidualTerms
-from bhmopt.calibration.posterior.likelihood import WhiteNoise
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.recipe import RECIPE_KEYS, Recipe
@@ -92,9 +91,9 @@ def _fit(readings: Readings, terms: ResidualTerms, rng: np.random.Generator) -> 
     names = [str(j) for j in range(len(data))]
     constants = as_glass_box(lambda **levels: levels, [], names, "")
     # The constants are on the scale of the logarithm already.
-    likelihoods = tuple(WhiteNoise(replace(own, logarithmic=False), own.spread) for own in data)
+    unlinked = tuple(replace(own, logarithmic=False) for own in data)
     priors = tuple(map(Prior.normal, means, spreads))
-    posterior = Posterior(constants, np.empty((len(rows), 0)), priors, tuple(range(len(data))), likelihoods)
+    posterior = Posterior(constants, np.empty((len(rows), 0)), priors, tuple(range(len(data))), unlinked)
     fit = GlassBoxFit(posterior, np.zeros((1, len(data))), tuple(data), spreads, rows, setting_of_row)
     joint = Joint(readings, fit, terms, posterior)
     residuals = np.hstack(posterior.residuals(means[None]))

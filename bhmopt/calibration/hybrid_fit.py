@@ -81,8 +81,8 @@ def calibrate(
         method: `"joint"` infers everything together. `"sequential"` is the paper's scheme: the glass box
             alone, then maximum-likelihood kriging of its residuals. It counts the misfit twice near the data,
             and is over-confident away from them.
-        sampler: `"importance"`, which goes on to tempering if it fails its checks, or PyMC's `"nuts"`. By
-            default, the first for the joint method and the second for the sequential one.
+        sampler: `"importance"`, the default, which goes on to Markov chains if it fails its checks. Or
+            PyMC's `"nuts"`, which is far slower.
         draws: How many posterior draws to keep. By default 4,000, and fewer where each is large.
         discrepancy: `False` calibrates the glass box with noise alone. Names of parameters make those
             depend on the inputs in place of δ, so that the glass box's balances still close.
@@ -243,7 +243,8 @@ class _Task:
             )
         joint = Joint(readings, fit, self.terms, posterior)
         sets = joint.sets(self.options.hyperparameters, rng)
-        theta, own, diagnostics = joint.parameters(sets, self.options.sampler, self.options.draws, rng)
+        z, own, diagnostics = joint.parameters(sets, self.options.sampler, self.options.draws, rng)
+        theta = posterior.parameters(z)[0]
         residuals = np.empty(0)
         if self.terms.correlated:
             # Resampling repeats draws, and the glass box may be dear.

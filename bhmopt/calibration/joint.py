@@ -16,14 +16,15 @@ from bhmopt.calibration.posterior.marginal import LinearGlassBox, Marginal
 from bhmopt.calibration.posterior.neighbours import independent_pieces, sweep_share
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
-from bhmopt.calibration.sampling.draws import sample_in_sets
+from bhmopt.calibration.sampling.draws import sample
 from bhmopt.calibration.sampling.fixed_rule import Gaussian, fit_gaussian, pattern
-from bhmopt.calibration.sampling.hamiltonian import Chains
-from bhmopt.calibration.sampling.laplace import ParameterDraws
+from bhmopt.calibration.sampling.hamiltonian import Leapfrog, accepted
 from bhmopt.calibration.sampling.mixing import mixing
+from bhmopt.calibration.sampling.weights import ParameterDraws
 from bhmopt.calibration.shared_noise import noise_correlation
 from bhmopt.calibration.smoother import left_out_errors
 from bhmopt.calibration.variation import VaryingGlassBox
+from bhmopt.display import at_most
 from bhmopt.errors import FitError
 from bhmopt.gp.covariance import Hyperparameters, OutputRows
 from bhmopt.gp.limits import MAX_ROWS
@@ -84,7 +85,11 @@ class Joint:
             if not self.terms.alone:
                 h, precisions = marginal.hyperparameters(z[None])
                 conditional = Conditional.of(self.posterior, self._model(h).whitening, precisions, modes[0])
-                modes = find_modes(conditional, modes, tolerance=0.01).points
+                modes = find_modes(
+                    lambda z: conditional.derivatives_in(z, np.zeros(len(z), dtype=int)),
+                    modes,
+                    tolerance=0.01,
+                ).points
                 marginal.linearize(self._linear(modes[0]))
 
         standard, weights = pattern(self._pairs, marginal.dimension)
@@ -109,7 +114,7 @@ class Joint:
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
         conditional = replace(conditional, offsets=conditional.offsets + np.log(sets.weights))
-        drawn = sample_in_sets(conditional, sets.modes, sampler, draws, rng)
+        drawn = sample(conditional, sets.modes, sampler, draws, rng)
         diagnostics = replace(
             drawn.diagnostics,
             hyperparameter_sets=len(np.unique(drawn.sets)),
@@ -281,11 +286,17 @@ def _thorough_draws(
     marginal: Marginal, guess: Gaussian, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
     """At most `count` draws of exact chains that pass PyMC's checks, and how many all theirs are worth."""
-    starts = guess.at(rng.standard_normal((_THOROUGH_CHAINS, marginal.dimension)))
-    chains = Chains.warmed_up(marginal, starts, np.linalg.inv(guess.precision), rng)
-    draws = np.empty((len(starts), 0, starts.shape[1]))
-    for _ in range(_THOROUGH_CHECKS):
-        draws = np.concatenate([draws, chains.draws(_THOROUGH_LENGTH)], axis=1)
+    z = guess.at(rng.standard_normal((_THOROUGH_CHAINS, marginal.dimension)))
+    factors = np.tile(guess.root, (len(z), 1, 1))
+    leapfrog = Leapfrog(rng)
+    visited = []
+    for _ in at_most(range(_THOROUGH_CHECKS), "Sampling"):
+        for _ in range(_THOROUGH_LENGTH):
+            offers, log_odds = leapfrog.offers(lambda z, _: marginal(z), z, factors)
+            z = np.where(accepted(log_odds, rng)[:, None], offers, z)
+            visited.append(z)
+        # The first transitions find the length of a step.
+        draws = np.stack(visited[_THOROUGH_LENGTH // 2 :], axis=1)
         if (mixed := mixing(draws)).passed:
             z = np.concatenate(draws)
             return z[np.linspace(0, len(z) - 1, min(count, len(z))).astype(int)], mixed.effective

@@ -61,7 +61,7 @@ class CalibrationOptions(FitOptions):
 
     def with_defaults(self, *, has_runs: bool) -> Self:
         """These options, checked, with the method's own choices where the user made none."""
-        sampler = self.sampler or ("importance" if self.joint else "nuts")
+        sampler = self.sampler or "importance"
         kernel = self.kernel or ("matern52" if self.joint else "squared_exponential")
         one_of(self.method, "method", ("joint", "sequential"))
         one_of(sampler, "sampler", SAMPLERS)

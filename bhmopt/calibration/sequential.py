@@ -1,14 +1,18 @@
 """The sequential scheme of Wang, Eugene and Dowling: the glass box alone, then kriging of its residuals."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
+from scipy.special import gammaincinv
+from scipy.stats import rankdata
 
 from bhmopt.calibration.gaussian_process import GaussianProcess
 from bhmopt.calibration.hybrid import HybridModel
-from bhmopt.calibration.posterior.likelihood import Observations, WhiteNoise
+from bhmopt.calibration.posterior.conditional import Conditional
+from bhmopt.calibration.posterior.likelihood import Observations
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.sampling.draws import sample
@@ -16,10 +20,13 @@ from bhmopt.errors import FitError
 from bhmopt.gp.conditioning import by_position, misfit
 from bhmopt.gp.given import LEAST_NOISE, GivenOutput, with_low_rank
 from bhmopt.gp.kernels import correlation_and_decay, squared_distances
-from bhmopt.numerics.multistart import find_modes
+from bhmopt.gp.whitening import Whitening
+from bhmopt.numerics.quadrature import spread_points
 from bhmopt.storage import changed
 
 _ALWAYS_EXACT = 100  # rows, whose 5,000 Pyomo terms are too few to be worth a low rank
+_NOISE_SETS = 64  # as many as the chains can carry
+_WIDENING = 0.8  # the sets are spread as by this share of the data, to reach the posterior's tails
 
 
 def sequential_model(
@@ -31,29 +38,16 @@ def sequential_model(
     rng: np.random.Generator,
 ) -> HybridModel:
     """With no `kernel`, the first stage alone."""
-    likelihoods = []
-    for data, scale, known in zip(fit.data, fit.scales, readings.known, strict=True):
-        # Here the noise stands for the whole misfit, so a known sensor noise goes to the kriging instead.
-        if known is None or kernel:
-            # After a perfect fit, the noise would shrink until rounding errors rule the likelihood.
-            likelihoods.append(WhiteNoise(data, scale, learned=bool(scale > data.least_noise)))
-        else:
-            likelihoods.append(WhiteNoise(data, max(known, data.least_noise)))
-    posterior = replace(fit.posterior, likelihoods=tuple(likelihoods))
-    starts = np.pad(fit.points, ((0, 0), (0, posterior.dimension - fit.points.shape[1])))
-    z, theta, diagnostics = sample(
-        posterior, find_modes(posterior, starts, tolerance=0.02), sampler, draws, rng
-    )
-
+    # Here the noise stands for the whole misfit, so a known sensor noise goes to the kriging instead.
+    posterior, sds = _with_noise_sets(fit, [None if kernel else known for known in readings.known])
+    z, sets, diagnostics = sample(posterior, fit.points, sampler, draws, rng)
+    theta = posterior.parameters(z)[0]
     table = pd.DataFrame(theta, columns=list(posterior.glass_box.parameters))
     noise = []
-    for output, block, likelihood in zip(
-        readings.signature.outputs, posterior.blocks, likelihoods, strict=False
-    ):
-        sd = likelihood.sd(z[:, block] if likelihood.learned else z[:1, :0])
-        noise.append(np.zeros(1) if kernel else sd**2)
-        if likelihood.learned:
-            table[f"noise_sd[{output}]"] = sd
+    for output, sd in zip(readings.signature.outputs, sds, strict=True):
+        if np.ptp(sd):
+            table[f"noise_sd[{output}]"] = sd[sets]
+        noise.append(np.zeros(1) if kernel else sd[sets if np.ptp(sd) else [0]] ** 2)
     hybrid = HybridModel.of(
         readings.signature, posterior.glass_box, table, diagnostics, noise_variances=tuple(noise)
     )
@@ -73,6 +67,43 @@ def sequential_model(
     if max(len(output.x) for output in outputs) > _ALWAYS_EXACT:
         gp = changed(gp, residual_model=with_low_rank(gp.residual_model, readings.probes()))
     return changed(hybrid, discrepancy=gp)
+
+
+def _with_noise_sets(fit: GlassBoxFit, known: Sequence[float | None]) -> tuple[Conditional, np.ndarray]:
+    """The posterior, with its noise integrated over a few sets, and their sds as (outputs, sets).
+
+    A precision's prior is Gamma(0.25, rate 0.002 s₀²). The paper's rate is 2.5 m², which this equals on its
+    data to 7%, in any units.
+    """
+    # After a perfect fit, the noise would shrink until rounding errors rule the likelihood.
+    learned = [
+        sd is None and scale > data.least_noise
+        for sd, scale, data in zip(known, fit.scales, fit.data, strict=True)
+    ]
+    count = _NOISE_SETS if any(learned) else 1
+    levels = (rankdata(spread_points(count, len(known)), axis=0) - 0.5) / count
+    sds = np.empty((len(known), count))
+    offsets = np.zeros(count)
+    for j, (data, residuals) in enumerate(
+        zip(fit.data, fit.posterior.residuals(fit.optima[:1]), strict=True)
+    ):
+        if not learned[j]:
+            sds[j] = max(known[j] or 0, data.least_noise)
+            continue
+        squares = data.sum_of_squares(residuals[0])
+        prior_rate = 0.002 * fit.scales[j] ** 2
+        # The sets are quantiles of a linear model's posterior, and the offsets weight them exactly.
+        shape = _WIDENING * (0.25 + squares / fit.scales[j] ** 2 / 2)
+        rate = _WIDENING * (prior_rate + squares / 2)
+        precision = gammaincinv(shape, levels[:, j]) / rate
+        offsets += (0.25 + data.total / 2 - shape) * np.log(precision)
+        offsets -= (prior_rate + data.scatters.sum() / 2 - rate) * precision
+        sds[j] = precision**-0.5
+    scales = np.hstack([np.sqrt(data.counts) / sd[:, None] for data, sd in zip(fit.data, sds, strict=True)])
+    whitening = Whitening((np.arange(scales.shape[1])[:, None],), (scales[..., None, None],))
+    plain = fit.posterior
+    parts = plain.glass_box, plain.x, plain.priors, plain.columns, plain.data
+    return Conditional(*parts, whitening, np.zeros((count, len(plain.priors))), offsets, is_capped=False), sds
 
 
 def krige(

@@ -27,6 +27,10 @@ class Whitening:
 
     def apply(self, vectors: np.ndarray, sets: np.ndarray, *, transposed: bool = False) -> np.ndarray:
         """V, or Vᵀ, times `vectors` of shape (draws, ..., residuals), each draw with its own set."""
+        if len(self.factors) == 1 and self.factors[0].shape[-1] == 1:
+            # Independent residuals need no loop over the sets.
+            scales = self.factors[0][sets, :, 0, 0]
+            return vectors * np.expand_dims(scales, tuple(range(1, vectors.ndim - 1)))
         result = np.empty(vectors.shape)
         for own, draws in by_set(sets):
             flat = vectors[draws].reshape(-1, vectors.shape[-1])

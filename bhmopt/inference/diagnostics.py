@@ -14,7 +14,7 @@ from bhmopt.storage import stored
 class Diagnostics:
     """How a posterior was sampled, and the checks that it passed."""
 
-    #: "importance", "tempering", "metropolis", "hamiltonian" or "nuts".
+    #: "importance", "chains" or "nuts". Files from earlier releases may name others.
     sampler: str
     #: How many independent draws would estimate a mean as well.
     effective_draws: float

@@ -52,17 +52,6 @@ class Prior:
         """The z at which the parameter is `value`."""
         return (_unbounded(value, self.low, self.high) - self.centre) / self.scale
 
-    def alternatives(self) -> list["Prior"]:
-        """This prior, then the same in the parameter and in its logarithm, with its bounds as walls."""
-
-        def log_pdf(value: np.ndarray) -> np.ndarray:
-            inside = (self.low < value) & (value < self.high)
-            return np.where(inside, 0.0 if self.log_pdf is None else self.log_pdf(value), -np.inf)
-
-        values, own = self.value(self.quantiles)[0], (self.low, self.high)
-        ranges = [(-math.inf, math.inf), (0.0, math.inf)][: 1 + (self.low >= 0)]
-        return [self, *(_prior("", *ends, log_pdf, values) for ends in ranges if ends != own)]
-
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """The log density of z, up to a constant."""
         if self.log_pdf is None:

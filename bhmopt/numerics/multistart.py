@@ -1,14 +1,11 @@
 """The peaks of a log density from many starts: screen them, ascend from them, and drop the twins."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from bhmopt.numerics.ascent import Derivatives, ascend
-
-
-class Curved(Protocol):
-    def derivatives(self, z: np.ndarray) -> Derivatives: ...
 
 
 class Modes(NamedTuple):
@@ -26,11 +23,11 @@ def screened(candidates: np.ndarray, values: np.ndarray, count: int) -> np.ndarr
     return candidates[np.union1d(highest[: count // 2], valid[: count // 2])]
 
 
-def find_modes(target: Curved, starts: np.ndarray, *, tolerance: float = 1e-3) -> Modes:
+def find_modes(
+    derivatives: Callable[[np.ndarray], Derivatives], starts: np.ndarray, *, tolerance: float = 1e-3
+) -> Modes:
     """The distinct peaks that `starts` lead to."""
-    z, (values, _, curvatures) = ascend(
-        lambda z, _: target.derivatives(z), starts, tolerance=tolerance, steps=100
-    )
+    z, (values, _, curvatures) = ascend(lambda z, _: derivatives(z), starts, tolerance=tolerance, steps=100)
     kept: list[int] = []
     for i in np.argsort(-values)[: np.isfinite(values).sum()]:
         if not are_twins(z[i], z[kept], curvatures[kept]).any():

@@ -1,7 +1,5 @@
 """The shared numerical methods against closed forms."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -52,7 +50,7 @@ def test_many_starts_give_each_peak_once_and_the_highest_first():
 
     candidates = np.random.default_rng(0).uniform(-3, 3, (200, 1))
     starts = screened(candidates, tilted_wells(candidates).value, 20)
-    modes = find_modes(SimpleNamespace(derivatives=tilted_wells), starts)
+    modes = find_modes(tilted_wells, starts)
     assert_allclose(modes.points[:, 0], [-1, 1], atol=0.01)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import logsumexp, softmax
 
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.gp.kernels import diagonal
@@ -19,13 +18,15 @@ from bhmopt.numerics.matrices import covariance_factors
 
 @dataclass(frozen=True, eq=False)
 class Conditional(Posterior):
-    """As a `Posterior` it sums over the sets. The methods that take `sets` use one for each point."""
+    """Its own methods take each point in a set of its own. Those that it inherits ignore the sets."""
 
     whitening: Whitening
     #: (sets, parameters): what each set adds to the precision of a varying parameter's prior.
     precisions: np.ndarray
-    #: Minus the log of each set's linearised likelihood.
+    #: What each set adds to the log density: its log weight, over its linearised likelihood.
     offsets: np.ndarray
+    #: Whether the sets were chosen with the glass box linearised. If not, their weights need no cap.
+    is_capped: bool = True
 
     @classmethod
     def of(
@@ -34,14 +35,7 @@ class Conditional(Posterior):
         """`at` is the point where the glass box was linearised."""
         count = len(precisions)
         own = cls(
-            fit.glass_box,
-            fit.x,
-            fit.priors,
-            fit.columns,
-            fit.likelihoods,
-            whitening,
-            precisions,
-            np.zeros(count),
+            fit.glass_box, fit.x, fit.priors, fit.columns, fit.data, whitening, precisions, np.zeros(count)
         )
         value, gradient, curvature = own.derivatives_in(np.tile(at, (count, 1)), np.arange(count))
         factors = covariance_factors(curvature)
@@ -52,16 +46,12 @@ class Conditional(Posterior):
     def sets(self) -> np.ndarray:
         return np.arange(len(self.offsets))
 
-    def log_likelihood(self, z: np.ndarray, residuals: list[np.ndarray], sets: np.ndarray) -> np.ndarray:
-        misfit = np.sum(self.whitening.apply(np.hstack(residuals), sets) ** 2, axis=1)
-        return self.offsets[sets] - (misfit + np.sum(self.precisions[sets] * z**2, axis=1)) / 2
-
     @np.errstate(all="ignore")
-    def log_terms(self, z: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log prior and the log likelihood. Both are −∞ where the glass box has no value."""
+    def log_density_in(self, z: np.ndarray, sets: np.ndarray) -> np.ndarray:
         prior, residuals = self.evaluate(z)
-        likelihood = self.log_likelihood(z, residuals, sets)
-        return prior, np.where(np.isfinite(prior + likelihood), likelihood, -np.inf)
+        misfit = np.sum(self.whitening.apply(np.hstack(residuals), sets) ** 2, axis=1)
+        value = prior + self.offsets[sets] - (misfit + np.sum(self.precisions[sets] * z**2, axis=1)) / 2
+        return np.where(np.isfinite(value), value, -np.inf)
 
     def columns_at(self, z: np.ndarray) -> np.ndarray:
         """The residuals, then η's slope in each coordinate: (points, 1 + parameters, residuals)."""
@@ -80,42 +70,14 @@ class Conditional(Posterior):
 
     @np.errstate(all="ignore")
     def gradient_in(
-        self, z: np.ndarray, sets: np.ndarray, columns: np.ndarray | None = None
+        self, z: np.ndarray, sets: np.ndarray, columns: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The first two of `derivatives_in`, which cost far less."""
-        columns, extra = self.columns_at(z) if columns is None else columns, self.precisions[sets] * z
+        """The first two of `derivatives_in`, which cost far less, given the `columns_at` the points."""
+        extra = self.precisions[sets] * z
         whitened = self.whitening.apply(columns[:, 0], sets)
         value, gradient, _ = self.prior_derivatives(z)
-        value = value - (np.sum(whitened**2, axis=1) + np.sum(extra * z, axis=1)) / 2
+        value = value + self.offsets[sets] - (np.sum(whitened**2, axis=1) + np.sum(extra * z, axis=1)) / 2
         solved = self.whitening.apply(whitened, sets, transposed=True)
         gradient = gradient - extra + (columns[:, 1:] @ solved[..., None])[..., 0]
         valid = np.isfinite(value + gradient.sum(axis=1))
         return np.where(valid, value, -np.inf), np.where(valid[:, None], gradient, 0)
-
-    def by_set(self, z: np.ndarray) -> np.ndarray:
-        """The log density in each set, as (sets, points)."""
-        prior, residuals = self.evaluate(z)
-        return np.array(
-            [prior + self.log_likelihood(z, residuals, np.full(len(z), own)) for own in self.sets]
-        )
-
-    def _log_density(self, z: np.ndarray) -> np.ndarray:
-        return logsumexp(self.by_set(z), axis=0)
-
-    @np.errstate(all="ignore")
-    def derivatives(self, z: np.ndarray) -> Derivatives:
-        count, columns = len(self.sets), self.columns_at(z)
-        self.count([columns[:, 0]])
-        each = self.derivatives_in(
-            np.tile(z, (count, 1)), self.sets.repeat(len(z)), np.tile(columns, (count, 1, 1))
-        )
-        value, gradient, curvature = (part.reshape(count, len(z), *part.shape[1:]) for part in each)
-        shares = softmax(value, axis=0)[..., None]
-        return Derivatives.checked(
-            logsumexp(value, axis=0),
-            np.sum(shares * gradient, axis=0),
-            np.sum(shares[..., None] * curvature, axis=0),
-        )
-
-    def given(self, z: np.ndarray) -> "Conditional":
-        return self

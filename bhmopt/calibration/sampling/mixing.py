@@ -9,6 +9,8 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from bhmopt.errors import FitError
+
 #: PyMC's limits for four chains.
 _R_HAT_LIMIT, _LEAST_EFFECTIVE = 1.01, 400
 
@@ -23,16 +25,24 @@ class Mixing(NamedTuple):
     def passed(self) -> bool:
         return self.r_hat <= _R_HAT_LIMIT and self.effective >= _LEAST_EFFECTIVE
 
+    def failure(self, detail: str = "") -> FitError:
+        return FitError(
+            f"The posterior could not be sampled reliably: the chains ended with R̂ {self.r_hat:.3f} and "
+            f"{self.effective:.0f} effective draws{detail}. The data may not separate some parameters. "
+            "Narrow the priors, fix a parameter, or calibrate the combination that the data do determine."
+        )
+
 
 def mixing(draws: np.ndarray) -> Mixing:
     """Of chains that are each split in two, so that one which drifts disagrees with itself."""
     return Mixing(effective_draws(draws), largest_r_hat(_halves(draws)))
 
 
-def between_groups(draws: np.ndarray) -> Mixing:
-    """Of independent groups whose draws have no order. Their worth shows in how far their means scatter."""
-    within, between = _variances(draws)
-    return Mixing(len(draws) / float(np.mean(between / within) + 1e-300), largest_r_hat(draws))
+def between_twins(draws: np.ndarray, shares: np.ndarray) -> Mixing:
+    """Of weighted chains with different targets. Each in the first half has a twin in the second."""
+    first, second = np.split(normal_scores(draws), 2)
+    each = effective_draws(first - second) / len(first)
+    return Mixing(each / (shares @ shares), largest_r_hat(draws.reshape(2, -1, draws.shape[2])))
 
 
 def effective_draws(draws: np.ndarray) -> float:

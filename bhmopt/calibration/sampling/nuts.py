@@ -1,4 +1,4 @@
-"""PyMC's NUTS on a `Posterior`. Imported only when needed.
+"""PyMC's NUTS on the parameters' posterior. Imported only when needed.
 
 PyMC sees the posterior as one operation that returns a value and a gradient, so nothing is compiled.
 """
@@ -11,8 +11,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
-from bhmopt.calibration.posterior.density import Posterior
-from bhmopt.calibration.posterior.mixture import Mixture
+from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.sampling.mixing import (
     Mixing,
     effective_draws,
@@ -20,7 +19,9 @@ from bhmopt.calibration.sampling.mixing import (
     mixing,
     normal_scores,
 )
-from bhmopt.errors import FitError, LimitError
+from bhmopt.calibration.sampling.mixture import Mixture
+from bhmopt.calibration.sampling.weights import ParameterDraws, choose_rows
+from bhmopt.errors import LimitError
 from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.inference.pymc_library import INTERPRETED, pm, pt, pytensor
 
@@ -36,33 +37,44 @@ class Folded:
     """The posterior p with its modes laid on top of each other, since NUTS cannot move between them.
 
     With q the modes' mixture, zₖ = meanₖ + factorₖ u and t the components' standard density, u has the
-    density t(u) Σₖ weightₖ p(zₖ) / q(zₖ). Choosing k in proportion to its term gives an exact draw zₖ from p.
-    This is the Warp-U transformation of Wang, Jones and Meng (2022). With one mode it only whitens.
+    density t(u) Σₖ weightₖ p(zₖ) / q(zₖ). Choosing k in proportion to its term gives an exact draw zₖ from p,
+    and its set. This is the Warp-U transformation of Wang, Jones and Meng (2022).
     """
 
-    posterior: Posterior
+    posterior: Conditional
     modes: Mixture
 
-    def unfold(self, u: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        z = self.modes.means[:, None] + u @ self.modes.factors.transpose(0, 2, 1)
-        if len(z) == 1:
-            return z[0]
-        ratios = np.array([self.posterior.log_density(own) - self.modes.log_density(own) for own in z])
-        chosen = np.argmax(
-            np.log(self.modes.weights)[:, None] + ratios + rng.gumbel(size=ratios.shape), axis=0
-        )
-        return z[chosen, np.arange(len(u))]
+    def unfold(self, u: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        modes, terms = self.modes, []
+        for weight, mean, factor, label in zip(
+            modes.weights, modes.means, modes.factors, modes.sets, strict=True
+        ):
+            z, sets = mean + u @ factor.T, np.full(len(u), label)
+            terms.append(np.log(weight) + self.posterior.log_density_in(z, sets) - modes.log_density(z, sets))
+        chosen = choose_rows(np.array(terms), rng)
+        return modes.at(u, chosen), modes.sets[chosen]
 
     def log_density_and_gradient(self, u: np.ndarray) -> tuple[float, np.ndarray]:
         modes = self.modes
         z = modes.means + modes.factors @ u
-        value, gradient, _ = self.posterior.derivatives(z)
+        value, gradient = self.posterior.gradient_in(z, modes.sets, self.posterior.columns_at(z))
         if len(z) == 1 or value.max() == -np.inf:
             return value[0], gradient[0] @ modes.factors[0]
-        log_q, slope_q = modes.log_density_and_gradient(z)
-        terms = np.log(modes.weights) + value - log_q
+        # Each point as each component sees it.
+        seen = (z - modes.means[:, None]) @ modes.inverses.mT
+        heights = np.where(
+            modes.sets[:, None] == modes.sets, modes.log_peaks[:, None] + modes.log_standard(seen), -np.inf
+        )
+        slope_q = np.einsum(
+            "kn,kni->ni", softmax(heights, axis=0), self._standard_slope(seen) @ modes.inverses
+        )
+        terms = np.log(modes.weights) + value - logsumexp(heights, axis=0)
         slope = np.einsum("k,ki,kij->j", softmax(terms), gradient - slope_q, modes.factors)
-        return float(logsumexp(terms) + modes.log_standard(u @ u)), slope - modes.precision(u @ u) * u
+        return float(logsumexp(terms) + modes.log_standard(u)), slope + self._standard_slope(u)
+
+    def _standard_slope(self, u: np.ndarray) -> np.ndarray:
+        freedom = self.modes.freedom
+        return -u * (freedom + u.shape[-1]) / (freedom + np.sum(u**2, axis=-1, keepdims=True))
 
 
 class _Density(pytensor.graph.Op):
@@ -85,9 +97,9 @@ class _Density(pytensor.graph.Op):
     L_op = pullback
 
 
-def nuts_sample(
-    posterior: Posterior, modes: Mixture, draws: int, rng: np.random.Generator
-) -> tuple[np.ndarray, Diagnostics]:
+def nuts_draws(
+    posterior: Conditional, modes: Mixture, draws: int, rng: np.random.Generator
+) -> ParameterDraws:
     """Draws, chain after chain, that pass the checks on R̂, bulk and tail effective size, and divergences."""
     folded, length = Folded(posterior, modes), max(500, math.ceil(draws / CHAINS))
     for acceptance, tuning, thinning in _ATTEMPTS:
@@ -96,24 +108,19 @@ def nuts_sample(
         except LimitError as error:
             # PyTensor appends a page about its graph to any error.
             raise LimitError(str(error).splitlines()[0]) from None
-        z = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
+        z, sets = folded.unfold(u[:, ::thinning].reshape(CHAINS * length, -1), rng)
         by_chain = z.reshape(CHAINS, length, -1)
         effective = effective_draws(normal_scores(by_chain))
-        r_hat = mixing(by_chain).r_hat
-        tails = effective_in_tails(by_chain)
-        mixed = Mixing(min(effective, tails), r_hat).passed and min(effective, tails) >= len(z) / 10
-        if mixed and divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning:
+        mixed = Mixing(min(effective, effective_in_tails(by_chain)), mixing(by_chain).r_hat)
+        smooth = divergences <= _DIVERGENT_SHARE_LIMIT * len(z) * thinning
+        if smooth and mixed.passed and mixed.effective >= len(z) / 10:
             chains = 1 if draws % CHAINS else CHAINS
             checks = Diagnostics(
-                "nuts", min(effective, draws), chains=chains, r_hat=r_hat, divergences=divergences
+                "nuts", min(effective, draws), chains=chains, r_hat=mixed.r_hat, divergences=divergences
             )
-            return z[np.arange(draws) * len(z) // draws], checks
-    raise FitError(
-        f"The posterior could not be sampled reliably: NUTS ended with R̂ {r_hat:.3f}, {effective:.0f} "
-        f"effective draws ({tails:.0f} in the tails) and {divergences} divergences. The data may not "
-        "separate some parameters. Narrow the priors, fix a parameter, or calibrate the combination that "
-        "the data do determine."
-    )
+            kept = np.arange(draws) * len(z) // draws
+            return ParameterDraws(z[kept], sets[kept], checks)
+    raise mixed.failure(f", with {divergences} divergences")
 
 
 def _run_chains(

@@ -42,9 +42,10 @@ class Tangent:
     def __getitem__(self, rows: Any) -> Self:
         return replace(self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)[1:]})
 
-    def __setitem__(self, rows: Any, other: Self) -> None:
-        for field in fields(self)[1:]:
-            getattr(self, field.name)[rows] = getattr(other, field.name)
+    def value_and_centre(self) -> tuple[np.ndarray, np.ndarray]:
+        """The log density at each point, and the u at which the linear model there puts the mean."""
+        value, gradient = self.posterior.gradient_in(self.points, self.sets, self.columns)
+        return value, np.linalg.solve(self.roots.mT, gradient[..., None])[..., 0]
 
     def coordinates(self, z: np.ndarray, columns: np.ndarray, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         """u and du/dz of each row of `z`, which has those `columns`, seen from the points `rows`."""
@@ -53,13 +54,10 @@ class Tangent:
         u += shifts @ (z - self.points[rows])[..., None]
         return u[..., 0], projections @ columns[:, 1:].mT + shifts
 
-    def linear_solution(self, u: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self.points[rows] + (np.linalg.inv(self.roots)[rows] @ u[..., None])[..., 0]
-
     @np.errstate(all="ignore")
     def solve(self, u: np.ndarray, rows: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The z with the coordinates `u`, by Newton's method, and log |det du/dz| there, or NaN if none."""
-        z = self.linear_solution(u, rows)
+        z = self.points[rows] + (np.linalg.inv(self.roots)[rows] @ u[..., None])[..., 0]
         volume = np.full(len(u), np.nan)
 
         def advance(

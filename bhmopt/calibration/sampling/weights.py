@@ -1,23 +1,25 @@
 """Importance weights: their Pareto smoothing and its check, as in ArviZ, and resampling."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import exprel, softmax
 
+from bhmopt.inference.diagnostics import Diagnostics
 from bhmopt.numerics.compression import stratified
+
+
+class ParameterDraws(NamedTuple):
+    """Equally weighted draws of the parameters' coordinates, each with its set of hyperparameters."""
+
+    z: np.ndarray
+    sets: np.ndarray
+    diagnostics: Diagnostics
 
 
 def effective_size(log_weights: np.ndarray) -> float:
     return float(1 / np.sum(softmax(log_weights) ** 2))
-
-
-def tempering_power(log_weights: np.ndarray, least: float) -> float:
-    """A power of the weights, at most 1, that is small enough to leave `least` effective draws, if any is."""
-    for power in 0.8 ** np.arange(80):
-        if effective_size(power * log_weights) >= least:
-            break
-    return float(power)
 
 
 def pareto_limit(count: int) -> float:
@@ -54,3 +56,8 @@ def resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> t
     chosen = stratified(softmax(log_weights), count, rng.uniform())
     effective = min(count**2 / np.sum(np.bincount(chosen) ** 2), effective_size(log_weights))
     return rng.permutation(chosen), float(effective)
+
+
+def choose_rows(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each column, a row that is drawn in proportion to its weight."""
+    return np.argmax(log_weights + rng.gumbel(size=log_weights.shape), axis=0)

@@ -8,7 +8,9 @@ Where a phase disappears, the branch turns a corner too sharp for any step, and 
 where Newton's method fails or leaves the bounds, it tries again with steps that stop short of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
 from itertools import product
 from threading import Lock
@@ -32,6 +34,17 @@ _BASE_ATTEMPTS = 8  # each costs two Ipopt solves
 # Ipopt is slow to give up. After this many failures in a row, a chunk's other lost points have no root.
 _MOST_MISSES = 16
 _CHUNK_POINTS, _CHUNK_ENTRIES = 4096, 4_000_000  # rows that fit the cache, and 32 MB an array
+_BY_IPOPT = ContextVar("by_ipopt", default=True)
+
+
+@contextmanager
+def without_ipopt() -> Iterator[None]:
+    """Within this, a point that Newton's method loses has no root. Ipopt takes a thousand times as long."""
+    token = _BY_IPOPT.set(False)
+    try:
+        yield
+    finally:
+        _BY_IPOPT.reset(token)
 
 
 class ImplicitFunction:
@@ -188,9 +201,10 @@ class _Branch:
             good &= self.inside(trial) & ~found
             z[:, good], found[good] = trial[:, good], True
         misses = 0
+        find = partial(system.find, by_ipopt=_BY_IPOPT.get())
         for point in np.flatnonzero(~found):
-            root = None if self.sweep.exact else system.find(z[:, point], p[:, point])
-            root = root or system.find(self.base.z, p[:, point])
+            root = None if self.sweep.exact else find(z[:, point], p[:, point])
+            root = root or find(self.base.z, p[:, point])
             if root and not self._sweep(root.z[:, None], root.p[:, None])[1][2, 0] > 0:
                 z[:, point], found[point], misses = root.z, True, 0
             elif (misses := misses + 1) == _MOST_MISSES:

@@ -67,10 +67,10 @@ class SquareSystem:
         lower, upper = self.limits(root.scale)
         return np.flatnonzero((root.z < lower) | (root.z > upper))
 
-    def find(self, start: np.ndarray, p: np.ndarray) -> Root | None:
+    def find(self, start: np.ndarray, p: np.ndarray, *, by_ipopt: bool = True) -> Root | None:
         """A root within the bounds: the one at `start` if there is one, or else the one that Ipopt finds."""
         root = self.newton(start, p)
-        if root is None or len(self.violations(root)):
+        if by_ipopt and (root is None or len(self.violations(root))):
             run = self._ipopt(start, p, self.lower, self.upper, 0.0, 0.0, 0.0, 0.0)
             root = self.newton(run.x, p, _POLISHING_STEPS if run.optimal else _NEWTON_STEPS)
         return None if root is None or len(self.violations(root)) else root

@@ -1,8 +1,7 @@
-"""The hyperparameters' density against SciPy's and its own differences, and the samplers on known targets."""
+"""The hyperparameters' density against SciPy's and its own differences, and the checks on chains."""
 
 import numpy as np
 import pandas as pd
-import pyomo.environ as pyo
 import pytest
 import scipy.stats as st
 from scipy.linalg import block_diag
@@ -11,12 +10,9 @@ from scipy.signal import lfilter
 import bhmopt as bo
 from bhmopt.calibration import joint
 from bhmopt.calibration.posterior import marginal
-from bhmopt.calibration.sampling import draws as ladder
-from bhmopt.calibration.sampling import grouped_chains, laplace
-from bhmopt.calibration.sampling.hamiltonian import Chains
+from bhmopt.calibration.sampling.hamiltonian import Leapfrog, accepted
 from bhmopt.calibration.sampling.mixing import effective_draws, effective_in_tails, mixing, normal_scores
 from bhmopt.inference.pymc_library import arviz
-from bhmopt.numerics.ascent import Derivatives
 
 
 class BuiltError(Exception):
@@ -95,27 +91,23 @@ def test_the_curvature_is_the_average_information_of_the_covariance_that_predict
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
-class LogGamma:
-    """Skewed and badly scaled: exp(z / scales) has a gamma distribution of shape 3."""
-
+def test_hamiltonian_chains_sample_a_skewed_and_badly_scaled_target():
     scales = np.array([0.02, 1, 0.3])
 
-    def __call__(self, z):
-        u = z / self.scales
-        return np.sum(3 * u - np.exp(u), axis=1), (3 - np.exp(u)) / self.scales
+    def target(z, _):
+        """exp(z / scales) has a gamma distribution of shape 3."""
+        u = z / scales
+        return np.sum(3 * u - np.exp(u), axis=1), (3 - np.exp(u)) / scales
 
-    def derivatives(self, z):
-        return Derivatives(*self(z), (np.exp(z / self.scales) / self.scales**2)[:, None] * np.eye(3))
-
-    def largest_error(self, draws):
-        return st.kstest(np.exp(np.vstack(draws) / self.scales), st.gamma(3).cdf).statistic.max()
-
-
-def test_hamiltonian_chains_sample_a_skewed_and_badly_scaled_target():
-    target, rng = LogGamma(), np.random.default_rng(0)
-    draws = Chains.warmed_up(target, np.zeros((32, 3)), np.diag(target.scales**2), rng).draws(100)
-    assert mixing(draws)[0] > 800
-    assert target.largest_error(draws) < 0.04
+    rng = np.random.default_rng(0)
+    leapfrog = Leapfrog(rng)
+    visited = [np.zeros((32, 3))]
+    for _ in range(110):
+        offers, log_odds = leapfrog.offers(target, visited[-1], np.tile(np.diag(scales), (32, 1, 1)))
+        visited.append(np.where(accepted(log_odds, rng)[:, None], offers, visited[-1]))
+    draws = np.stack(visited[-100:], axis=1)
+    assert mixing(draws).effective > 800
+    assert st.kstest(np.exp(np.vstack(draws) / scales), st.gamma(3).cdf).statistic.max() < 0.04
 
 
 def test_mixing_finds_the_effective_size_of_an_autoregression_and_chains_that_disagree():
@@ -142,49 +134,3 @@ def test_bulk_and_tail_effective_sizes_agree_with_arviz():
     assert effective_draws(normal_scores(draws[..., None])) == pytest.approx(arviz.ess(draws), rel=0.05)
     tails = arviz.ess(draws, method="tail", prob=(0.05, 0.95))
     assert effective_in_tails(draws[..., None]) == pytest.approx(tails, rel=0.05)
-
-
-def test_groups_of_chains_that_differ_only_in_spread_do_not_pass():
-    draws = np.random.default_rng(0).normal(size=(96, 40, 2))
-    assert grouped_chains._checked(draws, "metropolis") is not None
-    draws[:24, :, 1] *= 0.3
-    assert grouped_chains._checked(draws, "metropolis") is None
-
-
-@pytest.mark.parametrize(
-    ("attempts", "sampler", "most"),
-    [(((True, 0.05),), "importance", 8), ((), "metropolis", 8), ((), "hamiltonian", 2.5)],
-)
-def test_a_curved_ridge_matches_quadrature(monkeypatch, attempts, sampler, most):
-    monkeypatch.setattr(laplace, "_ATTEMPTS", attempts)
-    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
-    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
-    monkeypatch.setattr(grouped_chains, "_MOST_WALKED", 2 * (sampler == "metropolis"))
-    x, y = np.array([0.3, 0.6, 1.0]), np.array([0.52, 0.87, 1.33])
-    options = {"priors": {"v": (0, most), "k": (0, 3)}, "discrepancy": False, "noise_sd": 0.05}
-    hybrid = bo.calibrate(lambda x, v, k: v * (1 - pyo.exp(-k * x)), {"x": x}, {"y": y}, **options)
-    v, k = np.meshgrid(np.linspace(0, most, 800), np.linspace(0, 3, 800))
-    mass = st.norm.pdf(y, v[..., None] * (1 - np.exp(-k[..., None] * x)), 0.05).prod(axis=2).sum(axis=0)
-    assert hybrid.diagnostics.sampler == sampler
-    assert (
-        st.kstest(hybrid.draws["v"], lambda at: np.interp(at, v[0], mass.cumsum() / mass.sum())).statistic
-        < 0.06
-    )
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_tempering_weighs_peaks_that_the_search_did_not_list(monkeypatch, seed):
-    """Few, noisy readings of a wave leave its frequency with a peak at each of many aliases."""
-    monkeypatch.setattr(laplace, "_ATTEMPTS", ())
-    monkeypatch.setattr(ladder, "_FEW_PARAMETERS", 0)
-    monkeypatch.setattr(ladder, "_CHAINED_PARAMETERS", 0)
-    rng = np.random.default_rng(seed)
-    x = rng.uniform(0, 10, 6)
-    y = np.sin(3 * x) + rng.normal(0, 0.5, 6)
-    options = {"priors": {"a": (0, 2), "w": (0, 20)}, "discrepancy": False, "noise_sd": 0.5, "robust": False}
-    hybrid = bo.calibrate(lambda x, a, w: a * pyo.sin(w * x), {"x": x}, {"y": y}, **options)
-    w, a = np.meshgrid(np.linspace(0, 20, 4000), np.linspace(0, 2, 100))
-    mass = st.norm.pdf(y, a[..., None] * np.sin(w[..., None] * x), 0.5).prod(axis=2).sum(axis=0)
-    assert hybrid.diagnostics.sampler == "tempering"
-    exact = np.interp(hybrid.draws["w"], w[0], mass.cumsum() / mass.sum())
-    assert st.kstest(exact, "uniform").statistic < 0.05

@@ -1,6 +1,5 @@
 """The density that both samplers share, their diagnostics, and their agreement."""
 
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -10,13 +9,13 @@ import pytest
 import scipy.stats as st
 
 import bhmopt as bo
-from bhmopt.calibration.posterior.likelihood import WhiteNoise
-from bhmopt.calibration.posterior.mixture import Mixture
+from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.problem import fit_glass_box
 from bhmopt.calibration.readings import Readings
-from bhmopt.calibration.sampling import importance, laplace, nuts, weights
-from bhmopt.calibration.sampling.flow import Flow
+from bhmopt.calibration.sampling import nuts, weights
+from bhmopt.calibration.sampling.mixture import Mixture
 from bhmopt.calibration.sampling.nuts import pm, pytensor
+from bhmopt.gp.whitening import Whitening
 from bhmopt.inference.priors import read_prior
 from bhmopt.inference.pymc_library import arviz
 from bhmopt.physics.function import as_glass_box
@@ -41,22 +40,11 @@ def fit():
     return fit_glass_box(box, Readings.of(x, y, positive="v"), priors, rng)
 
 
-def posterior_of(fit, kind):
-    if kind == "profiled":
-        return fit.posterior
-    noise = (
-        WhiteNoise(fit.data[0], 0.3, learned=True),
-        WhiteNoise(fit.data[1], 0.1, learned=kind == "learned"),
-    )
-    return replace(fit.posterior, likelihoods=noise)
-
-
-@pytest.mark.parametrize("kind", ["noise", "learned", "profiled"])
-def test_gradients_match_differences_of_the_density(fit, kind):
-    posterior = posterior_of(fit, kind)
-    z = np.random.default_rng(1).normal(0, 0.5, (3, posterior.dimension))
+def test_gradients_match_differences_of_the_density(fit):
+    posterior = fit.posterior
+    z = np.random.default_rng(1).normal(0, 0.5, (3, 2))
     value, gradient, _ = posterior.derivatives(z)
-    steps = 1e-6 * np.eye(posterior.dimension)
+    steps = 1e-6 * np.eye(2)
     differences = [(posterior.log_density(z + h) - posterior.log_density(z - h)) / 2e-6 for h in steps]
     np.testing.assert_allclose(value, posterior.log_density(z), rtol=1e-9)
     np.testing.assert_allclose(gradient, np.transpose(differences), rtol=1e-5, atol=1e-5)
@@ -64,26 +52,14 @@ def test_gradients_match_differences_of_the_density(fit, kind):
 
 def test_folding_modes_keeps_the_gradient_right(fit):
     rng = np.random.default_rng(2)
-    modes = Mixture(np.array([0.3, 0.7]), rng.normal(0, 0.3, (2, 3)), rng.normal(0, 0.3, (2, 3, 3)))
-    density, u = (
-        nuts.Folded(posterior_of(fit, "noise"), modes).log_density_and_gradient,
-        rng.normal(size=3),
-    )
-    differences = [(density(u + h)[0] - density(u - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)]
+    whitening = Whitening((np.arange(9)[:, None],), (rng.uniform(0.5, 1, (2, 9, 1, 1)),))
+    posterior = Conditional.of(fit.posterior, whitening, rng.uniform(size=(2, 2)), np.zeros(2))
+    places = rng.normal(0, 0.3, (3, 2)), rng.normal(0, 0.3, (3, 2, 2))
+    modes = Mixture(np.array([0.2, 0.5, 0.3]), *places, sets=np.array([0, 0, 1]))
+    density = nuts.Folded(posterior, modes).log_density_and_gradient
+    u = rng.normal(size=2)
+    differences = [(density(u + h)[0] - density(u - h)[0]) / 2e-6 for h in 1e-6 * np.eye(2)]
     np.testing.assert_allclose(density(u)[1], differences, rtol=1e-5)
-
-
-def test_a_flow_draws_from_its_own_density_and_follows_a_banana():
-    rng = np.random.default_rng(0)
-    last = rng.normal(size=20_000)
-    z = np.column_stack([last**2 / 2 + 0.2 * np.exp(last / 3) * rng.gumbel(size=20_000), last])
-    start = Mixture(np.ones(1), np.zeros((1, 2)), np.array([[[1.0, 0.5], [0.2, 1]]]))
-    flow = Flow.fitted(start, z, np.full(20_000, 1 / 20_000))
-    own = flow.sample(50_000, rng)
-    assert np.mean(flow.log_density(z) > start.log_density(z)) > 0.9
-    # Both densities omit the same constant, so importance weights average to one.
-    target = Mixture(np.ones(1), np.array([[0.3, 0.0]]), 0.1 * np.eye(2)[None])
-    assert np.mean(np.exp(target.log_density(own) - flow.log_density(own))) == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.6, 1.0])
@@ -111,12 +87,12 @@ def test_few_draws_must_have_a_lighter_tail():
         (lambda: (2, 7), st.uniform(2, 5)),
     ],
 )
-def test_every_coordinate_of_a_prior_has_its_distribution(given, peer):
+def test_the_coordinate_of_a_prior_has_its_distribution(given, peer):
     z = np.linspace(-12, 12, 24_001)
-    for prior in read_prior("a", given()).alternatives():
-        with np.errstate(all="ignore"):
-            mass = np.cumsum(np.nan_to_num(np.exp(prior.log_density(z))))
-        np.testing.assert_allclose(mass / mass[-1], peer.cdf(prior.value(z)[0]), atol=0.002)
+    prior = read_prior("a", given())
+    with np.errstate(all="ignore"):
+        mass = np.cumsum(np.nan_to_num(np.exp(prior.log_density(z))))
+    np.testing.assert_allclose(mass / mass[-1], peer.cdf(prior.value(z)[0]), atol=0.002)
 
 
 def test_a_discrete_pymc_prior_is_refused():
@@ -125,14 +101,11 @@ def test_a_discrete_pymc_prior_is_refused():
 
 
 @pytest.mark.filterwarnings("error")
-def test_nuts_takes_over_needs_no_compiler_and_agrees_on_two_modes(monkeypatch, capfd):
+def test_nuts_needs_no_compiler_and_agrees_on_two_modes(capfd):
     options = {"priors": {"a": st.norm(0.5, 1.5)}, "discrepancy": False, "seed": 0}
     expected = bo.calibrate(*TWO_MODES, **options).draws
-    monkeypatch.setattr(importance, "pareto_limit", lambda count: -np.inf)
-    monkeypatch.setattr(importance, "_ROUNDS", 3)
-    monkeypatch.setattr(laplace, "_ATTEMPTS", ())
     with pytensor.config.change_flags(cxx=""):
-        hybrid = bo.calibrate(*TWO_MODES, draws=1000, **options)
+        hybrid = bo.calibrate(*TWO_MODES, draws=1000, sampler="nuts", **options)
     assert hybrid.diagnostics.sampler == "nuts"
     assert 0.2 < (expected["a"] < 0).mean() < 0.5
     for name in expected:
@@ -162,7 +135,7 @@ def slightly_apart(u):
 
 def stuck_in_a_tail(u):
     """Each half of each chain spends its share of time in the lower tail, but in one visit."""
-    halves = u.reshape(8, -1, 2)
+    halves = u.reshape(8, -1, 1)
     halves[:, : halves.shape[1] // 20] = halves[:, : halves.shape[1] // 20] / 100 - 1.7
     halves[halves < -1.6] *= np.where(np.nonzero(halves < -1.6)[1] < halves.shape[1] // 20, 1, 0.5)
     return u
@@ -170,12 +143,13 @@ def stuck_in_a_tail(u):
 
 @pytest.mark.parametrize("fault", [slightly_apart, stuck_in_a_tail])
 def test_chains_that_fail_their_checks_raise(monkeypatch, fault):
+    monkeypatch.setattr(nuts.Folded, "unfold", lambda self, u, rng: (u, np.zeros(len(u), dtype=int)))
     monkeypatch.setattr(nuts, "_ATTEMPTS", nuts._ATTEMPTS[:1])
     monkeypatch.setattr(
-        nuts, "_run_chains", lambda *given: (fault(given[4].normal(size=(4, given[3], 2))), 0)
+        nuts, "_run_chains", lambda *given: (fault(given[4].normal(size=(4, given[3], 1))), 0)
     )
     with pytest.raises(bo.FitError, match="could not be sampled reliably"):
-        bo.calibrate(shot, X, Y, priors={"inv_g": (0.001, 1)}, method="sequential", seed=0)
+        bo.calibrate(shot, X, Y, priors={"inv_g": (0.001, 1)}, method="sequential", sampler="nuts")
 
 
 @pytest.mark.study
