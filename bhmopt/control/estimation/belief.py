@@ -25,7 +25,7 @@ class WindowSample:
     estimate: np.ndarray
 
 
-@stored("Unchanged", "mean covariance age")
+@stored("Unchanged", "mean covariance age scale")
 @dataclass(frozen=True, eq=False)
 class Unchanged:
     """The prediction from before wild readings were believed, in case they came from a stuck sensor."""
@@ -33,6 +33,8 @@ class Unchanged:
     mean: np.ndarray
     covariance: np.ndarray
     age: int
+    #: The monitor's, which those readings went on to raise.
+    scale: float = 1.0
 
 
 @stored(
@@ -82,8 +84,10 @@ class Belief:
 
     @property
     def state_std(self) -> np.ndarray:
-        variances = (self.error_covariance + self.rivals.doubt).diagonal()[: self.states]
-        return self.monitor.scale * np.sqrt(np.maximum(variances, 0))
+        covariance = self.error_covariance + self.rivals.doubt
+        if self.rejected:
+            covariance += self.rivals.wild_doubt
+        return self.monitor.scale * np.sqrt(np.maximum(covariance.diagonal()[: self.states], 0))
 
     @property
     def bias(self) -> np.ndarray:
@@ -121,6 +125,10 @@ def _older_jumps(count: int, errors: np.ndarray, evidence: np.ndarray, withheld:
 
 
 @reader("Belief", last_version=2)
-def _older_belief(jumps: int, **kept: Any) -> Belief:
-    kinds = (jumps > 0) + (jumps > kept["states"])
-    return Belief(rivals=Rivals.none(kinds, len(kept["mean"])), **kept)
+def _older_belief(jumps: int, caution: np.ndarray, **kept: Any) -> Belief:
+    """A state with no noise of its own had no caution, without which it could not jump."""
+    states = kept["states"]
+    variances = kept["error_covariance"].diagonal()[:states]
+    caution = np.append(np.where(caution[:states] > 0, caution[:states], variances), caution[states:])
+    kinds = (jumps > 0) + (jumps > states)
+    return Belief(rivals=Rivals.none(kinds, len(caution)), caution=caution, **kept)

@@ -19,6 +19,10 @@ GATE = 6.0
 _SIZES = np.array([0.12, 0.6, 3.0, 15.0, 1.0, 5.0])
 _SMALL = slice(2)
 _WILD = slice(4, None)
+# A sensor may be blind at this point, and a logger's code may be 1e30. Neither must make a jump so large
+# that the usual covariance is lost in its rounding.
+_LEAST_SEEN = 1e-6
+_LARGEST = 1e5
 # The chances that a step brings a jump of one kind and size, and that a reading is bad. Beside a wild
 # reading, either is far likelier.
 _JUMP_CHANCES = np.array([1e-5] * 4 + [0.0] * 2)[:, None]
@@ -40,14 +44,20 @@ _MISFIT = 2.0
 class Sample(NamedTuple):
     """The readings of one step, each over the standard deviation that the usual hypothesis gives it."""
 
-    #: NaN where there is none.
+    #: NaN where there is none, and that standard deviation.
     surprise: np.ndarray
+    std: np.ndarray
     #: (readings, size), and the variance of each sensor's noise.
     slopes: np.ndarray
     noise: np.ndarray
     #: Whether it may be a bad one, and the surprise of its sensor's last reading if that was wild, or 0.
     doubted: np.ndarray
     last_wild: np.ndarray
+
+    @property
+    def sudden(self) -> bool:
+        """Whether any sensor is wild now, or was at its last reading."""
+        return bool((np.abs(self.surprise) > GATE).any() or self.last_wild.any())
 
 
 @stored("Rivals", "shifts excess odds settling")
@@ -80,8 +90,15 @@ class Rivals:
         odds = self.odds[_SMALL]
         if self.settling or (total := odds.sum()) <= least:
             return 0.0
-        squares = self.excess[_SMALL] + _outer(self.shifts[_SMALL])
-        return min((total - least) / (full - least), 1.0) * np.tensordot(odds / total, squares)
+        return min((total - least) / (full - least), 1.0) * self._squares(_SMALL) / total
+
+    @property
+    def wild_doubt(self) -> np.ndarray:
+        """The same, if the reading that was just held back is true."""
+        return self._squares(_WILD) / (1 + self.odds[_WILD].sum())
+
+    def _squares(self, sizes: slice) -> np.ndarray:
+        return np.tensordot(self.odds[sizes], self.excess[sizes] + _outer(self.shifts[sizes]))
 
     def carried(self, slopes: np.ndarray) -> Self:
         """Through a linear map, such as a step of the model."""
@@ -126,10 +143,10 @@ def weighed(covariance: np.ndarray, rivals: Rivals, shapes: np.ndarray, sample: 
     blur = effects.max(axis=0) / 100
     wild = np.abs(sample.surprise) > GATE
     if not wild.any():
-        units = 1 / (effects / (effects + sample.noise)).max(axis=1, initial=1e-100)
+        units = 1 / (effects / (effects + sample.noise)).max(axis=1, initial=_LEAST_SEEN)
         return _compared(covariance, rivals.renewed(_scaled(shapes, units)), sample, blur)
 
-    units = (sample.surprise**2 / effects)[:, wild].max(axis=1).clip(max=1e200)
+    units = (np.minimum(sample.surprise**2, _LARGEST**2) / effects.clip(_LEAST_SEEN))[:, wild].max(axis=1)
     jumps = _scaled(shapes, units)[_WILD]
     if rivals.settling:
         rivals = Rivals.none(*shapes.shape[:2])
@@ -175,7 +192,7 @@ def _compared(covariance: np.ndarray, rivals: Rivals, sample: Sample, blur: np.n
         weights[1:].reshape(rivals.odds.shape),
         (rivals.settling or _SETTLING) - 1 if jumped else 0,
     )
-    if jumped and not rivals.settling:
+    if (jumped and not rivals.settling) or not np.isfinite(weights.sum() + covariances.sum()):
         rivals = Rivals.none(*rivals.shifts.shape[1:])
     return Outcome(shift, covariance, wild[likeliest], jumped, rivals)
 

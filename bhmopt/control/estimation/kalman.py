@@ -1,4 +1,4 @@
-"""An extended Kalman filter that holds back wild readings and follows real steps."""
+"""An extended Kalman filter: it linearises the plant, and `hypotheses` weighs what the readings mean."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from bhmopt.checks import by_name, finite_vector
 from bhmopt.control.estimation.belief import Belief, Unchanged
-from bhmopt.control.estimation.hypotheses import GATE, Rivals, Sample, weighed
+from bhmopt.control.estimation.hypotheses import GATE, Outcome, Rivals, Sample, weighed
 from bhmopt.control.estimation.monitor import Monitor
 from bhmopt.control.estimation.plant import AugmentedPlant, Transition
 from bhmopt.control.estimation.starting import first_states, observable_biases, unstated_noise
@@ -106,9 +106,11 @@ class Estimator(AugmentedPlant):
             kept, prior = self._fading
             mean, slopes = self.resting + kept * (mean - self.resting), kept[:, None] * slopes
             covariance = np.outer(kept, kept) * covariance + np.diag((1 - kept**2) * prior)
-        if unchanged is not None:
-            ahead = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
-            unchanged = Unchanged(*ahead[:2], unchanged.age + 1) if unchanged.age < _LONGEST_FAULT else None
+        if unchanged is not None and unchanged.age < _LONGEST_FAULT:
+            ahead, spread, _ = self._propagated(unchanged.mean, unchanged.covariance, record, belief.noise)
+            unchanged = Unchanged(ahead, spread, unchanged.age + 1, unchanged.scale)
+        else:
+            unchanged = None
         return replace(
             belief,
             mean=mean,
@@ -126,10 +128,10 @@ class Estimator(AugmentedPlant):
             return belief
         with np.errstate(all="ignore"):
             if belief.started:
-                corrected = self._corrected(
-                    self._undone(belief, readings, values), readings, values, first=False
-                )
-                if np.isfinite(corrected.mean).all() and np.isfinite(corrected.error_covariance).all():
+                belief = self._undone(belief, readings, values)
+                corrected = self._corrected(belief, readings, values, first=False)
+                # A mean whose square overflows is as good as lost.
+                if np.isfinite(corrected.mean @ corrected.mean + corrected.error_covariance.sum()):
                     return corrected
                 belief = self._lost(belief)
             values = np.where(np.isfinite(values), values, self.system.typical)
@@ -155,65 +157,42 @@ class Estimator(AugmentedPlant):
         if (unchanged := belief.unchanged) is None or not read.any():
             return belief
         misfits = []
-        for mean, covariance in (
-            (belief.mean, belief.error_covariance),
-            (unchanged.mean, unchanged.covariance),
+        for mean, covariance, scale in (
+            (belief.mean, belief.error_covariance, belief.monitor.scale),
+            (unchanged.mean, unchanged.covariance, unchanged.scale),
         ):
             predicted, slopes = self.readout(mean, values)
-            variance = (np.diagonal(slopes @ covariance @ slopes.T) + self.sensor_variance)[read]
+            variance = scale**2 * (np.vecdot(slopes @ covariance, slopes) + self.sensor_variance)[read]
             squares = (readings - predicted)[read] ** 2 / variance
             misfits.append((squares + np.log(variance)).sum() / 2)
         if not (misfits[0] - misfits[1] > _LOG_ODDS and squares.max() < GATE**2):
             return belief
-        monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits)
+        monitor = replace(Monitor.empty(len(readings), belief.states), hits=belief.monitor.hits, scale=scale)
         belief = replace(belief, rivals=self.start().rivals, monitor=monitor, window=(), unchanged=None)
         return replace(belief, mean=unchanged.mean, error_covariance=unchanged.covariance)
 
     def _corrected(self, belief: Belief, readings: np.ndarray, values: np.ndarray, *, first: bool) -> Belief:
-        prior = belief = self._with_exact_states(belief, readings)
-        mean, covariance, monitor = belief.mean, belief.error_covariance, belief.monitor
-        predicted, slopes = self.readout(mean, values)
+        prior = self._with_exact_states(belief, readings)
+        monitor = prior.monitor
         readings = np.where(self._taken_as_read, np.nan, readings)
-        cross = covariance @ slopes.T
-        signal = np.vecdot(slopes, cross.T).clip(0)
-        noise = self.sensor_variance + _JITTER * signal + _ROUNDING * predicted**2 + 1e-300
-        std = np.sqrt(signal + noise)
-        surprise = ((readings - predicted) / std).clip(-1e100, 1e100)
-        read = ~np.isnan(surprise)
-        scale = monitor.scale
-        sample = Sample(
-            surprise=surprise / scale,
-            slopes=_finite(slopes / std[:, None], 0.0),
-            noise=_finite(noise / std**2, 1.0),
-            doubted=(monitor.suspect < _MOST_HELD) & (self.gate and not first),
-            last_wild=monitor.latest * (monitor.suspect > 0),
-        )
+        sample = self._sample(prior, readings, values, doubted=self.gate and not first)
         # The first readings only say where the plant is.
         kinds = self._kinds[:0] if first else self._kinds
-        outcome = weighed(covariance, belief.rivals, (kinds * belief.caution / GATE**2) @ kinds.mT, sample)
+        shapes = (kinds * prior.caution / GATE**2) @ kinds.mT
+        outcome = weighed(prior.error_covariance, prior.rivals, shapes, sample)
         held = outcome.wild & sample.doubted
-        used = read & ~held
+        believed = np.where(held | np.isnan(sample.surprise), np.nan, readings)
 
-        unchanged = belief.unchanged
-        if not first and read.any() and self.exact:
-            monitor = monitor.rescaled(surprise)
-        elif not first and read.any():
-            monitor = monitor.counted(surprise, self.multipliers, outcome.rivals.in_question)
-            if outcome.jumped and unchanged is None and (belief.monitor.suspect + monitor.suspect).any():
-                unchanged = Unchanged(mean, covariance, 0)
-            if self.widen:
-                regression = _finite(cross[: belief.states] / signal, 0.0)
-                calm = not belief.rivals.settling
-                monitor = monitor.widened(np.where(used, surprise, np.nan), std, regression, calm)
-            else:
-                monitor = replace(monitor, suspicion=float(held.any()))
-
-        exact = used & (self.sensor_variance == 0) & (self.sensed >= 0)
-        mean, covariance = _pinned(
-            mean + scale * outcome.shift, outcome.covariance, self.sensed[exact], readings[exact]
-        )
+        mean = prior.mean + monitor.scale * outcome.shift
+        exact = self._exact_sensors & ~np.isnan(believed)
+        mean, covariance = _pinned(mean, outcome.covariance, self.sensed[exact], readings[exact])
+        if not (first or np.isnan(sample.surprise).all()):
+            monitor = self._monitored(prior, sample, outcome, held)
+        unchanged = prior.unchanged
+        if outcome.jumped and unchanged is None and sample.sudden:
+            unchanged = Unchanged(prior.mean, prior.error_covariance, 0, prior.monitor.scale)
         after = replace(
-            belief,
+            prior,
             mean=mean,
             error_covariance=covariance,
             rivals=outcome.rivals,
@@ -221,10 +200,34 @@ class Estimator(AugmentedPlant):
             rejected=tuple(compress(self.system.measurements, held)),
             unchanged=unchanged,
         )
-        believed = np.where(used, readings, np.nan)
-        return self.refine(
-            prior, self._with_crossings(after, believed, values), believed, values, outcome.jumped
+        after = self._with_crossings(after, believed, values)
+        return self.refine(prior, after, believed, values, outcome.jumped)
+
+    def _sample(self, prior: Belief, readings: np.ndarray, values: np.ndarray, doubted: bool) -> Sample:
+        monitor = prior.monitor
+        predicted, slopes = self.readout(prior.mean, values)
+        signal = np.maximum(np.vecdot(slopes @ prior.error_covariance, slopes), 0)
+        noise = self.sensor_variance + _JITTER * signal + _ROUNDING * predicted**2 + 1e-300
+        std = np.sqrt(signal + noise)
+        return Sample(
+            surprise=((readings - predicted) / std).clip(-1e100, 1e100) / monitor.scale,
+            std=std,
+            slopes=_finite(slopes / std[:, None], 0.0),
+            noise=_finite(noise / std**2, 1.0),
+            doubted=(monitor.suspect < _MOST_HELD) & doubted,
+            last_wild=monitor.latest * (monitor.suspect > 0),
         )
+
+    def _monitored(self, prior: Belief, sample: Sample, outcome: Outcome, held: np.ndarray) -> Monitor:
+        if self.exact:
+            return prior.monitor.rescaled(prior.monitor.scale * sample.surprise)
+        monitor = prior.monitor.counted(sample.surprise, self.multipliers, outcome.rivals.in_question)
+        if not self.widen:
+            return replace(monitor, suspicion=float(held.any()))
+        cross = prior.error_covariance @ sample.slopes.T
+        regression = _finite(cross[: prior.states] / np.vecdot(sample.slopes, cross.T) / sample.std, 0.0)
+        used = np.where(held, np.nan, sample.surprise)
+        return monitor.widened(used, sample.std, regression, calm=not prior.rivals.settling)
 
     def _with_crossings(self, belief: Belief, readings: np.ndarray, values: np.ndarray) -> Belief:
         """Note each state that is seen beyond a limit, or that a learned error would take there."""
@@ -257,11 +260,13 @@ class Estimator(AugmentedPlant):
             variance = variance * observable_biases(self, slopes[:, :states], readout, np.sqrt(variance))
             first, walk = self.bias_gain * np.diag(variance), self.bias_gain**2 * np.diag(variance)
             white = (1 - self.bias_gain * self.exact) * white
-            # An upset may undo what the run has taught of the parameters, whose errors already last.
+            own_noise = np.maximum(stated, _LEAST_NOISE * default)
+            variance = self._inverse_squares @ own_noise
+            # A state whose learned error is uncertain may be knocked that far. The parameters already stand
+            # for what lasts of that error, so it adds nothing to the biases.
             by_parameters = slopes[:, self._places[1][states:]]
-            lasting = np.vecdot(by_parameters @ covariance[biases.stop :, biases.stop :], by_parameters)
-            moving = np.maximum(stated + lasting / GATE**2, _LEAST_NOISE * default)
-            variance = self._inverse_squares @ moving
+            learned = np.vecdot(by_parameters @ covariance[biases.stop :, biases.stop :], by_parameters)
+            moving = own_noise + learned / GATE**2
         else:
             first, walk, variance = self.bias_noise
             moving = np.diagonal(white) + self.matrix**2 @ variance
@@ -302,7 +307,11 @@ class Estimator(AugmentedPlant):
         if self.predictor is None or self.process is None:
             return np.zeros(len(self.sensed), dtype=bool)
         quiet = ~self.matrix.any(axis=1) & (np.diagonal(self.process) == 0)
-        return (self.sensed >= 0) & (self.sensor_variance == 0) & quiet[self.sensed]
+        return self._exact_sensors & quiet[self.sensed]
+
+    @cached_property
+    def _exact_sensors(self) -> np.ndarray:
+        return (self.sensed >= 0) & (self.sensor_variance == 0)
 
     def _with_exact_states(self, belief: Belief, readings: np.ndarray) -> Belief:
         if not (read := self._taken_as_read & ~np.isnan(readings)).any():

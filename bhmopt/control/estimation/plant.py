@@ -100,6 +100,8 @@ class AugmentedPlant:
         if not (self.estimated or disturbance.any()):
             return np.zeros(0, dtype=int)
         defensible = self._verdict(values).defensible
+        if not defensible.any():
+            return np.zeros(0, dtype=int)
         values = self.values_at(mean, values)
         size = len(system.states)
         outward = np.array([[-1.0], [1.0]])
@@ -108,7 +110,7 @@ class AugmentedPlant:
         doubt = np.sqrt(np.diagonal(covariance)[:size].clip(0)) * np.isin(np.arange(size), self.sensed)
         # With no disturbance to explain it, an estimate beyond a limit is the filter's own fault.
         carried = np.nonzero(defensible & (beyond > BEYOND_DOUBT * doubt) & (outward * disturbance > 0))[1]
-        if not (self.estimated and defensible.any()):
+        if not self.estimated:
             return carried
         entries, columns = self._places
         of_values = np.zeros((len(values), len(values)))
