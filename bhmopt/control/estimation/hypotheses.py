@@ -59,6 +59,19 @@ class Sample(NamedTuple):
         """Whether any sensor is wild now, or was at its last reading."""
         return bool((np.abs(self.surprise) > GATE).any() or self.last_wild.any())
 
+    @property
+    def contradicted(self) -> np.ndarray:
+        """The wild readings that no jump can explain, since calm sensors measure the same thing."""
+        wild = np.abs(self.surprise) > GATE
+        calm = np.abs(self.surprise) <= GATE
+        if not (wild.any() and calm.any()):
+            return np.zeros(len(wild), dtype=bool)
+        slopes = self.slopes / (np.abs(self.slopes).max(axis=0) + 1e-300)
+        weights = slopes @ np.linalg.pinv(slopes[calm])
+        repeated = np.abs(slopes - weights @ slopes[calm]).max(axis=1) < 1e-9 * np.abs(slopes).max(axis=1)
+        errors = self.surprise - weights @ self.surprise[calm]
+        return wild & repeated & (errors**2 > GATE**2 * (self.noise + weights**2 @ self.noise[calm]))
+
 
 @stored("Rivals", "shifts excess odds settling")
 @dataclass(frozen=True, eq=False)

@@ -176,6 +176,8 @@ class Estimator(AugmentedPlant):
         monitor = prior.monitor
         readings = np.where(self._taken_as_read, np.nan, readings)
         sample = self._sample(prior, readings, values, doubted=self.gate and not first)
+        bad = sample.contradicted & (self.gate and not first)
+        sample.surprise[bad] = np.nan
         # The first readings only say where the plant is.
         kinds = self._kinds[:0] if first else self._kinds
         shapes = (kinds * prior.caution / GATE**2) @ kinds.mT
@@ -197,7 +199,7 @@ class Estimator(AugmentedPlant):
             error_covariance=covariance,
             rivals=outcome.rivals,
             monitor=monitor,
-            rejected=tuple(compress(self.system.measurements, held)),
+            rejected=tuple(compress(self.system.measurements, held | bad)),
             unchanged=unchanged,
         )
         after = self._with_crossings(after, believed, values)

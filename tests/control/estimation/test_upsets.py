@@ -70,3 +70,37 @@ def test_a_code_from_a_sensor_that_is_taken_as_exact_is_undone():
     spoiled, estimator = y.copy(), build_estimator(heater(), offset_free=True)
     spoiled[50], y[50] = 9999.0, np.nan
     assert beliefs(estimator, u, spoiled)[-1].mean == pytest.approx(beliefs(estimator, u, y)[-1].mean)
+
+
+def twins(**noise):
+    def step(TH, TS, u):
+        return {"TH": 0.9 * TH + 0.05 * TS + 0.3 * u, "TS": 0.2 * TH + 0.8 * TS}
+
+    system = bo.System(
+        step,
+        states={"TH": None, "TS": None},
+        inputs={"u": (0, 2)},
+        dt=1,
+        measurements=lambda TS: {"T1": TS, "T2": TS},
+    )
+    return build_estimator(system, sensor_noise=noise, process_noise=NOISE["process_noise"])
+
+
+@pytest.mark.parametrize("offset", [5.0, -900.0])
+def test_a_failed_sensor_is_left_out_for_as_long_as_its_twin_contradicts_it(offset):
+    x, u, y = heater_run(0, 50)
+    spoiled, missing = np.hstack([y, x[:, 1:]]), np.hstack([y, x[:, 1:]])
+    spoiled[20:, 1] += offset
+    missing[20:, 1] = np.nan
+    run, expected = (beliefs(twins(T1=SENSOR, T2=0.4), u, readings) for readings in (spoiled, missing))
+    assert {belief.rejected for belief in run[20:]} == {("T2",)}
+    assert run[-1].mean == pytest.approx(expected[-1].mean)
+    assert run[-1].covariance == pytest.approx(expected[-1].covariance)
+
+
+@pytest.mark.parametrize("noise", [SENSOR, 500.0])
+def test_a_twin_that_sees_a_real_step_or_is_too_coarse_to_see_it_contradicts_nothing(noise):
+    x, u, y = heater_run(0, 40, lambda k: 20.0 * (k >= 30))
+    last = beliefs(twins(T1=SENSOR, T2=noise), u, np.hstack([y, x[:, 1:]]))[-1]
+    assert not last.rejected
+    assert last.state[1] == pytest.approx(x[-1, 1], abs=3 * SENSOR)
