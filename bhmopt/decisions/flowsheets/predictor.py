@@ -326,7 +326,8 @@ class _Pass:
         if len(family) == 1 or all(map(is_zero, variances)):
             return
         x = np.stack(np.broadcast_arrays(*(self.inputs[i] for i in family)), axis=2)
-        (found,) = self._each(lambda *where: [unit.predictor.response_covariance(*where, xp)], x, unit)
+        between = unit.predictor.response_covariance
+        (found,) = self._each(lambda points, members: [between(points, members, xp)], x, unit)
         stds = xp.named("response_std", xp.sqrt(xp.abs(np.diagonal(found, 0, 3, 4)) + VARIANCE_FLOOR))
         for (a, first), (b, second) in combinations(enumerate(family), 2):
             if first in new or second in new:

@@ -75,7 +75,7 @@ class Approximation:
             normals = self._normals(part, rows, weights)
             is_finite = np.isfinite(normals.mean).all(axis=(0, 2))
             if self.is_local:
-                each = ((part[[i]], normals.at_point(i), np.inf) for i in np.flatnonzero(is_finite))
+                each = ((part[[i]], normals.at_point(i), np.inf) for i in np.flatnonzero(is_finite).tolist())
                 exact = np.full(len(part), np.nan)
                 exact[is_finite] = [self._true_value(*arguments)[0] for arguments in each]
             else:

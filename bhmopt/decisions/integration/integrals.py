@@ -125,7 +125,7 @@ class Integrals:
         """
         pieces = outer({"": Piecewise.of(Affine.output(0, 1))}, PiecewiseAlgebra(self.xp)).regions
         whole = 0.0
-        ends = {}
+        ends: dict[Hashable, Any] = {}
         signs: dict[Hashable, Any] = defaultdict(float)
         for region in (region for region, holds in pieces if holds):
             low, high = next((each.ends(self.xp) for each in region.intervals.values()), (None, None))

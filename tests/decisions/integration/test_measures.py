@@ -214,3 +214,14 @@ def test_a_kink_in_a_product_needs_no_fine_grid(function):
     m = block_on(narrow := replace(TWO, offsets=TWO.offsets / 4 + 0.4, covariances=TWO.covariances / 30))
     assert value(m.u.expectation(function)) == pytest.approx(sampled(narrow, function).mean(), rel=5e-3)
     assert all(risk.selection.rule.resolution < 6 for risk in m.u.risks.values())
+
+
+@pytest.mark.parametrize("slope", [2.0, -3.0])
+def test_the_quantile_of_a_line_is_that_of_the_output(slope):
+    hybrid = bo.HybridModel(lambda x, k: k * x, draws={"k": [1.0, 1.5, 2.5]}, noise_variance=0.16)
+    m = pyo.ConcreteModel()
+    m.unit = bo.UncertainBlock(hybrid, {"x": 1.0})
+    threshold = pyo.value(m.unit.quantile(lambda y: slope * y + 1, level=0.9))
+    below = stats.norm.cdf(threshold, slope * np.array([1.0, 1.5, 2.5]) + 1, abs(slope) * 0.4)
+    assert below.mean() == pytest.approx(0.9, abs=1e-6)
+    assert m.unit.check()["ok"].all()
