@@ -58,7 +58,7 @@ class ScenarioTreeMPC(Report):
         multiplier: The outermost branch's distance in standard deviations (3): a number, a dict by output,
             or a list with one for each pair of branches. 0 gives the mean alone.
         risk: Chooses the multipliers for this risk per step: a number, or the result of `calibrate_risk`.
-            With no predictor, it is the chance that a step crosses a limit at which the plant dwells.
+            For a learned system, it is the chance that a reading passes a limit at which the plant dwells.
         noise: False leaves the predictor's noise out of the branches, as the paper does.
         mismatch_bounds: For `"frozen"`, the largest size, or (lower, upper), of each output.
         estimator: `"ekf"`, an extended Kalman filter, or `"mhe"`, a moving horizon that respects the limits.

@@ -155,9 +155,9 @@ def _without_predictor(
     multiplier = options.multiplier if options.risk is None else _normal_multiplier(options)
     multipliers, branches = _branches(("",), count, multiplier, frozen=False)
     estimator.multipliers = float(multipliers[0])
-    tuning = Tuning(
-        multipliers.repeat(estimator.matrix.shape[1]), None, True, np.zeros(len(system.states)), None
-    )
+    # A log shows well how far a reading errs, but poorly how much of that is the sensor's. A risk needs both.
+    reserve = _sensor_variances(estimator) * (options.risk is not None)
+    tuning = Tuning(multipliers.repeat(estimator.matrix.shape[1]), None, True, reserve, None)
     tracker = Tracker(estimator, tuning)
     return Fixed(tracker, scenarios) if estimator.exact else Tightened(tracker, scenarios, branches)
 
@@ -190,10 +190,9 @@ def _learned(
         )
     else:
         estimator = _estimator(system, _few_members(system, predictor), options, split=noise and risk is None)
-    by_state, direct = np.zeros(len(system.states)), estimator.sensed >= 0
-    by_state[estimator.sensed[direct]] = _UNSEEN_CHANGE**2 * estimator.sensor_variance[direct]
+    reserve, direct = _UNSEEN_CHANGE**2 * _sensor_variances(estimator), estimator.sensed >= 0
     gaussian = None if risk is None else -ndtri(risk.risk_per_step / (2 * len(outputs)))
-    tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, by_state, options.update_every))
+    tracker = Tracker(estimator, Tuning(multipliers, gaussian, noise, reserve, options.update_every))
     estimator.multipliers = np.where(
         direct, tracker.multipliers(None)[0, estimator.sensed], multipliers.max()
     )
@@ -202,6 +201,13 @@ def _learned(
         branches = predictor.branches if isinstance(predictor, ScenarioGrid) else branches
         return Frozen(tracker, branches, bounds), None
     return (Embedded if treatment == "embedded" else Linearized)(tracker, branches), risk
+
+
+def _sensor_variances(estimator: Estimator) -> np.ndarray:
+    """By state, and zero for one that no sensor reads directly."""
+    variances, direct = np.zeros(len(estimator.matrix)), estimator.sensed >= 0
+    variances[estimator.sensed[direct]] = estimator.sensor_variance[direct]
+    return variances
 
 
 def _few_members(system: System, predictor: Predictor) -> Predictor:

@@ -43,10 +43,11 @@ def test_the_expansion_gives_the_plan_of_the_whole_learned_error(learned, monkey
     assert expanded == pytest.approx(plan(), abs=0.03)
 
 
-def test_a_limit_is_crossed_about_as_often_as_the_stated_risk(learned):
+def test_a_reading_passes_a_limit_about_as_often_as_the_stated_risk(learned):
     mpc = bo.ScenarioTreeMPC(learned, horizon=3, stage_cost=lambda x: -x, risk=0.1)
     run = bo.simulate(mpc, plant, {"x": 1.0, "upset": 0.0}, steps=400, noise={"x": 0.03})
-    assert 0.02 < run["violated"].mean() <= 0.1
+    assert run["violated"].mean() <= 0.1
+    assert 0.03 < (run["x_measured"] > 2).mean() <= 0.13
 
 
 @pytest.mark.filterwarnings("error:The controller keeps")
