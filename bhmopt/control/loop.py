@@ -87,6 +87,8 @@ class ControlLoop:
                     f"{os.fspath(path)!r} is from a controller with the {name} {other}, not {own}."
                 )
         self.memory = saved.memory_for(self.planner.goals, repr(os.fspath(path)))
+        if self.memory.plan and len(self.memory.plan.values) != len(self.planner.tree):
+            self.memory = replace(self.memory, plan=None)  # the estimates hold for a tree of any shape
         self._unfinished = None
         self._restarted = True
         if self.memory.plan and saved.scales:
@@ -326,7 +328,6 @@ class ControlLoop:
             "dt": system.dt,
             "dead times of the measurements": system.reading_delays.tolist(),
             "horizon": planner.tree.horizon,
-            "number of nodes": len(planner.tree),
             "number of remembered steps": planner.depth,
             "treatment": type(planner.treatment).__name__.lower(),
             "estimator": (type(estimator).__name__, estimator.size, estimator.has_bias, estimator.exact),
