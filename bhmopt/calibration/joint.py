@@ -21,8 +21,8 @@ from bhmopt.calibration.sampling.fixed_rule import Gaussian, fit_gaussian, patte
 from bhmopt.calibration.sampling.hamiltonian import Leapfrog, accepted
 from bhmopt.calibration.sampling.mixing import mixing
 from bhmopt.calibration.sampling.weights import ParameterDraws
+from bhmopt.calibration.screening import left_out_errors
 from bhmopt.calibration.shared_noise import noise_correlation
-from bhmopt.calibration.smoother import left_out_errors
 from bhmopt.calibration.variation import VaryingGlassBox
 from bhmopt.display import at_most
 from bhmopt.errors import FitError

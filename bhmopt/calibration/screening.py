@@ -1,6 +1,6 @@
 """A fit to readings as they come: some wild, some piled up at zero, and some beyond a detection limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +9,9 @@ from bhmopt.calibration.censored import Model, predicted_at, with_censored
 from bhmopt.calibration.problem import GlassBoxFit
 from bhmopt.calibration.readings import Readings
 from bhmopt.calibration.runs import WithRuns
-from bhmopt.calibration.smoother import LEAST_ROWS, Smoother
-from bhmopt.data.wild import Screen, Verdict, piled
+from bhmopt.data.wild import LEAST_ROWS, Screen, Verdict, piled
 from bhmopt.gp.edges import EdgeReadings
+from bhmopt.gp.smoother import Smoother
 from bhmopt.storage import changed
 
 
@@ -52,21 +52,36 @@ def screened_fit(
     return model, used
 
 
+def left_out_errors(readings: Readings, residuals: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """How far each of the `residuals` (rows, outputs) lies from what the others predict."""
+    errors = np.zeros(residuals.shape)
+    for rows, j, _, smoother in _pilots(readings, residuals, slopes):
+        errors[rows, j] = smoother(np.ones(len(rows), dtype=bool))[0]
+    return errors
+
+
 def _screen(readings: Readings, rows: np.ndarray, j: int) -> Screen:
     times = readings.times[rows] if readings.times.any() else None
     return Screen(readings.y[rows, j], readings.x[rows], readings.runs[rows], times)
 
 
+def _pilots(
+    readings: Readings, residuals: np.ndarray, slopes: np.ndarray
+) -> Iterator[tuple[np.ndarray, int, Screen, Smoother]]:
+    """For each output that has enough finite `residuals`, with their rows and its position."""
+    for j, known in enumerate(readings.known):
+        rows = np.flatnonzero(np.isfinite(residuals[:, j]))
+        if len(rows) >= LEAST_ROWS:
+            screen = _screen(readings, rows, j)
+            sd = readings.noise_sd[rows, j] / known if known else np.ones(len(rows))
+            yield rows, j, screen, Smoother(screen, residuals[rows, j], slopes[rows, j], sd)
+
+
 def _verdict(readings: Readings, residuals: np.ndarray, slopes: np.ndarray) -> Verdict:
     """With the axes (rows, outputs)."""
     verdict = Verdict.all_sound(residuals.shape)
-    for j in range(residuals.shape[1]) if readings.robust else ():
-        smoother = Smoother(readings, j, residuals, slopes)
-        if len(smoother.first) >= LEAST_ROWS:
-            for whole, part in zip(
-                verdict, _screen(readings, smoother.rows, j).settled(smoother), strict=True
-            ):
-                whole[smoother.rows, j] = part
+    for rows, j, screen, smoother in _pilots(readings, residuals, slopes) if readings.robust else ():
+        verdict.odd[rows, j], verdict.wild[rows, j], verdict.real[rows, j] = screen.settled(smoother)
     return verdict
 
 

@@ -28,6 +28,8 @@ _BUMP, _ROOM = 50, 0.1
 #: Faults come in bursts, so one in this many is followed by another.
 _BURST = 3
 _NEIGHBOURS = 8
+#: With fewer distinct rows, none can be judged by the others.
+LEAST_ROWS = 4
 #: The share of the readings that a pilot starts without, and how often it is fitted at most.
 _TRIMMED, _ROUNDS = 0.1, 6
 #: No error below this many standard deviations is odd.
@@ -74,6 +76,8 @@ class Screen:
 
     def settled(self, pilot: Pilot) -> Verdict:
         """The verdict on the errors of a `pilot` that is fitted without the readings that stand out."""
+        if len(np.unique(np.column_stack([self.x, self.run, self.values]), axis=0)) < LEAST_ROWS:
+            return Verdict.all_sound(len(self.values))
         outside = np.zeros(len(self.values), dtype=bool)
         # A fault bends the fit towards itself and hides lesser ones, so the worst readings start outside it.
         for _ in range(2):
@@ -211,10 +215,10 @@ class Screen:
     @cached_property
     def _views(self) -> list["_View"]:
         """A feature lies at some inputs or, if there are runs or times, in a stretch of one run."""
-        u = _in_unit_box(self.x)
+        u = in_unit_box(self.x)
         views = [_View(u, _cells(u))]
         if self.time is not None or self.run.any():
-            along = u if self.time is None else _in_unit_box(self.time[:, None])
+            along = u if self.time is None else in_unit_box(self.time[:, None])
             sizes = np.bincount(self.run)
             apart = 10 * np.sqrt(along.shape[1]) * self.run
             views.append(
@@ -251,7 +255,7 @@ def piled(values: np.ndarray) -> np.ndarray:
     return np.isin(values, distinct[[0, -1]][counts[[0, -1]] > 2 * counts[1:-1].max()])
 
 
-def _in_unit_box(x: np.ndarray) -> np.ndarray:
+def in_unit_box(x: np.ndarray) -> np.ndarray:
     return (x - x.min(axis=0)) / (np.ptp(x, axis=0) + 1e-300)
 
 

@@ -1,11 +1,10 @@
 """The errors by which a network's rows are judged: those of a quick pilot, and then its own."""
 
-from functools import partial
-
 import numpy as np
 
 from bhmopt.data.tables import standardised
 from bhmopt.data.wild import Screen, Verdict
+from bhmopt.gp.smoother import Smoother
 from bhmopt.networks.last_layer import fit_last_layer
 from bhmopt.networks.layers import HiddenLayers, mixture_at
 
@@ -13,22 +12,16 @@ _TAIL = 0.15  # of the rows at either end of a column: three times the wild ones
 _GAP = 4.0  # times the range of the values within it; even log-normal columns seldom have such a gap
 # The shares of an output's spread that may be a fit's own error: the pilot's, and a trained model's.
 _PILOT_ERROR, _MODEL_ERROR = 0.015, 0.003
-_UNITS = 64  # enough for the few bends of a plant's response, and a fit takes milliseconds
-_PILOT_ROWS = 4000  # sixty to a unit: more would not sharpen the pilot fit
-_MISFIT = 6.0  # times its own variance: how wrong the pilot may be where it has few rows
 
 
 def pilot_verdict(
     x: np.ndarray, y: np.ndarray, errors: np.ndarray, run: np.ndarray, time: np.ndarray | None
 ) -> Verdict:
-    """On each of `y` (rows, outputs), once a fit on random features has taken what it can of the `errors`."""
-    z = standardised(x)[0]
-    rng = np.random.default_rng(0)
-    weights = rng.normal(0, z.shape[1] ** -0.5, (1, z.shape[1], _UNITS)) * np.geomspace(0.3, 2.5, _UNITS)
-    pilot = HiddenLayers((weights,), (rng.normal(size=(1, 1, _UNITS)) * np.linalg.norm(weights, axis=1),))
+    """On each of `y` (rows, outputs), once a smoother has taken what it can of the `errors`."""
+    screens = [Screen(values, x, run, time, _PILOT_ERROR) for values in y.T]
     return Verdict.of_outputs(
-        Screen(values, z, run, time, _PILOT_ERROR).settled(partial(_pilot_errors, pilot, z, column))
-        for values, column in zip(y.T, errors.T, strict=True)
+        screen.settled(Smoother(screen, column, standardised(x)[0], np.ones(len(x))))
+        for screen, column in zip(screens, errors.T, strict=True)
     )
 
 
@@ -67,21 +60,6 @@ def faulty_inputs(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         near = np.searchsorted(values, column[rows] + reach) - np.searchsorted(values, column[rows] - reach)
         gathered[rows] &= near >= max(4, len(values) / 3)
     return ~bulk & ~(consistent & (gathered | (np.abs(y) > 4).any(axis=1)))
-
-
-def _pilot_errors(
-    pilot: HiddenLayers, z: np.ndarray, values: np.ndarray, kept: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.flatnonzero(kept)[:: kept.sum() // _PILOT_ROWS + 1]
-    y, _, scale = standardised(values[:, None], rows)
-    mean, variance = mixture_at(pilot, fit_last_layer(pilot, z[rows], y[rows]), z)
-    errors = y - mean
-    # The fitted rows' variances and squared residuals add up to n σ².
-    leverage = variance / (np.mean(errors[rows] ** 2 + variance[rows]) + 1e-24)
-    left = np.maximum(1 - leverage[rows], 0.01)
-    errors[rows] /= left
-    leverage[rows] /= left
-    return scale * errors[:, 0], np.sqrt(1 + _MISFIT * leverage[:, 0])
 
 
 def _beyond_a_gap(column: np.ndarray) -> np.ndarray:
