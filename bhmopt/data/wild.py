@@ -127,16 +127,12 @@ class Screen:
     def _distinct(self) -> np.ndarray:
         return np.unique(self.values)
 
-    @cached_property
-    def _piled(self) -> np.ndarray:
-        return piled(self.values)
-
     def _share(self, faults: int) -> float:
         return (faults + _FAULTS) / (len(self.values) + _FAULTS + _SOUND)
 
     def _scaled(self, errors: np.ndarray, sds: np.ndarray) -> np.ndarray:
         scores = np.abs(errors / sds)
-        rows = np.flatnonzero(~self._piled)
+        rows = np.flatnonzero(~piled(self.values))
         # Five medians are 3.4 standard deviations of normal errors.
         usual = scores[rows][scores[rows] <= 5 * np.median(scores[rows])]
         factor = np.full(len(sds), np.sqrt(np.mean(usual**2)))

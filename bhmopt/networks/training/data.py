@@ -16,8 +16,6 @@ from bhmopt.networks.training.excitation import thin_axes, without_idle_directio
 from bhmopt.networks.training.neighbourhoods import design_effect, neighbourhoods
 from bhmopt.predictors.signature import Signature
 
-# With fewer operating points than this, held-out rows cannot vouch for the noise at the next one.
-_ENOUGH_POINTS = 25
 # A log of this many operating points may have missed half of the curvature, so `growth` is doubled.
 _FEW_POINTS = 10
 
@@ -141,17 +139,13 @@ class TrainingData:
         """Allow for rows that repeat their neighbours. With independent rows nothing changes.
 
         Errors that last τ rows leave the weights τ times the variance. Inputs that visit few operating points
-        understate the curvature beyond them, and the error between them, which may be the affine fit's.
+        understate the curvature beyond them.
         """
         lasting = self.rows_per_error(errors)
         per_point = ((self.memory if self.gathered is None else lasting) - 1) / len(self.z)
         last, beyond, noise = network.last, network.extrapolation, network.noise
-        # Held-out runs are themselves evidence of the error at new operating points.
-        unvouched = 0.0 if self.runs.any() else np.clip(_ENOUGH_POINTS * per_point - 1, 0, 1)
-        least = network.held_out_rmse["affine"] ** 2 * unvouched
-        shortfall = np.maximum(least / (noise.std(self.z) ** 2).mean(axis=0), 1)
         # Errors that last leave few independent ones to give their size.
-        shortfall *= _student_factor(len(errors) / lasting) / _student_factor(len(errors))
+        shortfall = _student_factor(len(errors) / lasting) / _student_factor(len(errors))
         return replace(
             network,
             last=replace(last, factor=last.factor * np.sqrt(lasting)[:, None, None]),

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bhmopt.networks.holdout import BLOCK_MEMORIES, BLOCKS, standard_error
 from bhmopt.networks.last_layer import fit_last_layer
 from bhmopt.networks.layers import HiddenLayers, LastLayer, mixture_at, triangular
 from bhmopt.networks.network import Network
-from bhmopt.networks.training.autocorrelation import memory
 from bhmopt.networks.training.data import NetworkFit, TrainingData
 from bhmopt.networks.training.optimiser import Schedule, hidden_layers, train_members
 
@@ -68,46 +66,25 @@ def fit_ensemble(
     hidden = best.of_members(np.arange(members) % len(folds) * trained + np.arange(members) // len(folds))
     curved = NetworkFit(hidden, fit_last_layer(hidden, data.z, data.y), blocks, *judged)
 
-    weights = np.minimum(_sufficient_weights(curved, affine), _supported_weights(curved, affine, data))
+    weights = _supported_weights(curved, affine, data)
     chosen = _blend(weights, curved, affine) if weights.any() else affine
     network = data.network("ensemble", chosen, affine=affine, curved=curved)
     fallen_back = tuple(name for name, weight in zip(network.outputs, weights, strict=True) if weight == 0)
     return replace(network, affine_outputs=fallen_back)
 
 
-def _sufficient_weights(curved: NetworkFit, affine: NetworkFit) -> np.ndarray:
-    """For each output, the least weight λ of the networks in affine + λ (networks − affine) that is as good
-    as the best: within a standard error over the blocks, and within a fifth of its squared error.
-
-    A gain that comes and goes from block to block is a drift of the plant, and will not last.
-    """
-    errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
-    losses = np.array([curved.blocks.means(each**2) for each in errors])
-    best = np.take_along_axis(losses, losses.mean(axis=1, keepdims=True).argmin(axis=0)[None], axis=0)[0]
-    excess = losses - best
-    allowed = np.minimum(standard_error(excess, axis=1), best.mean(axis=0) / 5)
-    return _BLENDS[(excess.mean(axis=1) <= allowed + 1e-10).argmax(axis=0)]
-
-
 def _supported_weights(curved: NetworkFit, affine: NetworkFit, data: TrainingData) -> np.ndarray:
-    """The most that the evidence supports: λ = 1 − F₀ / F, with F = n (affine's MSE / best blend's − 1).
+    """For each output, the best weight λ in affine + λ (networks − affine), up to 1 − F₀ / F.
 
-    n is the affine fit's degrees of freedom. In a short log they count operating points, not rows: a gain on
-    a few of them does not carry over to the next. With runs or neighbourhoods, they count the rows whose
-    errors differ.
+    F = n (affine's MSE / best blend's − 1), where n is the affine fit's degrees of freedom. They count
+    operating points and not rows, since a gain on a few of those does not carry over to the next.
     """
     errors = (affine.errors + weight * (curved.errors - affine.errors) for weight in _BLENDS)
     losses = np.array([(each**2).mean(axis=0) for each in errors]) + 1e-12
-    rows = len(data.z)
-    # From 0 while the blocks are long enough as they are, to 1 when the inputs' memory alone fills one.
-    shortness = np.clip((BLOCK_MEMORIES * data.memory * BLOCKS / rows - 1) / (BLOCK_MEMORIES - 1), 0, 1)
-    if data.runs.any() or data.gathered is not None:
-        shared = memory(curved.errors) if data.runs.any() else data.rows_per_error(curved.errors)
-        freedom = np.maximum(rows / shared - data.z.shape[1] - 1, 1)
-    else:
-        freedom = rows / data.memory**shortness - data.z.shape[1] - 1
-    evidence = freedom * (losses[0] / losses.min(axis=0) - 1)
-    return _BLENDS[abs(_BLENDS[:, None] - (1 - _CHANCE_F / np.maximum(evidence, _CHANCE_F))).argmin(axis=0)]
+    points = len(data.z) / np.maximum(data.memory, data.rows_per_error(curved.errors))
+    evidence = np.maximum(points - data.z.shape[1] - 1, 1) * (losses[0] / losses.min(axis=0) - 1)
+    most = 1 - _CHANCE_F / np.maximum(evidence, _CHANCE_F)
+    return _BLENDS[np.minimum(losses.argmin(axis=0), np.abs(_BLENDS[:, None] - most).argmin(axis=0))]
 
 
 def _blend(weights: np.ndarray, curved: NetworkFit, affine: NetworkFit) -> NetworkFit:
