@@ -38,14 +38,10 @@ def is_blank(column: pd.Series) -> np.ndarray:
     return blank | (as_text(column) == "").to_numpy() if holds_text(column) else blank
 
 
-def is_code(values: Any) -> Any:
-    """Where `values` may be a code for no reading. One just under 100 is more likely a percentage."""
-    return np.isin(np.abs(values), _CODES) & ((values < 0) | (values > 100))
-
-
 def logger_codes(values: np.ndarray) -> np.ndarray:
     """Where a column holds a code: a candidate that outnumbers the readings near it, or alone is below 0."""
-    codes = is_code(values)
+    # One just under 100 is more likely a percentage.
+    codes = np.isin(np.abs(values), _CODES) & ((values < 0) | (values > 100))
     others = values[~codes & ~np.isnan(values)]
     for code in np.unique(values[codes]) if len(others) else ():
         near = np.abs(others - code) <= np.ptp(np.quantile(others, [0.25, 0.75])) / 2

@@ -21,10 +21,10 @@ class Smoother:
     def __init__(self, screen: Screen, residuals: np.ndarray, slopes: np.ndarray, sd: np.ndarray) -> None:
         x = in_unit_box(screen.x) / np.sqrt(max(1, screen.x.shape[1] / 2))
         time = in_unit_box(np.zeros(len(x)) if screen.time is None else screen.time)
-        # Copies of a row count once, and the order of the rows not at all.
-        keys = np.column_stack([screen.values, screen.run, x, time])
+        # Copies of a row count once, and the order of the rows and columns not at all.
+        keys = np.column_stack([x.sum(axis=1), screen.run, screen.values, x, time])
         _, self.first, self.copies = np.unique(keys, True, True, axis=0)
-        self.points, self.run, self.sd = keys[self.first, 2:], screen.run[self.first], sd[self.first]
+        self.points, self.run, self.sd = keys[self.first, 3:], screen.run[self.first], sd[self.first]
         self.values = (residuals[self.first] - np.median(residuals)) / self.sd
         basis = np.nan_to_num(np.column_stack([np.ones(len(x)), slopes])[self.first], posinf=0, neginf=0)
         directions, sizes, _ = np.linalg.svd(basis / (np.linalg.norm(basis, axis=0) + 1e-300), False)

@@ -1,5 +1,7 @@
 """The errors by which a network's rows are judged: those of a quick pilot, and then its own."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bhmopt.data.tables import standardised
@@ -19,8 +21,9 @@ def pilot_verdict(
 ) -> Verdict:
     """On each of `y` (rows, outputs), once a smoother has taken what it can of the `errors`."""
     screens = [Screen(values, x, run, time, _PILOT_ERROR) for values in y.T]
+    # A network does not follow time, so neither does its pilot.
     return Verdict.of_outputs(
-        screen.settled(Smoother(screen, column, standardised(x)[0], np.ones(len(x))))
+        screen.settled(Smoother(replace(screen, time=None), column, standardised(x)[0], np.ones(len(x))))
         for screen, column in zip(screens, errors.T, strict=True)
     )
 

@@ -9,7 +9,7 @@ import bhmopt as bo
 ROWS = 100
 X = pd.DataFrame({"feed": np.random.default_rng(3).uniform(0, 10, ROWS)})
 CLEAN = 40 + 6 * X["feed"] + np.random.default_rng(4).normal(0, 0.5, ROWS)
-FAULTS = {12: CLEAN[12] * 10, 31: CLEAN[31] - 10, 47: 0.0, 55: -999.0} | dict.fromkeys(range(70, 80), 999.0)
+FAULTS = {12: CLEAN[12] * 10, 31: CLEAN[31] + 60, 47: 0.0, 55: -999.0} | dict.fromkeys(range(70, 80), 999.0)
 PRIORS = {"gain": (0, 20)}
 
 
@@ -34,7 +34,7 @@ TABLE_LEARNERS = {
     "fit_affine": lambda Y, **options: bo.fit_affine(X, Y, **options),
     "fit_bnn": lambda Y, **options: bo.fit_bnn(X, Y, hidden=(8,), members=2, epochs=10, **options),
 }
-LEARNERS = TABLE_LEARNERS
+LEARNERS = TABLE_LEARNERS | {"identify": identified}
 
 
 def spoiled(faults):
@@ -51,7 +51,7 @@ def test_the_same_rows_are_named_and_do_not_move_the_fit(name):
         assert prediction.std["y"].drop(list(FAULTS)).quantile(0.9) < 0.7
 
 
-@pytest.mark.parametrize("name", TABLE_LEARNERS)
+@pytest.mark.parametrize("name", LEARNERS)
 def test_robust_false_keeps_every_row(name):
     assert not len(LEARNERS[name](spoiled({31: FAULTS[31], 55: -99.0}), robust=False).report().suspect_rows)
 

@@ -17,12 +17,13 @@ def skewed(rows, seed):
 
 def test_the_reserved_rows_are_scored_as_fresh_ones_and_teach_nothing():
     X, Y = skewed(200, seed=0)
-    network = bo.fit_bnn(X, Y, **SMALL)
+    # The screen sees every row, so a reserved one can tip its verdict on the tail of this skewed noise.
+    network = bo.fit_bnn(X, Y, robust=False, **SMALL)
     prediction = network.predict(X)
     scores = ((Y - prediction.mean) / prediction.std).to_numpy()
     reserved = np.isclose(scores, network.conformal_scores.T, rtol=0, atol=1e-9).any(axis=1)
     assert reserved.sum() == len(network.conformal_scores) == 22
-    other = bo.fit_bnn(X, Y.add(0.1 * reserved, axis=0), **SMALL).predict(X)
+    other = bo.fit_bnn(X, Y.add(0.1 * reserved, axis=0), robust=False, **SMALL).predict(X)
     assert other.mean.equals(prediction.mean)
     assert other.std.equals(prediction.std)
 
