@@ -44,6 +44,8 @@ class _Chosen(NamedTuple):
     members: np.ndarray
     sets: np.ndarray
     position: np.ndarray
+    #: Those sets, for each output.
+    hyperparameters: list[Hyperparameters]
 
     def by_member(self, by_set: np.ndarray) -> np.ndarray:
         return by_set if len(by_set) == 1 else by_set[self.position]
@@ -163,14 +165,17 @@ class ResidualModel(Caching):
                 self._formula(u[part], times[part], [shape[part] for shape in shapes], chosen, xp)
                 for part in batches(len(x), size)
             ]
-            offset, covariance = (np.concatenate(pieces, axis=1) for pieces in zip(*parts, strict=True))
+            offset, covariance = parts[0] if len(parts) == 1 else map(np.hstack, zip(*parts, strict=True))
             mean = base + offset
             covariance = chosen.by_member(covariance)
         if self.edges is not None:
             variances = self.edges.covariance(x[:, None], len(self.rows), xp)[..., 0]
             covariance = covariance + variances * np.eye(len(self.rows))
         mean = xp.named("hybrid_mean", mean)
-        gaussians = Gaussians(mean, covariance, self._noise(mean, chosen.sets[chosen.position], xp))
+        noise = None if xp.symbolic else self._fixed_noise
+        if noise is None:
+            noise = self._noise(mean, chosen.sets[chosen.position], xp)
+        gaussians = Gaussians(mean, covariance, noise)
         return gaussians if self.sets is not None else _as_one(gaussians, xp)
 
     def response_covariance(
@@ -182,7 +187,6 @@ class ResidualModel(Caching):
         if self.kernel is None:
             return np.zeros((1, groups, len(self.rows), points, points))
         chosen = self._chosen(members)
-        used = chosen.sets
         u = xp.named("scaled_input", (x - self.centre) / self.spans)
         flat = u.reshape(groups * points, -1)
         parts = []
@@ -192,8 +196,8 @@ class ResidualModel(Caching):
             return xp.matmul(grouped, grouped.mT)
 
         for j, shape in enumerate(self._shapes(reference, len(flat), xp)):
-            h = self.hyperparameters[used, j]
-            k, _, whitened = self._against_data(j, used, flat, times.ravel(), shape, xp)
+            h = chosen.hyperparameters[j]
+            k, _, whitened = self._against_data(j, chosen, flat, times.ravel(), shape, xp)
             prior = products(xp.named("tilt", h.factors(flat, shape, xp)).mT)
             correlations = correlations_between(self.kernel, u, u, h.lengths, xp)
             correlations = correlations + max(self.rows[j].margin, 2 * JITTER) * np.eye(points)
@@ -209,7 +213,7 @@ class ResidualModel(Caching):
             if self.sets is None:
                 means = xp.named("set_mean", xp.matmul(k, self._weights[j][:, :, None]))
                 gaps = (means - xp.sum(means, axis=0) / len(means)).astype(means.dtype)
-                left = xp.sum(left + products(gaps), axis=0)[None] / len(used)
+                left = xp.sum(left + products(gaps), axis=0)[None] / len(chosen.sets)
             parts.append(left)
         covariance = np.stack(parts, axis=2)
         if self.edges is not None:
@@ -233,8 +237,18 @@ class ResidualModel(Caching):
 
     def _chosen(self, members: np.ndarray | None) -> _Chosen:
         if members is None or self.sets is None:
-            members = np.arange(len(self._set_of_member))
-        return _Chosen(members, *np.unique(self._set_of_member[members], return_inverse=True))
+            return self._all_members
+        return self._choose(members)
+
+    def _choose(self, members: np.ndarray) -> _Chosen:
+        sets, position = np.unique(self._set_of_member[members], return_inverse=True)
+        return _Chosen(
+            members, sets, position, [self.hyperparameters[sets, j] for j in range(len(self.rows))]
+        )
+
+    @cached_property
+    def _all_members(self) -> _Chosen:
+        return self._choose(np.arange(len(self._set_of_member)))
 
     def _shapes(self, reference: np.ndarray | None, points: int, xp: Algebra) -> list[np.ndarray]:
         return [
@@ -249,10 +263,10 @@ class ResidualModel(Caching):
         return (x[..., :-1], x[..., -1]) if self.time is None else (x, np.full(x.shape[:-1], self.time))
 
     def _against_data(
-        self, j: int, sets: np.ndarray, u: np.ndarray, times: np.ndarray, shape: np.ndarray, xp: Algebra
+        self, j: int, chosen: _Chosen, u: np.ndarray, times: np.ndarray, shape: np.ndarray, xp: Algebra
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Output j's k and prior variance, and Fᵀk, whose squares are what the data explain."""
-        rows, h, support = self.rows[j], self.hyperparameters[sets, j], self.supports[j]
+        rows, h, support, sets = self.rows[j], chosen.hyperparameters[j], self.supports[j], chosen.sets
         k, prior = self._covariances(j, h, u, shape, xp)
         terms = k if support is None else np.take_along_axis(k, support[sets, None, :], axis=2)
         if self.time != 0:
@@ -268,14 +282,14 @@ class ResidualModel(Caching):
         self, u: np.ndarray, times: np.ndarray, shapes: Sequence[np.ndarray], chosen: _Chosen, xp: Algebra
     ) -> tuple[np.ndarray, np.ndarray]:
         """The means of the `chosen` members, and the covariances of their sets."""
-        members, sets, position = chosen
+        members, sets, position, _ = chosen
         kind = object if xp.symbolic else float
         count = len(self.rows)
         mean: np.ndarray = np.empty((len(members), len(u), count), dtype=kind)
         covariance: np.ndarray = np.zeros((len(sets), len(u), count, count), dtype=kind)
         whitened = []
         for j, weights in enumerate(self._weights):
-            k, prior, explained = self._against_data(j, sets, u, times, shapes[j], xp)
+            k, prior, explained = self._against_data(j, chosen, u, times, shapes[j], xp)
             if len(sets) == len(members):
                 mean[..., j] = xp.matmul(k[position], weights[members, :, None])[..., 0]
             else:
@@ -286,7 +300,7 @@ class ResidualModel(Caching):
         for j, i in combinations(range(count * self.conditions_jointly), 2):
             covariance[..., j, i] = covariance[..., i, j] = -_row_sums(whitened[j] * whitened[i], xp)
         covariance = xp.named("gp_covariance", covariance)
-        for j in np.flatnonzero(np.isfinite(self.variance_limits)).tolist():
+        for j in self._logarithms:
             shrink = (1 + (covariance[..., j, j] / self.variance_limits[j]) ** 2) ** -0.25
             shrink = xp.named("gp_shrinkage", shrink)[..., None]
             others = slice(None) if self.conditions_jointly else slice(j, j + 1)
@@ -342,6 +356,19 @@ class ResidualModel(Caching):
         if self.noise_correlation is None:
             return Gaussians.independent(mean, sd[:1, :1], sd**2).noise_covariance
         return xp.named("noise_covariance", sd[..., :, None] * sd[..., None, :] * self.noise_correlation)
+
+    @cached_property
+    def _fixed_noise(self) -> np.ndarray | None:
+        """The noise's covariance, if it is the same for every member and point."""
+        h = self.hyperparameters
+        if len(h) > 1 or h.growth.any():
+            return None
+        return self._noise(np.zeros((1, 1, len(self.rows))), np.zeros(1, dtype=int), NUMBERS)
+
+    @cached_property
+    def _logarithms(self) -> list[int]:
+        """The outputs whose variance levels off."""
+        return np.flatnonzero(np.isfinite(self.variance_limits)).tolist()
 
     @cached_property
     def _is_stationary(self) -> bool:
@@ -446,7 +473,7 @@ def _triangular(factors: np.ndarray) -> np.ndarray:
 
 
 def _row_sums(values: np.ndarray, xp: Algebra) -> np.ndarray:
-    return xp.matmul(values, np.ones((1, values.shape[2], 1)))[..., 0]
+    return xp.matmul(values, np.ones((1, values.shape[2], 1)))[..., 0] if xp.symbolic else values.sum(axis=2)
 
 
 def _as_one(gaussians: Gaussians, xp: Algebra) -> Gaussians:
