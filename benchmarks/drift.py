@@ -2,7 +2,7 @@
 
 python -m benchmarks.drift FOLDER
 
-FOLDER holds tables/reverse_osmosis.csv. docs/recipes.md names its public source.
+FOLDER holds tables/reverse_osmosis.csv. docs/drift.md names its public source.
 """
 
 import argparse
