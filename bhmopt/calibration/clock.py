@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from bhmopt.calibration.decades import with_knees
 from bhmopt.calibration.readings import Readings
 from bhmopt.data.columns import as_frame, split_column
 from bhmopt.data.stamps import elapsed, holds_times, parse_stamps
@@ -96,6 +97,7 @@ def timed_readings(
         raise ModelError('The sequential scheme has no time. Use method="joint".')
     X, stamps = split_time(X, time) if may_drift else (X, None)
     readings = Readings.of(X, Y, **options)
+    readings = with_knees(readings) if may_drift else readings
     if stamps is None or (time is None and len(readings.x) > MAX_ROWS):
         return readings, None
     clock = Clock.of(stamps.iloc[readings.tables.positions], required=time is not None)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bhmopt.calibration.decades import relative_decades
 from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.posterior.density import Posterior
 from bhmopt.calibration.posterior.hyperpriors import HyperPrior, ResidualTerms, log_ceiling
@@ -26,7 +27,7 @@ from bhmopt.calibration.shared_noise import noise_correlation
 from bhmopt.calibration.variation import VaryingGlassBox
 from bhmopt.display import at_most
 from bhmopt.errors import FitError
-from bhmopt.gp.covariance import Hyperparameters, OutputRows
+from bhmopt.gp.covariance import ROUNDED, Hyperparameters, OutputRows
 from bhmopt.gp.limits import MAX_ROWS
 from bhmopt.gp.model import ResidualModel
 from bhmopt.gp.whitening import output_slices
@@ -49,7 +50,7 @@ _PAIRS, _ROWS_IN_PAIRS = (6, 32), 450
 _GP_PAIRS, _NOISE_PAIRS = 3, 16
 # With no glass box, sizes and length scales trade along a curved ridge, which drives a Gaussian that is
 # fitted at its full width to short lengths. So it is fitted on this share of its width.
-_GP_REACH = 0.4
+_GP_REACH = 0.5
 
 
 @dataclass(frozen=True)
@@ -173,8 +174,25 @@ class Joint:
                 independent_pieces(rows, own[0]) for rows, own in zip(self._rows, residuals, strict=True)
             ]
         return HyperPrior.of(
-            self.terms, self.fit.data, self.fit.scales, self.readings.known, sweep, numeric, pieces
+            self.terms,
+            self.fit.data,
+            self.fit.scales,
+            self.readings.known,
+            sweep,
+            numeric,
+            pieces,
+            self._relative,
         )
+
+    @cached_property
+    def _relative(self) -> list[float]:
+        fit = self.fit
+        return [
+            0 if self.terms.alone else relative_decades(data, residuals[0], slopes[0], scale)
+            for data, (residuals, slopes), scale in zip(
+                fit.data, fit.posterior.linearized(fit.points[:1]), fit.scales, strict=True
+            )
+        ]
 
     @cached_property
     def _rows(self) -> tuple[OutputRows, ...]:
@@ -189,10 +207,15 @@ class Joint:
             level = (
                 np.bincount(setting[seen], levels[seen, j])[data.rows] / np.bincount(setting[seen])[data.rows]
             )
-            level = level if self.terms.correlated else fitted
+            if not self.terms.correlated:
+                level = fitted
+            elif not self.terms.alone:
+                # The smoother is too rough for tiny readings, and the physics may be wrong, so three vote.
+                level = np.median([level, data.y, fitted], axis=0)
             origin = float(np.clip(0, level.min(), level.max()))
             if self.terms.correlated and len(level) > 2 * _PEAK_ROWS:
-                reach = np.sort(np.abs(level - origin))[-_PEAK_ROWS]
+                peak = np.sort(np.abs(level - origin))[-_PEAK_ROWS]
+                reach = np.maximum(peak, np.abs(fitted - origin) * min(self._relative[j], 1))
                 level = np.clip(level, origin - reach, origin + reach)
             # The size of a logarithm depends on the units, and that of a constant says nothing.
             plain = data.logarithmic or self.terms.alone or not self.terms.correlated
@@ -207,6 +230,7 @@ class Joint:
                     shape_scale=scale,
                     origin=origin,
                     spread=max(float(np.ptp(data.y)), data.spread),
+                    rounded=min(ROUNDED, 10**-data.decades),
                     known=self._glass_box_error(j),
                     times=self.readings.times[self.fit.rows][data.rows] if self.terms.walk else None,
                 )

@@ -31,7 +31,7 @@ DRIFT_LENGTHS = np.array([0.04, 0.2])
 # a decay is carried forward. A walk alone would lag behind it, and always on the same side.
 _TREND = 25.0
 # Rounds off the noise's dependence on |level| at this share of the output's range, for solvers.
-_ROUNDING = 0.01
+ROUNDED = 0.01
 
 
 @stored(
@@ -86,7 +86,7 @@ def _without_walk(**kept: Any) -> Hyperparameters:
     return Hyperparameters(**kept, walk_sds=np.zeros((*kept["noise_sd"].shape, 3)))
 
 
-@stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin times")
+@stored("OutputRows", "u runs shape level counts shape_scale origin spread known jitter margin times rounded")
 @dataclass(frozen=True, eq=False)
 class OutputRows:
     """Where one output was measured: the distinct settings of inputs, run and time."""
@@ -111,6 +111,8 @@ class OutputRows:
     margin: float = 2 * JITTER
     #: From −1 at the earliest row of the data to 0 at the latest, if the plant may drift.
     times: np.ndarray | None = None
+    #: The least height. It is below `ROUNDED` if the readings are.
+    rounded: float = ROUNDED
 
     def taken(self, rows: np.ndarray) -> "OutputRows":
         parts = {name: getattr(self, name)[rows] for name in ("u", "runs", "shape", "level", "counts")}
@@ -127,7 +129,7 @@ class OutputRows:
         return self.shape[cdist(u, self.u).argmin(axis=1)]
 
     def height(self, level: Any, xp: Algebra = NUMBERS) -> Any:
-        return xp.sqrt(((level - self.origin) / self.spread) ** 2 + _ROUNDING**2)
+        return xp.sqrt(((level - self.origin) / self.spread) ** 2 + self.rounded**2)
 
     def growth_factor(self, growth: np.ndarray, level: Any, xp: Algebra = NUMBERS) -> Any:
         """The noise's size at `level`, for each of `growth`, relative to its root mean square on the data."""

@@ -15,7 +15,7 @@ from bhmopt.expressions.units import unit_text
 from bhmopt.storage import stored
 
 
-@stored("Signature", "inputs outputs data_bounds log_outputs units categories")
+@stored("Signature", "inputs outputs data_bounds log_outputs units categories knees")
 @dataclass(frozen=True)
 class Signature:
     """A predictor's columns, and what is known of them."""
@@ -30,6 +30,8 @@ class Signature:
     units: dict[str, str] = field(default_factory=dict)
     #: Each categorical input with its levels. In an array of inputs it holds the position of a level.
     categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    #: Each input that spans decades, with the value above which a Gaussian process takes it as a logarithm.
+    knees: tuple[tuple[str, float], ...] = ()
 
     @classmethod
     def of(
@@ -82,16 +84,21 @@ class Signature:
         return columns
 
     def with_indicators(self, x: np.ndarray, xp: Algebra = NUMBERS) -> np.ndarray:
-        """`x` (points, inputs) with a 0/1 column for each level, so that levels have no order."""
-        if not self.categories:
+        """`x` (points, inputs) with a 0/1 column for each level, so that levels have no order.
+
+        An input with a knee k becomes k asinh(x / k).
+        """
+        if not self.categories and not self.knees:
             return x
+        knees = dict(self.knees)
 
-        def column(values: np.ndarray, level: int | None) -> np.ndarray:
-            return values if level is None else xp.where(xp.less(xp.abs(values - level), 0.5), 1.0, 0.0)
+        def column(name: str, position: int, level: int | None) -> np.ndarray:
+            values = x[:, position]
+            if level is not None:
+                return xp.where(xp.less(xp.abs(values - level), 0.5), 1.0, 0.0)
+            return knees[name] * xp.arcsinh(values / knees[name]) if name in knees else values
 
-        return np.stack(
-            [column(x[:, position], level) for _, position, level in self.indicator_columns], axis=1
-        )
+        return np.stack([column(*each) for each in self.indicator_columns], axis=1)
 
     def with_units(self, units: Mapping[str, Any]) -> "Signature":
         columns = self.inputs + self.outputs
@@ -108,6 +115,7 @@ class Signature:
                 name: unit for name, unit in self.units.items() if name not in inputs or name in self.outputs
             },
             categories=tuple(each for each in self.categories if each[0] not in inputs),
+            knees=tuple(each for each in self.knees if each[0] not in inputs),
         )
 
     def covering(self, X: pd.DataFrame) -> "Signature":

@@ -35,10 +35,12 @@ def _draws(new):
         slope[data] @ slope[data] + (s0 / 0.1) ** 2
     )
     covariance = 0.1**2 * np.outer(slope, slope)
+    noise_sd = rng.lognormal(np.log(0.3 * s0), 1.5, COUNT)
+    trust = 1 / (1 + (0.06 * (1 + (8 / 6) ** 2) * np.hypot(y.mean(), y.std(ddof=1)) / noise_sd) ** 4)
     for shape in (1, fitted / np.sqrt(np.mean(fitted[data] ** 2))):
         factor = shape * np.exp(4 * np.tanh(rng.normal(0, 2, (COUNT, 2)) @ u.T / 4))
         term = factor[:, :, None] * factor[:, None] * matern
-        visible = np.sum(unabsorbed * term[:, data, data], axis=(1, 2)) / np.trace(unabsorbed)
+        visible = np.sum(unabsorbed * term[:, data, data], axis=(1, 2)) / np.trace(unabsorbed) + trust
         covariance = (
             covariance + term * (rng.lognormal(np.log(0.7 * s0), 1.5, COUNT) ** 2 / visible)[:, None, None]
         )
@@ -53,7 +55,7 @@ def _draws(new):
         expit(rng.normal(0, 1.5, (COUNT, 1, 1))),
     )
     drift = (1 - slow) * np.exp(-distance / 0.04) + slow * np.exp(-distance / 0.2)
-    noise = rng.lognormal(np.log(0.3 * s0), 1.5, (COUNT, 1, 1)) ** 2 * ((1 - share) * white + share * drift)
+    noise = noise_sd[:, None, None] ** 2 * ((1 - share) * white + share * drift)
 
     whole, residuals = covariance[:, data, data] + noise, y - 0.05 * slope[data]
     precision = np.linalg.inv(whole)

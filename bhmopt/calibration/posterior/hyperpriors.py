@@ -40,6 +40,12 @@ _FEW_PIECES = 6
 _FEW_RUNS = 4
 # The median, over the usual one, and the log sd of the length scale of an input that is held at a few values.
 _HELD, _FEW_VALUES = (0.5, 0.4), 5
+# Noise of this share of an output, or more, could hide a smooth error that is as large as the output itself.
+# With fewer rows than this, noise cannot be told from misfit, and must be coarser still.
+_COARSE, _FEW_ROWS = 0.06, 8
+# With no glass box, a tilt is this share of its usual width times sinh(tail · z) / tail. Most stay small, and
+# clear evidence of growth still prevails.
+_GP_TILT, _GP_TAIL = 0.35, 1.2
 _OFF = -np.inf
 
 
@@ -62,15 +68,19 @@ class ResidualTerms:
 
 @dataclass(frozen=True, eq=False)
 class HyperPrior:
-    """A table with a row for each output is centre + width · z. Zero width fixes an entry."""
+    """A table with a row for each output is about centre + width · z. Zero width fixes an entry."""
 
     centre: np.ndarray
     width: np.ndarray
+    #: The entries with heavy tails.
+    heavy: np.ndarray
     #: The factor exp(−(sd / ceiling)⁴) bounds a size softly. It keeps a positive output's mean finite.
     ceilings: np.ndarray
     #: The least noise of each output, and the standard deviation of its constant mean.
     floors: np.ndarray
     mean_sds: np.ndarray
+    #: The noise above which each output's discrepancy is taken to be little more than the data show of it.
+    coarse: np.ndarray
 
     @classmethod
     def of(
@@ -82,10 +92,12 @@ class HyperPrior:
         sweep: float,
         numeric: np.ndarray,
         pieces: Sequence[float] = (),
+        relative: Sequence[float] = (),
     ) -> "HyperPrior":
         """`sweep` is the share of the rows that lie along one, and `numeric` marks the inputs that are.
 
         `pieces`, how many independent values each output's misfit is worth, bounds the terms' sizes.
+        `relative` is the number of further decades over which each output's errors are seen to scale with it.
         """
         inputs, spreads = data[0].x.shape[1], np.array([own.spread for own in data])
         centre, width = np.zeros((2, len(scales), 3 * inputs - WALK_SDS.start))
@@ -101,10 +113,7 @@ class HyperPrior:
             if noise is not None:
                 scale, table[NOISE] = max(scale, noise), (math.log(noise) if noise else _OFF, 0)
             elif not data[j].logarithmic:
-                table[GROWTH] = _GROWTH
-                if (data[j].y > 0).all():
-                    decades = np.log10(data[j].y.max() / data[j].y.min())
-                    table[GROWTH] += _WIDE_RANGE * np.interp(decades, _DECADES, (0, 1))
+                table[GROWTH] = _GROWTH + _WIDE_RANGE * np.interp(data[j].decades, _DECADES, (0, 1))
             if terms.discrepancy or terms.runs:
                 # With no glass box to carry the main effects, inputs differ more in how much they matter, and
                 # more rows can afford a prior vague enough to let one drop out.
@@ -117,7 +126,7 @@ class HyperPrior:
                 # What replicates agree on does repeat, so two readings a row all but rule out drift.
                 table[DRIFT, 0] -= 2 * _DRIFT[1] * np.clip(data[j].total / len(data[j].y) - 1, 0, 1)
             if terms.discrepancy:
-                table[inputs : 3 * inputs] = 0, 2 / reach
+                table[inputs : 3 * inputs] = 0, (_GP_TILT if terms.alone else 1) * 2 / reach
                 table[SIZES] = math.log(SIZE[0] * scale), SIZE[1]
             if terms.runs:
                 # A new run repeats the average of the runs' own shapes, which would be a discrepancy.
@@ -125,6 +134,8 @@ class HyperPrior:
                 table[RUN_SDS] = math.log(run_scale(scale, spreads[j]) / _RUN_EFFECTS), SIZE[1]
             if terms.walk:
                 table[WALK_SDS] = math.log(_WALK[0] * scale), _WALK[1]
+            if noise is None and relative:
+                table += _toward_relative(table, relative[j])
             if data[j].logarithmic:
                 ceilings[j, WALK_SDS.start : GROWTH] = ceilings[j, RUN_SDS] = log_ceiling(scale)
             if pieces:
@@ -135,17 +146,23 @@ class HyperPrior:
                 )
                 ceilings[j, RUN_SDS] = np.minimum(ceilings[j, RUN_SDS], most)
             centre[j], width[j] = table.T
-        return cls(centre, width, ceilings, floors, terms.alone * spreads)
+        heavy = np.zeros(centre.shape, dtype=bool)
+        heavy[:, inputs : 3 * inputs] = terms.alone
+        coarse = np.array([np.inf if terms.alone else _COARSE * output.magnitude for output in data])
+        coarse *= [1 + (_FEW_ROWS / max(output.total, 1)) ** 2 for output in data]
+        return cls(centre, width, heavy, ceilings, floors, terms.alone * spreads, coarse)
 
     @cached_property
     def free(self) -> np.ndarray:
         return self.width > 0
 
-    def table(self, z: np.ndarray) -> np.ndarray:
-        """(sets, outputs, entries)"""
-        table = np.tile(self.centre, (len(z), 1, 1))
-        table[:, self.free] += self.width[self.free] * z
-        return table
+    def table(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(sets, outputs, entries), and each entry's slope in its own z."""
+        scores = np.zeros((len(z), *self.centre.shape))
+        scores[:, self.free] = z
+        stretched = _GP_TAIL * self.heavy * scores
+        scores = np.where(self.heavy, np.sinh(stretched) / _GP_TAIL, scores)
+        return self.centre + self.width * scores, self.width * np.cosh(stretched)
 
     def values(self, table: np.ndarray) -> Hyperparameters:
         """The amplitudes are still the sizes that are left after fitting the glass box."""
@@ -168,6 +185,18 @@ class HyperPrior:
 
 #: See `HyperPrior.values`.
 MOST_DRIFT = 0.99
+
+
+def _toward_relative(table: np.ndarray, decades: float) -> np.ndarray:
+    """The change that lowers, by so many decades, each error that does not grow with the output."""
+    lower = decades * np.array([-math.log(10), 0.4])
+    change = np.zeros(table.shape)
+    change[SIZES.start] = lower
+    change[DRIFT] = 2 * lower
+    change[GROWTH] = np.abs(lower)
+    # Least squares passes through the few largest readings, and so understates their noise.
+    change[NOISE, 0] = min(decades, 1.5)
+    return change * (table[:, 1:] > 0)
 
 
 def _held_share(x: np.ndarray) -> np.ndarray:

@@ -56,6 +56,18 @@ class Observations:
         return float(deviation) if deviation > ROUNDING * self._size else self._size
 
     @property
+    def magnitude(self) -> float:
+        """What an error of 100% comes to."""
+        return 1.0 if self.logarithmic else float(np.hypot(self.y.mean(), self.spread))
+
+    @property
+    def decades(self) -> float:
+        """How many the readings span if all are positive, up to what can be resolved. Else 0."""
+        if self.logarithmic or self.y.min() <= 0:
+            return 0.0
+        return -float(np.log10(max(self.y.min() / self.y.max(), RESOLUTION)))
+
+    @property
     def least_noise(self) -> float:
         return max(RESOLUTION * self.spread, ROUNDING * self._size)
 

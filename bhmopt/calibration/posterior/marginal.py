@@ -50,6 +50,8 @@ class _Discrepancy(NamedTuple):
     #: The mean variance of each term that the glass box cannot absorb, at unit amplitude, and its gradient.
     visible: np.ndarray
     visible_slope: np.ndarray
+    #: Its slope in the logarithm of the noise.
+    by_noise: np.ndarray
 
 
 class _Fit(NamedTuple):
@@ -130,7 +132,7 @@ class Marginal:
 
     def hyperparameters(self, z: np.ndarray) -> tuple[Hyperparameters, np.ndarray]:
         """Those of the residuals, and the precision that each parameter's learned size adds to its prior."""
-        table, precisions = self._read(z)
+        table, _, precisions = self._read(z)
         h = self.prior.values(table)
         if self.terms.correlated:
             visible = np.concatenate([self._discrepancy(h[part]).visible for part in self._batches(len(z))])
@@ -153,7 +155,7 @@ class Marginal:
 
     @np.errstate(all="ignore")
     def _evaluated(self, z: np.ndarray, informed: bool) -> tuple[np.ndarray, ...]:
-        table, precisions = self._read(z)
+        table, scale, precisions = self._read(z)
         h, slope = self.prior.values(table), np.zeros(table.shape)
         white, white_slopes = self._white(h)
         nugget = white * self.inverse_counts + ~self.real
@@ -169,7 +171,6 @@ class Marginal:
         by_log_white = fit.by_nugget * white * self.inverse_counts + (self.scatter / white - self.repeats) / 2
         slope[..., at.WHITE] += (white_slopes @ by_log_white[..., None]).sum(axis=(2, 4))
         # The slopes so far are in the logarithms of the noise with its floor, and of the drift's share.
-        scale = self.prior.width * np.ones(table.shape)
         scale[..., at.NOISE] *= 1 - (self.prior.floors / h.noise_sd) ** 2
         scale[..., at.DRIFT] *= 1 - h.drift_shares.sum(axis=2) / at.MOST_DRIFT
         excess = np.where(np.isfinite(self.prior.ceilings), np.exp(table) / self.prior.ceilings, 0) ** 4
@@ -217,10 +218,10 @@ class Marginal:
         absorbed = (weighted @ fit.fitted[..., 1:]).sum(axis=2)
         return ((weighted @ whitened.mT).sum(axis=2) - absorbed @ absorbed.mT) / 2
 
-    def _read(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _read(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         count = z.shape[1] - len(self.medians)
         sizes = self.medians * np.exp(at.SIZE[1] * z[:, count:])
-        return self.prior.table(z[:, :count]), sizes**-2.0 @ self.linear.membership.T
+        return *self.prior.table(z[:, :count]), sizes**-2.0 @ self.linear.membership.T
 
     def _gathered(self, by_output: Sequence[np.ndarray]) -> np.ndarray:
         """Values for each residual, laid out in blocks and padded with zeros."""
@@ -268,8 +269,11 @@ class Marginal:
         slopes = h.tilts[:, :, None] @ self.u.mT
         factors = tilt(slopes) * self.shapes
         product = factors[:, :, 0] @ (self.unabsorbed * correlation[:, :, 0])
-        visible = np.sum(product * factors[:, :, 0], axis=-1) + 1e-100
-        return _Discrepancy(decay, correlation, slopes, factors, visible, 2 * product)
+        # The physics is not wrong by all that coarse noise could hide, so then all of a term counts as seen.
+        trust = 1 / (1 + (self.prior.coarse / h.noise_sd)[..., None] ** 4)
+        visible = np.sum(product * factors[:, :, 0], axis=-1) + trust + 1e-100
+        by_noise = 4 * trust * (1 - trust)
+        return _Discrepancy(decay, correlation, slopes, factors, visible, 2 * product, by_noise)
 
     def _integrated(self, whitened: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Integrate out the parameters, given the whitened residuals and Jacobian side by side.
@@ -349,6 +353,7 @@ class Marginal:
         slope[..., at.SIZES] = by_log_factor.sum(axis=(2, 4))
         # The amplitudes fall as more of a term becomes visible.
         by_visible = -slope[..., at.SIZES] / (2 * delta.visible)
+        slope[..., at.NOISE] += np.sum(by_visible * delta.by_noise, axis=2)
         first = delta.factors[:, :, 0] * by_visible[..., None]
         by_log_factor[:, :, 0] += first * delta.visible_slope
         by_slopes = by_log_factor * (1 - np.tanh(delta.slopes / TILT_LIMIT) ** 2)
@@ -396,7 +401,8 @@ class Marginal:
         each = (solved[..., None, :, :] @ self.fixed.reshape(*self.fixed.shape[:3], size, size))[..., 0, :]
         each *= fixed[:, :, None, :, None]
         drift, slow = each[..., :2, :].sum(axis=3), h.drift_shares[..., 1] / h.drift_shares.sum(axis=2)
-        changes[..., at.NOISE, :], changes[..., at.DRIFT, :] = 2 * drift, drift
+        trusted = np.sum((delta.by_noise / delta.visible)[:, :, None, :, None] * terms, axis=3)
+        changes[..., at.NOISE, :], changes[..., at.DRIFT, :] = 2 * drift - trusted, drift
         changes[..., at.SLOW_DRIFT, :] = each[..., 1, :] - slow[..., None, None] * drift
         if self.terms.walk:
             changes[..., at.WALK_SDS, :] = 2 * each[..., -3:, :]
