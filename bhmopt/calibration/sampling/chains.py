@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import expit, logsumexp, softmax
 from tqdm.auto import tqdm
 
 from bhmopt.calibration.posterior.conditional import Conditional
@@ -54,15 +54,16 @@ def chain_draws(laplace: ModeProposal, draws: int, rng: np.random.Generator) -> 
         # Only draws under a fixed guide are kept, so its learning biases nothing.
         guide = chains.guide(run.z)
         run = chains.run(guide, length, stepping)
-        shares = _shares(laplace, sets, run if few and length <= _SOON else None)
+        is_quick = few and length <= _SOON
+        shares = _shares(laplace, sets, run if is_quick else None)
         mixed = between_twins(run.z, shares)
         if mixed.passed:
             break
     else:
         raise mixed.failure()
-    # Where jumps are cheap, they go on until half of the draws are effective, as in importance sampling.
+    # Where it is cheap, the chains go on until half the draws are effective, as in importance sampling.
     wanting = draws / 2 / mixed.effective - 1
-    if wanting > 0 and not stepping and not chains.posterior.glass_box.needs_solve:
+    if wanting > 0 and is_quick and not chains.posterior.glass_box.needs_solve:
         more = chains.run(guide, math.ceil(wanting * length), stepping)
         run = _Run(np.hstack([run.z, more.z]), np.hstack([run.log_weights, more.log_weights]))
         shares = _shares(laplace, sets, run)
@@ -84,11 +85,20 @@ def _shares(laplace: ModeProposal, sets: np.ndarray, run: _Run | None) -> np.nda
     labels, own, counts = np.unique(sets, return_inverse=True, return_counts=True)
     masses = np.array([logsumexp(laplace.log_masses[laplace.modes.sets == label]) for label in labels])
     if run is not None:
-        # Bridge sampling (Meng and Wong, 1996), which a few huge weights do not upset.
-        halves = [run.log_weights[sets == label] / 2 for label in labels]
-        errors = [logsumexp(half[..., 1:]) - logsumexp(-half[..., 0]) for half in halves] - masses
+        errors = [_log_mass(run.log_weights[sets == label]) for label in labels] - masses
         masses += np.clip(errors - np.median(errors), -_MOST_CORRECTION, _MOST_CORRECTION)
     return (softmax(masses) / counts)[own]
+
+
+def _log_mass(log_weights: np.ndarray) -> float:
+    """Of the posterior, over the guide's, by bridge sampling (Meng and Wong, 1996)."""
+    held = log_weights[..., 0]
+    offered = log_weights[..., 1:]
+    # At the right mass, as many offers look like draws of the posterior as draws look like offers.
+    log_mass = np.median(held)
+    for _ in range(10):
+        log_mass += np.log((1 + expit(offered - log_mass).sum()) / (1 + expit(log_mass - held).sum()))
+    return float(log_mass - math.log(_JUMPS))
 
 
 @dataclass
@@ -118,9 +128,14 @@ class _Chains:
             value, gradient, curvature = modes.posterior.derivatives_in(z, sets[rows])
             return Derivatives(value + np.sum(tilts[rows] * z, axis=1), gradient + tilts[rows], curvature)
 
-        z, (value, _, _) = ascend(tilted, modes.points[chosen], tolerance=0.1, steps=30)
-        # Many peaks suggest more. But far from them, equations can take a hundred times as long to solve.
-        roams = laplace.mode_count > 2 and not modes.posterior.glass_box.needs_solve
+        starts = modes.points[chosen]
+        # Far from the posterior, equations can take a hundred times as long to solve.
+        is_cheap = not modes.posterior.glass_box.needs_solve
+        if is_cheap and starts.shape[1] <= _FEW_PARAMETERS:
+            # A set may have a peak of its own, so one twin starts from the prior.
+            starts[_CHAINS // 2 :] = tilts[_CHAINS // 2 :]
+        z, (value, _, _) = ascend(tilted, starts, tolerance=0.1, steps=30)
+        roams = is_cheap and laplace.mode_count > 2
         return cls(modes.posterior, rng, sets, z, value - np.sum(tilts * z, axis=1), momentum, roams)
 
     @np.errstate(all="ignore")
