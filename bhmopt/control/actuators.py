@@ -20,6 +20,22 @@ def rate_limits(system: System) -> np.ndarray:
     return np.array([system.rate_limits.get(name, np.inf) for name in system.inputs])
 
 
+def largest_moves(goals: Goals, previous: np.ndarray, schedule: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """The rate limits (steps, inputs), with at least `first` in the first step.
+
+    An input that cannot reach its limits in time goes as far as it can, and then straight to them.
+    """
+    moves = np.tile(rate_limits(goals.system), (len(schedule) - 1, 1))
+    moves[0] = np.maximum(moves[0], first)
+    least = most = previous
+    for move, parameters in zip(moves, schedule[: 1 if goals.has_constant_limits else None], strict=False):
+        lower, upper = goals.input_limits(parameters)
+        move[:] = np.maximum(move, (1 + 1e-6) * np.maximum(lower - most, least - upper))
+        least = np.maximum(least - move, lower)
+        most = np.minimum(most + move, upper)
+    return moves
+
+
 def stepped(system: System) -> list[int]:
     """The positions among the inputs of those that have levels."""
     return [k for k, name in enumerate(system.inputs) if name in system.levels]

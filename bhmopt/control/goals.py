@@ -76,6 +76,8 @@ class Goals:
         if twice := next((name for name in taken if taken.count(name) > 1), None):
             raise ModelError(f"Two limits are called {twice!r}. Give the constraint a name of its own.")
         costs = _cost(system, stage_cost, "stage_cost"), _cost(system, terminal_cost, "terminal_cost")
+        formulas = [side for limit in limits for side in limit.sides.values()]
+        _refuse_switches(system, [system.formula, system.equations, *costs, *formulas])
         return cls(system, *costs, _ranked(limits, {} if priorities is None else priorities))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,6 +110,11 @@ class Goals:
         """The inputs' lower and upper limits (2, inputs) at one stage's `parameters`."""
         constant = self._constant_input_limits
         return self.system.bounds(self.system.inputs, parameters) if constant is None else constant
+
+    @property
+    def has_constant_limits(self) -> bool:
+        """Whether no parameter limits an input."""
+        return self._constant_input_limits is not None
 
     @cached_property
     def _constant_input_limits(self) -> np.ndarray | None:
@@ -173,6 +180,23 @@ def _ranked(limits: list[Limit], priorities: Mapping[str, int]) -> tuple[Limit, 
     return tuple(
         limit if limit.hard else replace(limit, rank=order.index(soft[limit.name])) for limit in limits
     )
+
+
+def _refuse_switches(system: System, formulas: list[Formula]) -> None:
+    """A test of a stepped input has no slope, so the search over its levels would never leave the first."""
+    stepped = {column: name for column, (name, _) in system.arrivals.items() if name in system.levels}
+    for formula in formulas if stepped else ():
+        for operation, test, *branches in formula.steps:
+            # A maximum or a minimum compares its own branches, and has their slopes.
+            if operation != "where" or set(formula.steps[test][1:]) == set(branches):
+                continue
+            tested = formula.part(test).arguments
+            names = [stepped[column] for column in tested if column in stepped]
+            if names and set(tested).isdisjoint([*system.states, *system.algebraic]):
+                raise ModelError(
+                    f"Expr_if tests the stepped input {names[0]!r}, which hides its effect from the solver. "
+                    f"Multiply instead, as in {names[0]} * when_on + (1 - {names[0]}) * when_off."
+                )
 
 
 def _compiled(system: System, formulas: list[Formula]) -> ModelFunction:

@@ -152,7 +152,7 @@ class ControlLoop:
             try:
                 value = value if isinstance(value, float) else vector(measured, [key], "The state")[0]
             except DataError as error:
-                if self.fallback is None and self.memory.plan is None:
+                if self.fallback is None and self._rest_of_plan(self.memory) is None:
                     raise
                 value, faults = math.nan, [*faults, str(error)]
             if math.isinf(value):
@@ -230,7 +230,7 @@ class ControlLoop:
 
     def _cut_short(self, memory: Memory, schedule: np.ndarray) -> Step:
         planner, record = self.planner, np.asarray(memory.record)
-        candidates = [] if memory.plan is None else [blind_inputs(planner, memory.plan, memory.age)]
+        candidates = [] if (rest := self._rest_of_plan(memory)) is None else [rest]
         if self.fallback is not None:
             candidates.append(np.tile(self.fallback, (planner.tree.horizon, 1)))
         inputs, safe = best_so_far(
@@ -246,19 +246,26 @@ class ControlLoop:
         self._reserve = min(max(1.5 * overrun, 0.9 * self._reserve, _LEAST_RESERVE), _MOST_RESERVE)
         verdict = "hold every limit in a simulation" if safe else "come closest to holding the limits"
         message = f"The solver did not finish within {self.time_limit:g} s. These inputs {verdict}."
-        return self._finish(memory, None, inputs, schedule, "time limit", message)
+        return self._finish(
+            replace(memory, improvised=inputs), None, inputs[0], schedule, "time limit", message
+        )
 
     def _fall_back(self, memory: Memory, schedule: np.ndarray, status: Status, message: str) -> Step:
         self._unfinished = None
         if self.fallback is not None:
             inputs = self.fallback
-        elif memory.plan is not None:
-            inputs = blind_inputs(self.planner, memory.plan, memory.age)[0]
+        elif (rest := self._rest_of_plan(memory)) is not None:
+            inputs = rest[0]
         else:
             raise SolveError(
                 f"{message} There is no earlier plan to fall back on: give the controller fallback=."
             )
         return self._finish(memory, None, inputs, schedule, status, message)
+
+    def _rest_of_plan(self, memory: Memory) -> np.ndarray | None:
+        if memory.improvised is not None or memory.plan is None:
+            return memory.improvised
+        return blind_inputs(self.planner, memory.plan, memory.age)
 
     def _previous(self, memory: Memory) -> np.ndarray | None:
         return memory.record[-1, self._inputs] if memory.commanded and memory.record is not None else None
@@ -284,10 +291,20 @@ class ControlLoop:
         if len(samples):
             samples = samples.copy()
             samples[-1, self._inputs] = inputs
-        ahead = np.concatenate([schedule[1:], schedule[-1:]]) if len(now) else schedule
+        ahead = _moved_on(schedule) if len(now) else schedule
+        rest = None if plan or memory.improvised is None else _moved_on(memory.improvised)
         age, self._restarted = 1 if plan else memory.age + 1, False
         self.memory = Memory(
-            belief, ahead, samples, record, True, plan or memory.plan, age, memory.predictor, memory.given
+            belief,
+            ahead,
+            samples,
+            record,
+            True,
+            plan or memory.plan,
+            age,
+            memory.predictor,
+            memory.given,
+            rest,
         )
         if not tracker.estimator.exact:
             details |= {
@@ -341,6 +358,10 @@ class ControlLoop:
             mean = self.tracker.trained.moments(centre[None]).mean[0]
             facts["predictor, whose mean amid its data is"] = [float(f"{value:.4g}") for value in mean]
         return {name: str(fact) for name, fact in facts.items()}
+
+
+def _moved_on(stages: np.ndarray) -> np.ndarray:
+    return np.concatenate([stages[1:], stages[-1:]])
 
 
 def _until(schedule: np.ndarray, remaining: int | None) -> np.ndarray:

@@ -31,7 +31,7 @@ class Plan:
     steps: int | None = None
 
 
-@stored("ControllerMemory", "belief parameters samples record commanded plan age predictor given")
+@stored("ControllerMemory", "belief parameters samples record commanded plan age predictor given improvised")
 @dataclass(frozen=True, eq=False)
 class Memory:
     """A step ends by replacing this, so one that raises leaves it as it was."""
@@ -51,6 +51,8 @@ class Memory:
     predictor: Predictor | None = None
     #: The parameters that `step` has been given.
     given: tuple[str, ...] = ()
+    #: The inputs (horizon, inputs) from the next step on, if a step since the last good plan ran out of time.
+    improvised: np.ndarray | None = None
 
     def schedule(
         self, system: System, changes: Mapping[str, Any] | None, uncertain: Collection[str]
@@ -122,5 +124,10 @@ class Checkpoint(Saveable):
         same_goals = np.array_equal(parameters, memory.parameters) and self.limits in (None, goals.formulas)
         usable = same_goals and self.scales is not None and len(self.scales.limits) == len(goals.limits)
         # The rest of the plan is the fallback, so one that was made for other limits has to go.
-        plan = memory.plan if usable else None
-        return replace(memory, parameters=parameters, plan=plan, given=tuple(names[given].tolist()))
+        return replace(
+            memory,
+            parameters=parameters,
+            plan=memory.plan if usable else None,
+            given=tuple(names[given].tolist()),
+            improvised=memory.improvised if same_goals else None,
+        )

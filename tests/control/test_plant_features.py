@@ -324,3 +324,81 @@ def test_terminal_limits_wait_for_the_end_and_are_reported_there():
     assert mpc.step({"x": 0}).inputs["u"] == pytest.approx(0.8)
     with pytest.raises(bo.BhmoptError, match="remaining"):
         mpc.step({"x": 0}, remaining=0)
+
+
+def test_the_first_limit_still_holds_when_its_allies_give_way():
+    """Two tanks are full and a third is short. In shares of their scales, it gains more than either loses."""
+    system = bo.System(
+        lambda u, v: {"first": u + v, "second": u, "third": u + v},
+        states={"first": (None, 0), "second": (0.5, None), "third": (None, 0)},
+        inputs={"u": (0, 1), "v": (0, 0.5)},
+        dt=1,
+    )
+    priorities = {"first": 1, "second": 2, "third": 3}
+    mpc = bo.ScenarioTreeMPC(system, horizon=2, stage_cost=lambda v: v, priorities=priorities)
+    step = mpc.step(dict.fromkeys(priorities, 0))
+    assert step.inputs == pytest.approx({"u": 0, "v": 0}, abs=1e-4)
+    assert {violation.name for violation in step.violations} == {"second"}
+
+
+def test_the_first_limit_holds_with_no_time_to_solve():
+    mpc = bo.ScenarioTreeMPC(
+        bo.System(
+            vessel, states={"pressure": (None, 4), "purity": (6, None)}, inputs={"steam": (0, 6)}, dt=1
+        ),
+        horizon=20,
+        stage_cost=lambda steam: steam,
+        priorities={"pressure": 1, "purity": 2},
+        time_limit=1e-6,
+    )
+    run = bo.simulate(mpc, lambda x, u: vessel(**x, **u), {"pressure": 3.8, "purity": 4}, steps=15)
+    assert run.pressure.max() <= 4 + 1e-5
+    assert run.pressure.iloc[-1] > 3.5
+
+
+def test_a_lost_reading_carries_on_from_a_step_that_ran_out_of_time(tmp_path):
+    options = {"horizon": 6, "stage_cost": lambda u: u, "time_limit": 1e-6}
+    mpc = bo.ScenarioTreeMPC(heated_room((18.5, 22)), **options)
+    T = room(20, **mpc.step({"T": 20}).inputs)["T"]
+    mpc.save(tmp_path / "state")
+    mpc = bo.ScenarioTreeMPC(heated_room((18.5, 22)), **options)
+    mpc.restore(tmp_path / "state")
+    for reading in (np.nan, "off", np.nan, np.nan):
+        step = mpc.step({"T": reading})
+        T = room(T, **step.inputs)["T"]
+        assert step.status == "bad measurement"
+        assert 18.5 <= T <= 22
+
+
+def test_an_input_heads_for_limits_that_it_cannot_reach_in_time():
+    system = bo.System(
+        room,
+        states={"T": None},
+        inputs={"u": (0, "most")},
+        parameters={"most": 3},
+        rate_limits={"u": 0.5},
+        dt=1,
+    )
+    mpc = bo.ScenarioTreeMPC(system, horizon=5, stage_cost=lambda u: -u)
+    assert mpc.step({"T": 20}, applied={"u": 3}, parameters={"most": [3, 3, 0.25, 3, 3]}).ok
+    assert planned(mpc, "u") == pytest.approx([2.5, 2, 0.25, 0.75, 1.25], abs=1e-4)
+
+
+def test_a_test_of_a_stepped_input_is_refused_but_its_maximum_is_not():
+    def controller(heat):
+        system = bo.System(lambda T, u: 0.9 * T + heat(u), states={"T": None}, inputs={"u": {0, 1}}, dt=1)
+        return bo.ScenarioTreeMPC(system, horizon=3, stage_cost=lambda T: (T - 20) ** 2)
+
+    assert controller(lambda u: bo.minimum(3 * u, 5)).step({"T": 10}).inputs == {"u": 1}
+    with pytest.raises(bo.BhmoptError, match="tests the stepped input 'u'"):
+        controller(lambda u: pyo.Expr_if(u >= 0.5, 3, 0))
+
+
+@pytest.mark.parametrize("wild", [1e4, 1e30])
+def test_a_reading_far_beyond_a_limit_leaves_no_trace(wild):
+    system = bo.System(room, states={"T": (None, 25)}, inputs={"u": (0, 1)}, dt=1)
+    mpc = bo.ScenarioTreeMPC(system, horizon=6, stage_cost=lambda T: (T - 20) ** 2)
+    right = mpc.step({"T": 20}, applied={"u": 0}).inputs
+    for _ in range(2):
+        mpc.step({"T": wild})
+    assert mpc.step({"T": 20}, applied={"u": 0}).inputs == pytest.approx(right, abs=1e-2)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from bhmopt.control.actuators import stepped
+from bhmopt.control.actuators import rate_limits, stepped
 from bhmopt.control.features import Features
 from bhmopt.control.goals import Goals, Side
 from bhmopt.control.planning.kinks import Piece, split_kinks
@@ -323,13 +323,14 @@ class TreeBlock:
         self.model.add_component(name, pyo.Constraint(*map(list, axes), rule=equations))
 
     def _rate_limits(self, moves: np.ndarray) -> None:
-        m, names, rates = self.model, list(self.system.inputs), self.system.rate_limits
-        self.first_moves = self.parameter("largest_first_move", names, value=1.0)
+        m, names = self.model, list(self.system.inputs)
+        self.largest_moves = self.parameter("largest_move", range(self.tree.horizon), names)
+        self.largest_moves.write(rate_limits(self.system))
         rule = {
             (node, name): pyo.inequality(
-                -1, moves[node, names.index(name)] / (rate if node else m.largest_first_move[name]), 1
+                -1, moves[node, names.index(name)] / m.largest_move[self.tree.stage[node], name], 1
             )
-            for node, (name, rate) in product(self.decisions, rates.items())
+            for node, name in product(self.decisions, self.system.rate_limits)
         }
         m.rate_limit = pyo.Constraint(list(rule), rule=rule)
 

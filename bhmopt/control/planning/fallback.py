@@ -12,6 +12,10 @@ from bhmopt.control.memory import Plan
 from bhmopt.control.planning.levels import MOST_ENUMERATED
 from bhmopt.control.planning.planner import Planner
 from bhmopt.control.planning.survey import FAILURES
+from bhmopt.dynamics.scales import input_box
+
+#: A plan that breaks a limit is tried with each input moved these shares of the way to its own limits.
+_RETREATS = 0.03, 0.1, 0.3, 1.0
 
 
 def blind_inputs(planner: Planner, plan: Plan, age: int) -> np.ndarray:
@@ -38,9 +42,9 @@ def best_so_far(
     past: np.ndarray,
     previous: np.ndarray | None,
 ) -> tuple[np.ndarray, bool]:
-    """The first inputs of the cheapest of the safest `candidates`, and whether it holds every limit.
+    """The cheapest of the safest sequences of inputs (horizon, inputs), and whether it holds every limit.
 
-    They are the solver's unfinished plans, and any that are given, as (horizon, inputs).
+    They are the solver's unfinished plans, and the `candidates`.
     """
     block, tree, system = planner.block, planner.tree, planner.block.system
     likeliest = tree.paths()[block.probabilities.read()[tree.decisions :].argmax(), :-1]
@@ -56,17 +60,29 @@ def best_so_far(
         varied = inputs[:1].repeat(len(openings), axis=0)
         varied[:, :moves, stepped(system)] = openings
         inputs = np.concatenate([inputs, varied])
-    inputs = followed(system, inputs, np.arange(tree.horizon) - 1, previous)
-    excess, costs = _outcomes(planner, inputs, state, schedule, past)
-    soon = excess[..., : moves + planner.depth + 1].sum(axis=2)
-    best = np.lexsort([costs, *excess.sum(axis=2)[::-1], *soon[::-1]])[0]
-    return inputs[best, 0], not excess[:, best].any()
+
+    def safest(plans: np.ndarray) -> tuple[np.ndarray, bool]:
+        plans = followed(system, plans, np.arange(tree.horizon) - 1, previous)
+        excess, costs = _outcomes(planner, plans, state, schedule, past)
+        soon = excess[..., : moves + planner.depth + 1].sum(axis=2)
+        best = np.lexsort([costs, *excess.sum(axis=2)[::-1], *soon[::-1]])[0]
+        return plans[best, np.arange(tree.horizon).clip(max=block.steps - 1)], not excess[:, best].any()
+
+    plan, safe = safest(inputs)
+    if safe or len(system.levels) == len(system.inputs):
+        return plan, safe
+    ends = np.stack([input_box(system, stage) for stage in schedule[:-1]], axis=1)
+    shares = np.multiply.outer(_RETREATS, np.eye(len(system.inputs))).reshape(-1, 1, 1, len(system.inputs))
+    return safest(np.concatenate([plan[None], *(plan + shares * (ends - plan))]))
 
 
 def _outcomes(
     planner: Planner, inputs: np.ndarray, state: np.ndarray, schedule: np.ndarray, past: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The excess (ranks of limits, sequences of `inputs`, stages) and the cost, as means over the table."""
+    """The excess (ranks of limits, sequences of `inputs`, stages) and the cost, as means over the table.
+
+    The limits that are never softened have a rank of their own, before the others.
+    """
     block, goals, treatment = planner.block, planner.goals, planner.treatment
     system, table, count = block.system, treatment.table, len(inputs)
     table = table if table.size else table[:1]
@@ -81,14 +97,14 @@ def _outcomes(
         room = treatment.spread(np.vstack([past, values[0, 0]])) / 2
         excess = goals.excesses(values) + np.abs(goals.gradients(values)[..., : len(state)]) @ room
         excess = np.where(treatment.waived, 0.0, excess)
-        totals = np.zeros((goals.ranks + 1, *values.shape[:2]))
+        totals = np.zeros((goals.ranks + 2, *values.shape[:2]))
         for k, (limit, *_) in enumerate(goals.sides):
             place = goals.limits.index(limit)
             scaled = excess[..., k] / planner.scales.limits[place] * block.in_force.read()[:, place]
-            totals[limit.rank][:, limit.stages] += scaled[:, limit.stages].clip(0)
+            totals[0 if limit.hard else limit.rank + 1][:, limit.stages] += scaled[:, limit.stages].clip(0)
         costs = goals.costs(values)
         totals[-1, :, 0] = costs[:, : block.steps, 0].sum(axis=1) + costs[:, -1, 1]
         totals[np.isnan(totals)] = np.inf
         means = totals.reshape(len(totals), count, len(table), -1).mean(axis=2)
         return means[:-1].round(6), means[-1, :, 0]
-    return np.full((goals.ranks, count, 1), np.inf), np.zeros(count)
+    return np.full((1, count, 1), np.inf), np.zeros(count)

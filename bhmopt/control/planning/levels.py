@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bhmopt.control.actuators import followed, nearest_inputs, rate_limits, stepped
+from bhmopt.control.actuators import followed, nearest_inputs, stepped
 from bhmopt.control.planning.block import TreeBlock
 from bhmopt.solver.attempts import AttemptLog
 from bhmopt.solver.ipopt.bundled import SUCCESS
@@ -155,12 +155,11 @@ class LevelSearch:
         return box
 
     def _breaks_rate_limit(self, box: np.ndarray) -> bool:
-        block, rates = self._block, rate_limits(self._system)
+        block = self._block
         earlier = box[:, block.tree.parent[block.decisions]]
         earlier[:, 0] = block.previous_inputs.read()
         moves = np.maximum(box[0] - earlier[1], earlier[0] - box[1]) / (1 + _ON_LEVEL)
-        first = np.where(np.isinf(rates), np.inf, block.first_moves.read())
-        return bool((moves[0] > first).any() or (moves[1:] > rates).any())
+        return bool((moves > block.largest_moves.read()[block.tree.stage[block.decisions]]).any())
 
     def _breaks_hard_limit(self, node: _Node) -> bool:
         """Whether the tangent of a constraint on the inputs shows that `node` cannot meet it."""

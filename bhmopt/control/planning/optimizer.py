@@ -131,11 +131,16 @@ class Optimizer:
                 kept = self._attempt("plan again", usual)
         if not kept.optimal:
             raise SolveError(f"The solver stopped with the status {kept.status}.")
-        for rank in range(len(kept.penalties)):
-            for _ in range(_CONCESSIONS):
-                if not kept.penalties[rank] or (better := self._conceded(kept, rank)) is None:
-                    break
-                kept = better
+        rank, tries = 0, [_CONCESSIONS] * len(kept.penalties)
+        while rank < len(tries):
+            if not (kept.penalties[rank] and tries[rank]) or (better := self._conceded(kept, rank)) is None:
+                rank += 1
+                continue
+            tries[rank] -= 1
+            # An earlier limit may have held only with the help of those that have now lost weight.
+            harmed = (k for k in range(rank) if better.penalties[k] > kept.penalties[k] * (1 + 1e-6))
+            rank = next(harmed, rank)
+            kept = better
         if not any(kept.penalties):
             self._weight = kept.weights[-1]
         if self.deadline < math.inf:

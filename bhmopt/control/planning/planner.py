@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bhmopt.control.actuators import rate_limits
+from bhmopt.control.actuators import largest_moves
 from bhmopt.control.features import Features, record_depth
 from bhmopt.control.goals import Goals
 from bhmopt.control.memory import Plan
@@ -40,6 +40,7 @@ class Planner:
     scales: Survey
     _surveyed_root: np.ndarray
     _surveyed_cost: float
+    _surveyed_excess: float
     _survey_age: int
 
     def __init__(
@@ -139,10 +140,8 @@ class Planner:
         block.previous_inputs.write(previous)
         block.move_weights.write(self._move_weights * [[0], [1]] if free_move else self._move_weights)
         if system.rate_limits:
-            rates, (lower, upper) = rate_limits(system), self.goals.input_limits(situation.parameters[0])
-            # An input that is far outside its limits goes straight to them.
-            first = np.max([rates, (1 + 1e-6) * (lower - previous), (1 + 1e-6) * (previous - upper)], axis=0)
-            block.first_moves.write(np.maximum(first, free_move * _NO_RATE_LIMIT * self.scales.inputs))
+            first = free_move * _NO_RATE_LIMIT * self.scales.inputs
+            block.largest_moves.write(largest_moves(self.goals, previous, situation.parameters, first))
         settled = self.treatment.solve(self.optimizer, guess, past, self.scales)
         return self.read(past), settled
 
@@ -205,6 +204,8 @@ class Planner:
         if schedule.size:
             guess[:, first:] = schedule[self.tree.stage]
             cost = abs(self.goals.expected_cost(guess, last.probabilities, self.tree.decisions))
+        # Scales that were found far beyond a limit are about that distance, and too coarse once it is gone.
+        leapt |= self._surveyed_excess > _SURVEY_DRIFT and self._excess(guess[0]) < self._surveyed_excess / 10
         ratio = (cost + scales.cost) / self._surveyed_cost
         self._survey_age += 1
         steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and not leapt
@@ -223,8 +224,16 @@ class Planner:
         """Whether a state or input in `columns` has changed by so much that its scale is in doubt."""
         return not all(map(lt, map(abs, change[columns].tolist()), self._leaps[columns]))
 
+    def _excess(self, root: np.ndarray) -> float:
+        """How far the states are beyond their limits, as a share of their scales."""
+        system = self.block.system
+        state = root[: len(system.states)]
+        limits = system.bounds(system.states, root[system.input_columns.stop :])
+        return float((np.abs(state - state.clip(*limits)) / self.scales.states).max())
+
     def _adopt(self, scales: Survey, trials: np.ndarray, root: np.ndarray, cost: float) -> None:
         self.scales, self._surveyed_root, self._surveyed_cost = scales, root.copy(), cost + scales.cost
+        self._surveyed_excess = self._excess(root)
         self._leaps = (_SURVEY_JUMP * np.append(scales.states, scales.inputs)).tolist()
         # A steep cost is measured again near each better plan, until its scale stops falling.
         self._survey_age = _SURVEY_STEPS * scales.steep
