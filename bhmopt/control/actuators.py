@@ -105,6 +105,22 @@ def admissible(
     return min(tried, key=lambda pair: pair[0])[1]
 
 
+def conflict(goals: Goals, previous: np.ndarray | None, parameters: np.ndarray) -> str:
+    """Why no inputs are admissible, or nothing if some are."""
+    system = goals.system
+    lower, upper = goals.input_limits(parameters)
+    if crossed := [name for name, bad in zip(system.inputs, lower > upper, strict=True) if bad]:
+        return f"The lower limit of {listing(crossed)} is above its upper limit."
+    if not goals.hard:
+        return ""
+    row = np.append(system.typical[: system.input_columns.stop], parameters)
+    row[system.input_columns] = admissible(goals, row[system.input_columns], previous, parameters)
+    rounding = 10 * _ROUNDING * np.abs(goals.gradients(row)) @ (np.abs(row) + 1)
+    missed = goals.excesses(row) > rounding
+    names = [goals.sides[k].limit.name for k in goals.hard if missed[k]]
+    return f"No inputs within their limits and rate limits meet {listing(names)}." if names else ""
+
+
 def _settings(system: System, inputs: np.ndarray, box: np.ndarray, units: np.ndarray) -> Iterator[np.ndarray]:
     """`inputs`, and then the same at each other choice of levels in `box`, nearest first."""
     yield inputs

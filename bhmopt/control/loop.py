@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bhmopt.checks import by_name, not_finite, vector
-from bhmopt.control.actuators import admissible
+from bhmopt.control.actuators import admissible, conflict
 from bhmopt.control.estimation.belief import Belief
 from bhmopt.control.estimation.history import replay
 from bhmopt.control.estimation.late import observed
@@ -127,7 +127,8 @@ class ControlLoop:
         except OutOfTime:
             return self._cut_short(memory, schedule)
         except FAILURES as error:
-            return self._fall_back(memory, schedule, "solve failed", str(error))
+            cause = conflict(self.planner.goals, self._previous(memory), schedule[0])
+            return self._fall_back(memory, schedule, "solve failed", f"{error} {cause}".strip())
         return self._fall_back(
             memory, schedule, "bad measurement", fault or f"{listing(gaps)} has no finite value."
         )

@@ -394,11 +394,37 @@ def test_a_test_of_a_stepped_input_is_refused_but_its_maximum_is_not():
         controller(lambda u: pyo.Expr_if(u >= 0.5, 3, 0))
 
 
+@pytest.mark.parametrize("limits", [None, (None, 25)])
 @pytest.mark.parametrize("wild", [1e4, 1e30])
-def test_a_reading_far_beyond_a_limit_leaves_no_trace(wild):
-    system = bo.System(room, states={"T": (None, 25)}, inputs={"u": (0, 1)}, dt=1)
+def test_a_wild_reading_leaves_no_trace_in_the_next_plan(wild, limits):
+    system = bo.System(room, states={"T": limits}, inputs={"u": (0, 1)}, dt=1)
     mpc = bo.ScenarioTreeMPC(system, horizon=6, stage_cost=lambda T: (T - 20) ** 2)
     right = mpc.step({"T": 20}, applied={"u": 0}).inputs
     for _ in range(2):
         mpc.step({"T": wild})
     assert mpc.step({"T": 20}, applied={"u": 0}).inputs == pytest.approx(right, abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"), [({"least": 4}, "lower limit of 'u' is above"), ({"most": 1}, "meet 'manual'")]
+)
+def test_a_failed_step_names_the_limits_that_no_input_can_meet(parameters, cause):
+    system = bo.System(
+        room,
+        states={"T": None},
+        inputs={"u": ("least", 3)},
+        parameters={"least": 0},
+        rate_limits={"u": 1},
+        dt=1,
+    )
+    mpc = bo.ScenarioTreeMPC(
+        system,
+        horizon=2,
+        stage_cost=lambda u: -u,
+        constraints=lambda u, most: {"manual": u <= most},
+        parameters={"most": 3},
+    )
+    assert mpc.step({"T": 20}).ok
+    step = mpc.step({"T": 20}, parameters=parameters)
+    assert step.status == "solve failed"
+    assert cause in step.message

@@ -40,7 +40,6 @@ class Planner:
     scales: Survey
     _surveyed_root: np.ndarray
     _surveyed_cost: float
-    _surveyed_excess: float
     _survey_age: int
 
     def __init__(
@@ -197,15 +196,16 @@ class Planner:
         block, state, schedule = self.block, situation.state, situation.parameters
         size, first, scales = len(state), block.system.input_columns.stop, self.scales
         guess = self.optimizer.carried(last.values, schedule)
-        leapt = self._leapt(guess[0, :size] - state, slice(size))
+        miss = guess[0, :size] - state
+        leapt = self._leapt(miss * (_SURVEY_JUMP / _SURVEY_DRIFT), slice(size)) and (
+            self._leapt(miss, slice(size)) or self._came_back(state, schedule[0])
+        )
         guess[0, :size] = state
         block.set_root(state)
         cost = abs(last.cost)
         if schedule.size:
             guess[:, first:] = schedule[self.tree.stage]
             cost = abs(self.goals.expected_cost(guess, last.probabilities, self.tree.decisions))
-        # Scales that were found far beyond a limit are about that distance, and too coarse once it is gone.
-        leapt |= self._surveyed_excess > _SURVEY_DRIFT and self._excess(guess[0]) < self._surveyed_excess / 10
         ratio = (cost + scales.cost) / self._surveyed_cost
         self._survey_age += 1
         steady = 1 / _SURVEY_COST_RATIO < ratio < _SURVEY_COST_RATIO and not leapt
@@ -224,16 +224,18 @@ class Planner:
         """Whether a state or input in `columns` has changed by so much that its scale is in doubt."""
         return not all(map(lt, map(abs, change[columns].tolist()), self._leaps[columns]))
 
-    def _excess(self, root: np.ndarray) -> float:
-        """How far the states are beyond their limits, as a share of their scales."""
-        system = self.block.system
-        state = root[: len(system.states)]
-        limits = system.bounds(system.states, root[system.input_columns.stop :])
-        return float((np.abs(state - state.clip(*limits)) / self.scales.states).max())
+    def _came_back(self, state: np.ndarray, parameters: np.ndarray) -> bool:
+        """Whether the scales were found ten times as far from zero, or beyond a limit, as `state` is.
+
+        They are then about that distance themselves, so the way back does not look like a leap.
+        """
+        states = np.array([self._surveyed_root[: len(state)], state])
+        limits = self.block.system.bounds(self.block.system.states, parameters)
+        then, now = np.abs([states, states - states.clip(*limits)]).swapaxes(0, 1)
+        return bool((then > np.maximum(10 * now, _SURVEY_DRIFT * self.scales.states)).any())
 
     def _adopt(self, scales: Survey, trials: np.ndarray, root: np.ndarray, cost: float) -> None:
         self.scales, self._surveyed_root, self._surveyed_cost = scales, root.copy(), cost + scales.cost
-        self._surveyed_excess = self._excess(root)
         self._leaps = (_SURVEY_JUMP * np.append(scales.states, scales.inputs)).tolist()
         # A steep cost is measured again near each better plan, until its scale stops falling.
         self._survey_age = _SURVEY_STEPS * scales.steep
