@@ -52,7 +52,7 @@ def with_censored(
     sides = readings.tables.censored
     censored = (sides != 0) & ~np.isnan(readings.y)
     used = replace(readings, weights=1.0 * ~censored)
-    previous = np.inf
+    previous = np.full(sides.shape, np.inf)
     for _ in range(_REFITS * bool(censored.any())):
         mean, variance, noise = predicted_at(model, readings, censored)
         if np.all((np.abs(mean - previous) < _SETTLED * np.sqrt(variance))[censored]):

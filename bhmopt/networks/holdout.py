@@ -11,7 +11,7 @@ FOLDS = 5  # each model then trains on 80% of the rows, and errs little more tha
 BLOCKS = 20  # four to a fold, so that a fold samples the whole log
 BLOCK_MEMORIES = 3  # a block that lasts this many autocorrelation times is mostly unlike its neighbours
 _NOISE_ROWS = 20_000  # enough to give a noise level to 0.5%
-_SLOPE_PENALTY = 10.0  # a prior standard deviation of 0.3 for each slope of log σ
+_SLOPE_PENALTIES = (300.0, 30.0, 3.0)  # prior standard deviations of log σ's slopes from 0.06 to 0.6
 # Varying noise must gain this much held-out log likelihood, and a standard error, over constant noise.
 _CLEAR_GAIN = 2.0
 _LEAST_NOISE = 1e-6  # of an output's spread: the resolution of the networks' single precision
@@ -48,8 +48,8 @@ class Blocks:
         return centre + sums[present] * len(present) / len(labels)
 
 
-def standard_error(blocks: np.ndarray) -> np.ndarray:
-    return blocks.std(axis=0) / np.sqrt(max(len(blocks) - 1, 1))
+def standard_error(blocks: np.ndarray, axis: int = 0) -> np.ndarray:
+    return blocks.std(axis=axis) / np.sqrt(max(blocks.shape[axis] - 1, 1))
 
 
 def calibrated_noise(
@@ -88,37 +88,43 @@ def _fit_output(
     features: np.ndarray, squares: np.ndarray, variance: np.ndarray, blocks: Blocks
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """One output's level and slopes, and σ / level at each row from slopes that were fitted without it."""
-    held, constant = blocks.held, np.zeros(len(features))
+    design = np.column_stack([np.ones(len(features)), features])
+    held = blocks.held
 
-    def fit(rows: np.ndarray, terms: np.ndarray, offset: np.ndarray = constant) -> np.ndarray:
+    def fit(rows: np.ndarray, penalty: float | None, offset: np.ndarray | None = None) -> np.ndarray:
         chosen = np.flatnonzero(rows)[:: max(rows.sum() // _NOISE_ROWS, 1)]
-        return _most_likely(terms[chosen], offset[chosen], squares[chosen], variance[chosen])
+        terms = design[chosen, : 1 if penalty is None else None]
+        shift = 0.0 if offset is None else offset[chosen]
+        found = _most_likely(terms, shift, squares[chosen], variance[chosen], penalty or 0.0)
+        return np.pad(found, (0, design.shape[1] - len(found)))
 
-    def judged(log_shape: np.ndarray) -> tuple[float, np.ndarray]:
-        """The best log level with this shape, and each block's loss."""
-        level = fit(held, features[:, :0], log_shape)[0]
+    def trial(penalty: float | None) -> tuple[np.ndarray, float, np.ndarray]:
+        log_shape = np.zeros(len(design))
+        if penalty is not None:
+            for fold in blocks.folds:
+                log_shape[fold] = (features[fold] - features.mean(axis=0)) @ fit(~fold, penalty)[1:]
+        level = fit(held, None, log_shape)[0]
         total = variance + np.exp(2 * (level + log_shape))
-        return level, blocks.means((np.log(total) + squares / total) / 2)
+        return blocks.means((np.log(total) + squares / total) / 2), level, log_shape
 
-    varying = constant.copy()
-    for fold in blocks.folds if features.size else ():
-        varying[fold] = (features[fold] - features.mean(axis=0)) @ fit(~fold, features)[1:]
-    constant_level, constant_losses = judged(constant)
-    level, losses = judged(varying)
-    gains = constant_losses - losses
-    if held.sum() * (gains.mean() - standard_error(gains)) <= _CLEAR_GAIN:
-        return np.exp(constant_level), np.zeros(features.shape[1]), np.exp(constant)
-    slopes = fit(np.ones(len(features), dtype=bool), features)[1:]
+    trials = {penalty: trial(penalty) for penalty in (None, *(_SLOPE_PENALTIES if features.size else ()))}
+
+    def sure_gain(penalty: float | None) -> float:
+        gains = trials[None][0] - trials[penalty][0]
+        return _CLEAR_GAIN if penalty is None else held.sum() * (gains.mean() - standard_error(gains))
+
+    penalty = max(trials, key=sure_gain)
+    _, level, log_shape = trials[penalty]
+    slopes = fit(np.ones(len(design), dtype=bool), penalty)[1:]
     centring = features.mean(axis=0) @ slopes
-    return np.exp(level - centring), slopes, np.exp(varying + centring)
+    return np.exp(level - centring), slopes, np.exp(log_shape + centring)
 
 
 def _most_likely(
-    terms: np.ndarray, offset: np.ndarray, squares: np.ndarray, variance: np.ndarray
+    design: np.ndarray, offset: np.ndarray | float, squares: np.ndarray, variance: np.ndarray, penalty: float
 ) -> np.ndarray:
-    """Coefficients c of log σ = offset + (1, terms) · c, with a ridge penalty on all but the first."""
-    design = np.column_stack([np.ones(len(terms)), terms])
-    ridge = np.r_[0.0, np.full(terms.shape[1], _SLOPE_PENALTY)]
+    """Coefficients c of log σ = offset + design · c, with a ridge penalty on all but the first."""
+    ridge = np.r_[0.0, np.full(design.shape[1] - 1, penalty)]
 
     def loss(c: np.ndarray) -> tuple[float, np.ndarray]:
         noise = np.exp(2 * (offset + design @ c).clip(-50, 50))
@@ -128,6 +134,6 @@ def _most_likely(
         return value / len(design), gradient / len(design)
 
     start = np.log(max(np.sqrt(np.mean(squares * np.exp(-2 * offset))), _LEAST_NOISE))
-    bounds = [(max(start - 5, np.log(_LEAST_NOISE)), start + 5), *[(-5.0, 5.0)] * terms.shape[1]]
-    guess = np.r_[start, np.zeros(terms.shape[1])]
+    bounds = [(max(start - 5, np.log(_LEAST_NOISE)), start + 5), *[(-5.0, 5.0)] * (design.shape[1] - 1)]
+    guess = np.r_[start, np.zeros(design.shape[1] - 1)]
     return minimize(loss, guess, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 200}).x

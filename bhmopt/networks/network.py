@@ -298,7 +298,7 @@ class Network(Predictor):
         kept = np.ones(len(scores), dtype=bool)
         kept[KDTree(self.standardised(earlier.x)).query(self.standardised(rows.x[rows.waiting]))[1]] = False
         rows = rows.after(earlier.take(kept))
-        return rows, np.arange(len(rows.x)) >= len(rows.x) - len(x), coded
+        return rows, np.arange(len(rows.x)) >= len(rows.x) - len(x), np.asarray(coded)
 
     def doubting(self, rows: RecentRows, verdict: Verdict) -> tuple["Network", np.ndarray]:
         """This network, less sure near those odd `rows` that may be real, and which those are."""

@@ -50,7 +50,7 @@ def faulty_inputs(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     one setting, as those of a step test do.
     """
     far = np.apply_along_axis(_beyond_a_gap, 0, x)
-    bulk = ~far.any(axis=1)
+    bulk = np.asarray(~far.any(axis=1))
     if bulk.all() or bulk.mean() < 0.5:
         return np.zeros(len(x), dtype=bool)
     z, y = (standardised(table, bulk)[0].clip(-1e9, 1e9) for table in (x, y))

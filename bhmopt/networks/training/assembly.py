@@ -45,7 +45,8 @@ def assemble(
     one_of(robust, "robust", (True, False))
     named = pd.Series(rows.x.index, rows.positions).sort_index()
     if robust:
-        rows = rows.take(~np.apply_along_axis(logger_codes, 0, np.c_[rows.x, rows.y]).any(axis=1))
+        codes = np.apply_along_axis(logger_codes, 0, np.c_[rows.x, rows.y])
+        rows = rows.take(np.flatnonzero(~codes.any(axis=1)))
     logged = positive_outputs(positive, rows.y)
     signature_of = partial(
         Signature.of, outputs=list(rows.y), log_outputs=logged, units=units, levels=rows.levels
@@ -60,7 +61,7 @@ def assemble(
     x = signature.with_indicators(inputs)
     y = signature.linked(rows.y)
     verdict = pilot_verdict(x, y, y, rows.run, rows.time) if robust else Verdict.all_sound(y.shape)
-    wild = verdict.wild.any(axis=1)
+    wild = np.asarray(verdict.wild.any(axis=1))
     z = standardised(x, ~wild)[0]
     reserved = np.zeros(len(x), dtype=bool) if rng is None else _reserved(z[~wild], rows, rng)
 
@@ -78,7 +79,7 @@ def assemble(
         # The model may see finer detail than the pilot. An affine one may also see less, so it clears no row.
         finer = model_verdict(z, y, scores, std, rows.run, rows.time)
         verdict = finer if network.hidden.widths else Verdict(*map(np.maximum, verdict, finer))
-        revised = verdict.wild.any(axis=1)
+        revised = np.asarray(verdict.wild.any(axis=1))
         if _worth_refitting(wild[~reserved], revised[~reserved], scores[~reserved]):
             wild = revised
             network, scores, std = fitted(~wild & ~reserved)
