@@ -7,6 +7,9 @@ import pandas as pd
 import pytest
 
 import bhmopt as bo
+from benchmarks.closed_loop import Controller, identified
+from benchmarks.closed_loop_peers import Simulator
+from benchmarks.closed_loop_plants import NEUTRALISER
 from bhmopt.control.planning.treatments import Fixed, Tightened
 
 SYSTEM = bo.System(
@@ -101,3 +104,11 @@ def test_options_that_clash_are_refused(learned, options, message):
 def test_a_model_without_its_log_cannot_be_updated(learned):
     with pytest.raises(bo.ModelError, match="did not save"):
         bo.ScenarioTreeMPC(replace(learned, recipe=None), horizon=3, stage_cost=lambda x: -x, update_every=5)
+
+
+def test_a_steep_part_of_the_model_does_not_throw_the_valve_shut():
+    tank = Simulator(NEUTRALISER)
+    controller = Controller(NEUTRALISER, *identified(NEUTRALISER, tank.step_tests(0)))
+    for seed in (101, 102):
+        log, score = tank.run(controller, seed, 60)
+        assert (score.violations, log["base"].diff()[20:].abs().max() < 2.5) == (0, True)

@@ -1,6 +1,7 @@
 """How uncertainty enters the tree without a predictor: as a table of scenarios, or from the estimator."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,8 +143,26 @@ class Tightened(Fixed):
             self.moved = self.moved | (len(self.labels) > 1)
 
     def solve(self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey) -> bool:
+        level = self._level
+        settled = self._settle(optimizer, guess, past, scales, self.block.tree.horizon)
+        if not self._expansion or all(each.stage <= 1 for each in optimizer.violations(self.labels)):
+            return settled
+        # On a steep part of the model, the root's slopes blow the later margins up. The least violation of
+        # those would throw an input to its limit, so the plan retreats to the margin of a single step.
+        self._level = level
+        self._settle(optimizer, guess, past, scales, oldest=1)
+        return False
+
+    def _growth(self, record: np.ndarray, oldest: int) -> Growth:
+        """The estimator's uncertainty stops growing at the age `oldest`."""
+        growth = self.tracker.growth(record, self.block.tree.horizon)
+        return replace(growth, base=growth.base[np.arange(len(growth.base)).clip(max=oldest)])
+
+    def _settle(
+        self, optimizer: Optimizer, guess: np.ndarray, past: np.ndarray, scales: Survey, oldest: int
+    ) -> bool:
         root = guess[0]
-        growth = self.tracker.growth(np.vstack([past, root]), self.block.tree.horizon)
+        growth = self._growth(np.vstack([past, root]), oldest)
         self._direction: Any = None
         self.waived = self.block.goals.sides_of(self._natural_limits(guess))
         line = self._line(guess, past, scales, growth, np.inf)
@@ -162,7 +181,7 @@ class Tightened(Fixed):
                 if self.tracker.estimated and moves.max() > _SMALL_MOVE:
                     # How much an uncertain parameter matters depends on the input.
                     root = plan[0]
-                    growth = self.tracker.growth(np.vstack([past, root]), self.block.tree.horizon)
+                    growth = self._growth(np.vstack([past, root]), oldest)
                 # The room that the inputs leave may only shrink from pass to pass, or the passes could cycle.
                 most = line.margins.undone if attempt else np.inf
                 used, line = line, self._line(plan, past, scales, growth, most)
