@@ -21,8 +21,8 @@ HISTORY, CAMPAIGN = 20, 60
 BOUNDS = {"T": (340, 400), "feed": (0.5, 3)}
 PRIORS = {"log_k": (-1, 4), "energy": (2, 25)}
 LEAST_CONVERSION, NOISE = 0.8, 0.003
-#: Shares of each day's error that a bias update may take up. The best one counts.
-GAINS = (0.2, 0.4, 0.6, 0.8, 1.0)
+#: Shares of each day's error that a bias update may take up. The best one counts. At 1 it never settles.
+GAINS = (0.2, 0.4, 0.6, 0.8)
 GRID = pd.MultiIndex.from_product(
     [np.linspace(*BOUNDS["T"], 13), np.linspace(*BOUNDS["feed"], 11)], names=list(BOUNDS)
 ).to_frame(index=False)
@@ -141,7 +141,7 @@ def best_bias_update(seeds: range, holds: float) -> pd.Series:
         return averaged(seeds, lambda: bias_update(gain, back_off))
 
     def at_equal_safety(gain: float) -> pd.Series:
-        back_off = brentq(lambda size: scores(size, gain)["holds"] - holds + 1e-9, 0, 0.05, xtol=2e-4)
+        back_off = brentq(lambda size: scores(size, gain)["holds"] - holds + 1e-9, 0, 0.12, xtol=2e-4)
         return scores(back_off, gain)
 
     return min(map(at_equal_safety, GAINS), key=lambda found: found["lost"])

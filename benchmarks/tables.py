@@ -27,6 +27,8 @@ from benchmarks.timing import print_table
 LEVELS = np.linspace(0.05, 0.95, 10)[:, None]
 #: How many splits of each kind each number of training rows gets.
 FULL, SHORT = {15: 3, 60: 3, 300: 1}, {15: 3, 60: 1}
+#: The ratios of CRPS above which the short run fails. It gives 1.13 and 0.79.
+SHORT_LIMITS = pd.Series({"beyond": 1.25, "random": 0.9})
 MOST_TEST_ROWS = 120
 CELL = ["table", "rows", "split"]
 
@@ -196,7 +198,7 @@ def main() -> None:
     cells, summary = compared(scored(chosen, our_scores), peers)
     for table in (cells.reset_index(), summary.reset_index()):
         print_table(table.columns, table.to_numpy())
-    if arguments.short and (summary["ratio"].max() > 1.3 or summary["covered"].min() < 0.85):
+    if arguments.short and (summary["ratio"].gt(SHORT_LIMITS).any() or summary["covered"].min() < 0.85):
         raise SystemExit("The defaults have fallen behind the peers, or cover under 85%.")
 
 
