@@ -68,7 +68,7 @@ def fit_gp(
     )
     check_rows(max(len(own.y) for own in readings.merged()[2]))
     terms = ResidualTerms(
-        kernel, discrepancy=True, runs=runs is not None, alone=True, walk=readings.times.any()
+        kernel, discrepancy=True, runs=runs is not None, alone=True, walk=bool(readings.times.any())
     )
     gp, used = screened_fit(readings, lambda used: _fit(used, terms, np.random.default_rng(seed)))
     left_out = readings.tables.y.index[used.left_out.any(axis=1)]

@@ -144,7 +144,7 @@ def calibrate(
         )
     # An effect of runs that adds to the outputs would break the balances that the parameters keep.
     adds_runs = runs is not None and (options.additive or not by_run)
-    terms = ResidualTerms(options.kernel, options.additive, adds_runs, walk=readings.times.any())
+    terms = ResidualTerms(options.kernel, options.additive, adds_runs, walk=bool(readings.times.any()))
     box = _checked_glass_box(glass_box, readings, priors)
     readings = replace(readings, signature=with_own_units(readings.signature, box))
     if not by_run and 0 < len(readings.run_labels) <= _MOST_UNNAMED / len(box.parameters):

@@ -90,7 +90,7 @@ class WithRuns(Predictor):
 
     def on_own_rows(self, x: pd.DataFrame) -> tuple[Self, pd.DataFrame]:
         """`timed`, for the inputs that the model was fitted to."""
-        return self.timed(x, self.clock and self.clock.scaled(self.clock.times))
+        return self.timed(x, None if self.clock is None else self.clock.scaled(self.clock.times))
 
     @property
     def occasion(self) -> str:
