@@ -80,15 +80,26 @@ class Screen:
             return Verdict.all_sound(len(self.values))
         outside = np.zeros(len(self.values), dtype=bool)
         # A fault bends the fit towards itself and hides lesser ones, so the worst readings start outside it.
-        for _ in range(2):
-            scores = np.abs(np.divide(*pilot(~outside)))
-            outside = scores > np.quantile(scores, 1 - _TRIMMED)
+        scores = np.abs(np.divide(*pilot(~outside)))
+        scores = np.abs(np.divide(*pilot(scores <= np.quantile(scores, 1 - _TRIMMED))))
+        # There may be more faults than were trimmed, so each find starts another search among the rest.
+        for _ in range(_ROUNDS):
+            count = outside.sum()
+            trimmed = outside | (scores > np.quantile(scores[~outside], 1 - _TRIMMED))
+            outside, errors, sds = self._standing_out(pilot, trimmed)
+            scores = np.abs(errors / sds)
+            if outside.sum() <= count:
+                break
+        return self.verdict(errors, sds)
+
+    def _standing_out(self, pilot: Pilot, outside: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The readings that stand out from a fit without them, starting from `outside`, and that fit."""
         for _ in range(_ROUNDS):
             errors, sds = pilot(~outside)
             before, outside = outside, np.abs(errors) > _STANDS_OUT * self._scaled(errors, sds)
             if (outside == before).all():
                 break
-        return self.verdict(errors, sds)
+        return outside, errors, sds
 
     def verdict(self, errors: np.ndarray, sds: np.ndarray) -> Verdict:
         """From held-out `errors`, and their standard deviations up to a common factor."""
@@ -166,7 +177,9 @@ class Screen:
         # The plane must also predict each of those rows from the others, or one more fault could tilt it.
         free = 1 - hat.diagonal(0, 1, 2)
         left_out = np.where(free > 1e-6, (gaps - hat @ gaps)[..., 0] / free.clip(1e-6), np.inf)
-        return np.sqrt((inverse @ gaps)[:, 0, 0] ** 2 + np.mean(left_out**2, axis=1))
+        errors = np.sqrt((inverse @ gaps)[:, 0, 0] ** 2 + np.mean(left_out**2, axis=1))
+        # A steep plane through a few dropouts and a few sound rows is no side of a step.
+        return np.maximum(errors, np.abs(gaps).max(axis=(1, 2)) / 2)
 
     def _log_odds_of_real(
         self, view: "_View", rows: np.ndarray, errors: np.ndarray, sds: np.ndarray, noisier: np.ndarray

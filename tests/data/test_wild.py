@@ -5,6 +5,7 @@ import pytest
 
 from bhmopt.data.cells import logger_codes
 from bhmopt.data.wild import Screen
+from bhmopt.gp.smoother import Smoother
 
 X = np.linspace(0, 1, 40)
 
@@ -59,3 +60,17 @@ def test_a_worse_runaway_leaves_more_doubt_and_other_faults_leave_less():
     doubts = [size * verdict({39: size}).real[39] for size in (3, 30, 45, 300, 3000)]
     assert doubts == sorted(doubts)
     assert verdict({39: 3000, 10: 50, 25: -4}).real[39] < verdict({39: 3000}).real[39] / 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "seed", "are_zeros"), [(60, 4, True), (60, 5, True), (24, 1, False), (24, 5, False)]
+)
+def test_many_gross_faults_neither_hide_nor_vouch_for_each_other(rows, seed, are_zeros):
+    rng = np.random.default_rng([seed, rows])
+    x = rng.uniform(0, 1, (rows, 1 + seed % 2))
+    y = 5 + np.sin(4 * x[:, 0]) * (1 + x[:, -1]) / 2 + rng.normal(0, 0.05, rows)
+    faults = np.arange(rows // 6)
+    y[faults] = 0 if are_zeros else y[faults] + [6, -5, 4, -2]
+    screen = Screen(y, x, np.zeros(rows, dtype=int))
+    wild = screen.settled(Smoother(screen, y, np.empty((rows, 0)), np.ones(rows))).wild
+    assert np.flatnonzero(wild).tolist() == faults.tolist()
