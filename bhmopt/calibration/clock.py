@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bhmopt.calibration.decades import with_knees
-from bhmopt.calibration.readings import Readings
+from bhmopt.calibration.readings import Readings, time_span
 from bhmopt.data.columns import as_frame, split_column
 from bhmopt.data.stamps import elapsed, holds_times, parse_stamps
 from bhmopt.errors import DataError, ModelError
@@ -16,6 +16,7 @@ from bhmopt.gp.limits import MAX_ROWS
 from bhmopt.storage import stored
 
 _KINDS = {"M": "dates", "m": "durations"}
+_STRAY = 3  # spans of the data
 
 
 @stored("Clock", "times kind offset column required chosen")
@@ -49,8 +50,13 @@ class Clock:
         return self.times.max() if self.chosen is None else self.chosen
 
     def scaled(self, times: Any) -> Any:
-        """From −1 at the earliest row to 0 at the latest. Rows of one moment show no drift."""
-        return (times - self.times.max()) / (np.ptp(self.times) or np.inf)
+        """In spans of the data, from 0 at the latest row. Rows of one moment show no drift."""
+        return (times - self.times.max()) / time_span(self.times)
+
+    @property
+    def strays(self) -> np.ndarray:
+        """Which rows lie so far from the others in time that a typo is likely."""
+        return np.abs(self.times - np.median(self.times)) > _STRAY * time_span(self.times)
 
     def stamps(self, times: Any) -> pd.Series:
         """`times` in the form that the user gave."""

@@ -85,9 +85,9 @@ class Readings:
 
     @property
     def times(self) -> np.ndarray:
-        """From −1 at the earliest row to 0 at the latest. With no times, all are 0."""
+        """In spans of the data, up to 0 at the latest row. With no times, all are 0."""
         elapsed = self.tables.time
-        return np.zeros(len(self.x)) if elapsed is None else elapsed / elapsed.max() - 1
+        return np.zeros(len(self.x)) if elapsed is None else (elapsed - elapsed.max()) / time_span(elapsed)
 
     @property
     def run_labels(self) -> tuple[str, ...]:
@@ -144,6 +144,12 @@ class Readings:
         near = rows + 0.1 * np.ptp(self.x, axis=0) * (cube - 0.5)
         numeric = np.array([level is None for *_, level in self.signature.indicator_columns])
         return np.where(numeric, np.where(np.arange(_PROBES)[:, None] % 3, spread, near), rows)
+
+
+def time_span(times: np.ndarray) -> float:
+    """How long the data last. A stray early or late row must not make the others look like one moment."""
+    quartiles = np.quantile(np.unique(times), [0.25, 0.75])
+    return float(min(np.ptp(times), 4 * np.ptp(quartiles))) or np.inf
 
 
 def _ranges(x: pd.DataFrame, signature: Signature, input_bounds: Any, needed: bool) -> np.ndarray:

@@ -18,6 +18,7 @@ _NUMBER_LIKE = re.compile(r"[\W_]*\d[\W\d_]*([eE][+-]?\d+)?")
 _NUMBER_AND_UNIT = re.compile(r"\W*\d[\d.,]*(.*)")
 #: A cell such as "<0.2", as its sign and its number.
 BEYOND_A_LIMIT = r"^([<>≤≥])=?\s*([-+−]?[.,]?\d.*)"
+_AS_TIME = "If they say when each row was measured, name the column in time=."
 _TRUTH = {"true": "1", "false": "0"}
 MAX_LEVELS = 50  # each level is an input of its own, and a column with more is a name or a note
 #: The levels of each categorical column, by its name.
@@ -135,8 +136,9 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
     if column.dtype.kind in "biuf":
         return column.to_numpy(dtype=float, na_value=np.nan)
     if column.dtype.kind in "mMc":
+        advice = "" if column.dtype.kind == "c" else f" {_AS_TIME}"
         raise DataError(
-            f"{where} holds {column.dtype} values. Convert them to real numbers, such as seconds."
+            f"{where} holds {column.dtype} values. Convert them to real numbers, such as seconds.{advice}"
         )
     blank = is_blank(column)
     text = as_text(column[~blank]).str.replace("\N{MINUS SIGN}", "-")
@@ -156,6 +158,8 @@ def _column_numbers(column: pd.Series, where: str) -> np.ndarray:
         advice = "Correct it"
         if re.match(BEYOND_A_LIMIT, text.iloc[row]):
             advice = "Only calibrate, fit_gp and identify learn from readings beyond a limit. Give a number"
+        elif text.iloc[row].startswith(tuple("<>≤≥")):
+            advice = 'Write the limit as a number, as in "<0.2",'
         raise DataError(
             f"{where} has {column[~blank].iloc[row]!r} in row {text.index[row]}, which is not a number. "
             f'{advice} or, if this input holds labels, convert it with astype("category").'

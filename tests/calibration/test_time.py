@@ -180,3 +180,17 @@ def test_cross_validation_forecasts_blocks_of_time():
     assert set(result.predictions.index.get_level_values("row")) == set(range(25, 50))
     # A model that took the plant as steady would be 130 off.
     assert result.scores["rmse"].max() < 40
+
+
+@pytest.mark.parametrize("fit", [hybrid_of, bo.fit_gp])
+def test_one_stray_date_is_named_and_does_not_hide_the_drift(fit):
+    model = fit(X, Y, time=DAYS.delete(4).insert(4, pd.Timestamp("1970-01-01")))
+    prediction = model.predict({"P": [140.0]})
+    assert prediction.mean["flow"].item() == pytest.approx(12 * (1 - 0.003 * 49) * 140, abs=20)
+    assert prediction.std["flow"].item() < 20
+    assert "1970-01-01 00:00:00, far from most others" in str(model)
+
+
+def test_dates_among_the_inputs_are_pointed_to_time():
+    with pytest.raises(bo.DataError, match="name the column in time="):
+        bo.fit_gp(X.reset_index(), Y.reset_index(drop=True))

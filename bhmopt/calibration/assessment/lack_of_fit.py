@@ -22,6 +22,11 @@ def lack_of_fit(predictor: WithRuns, x: pd.DataFrame, y: pd.DataFrame, *, indepe
             f"The dates of more than {MAX_ROWS:,} rows are not used, so the model takes the plant as steady. "
             "If it may drift, thin or average the rows."
         )
+    if (clock := predictor.clock) is not None and clock.strays.any():
+        yield (
+            f"Row {x.index[clock.strays][0]} has the time {clock.stamps(clock.times[clock.strays])[0]}, far "
+            "from most others. The model takes it as written, so check it for a typo."
+        )
     predictor, x = predictor.on_own_rows(x)
     gaussians = predictor.gaussians(x.to_numpy(), predictor.some_members(32))
     variance = np.diagonal(gaussians.covariance(noise=True), axis1=2, axis2=3).mean(axis=0)
