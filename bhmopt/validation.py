@@ -17,6 +17,7 @@ from bhmopt.calibration.gp_fit import fit_gp
 from bhmopt.calibration.hybrid_fit import calibrate
 from bhmopt.checks import whole_number
 from bhmopt.data.cells import labelled
+from bhmopt.data.censoring import with_signs
 from bhmopt.data.columns import as_frame, named_table
 from bhmopt.data.dataset import Dataset
 from bhmopt.data.stamps import parse_stamps
@@ -144,6 +145,8 @@ class _TableTrials:
 
     X: pd.DataFrame
     Y: pd.DataFrame
+    #: As in `Dataset`. A reading beyond a detection limit is fitted, but has no error to score.
+    censored: np.ndarray
     #: Each row's run or position, numbered from 0 in order of appearance.
     groups: np.ndarray
     models: Mapping[str, Callable[..., Predictor]]
@@ -161,7 +164,15 @@ class _TableTrials:
         may_drift = glass_box is not None and options.get("method") != "sequential"
         if may_drift:
             X, time = split_time(X, time)
-        rows = Dataset.of(X, Y, runs=runs, time=time, allow_missing_outputs=has_gaps)
+        rows = Dataset.of(
+            X,
+            Y,
+            runs=runs,
+            time=time,
+            allow_missing_outputs=has_gaps,
+            allow_censored=has_gaps,
+            detection_limits=options.get("detection_limits"),
+        )
         by_row = {
             name: _rows_of(options[name], rows.positions, len(X)) for name in {"noise_sd"} & set(options)
         }
@@ -178,7 +189,7 @@ class _TableTrials:
                 by_row["runs"] = np.array(rows.labels)[rows.run]
         table = labelled(rows.x, rows.levels)
         table.attrs = {name: mark for name, mark in X.attrs.items() if name == "time_order"}
-        return cls(table, rows.y, groups, fitters, by_row)
+        return cls(table, rows.y, rows.censored, groups, fitters, by_row)
 
     @property
     def outputs(self) -> list[str]:
@@ -194,7 +205,8 @@ class _TableTrials:
         }
         if model == "affine":
             options.pop("noise_sd", None)
-        predictor = self.models[model](self.X[train], self.Y[train], **options)
+        Y = with_signs(self.Y, self.censored)
+        predictor = self.models[model](self.X[train], Y[train], **options)
         if not isinstance(predictor, Predictor) or set(predictor.outputs) != set(self.outputs):
             raise ModelError(f"fit(X, Y) must return a predictor of {listing(self.outputs)}.")
         return predictor
@@ -203,7 +215,7 @@ class _TableTrials:
         self, model: Any, _: np.ndarray, test: np.ndarray, wild: np.ndarray
     ) -> tuple[Prediction, pd.DataFrame]:
         X = pd.concat([self.X, self.by_row.get("time")], axis=1)
-        return model.predict(X[test]), self.Y[test].mask(np.outer(wild[test], [True] * self.Y.shape[1]))
+        return model.predict(X[test]), self.Y.mask((self.censored != 0) | wild[:, None])[test]
 
 
 def _rows_of(value: Any, positions: np.ndarray, rows: int) -> Any:

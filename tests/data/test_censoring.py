@@ -84,3 +84,19 @@ def test_a_gp_goes_on_below_the_limit_and_an_update_keeps_it():
     assert gp.suspect_rows == []
     low, high = (end["y"].item() for end in gp.predict({"x": 0.05}).interval(0.9))
     assert low < 4 * 0.05 - 1 < high < 0
+
+
+def test_a_limit_with_no_number_is_refused():
+    with pytest.raises(bo.DataError, match="Write the limit as a number"):
+        read({"c": [*CELLS[:5], "<LOD"]})
+
+
+def test_cross_validation_fits_readings_beyond_a_limit_and_scores_the_others():
+    t = np.random.default_rng(0).permutation(np.arange(1.0, 13))
+    c = 10 - t + np.random.default_rng(1).normal(0, 0.05, 12)
+    options = {"glass_box": lambda t, a: a - t, "priors": {"a": (0, 20)}, "folds": 2, "draws": 100}
+    cells = bo.cross_validate({"t": t}, {"c": np.where(c > 0.5, c.astype(str), "<0.5")}, **options)
+    zeros = bo.cross_validate({"t": t}, {"c": c * (c > 0.5)}, detection_limits={"c": (0.5, None)}, **options)
+    assert sorted(cells.predictions.loc["hybrid", "observed"]) == pytest.approx(sorted(c[c > 0.5]))
+    np.testing.assert_allclose(cells.scores, zeros.scores, rtol=1e-3)
+    assert cells.scores["rmse"].max() < 0.5
