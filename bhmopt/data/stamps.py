@@ -27,7 +27,9 @@ def holds_times(index: pd.Index) -> bool:
     """Whether an index is made of dates, clock times or durations, parsed or still text."""
     if index.dtype.kind in "mM" or isinstance(index, pd.PeriodIndex):
         return True
-    return not pd.api.types.is_numeric_dtype(index) and _mostly(index, f"{_CLOCK}|{_DATE}|{_DURATION}")
+    if isinstance(index, pd.MultiIndex) or pd.api.types.is_numeric_dtype(index):
+        return False
+    return _mostly(index, f"{_CLOCK}|{_DATE}|{_DURATION}")
 
 
 def is_clock(stamps: pd.Series) -> bool:

@@ -27,6 +27,7 @@ _NOISE_SHARE = 0.1
 _START_SHARE, _RECORDED_START_SHARE = 0.3, 0.03
 _SENSOR_FLOOR = 1e-4  # of the signal
 _TOLERANCE = 2e-7  # of a sum of squares
+_REFITS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,15 @@ class Stages:
         # With noise of the wrong size, the first steps would use the parameters to scale it.
         sized = (posterior.with_disturbances(start, level) for level in (1, 0, -1, -2))
         start = min(sized, key=lambda each: posterior.trial(each).filtered.loss)
-        return self._settled(posterior, start, gain=0.3)
+        mode = self._settled(posterior, start, gain=0.3)
+        # A fault that is no spike has swollen the noise of this fit, which would then hide lesser faults.
+        for _ in range(_REFITS * self.robust):
+            seen = mode.posterior.timeline
+            kept = _screened(seen, mode)
+            if (kept.rows.used == seen.rows.used).all():
+                break
+            mode = self._settled(mode.posterior.on(kept), mode.trial.vector, gain=0.3)
+        return mode
 
     def _in_valley(self, posterior: LogPosterior) -> np.ndarray:
         start = np.zeros(posterior.size)
@@ -109,11 +118,7 @@ class Stages:
     def following(self, earlier: Mode, names: Sequence[str], varying: Sequence[str]) -> LogPosterior:
         """The posterior with other errors, scaled along the states that an `earlier` fit estimated."""
         before = earlier.posterior
-        timeline = self.timeline
-        if self.robust:
-            timeline = without_wild(
-                timeline, lambda rows: before.on(rows).trial(earlier.trial.vector, GATE).filtered
-            )
+        timeline = _screened(self.timeline, earlier) if self.robust else self.timeline
         filtered = before.on(timeline).trial(earlier.trial.vector).filtered
         slopes, rows = filtered.sample(EARLY_POINTS)
         states, after = (
@@ -176,3 +181,10 @@ class Stages:
     @cached_property
     def _guess(self) -> FirstGuess:
         return first_guess(self.system, self._tame, self.priors, self.initial, search=True)
+
+
+def _screened(timeline: Timeline, mode: Mode) -> Timeline:
+    """`timeline` without the readings that are wild under the fit `mode`."""
+    return without_wild(
+        timeline, lambda rows: mode.posterior.on(rows).trial(mode.trial.vector, GATE).filtered
+    )

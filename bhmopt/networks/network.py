@@ -251,9 +251,8 @@ class Network(Predictor):
         if self.robust:
             verdict = rows.verdict(self.standardised(rows.x), network.linked_moments(rows.x)[1], self._bounds)
         wild = rows.waiting & verdict.wild.any(axis=1)
-        given = rows.labels.notna()
         learned = network._learned(
-            rows.take(rows.waiting & ~wild), rows.take(given & ~wild).may_show_change()
+            rows.take(rows.waiting & ~wild), rows.take(rows.given & ~wild).may_show_change()
         )
         # The rows that were waiting have been judged anew.
         suspects = self.suspect_rows
@@ -262,7 +261,7 @@ class Network(Predictor):
         coded[~coded] = wild[new]
         learned, doubted = learned.doubting(rows, verdict)
         doubted[-RECENT:] = True
-        recent = replace(rows, waiting=wild).take(given & doubted)
+        recent = replace(rows, waiting=wild).take(rows.given & doubted)
         return replace(learned, suspects=pd.Index([*suspects, *X.index[coded]]), recent=recent)
 
     @property
@@ -305,7 +304,7 @@ class Network(Predictor):
         if not verdict.real.any():
             return self, np.zeros(len(rows.x), dtype=bool)
         mean, std = self.linked_moments(rows.x)
-        sizes = verdict.real * np.abs(rows.y - mean) * rows.labels.notna()[:, None]
+        sizes = verdict.real * np.abs(rows.y - mean) * rows.given[:, None]
         # The mean of a positive output grows as the exponential of its variance.
         sizes = np.where(self.signature.logarithmic, np.minimum(sizes, 1), sizes)
         edges = EdgeReadings.of(

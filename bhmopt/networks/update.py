@@ -38,6 +38,11 @@ class RecentRows:
     waiting: np.ndarray
     labels: pd.Index
 
+    @property
+    def given(self) -> np.ndarray:
+        """Which rows are the user's own, and so have a label."""
+        return pd.notna(self.labels.to_numpy())
+
     def after(self, earlier: "RecentRows | None") -> "RecentRows":
         if earlier is None:
             return self

@@ -9,7 +9,7 @@ import bhmopt as bo
 ROWS = 100
 X = pd.DataFrame({"feed": np.random.default_rng(3).uniform(0, 10, ROWS)})
 CLEAN = 40 + 6 * X["feed"] + np.random.default_rng(4).normal(0, 0.5, ROWS)
-FAULTS = {12: CLEAN[12] * 10, 31: CLEAN[31] + 60, 47: 0.0, 55: -999.0} | dict.fromkeys(range(70, 80), 999.0)
+FAULTS = {12: CLEAN[12] * 10, 31: CLEAN[31] - 10, 47: 0.0, 55: -999.0} | dict.fromkeys(range(70, 80), 999.0)
 PRIORS = {"gain": (0, 20)}
 
 
@@ -64,3 +64,16 @@ def test_the_intervals_reach_a_runaway_and_a_repeat_is_believed(name):
     assert model.suspect_rows == [last]
     assert model.predict(at).quantile(0.99)["y"].item() > 250
     assert model.update(at.set_axis(["again"]), pd.DataFrame({"y": [300.4]}, ["again"])).suspect_rows == []
+
+
+@pytest.mark.parametrize("name", ["calibrate", "fit_gp", "fit_affine"])
+def test_rows_may_be_labelled_by_batch_and_sample(name):
+    index = pd.MultiIndex.from_product([list("ABCD"), range(ROWS // 4)], names=["batch", "sample"])
+    x, y = X.set_axis(index), spoiled({31: FAULTS[31]}).set_axis(index)
+    if name == "calibrate":
+        model = bo.calibrate(lambda feed, gain: 40 + gain * feed, x, y, priors=PRIORS, draws=200)
+    else:
+        model = getattr(bo, name)(x, y)
+    assert model.suspect_rows == [("B", 6)]
+    assert model.predict(x).mean.index.equals(index)
+    assert model.update(x[:1], y[:1]).suspect_rows == [("B", 6)]

@@ -43,7 +43,7 @@ def assemble(
 ) -> Network:
     """`fit` the sound rows. With `rng`, some are reserved for conformal scores, and never seen by `fit`."""
     one_of(robust, "robust", (True, False))
-    named = pd.Series(rows.x.index, rows.positions).sort_index()
+    named = pd.Series(rows.x.index.to_flat_index(), rows.positions).sort_index()
     if robust:
         codes = np.apply_along_axis(logger_codes, 0, np.c_[rows.x, rows.y])
         rows = rows.take(np.flatnonzero(~codes.any(axis=1)))
