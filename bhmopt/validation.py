@@ -177,7 +177,7 @@ class _TableTrials:
             name: _rows_of(options[name], rows.positions, len(X)) for name in {"noise_sd"} & set(options)
         }
         groups = np.arange(len(rows.x))
-        if rows.time is not None:
+        if time is not None and rows.time is not None:
             # Under a name that no input has, a model finds the times of the rows that it is to predict.
             name = max(rows.x, key=len) + " when"
             stamps = parse_stamps(time.iloc[rows.positions], "X") if may_drift else rows.time
