@@ -270,6 +270,11 @@ class Wrapper(Predictor):
     def input_ranges(self) -> dict[str, tuple[float, float]]:
         return {name: ends for name, ends in self.predictor.input_ranges.items() if name in self.inputs}
 
+    @property
+    def doubted_inputs(self) -> np.ndarray | None:
+        doubted = self.predictor.doubted_inputs
+        return None if doubted is None else doubted[:, np.isin(self.predictor.inputs, self.inputs)]
+
     def update(self, X: Any, Y: Any, **options: Any) -> Predictor:
         return self.around(self.predictor.update(X, Y, **options))
 

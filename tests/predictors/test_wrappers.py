@@ -161,6 +161,15 @@ def test_a_wrapper_passes_on_all_that_has_a_default():
     assert declared - set(vars(Wrapper)) == set(derived.split())
 
 
+def test_a_doubted_reading_is_found_at_the_inputs_that_are_left_free():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.uniform(0, 1, (30, 2)), columns=["held", "free"])
+    y = X.held + X.free + rng.normal(0, 0.01, 30)
+    y[7] += 3
+    doubted = bo.fit_gp(X, {"y": y}).given({"held": 0.5}).doubted_inputs
+    assert doubted == pytest.approx(np.array([[X.free[7]]]))
+
+
 def test_a_held_level_stays_itself_through_an_update():
     X = pd.DataFrame({"x": np.tile(np.linspace(0, 1, 8), 2), "grade": np.repeat(["B", "C"], 8)})
     Y = pd.DataFrame({"y": X.x + 3 * (X.grade == "C") + np.random.default_rng(0).normal(0, 0.02, 16)})
