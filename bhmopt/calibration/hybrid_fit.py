@@ -230,7 +230,9 @@ class _Task:
         """The model, and the readings that it used."""
         # A glass box that is declared right leaves no room for a feature that it lacks.
         doubts = self.terms.correlated or bool(self.options.by_inputs)
-        return screened_fit(self.readings, self._fitted, self.best_fit, doubts=doubts)
+        rough = replace(self.options, hyperparameters=None, sampler="pilot", draws=_PILOT_DRAWS)
+        trial = replace(self, options=rough)._fitted if self.box.needs_solve else None
+        return screened_fit(self.readings, self._fitted, self.best_fit, doubts=doubts, trial=trial)
 
     def _fitted(self, readings: Readings) -> HybridModel:
         fit = self.best_fit(readings)

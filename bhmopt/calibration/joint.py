@@ -114,7 +114,10 @@ class Joint:
         self, sets: HyperparameterSets, sampler: str, draws: int, rng: np.random.Generator
     ) -> ParameterDraws:
         conditional = Conditional.of(self.posterior, sets.model.whitening, sets.precisions, sets.modes[0])
-        conditional = replace(conditional, offsets=conditional.offsets + np.log(sets.weights))
+        # A few wide sets hold most of a discrepancy's variance, so chance in their weights would show.
+        is_exact = sets.effective_draws is not None or not self.terms.discrepancy
+        offsets = conditional.offsets + np.log(sets.weights)
+        conditional = replace(conditional, offsets=offsets, draws_weigh=is_exact)
         drawn = sample(conditional, sets.modes, sampler, draws, rng)
         diagnostics = replace(
             drawn.diagnostics,

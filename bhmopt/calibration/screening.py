@@ -21,11 +21,13 @@ def screened_fit(
     best_fit: Callable[[Readings], GlassBoxFit] | None = None,
     *,
     doubts: bool = True,
+    trial: Callable[[Readings], Model] | None = None,
 ) -> tuple[Model, Readings]:
     """The model that `fit` gives without the wild values, and the readings that it was given.
 
     A smoother names suspects, in what the `best_fit` of a glass box leaves if there is one. The model is
     fitted without them, and any that it finds sound go back in. With `doubts`, it allows for the others.
+    Where `fit` is dear, a rougher `trial` can judge the suspects.
     """
     censored = readings.tables.censored != 0
     # The same number again and again would prove that there is no noise.
@@ -38,8 +40,9 @@ def screened_fit(
         verdict = _verdict(readings, residuals, slopes)
         verdict.wild[unexplained] = True
     wild = verdict.wild
-    model = fit(readings.without(wild | censored))
-    if (sound := wild & _is_sound(model, readings, wild)).any():
+    judge = trial if trial and wild.any() else fit
+    model = judge(readings.without(wild | censored))
+    if (sound := wild & _is_sound(model, readings, wild)).any() or judge is not fit:
         wild = wild & ~sound
         model = fit(readings.without(wild | censored))
     model, used = with_censored(model, readings.without(wild), fit)

@@ -81,3 +81,16 @@ def test_coarse_noise_is_not_taken_to_hide_an_error_as_large_as_the_output():
     assert low < 7 < high
     # Were any smooth error allowed that the noise can hide, it would be 30 times as wide.
     assert plain < high - low < 8 * plain
+
+
+def test_the_seed_does_not_decide_how_much_each_set_counts():
+    x = np.geomspace(0.05, 3, 12)
+    y = 2 * x**0.8 / (2 + x**0.8) + np.random.default_rng(0).normal(0, 0.01, len(x))
+    priors = {"top": (0.5, 10), "k": (0.1, 30)}
+    fits = [
+        bo.calibrate(lambda x, top, k: top * x / (k + x), {"x": x}, {"y": y}, priors=priors, seed=seed)
+        for seed in (0, 1)
+    ]
+    first, second = (np.bincount(fit.residual_model.sets) for fit in fits)
+    assert np.abs(first - second).max() <= 3
+    assert not fits[0].draws.equals(fits[1].draws)

@@ -27,6 +27,8 @@ class Conditional(Posterior):
     offsets: np.ndarray
     #: Whether the sets were chosen with the glass box linearised. If not, their weights need no cap.
     is_capped: bool = True
+    #: Whether the draws weigh the sets. If not, Laplace's method does, which leaves less to the seed.
+    draws_weigh: bool = True
 
     @classmethod
     def of(

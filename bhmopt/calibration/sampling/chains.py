@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logsumexp, softmax
+from scipy.special import expit, softmax
 from tqdm.auto import tqdm
 
 from bhmopt.calibration.posterior.conditional import Conditional
 from bhmopt.calibration.sampling.hamiltonian import accepted
-from bhmopt.calibration.sampling.laplace import ModeProposal
+from bhmopt.calibration.sampling.laplace import MOST_CORRECTION, ModeProposal
 from bhmopt.calibration.sampling.mixing import between_twins
 from bhmopt.calibration.sampling.mixture import Mixture
 from bhmopt.calibration.sampling.tangent import Tangent
@@ -36,7 +36,6 @@ _SOON = 40  # a guide under which chains mix within this length is close enough 
 _JUMPS = 4  # in each transition
 _FEW_PARAMETERS = 8  # with more, the guide is too rough to sample or to weigh the sets by itself
 _ANCHORS, _GUIDE_ENTRIES = 128, 500_000  # the most places in a guide, and the most entries of its factors
-_MOST_CORRECTION = 2.0  # of a set's log mass, so that none takes over because the linear model failed it
 _ACCEPTANCE = 0.55  # of steps
 _PERSISTENCE = 0.8  # the share of its momentum that a chain keeps from step to step
 _NEWTON_STEPS = 6  # a step that needs more has gone too far to be accepted
@@ -83,10 +82,10 @@ class _Run(NamedTuple):
 def _shares(laplace: ModeProposal, sets: np.ndarray, run: _Run | None) -> np.ndarray:
     """Each chain's share of the draws: Laplace's for its set, as corrected by a `run`."""
     labels, own, counts = np.unique(sets, return_inverse=True, return_counts=True)
-    masses = np.array([logsumexp(laplace.log_masses[laplace.modes.sets == label]) for label in labels])
-    if run is not None:
+    masses = laplace.log_shares(laplace.log_masses, laplace.modes.sets)[labels]
+    if run is not None and laplace.modes.posterior.draws_weigh:
         errors = [_log_mass(run.log_weights[sets == label]) for label in labels] - masses
-        masses += np.clip(errors - np.median(errors), -_MOST_CORRECTION, _MOST_CORRECTION)
+        masses += np.clip(errors - np.median(errors), -MOST_CORRECTION, MOST_CORRECTION)
     return (softmax(masses) / counts)[own]
 
 
@@ -131,8 +130,9 @@ class _Chains:
         starts = modes.points[chosen]
         # Far from the posterior, equations can take a hundred times as long to solve.
         is_cheap = not modes.posterior.glass_box.needs_solve
-        if is_cheap and starts.shape[1] <= _FEW_PARAMETERS:
-            # A set may have a peak of its own, so one twin starts from the prior.
+        if is_cheap and starts.shape[1] <= _FEW_PARAMETERS and modes.posterior.draws_weigh:
+            # A set may have a peak of its own, so one twin starts from the prior. With a discrepancy, such
+            # a peak is one where it replaces the physics.
             starts[_CHAINS // 2 :] = tilts[_CHAINS // 2 :]
         z, (value, _, _) = ascend(tilted, starts, tolerance=0.1, steps=30)
         roams = is_cheap and laplace.mode_count > 2

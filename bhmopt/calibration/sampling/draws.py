@@ -32,6 +32,8 @@ def sample(
             from bhmopt.calibration.sampling.nuts import nuts_draws
 
             drawn = nuts_draws(modes.posterior, laplace.mixture, draws, rng)
+        elif sampler == "pilot":
+            drawn = laplace.pilot(draws, rng)
         else:
             drawn = laplace.sample(draws, rng) or chain_draws(laplace, draws, rng)
     diagnostics = replace(

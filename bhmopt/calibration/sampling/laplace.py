@@ -34,6 +34,8 @@ _ATTEMPTS = ((False, 0.2), (True, 0.05))
 _FOREIGN = 2.0  # in log mass above the cap; ordinary nonlinearity stays within the cap itself
 _NEGLIGIBLE = 12.0  # in log mass below the greatest; Laplace's masses are rough
 _HOPELESS = 50.0  # the same for a start in a typical set, which a wide set may favour far more
+#: Of a set's log mass, between Laplace's method and the draws, so that no set takes over where one fails.
+MOST_CORRECTION = 2.0
 _PILOT = 500
 _NEWTON_STEPS = 20  # the method converges quadratically, so a draw that needs more has no solution
 # A draw that Newton's method cannot place has no weight. Where the map folds, the parameters beyond the fold
@@ -79,6 +81,10 @@ class ModeProposal:
     def mode_count(self) -> int:
         return int(np.bincount(self.modes.sets).max())
 
+    def log_shares(self, log_weights: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        """Of each set in the total weight."""
+        return np.log(np.bincount(sets, softmax(log_weights), len(self.modes.posterior.sets)) + 1e-300)
+
     @cached_property
     def mixture(self) -> Mixture:
         # A floor on the shares watches modes whose mass was underrated.
@@ -96,10 +102,16 @@ class ModeProposal:
                     break
                 if effective >= wanted:
                     weights, k = smoothed(log_weights)
-                    chosen, kept = resample(weights, draws, rng)
+                    if not self.modes.posterior.draws_weigh:
+                        gaps = self.log_shares(self.log_masses, self.modes.sets) - self.log_shares(
+                            weights, sets
+                        )
+                        weights += np.clip(gaps, -MOST_CORRECTION, MOST_CORRECTION)[sets]
+                    order = np.argsort(sets, kind="stable")
+                    chosen, kept = resample(weights[order], draws, rng)
                     if k <= pareto_limit(len(z)) and kept >= draws / 2:
                         checks = Diagnostics("importance", kept, pareto_k=k)
-                        return ParameterDraws(z[chosen], sets[chosen], checks)
+                        return ParameterDraws(z[order[chosen]], sets[order[chosen]], checks)
                     # A bounded tail can look heavy until it is well sampled.
                     if least * len(z) > wanted:
                         break
@@ -107,6 +119,12 @@ class ModeProposal:
                 more = zip(drawn, self._draw(count, newton, rng), strict=True)
                 z, sets, log_weights, unsolved = drawn = tuple(map(np.concatenate, more))
         return None
+
+    def pilot(self, draws: int, rng: np.random.Generator) -> ParameterDraws:
+        """A rough sample, with no checks."""
+        z, sets, log_weights, _ = self._draw(_PILOT, False, rng)
+        chosen, kept = resample(log_weights, draws, rng)
+        return ParameterDraws(z[chosen], sets[chosen], Diagnostics("importance", kept))
 
     def _draw(self, count: int, newton: bool, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws, their sets, their log weights, and whether Newton's method failed."""
