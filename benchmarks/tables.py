@@ -27,7 +27,7 @@ from benchmarks.timing import print_table
 LEVELS = np.linspace(0.05, 0.95, 10)[:, None]
 #: How many splits of each kind each number of training rows gets.
 FULL, SHORT = {15: 3, 60: 3, 300: 1}, {15: 3, 60: 1}
-#: The ratios of CRPS above which the short run fails. It gives 1.13 and 0.79.
+#: The ratios of CRPS above which the short run fails. It gives 1.13 and 0.80.
 SHORT_LIMITS = pd.Series({"beyond": 1.25, "random": 0.9})
 MOST_TEST_ROWS = 120
 CELL = ["table", "rows", "split"]

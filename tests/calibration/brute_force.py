@@ -29,7 +29,9 @@ def _draws(new):
     fitted = slope * (slope[data] @ y) / (slope[data] @ slope[data])
     s0 = np.sqrt(np.sum((y - fitted[data]) ** 2) / 5)
     u = (x - x[data].mean(axis=0)) / np.ptp(list(INPUT_BOUNDS.values()), axis=1)
-    r = np.sqrt(5 * np.sum(((u[:, None] - u) / rng.lognormal(0, 0.7, (COUNT, 1, 1, 2))) ** 2, axis=3))
+    r = np.sqrt(
+        5 * np.sum(((u[:, None] - u) / rng.lognormal(np.log(0.8), 0.7, (COUNT, 1, 1, 2))) ** 2, axis=3)
+    )
     matern = (1 + r + r**2 / 3) * np.exp(-r)
     unabsorbed = np.eye(6) - np.outer(slope[data], slope[data]) / (
         slope[data] @ slope[data] + (s0 / 0.1) ** 2

@@ -38,6 +38,8 @@ _WALK = 0.1, 2.0
 _FEW_PIECES = 6
 # However many rows they have, a few runs' differences are worth no more pieces than this.
 _FEW_RUNS = 4
+# What physics leaves out turns sooner than the output itself: the median of its length scales over a GP's.
+_SHORTER = 0.8
 # The median, over the usual one, and the log sd of the length scale of an input that is held at a few values.
 _HELD, _FEW_VALUES = (0.5, 0.4), 5
 # Noise of this share of an output, or more, could hide a smooth error that is as large as the output itself.
@@ -119,7 +121,9 @@ class HyperPrior:
                 # more rows can afford a prior vague enough to let one drop out.
                 free = np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
                 held = _held_share(data[j].x) * numeric
-                table[:inputs, 0] = math.log(reach) + held * math.log(_HELD[0])
+                table[:inputs, 0] = math.log(reach if terms.alone else _SHORTER * reach) + held * math.log(
+                    _HELD[0]
+                )
                 table[:inputs, 1] = free * (_HELD[1] / free) ** held
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
                 table[DRIFT, 0] += _SWEEP * sweep
