@@ -57,8 +57,8 @@ class Laplace:
     def uncertainty(self, widening: float = 1.0, short_widening: float = 1.0) -> Uncertainty:
         """The posterior's variance is multiplied by these, in free runs and over a controller's horizon."""
         extra = self._covariances[1]
-        seen, unseen = (self._by_effect(_root(part))[0] for part in (self._widened(widening), extra))
-        both, variances = self._by_effect(_root(self._widened(short_widening) + extra))
+        seen, unseen = (self._by_effect(_root(part)) for part in (self._widened(widening), extra))
+        both, variances = self._by_share(_root(self._widened(short_widening) + extra))
         shares = np.cumsum(variances) / (variances.sum() or 1)
         count = min(int(np.searchsorted(shares, _KEPT_SHARE)) + 1, _MOST_KEPT) if variances.any() else 0
         leading = both[:, :count] / np.sqrt(shares[count - 1 : count].sum() or 1)
@@ -76,15 +76,26 @@ class Laplace:
         seen, unseen = (np.sum(effects @ part * effects, axis=(0, 2)) for part in self._covariances)
         return unseen / np.maximum(seen + unseen, np.finfo(float).tiny)
 
-    def _by_effect(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`root` in the user's units, turned so that its effects on the states, also returned, descend."""
+    def _by_effect(self, root: np.ndarray) -> np.ndarray:
+        """`root` in the user's units, turned so that its effects on the states descend."""
         effects = self._probes[0] @ root
         # A few probes that run away, as a reactor that ignites does, must not choose every direction.
         sizes = np.maximum(np.linalg.norm(effects, axis=(1, 2)), np.finfo(float).tiny)
         usual = np.quantile(sizes, 0.75) if len(sizes) else 0.0
         effects = effects * np.minimum(usual / sizes, 1)[:, None, None]
-        variances, directions = np.linalg.eigh(np.tensordot(effects, effects, ([0, 1], [0, 1])))
-        return self._units @ root @ directions[:, ::-1], variances[::-1]
+        directions = np.linalg.eigh(np.tensordot(effects, effects, ([0, 1], [0, 1])))[1]
+        return self._units @ root @ directions[:, ::-1]
+
+    def _by_share(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`root` in the user's units, turned to descend by its shares, also returned, of each variance.
+
+        A margin needs most of the variance of its own state, and above all a step ahead. By size alone, the
+        slow drift of a hidden state would take every direction.
+        """
+        effects = np.vstack([*self._probes[0], *self._probed(1)[0], root[:0]]) @ root
+        effects /= np.linalg.norm(effects, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+        shares, directions = np.linalg.eigh(effects.T @ effects)
+        return self._units @ root @ directions[:, ::-1], shares[::-1]
 
     @cached_property
     def _fisher(self) -> np.ndarray:
@@ -130,9 +141,12 @@ class Laplace:
         return units[:, [*range(count), *(count + posterior.medians.initial.of_kind("learned"))]]
 
     @cached_property
-    @np.errstate(all="ignore")
     def _probes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Some steps after points of the log, under random inputs: the slopes of the states, in their
+        return self._probed(HORIZON)
+
+    @np.errstate(all="ignore")
+    def _probed(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Up to `steps` after points of the log, under random inputs: the slopes of the states, in their
         spreads; those of the readings; and the readings' variance from noise and disturbances.
         """
         filtered, rng = self.mode.trial.filtered, np.random.default_rng(0)
@@ -143,7 +157,7 @@ class Laplace:
         known[:, :count] = np.repeat(levels, HORIZON, axis=0)[: len(known)]
         origins = rng.integers(len(timeline), size=_PROBES)
         ends = timeline.bounds[timeline.run[origins] + 1] - 1
-        targets = np.minimum(origins + rng.integers(1, HORIZON + 1, _PROBES), ends)
+        targets = np.minimum(origins + rng.integers(1, steps + 1, _PROBES), ends)
         noise = found.sensor_sd**2 / self.mode.posterior.tempering
         probes, slopes, variances = timeline.with_rows(known=known, sensed=known), [], []
         for points, _, arriving in filtered.sensitivities():
