@@ -25,6 +25,7 @@ _LATER_TOLERANCE = 0.5  # later steps are planned again before they happen
 _PASSES, _HIGHEST_LASTING_LEVEL = 12, 5
 # In the choice of the branches' direction, a state that has no limit counts for this much of one that has.
 _UNLIMITED = 0.1
+_FAR_SHORT = 1.5  # a plan that needs this many times the margin that it kept is a whole σ short in 3σ
 _SMALL_MOVE = 0.1  # of an input's range, within which the slopes at the root are not worked out again
 
 
@@ -173,6 +174,7 @@ class Tightened(Fixed):
         # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
         # it grows tenfold with each pass after the second, and shrinks tenfold with each step.
         level = self._level = max(self._level - 1, 0)
+        earlier, least_shortfall = (line, level), np.inf
         for attempt in range(_PASSES):
             try:
                 self._solve_along(line, optimizer, scales, level)
@@ -194,6 +196,13 @@ class Tightened(Fixed):
             first_step = first_line and line.margins.met_by(used.margins)
             if first_step and later_steps:
                 break
+            if self._expansion:
+                shortfall = line.margins.times(used.margins, self.block.tree.stage[self.block.row_nodes] == 1)
+                if shortfall > least_shortfall:
+                    # The move widens the first step's margin faster than it meets it, so it adds to the risk.
+                    self._solve_along(earlier[0], optimizer, scales, earlier[1])
+                    return False
+                earlier, least_shortfall = (used, level), shortfall if shortfall > _FAR_SHORT else np.inf
             if (first_step or self._may_retreat) and optimizer.violations(self.labels):
                 break
             if attempt:
