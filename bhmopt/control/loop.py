@@ -332,8 +332,10 @@ class ControlLoop:
         return (*self.tracker.estimated, *self.system.held.results, *self.system.paths, *self.system.taps)
 
     def _state_std(self, belief: Belief) -> list[float]:
-        if not self.tracker.estimator.exact:
-            return belief.state_std.tolist()
+        estimator = self.tracker.estimator
+        if not estimator.exact:
+            unseen = estimator.noise.unseen if estimator.noise else 0.0
+            return np.hypot(belief.state_std, np.sqrt(unseen)).tolist()
         # With no noise stated, variances are only proportions. A state that was read has next to none.
         variances, noise = belief.error_covariance.diagonal().tolist(), belief.noise.diagonal().tolist()
         return [0.0 if variances[k] <= 1e-3 * noise[k] else math.nan for k in range(belief.states)]

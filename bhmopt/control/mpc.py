@@ -140,14 +140,21 @@ class ScenarioTreeMPC(Report):
         if time_limit is not None and not real_number(time_limit, "time_limit", least=0):
             raise ModelError("time_limit must be positive.")
 
+        def goals_of(plant: System) -> Goals:
+            return Goals.trace(
+                plant, horizon, stage_cost, terminal_cost, constraints, terminal_constraints, priorities
+            )
+
         def build(model: System | HybridSystem) -> ControlLoop:
-            plant, noise = (model.system, model.noise) if isinstance(model, HybridSystem) else (model, None)
+            if isinstance(model, HybridSystem):
+                limits = goals_of(model.system.with_parameters(parameters)).formulas
+                plant, noise = model._for_limits(name for limit in limits for name in limit.arguments)
+            else:
+                plant, noise = model, None
             plant = with_scenario_means(plant.with_parameters(parameters), mismatch)
             chosen, self.risk = choose_treatment(plant, noise, mismatch, treatment, options)
             self.tree = Tree.grow(len(chosen.probabilities), horizon, robust_horizon)
-            goals = Goals.trace(
-                plant, horizon, stage_cost, terminal_cost, constraints, terminal_constraints, priorities
-            )
+            goals = goals_of(plant)
             safe = None if fallback is None else checked_fallback(plant, fallback)
             planner = Planner(goals, self.tree, chosen, solver, move_penalties(plant, move_penalty))
             return ControlLoop(

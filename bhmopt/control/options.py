@@ -156,7 +156,10 @@ def _without_predictor(
     multipliers, branches = _branches(("",), count, multiplier, frozen=False)
     estimator.multipliers = float(multipliers[0])
     # A log shows well how far a reading errs, but poorly how much of that is the sensor's. A risk needs both.
-    reserve = _sensor_variances(estimator) * (options.risk is not None)
+    # Otherwise the margin takes what is in doubt: as many standard errors of the sensor's variance.
+    learned = noise.readings if noise and options.sensor_noise is None else np.inf
+    doubt = np.minimum(multipliers[0] * np.sqrt(2 / np.maximum(learned, 1)), 1)
+    reserve = _sensor_variances(estimator, doubt if options.risk is None else 1.0)
     tuning = Tuning(multipliers.repeat(estimator.matrix.shape[1]), None, True, reserve, None)
     tracker = Tracker(estimator, tuning)
     return Fixed(tracker, scenarios) if estimator.exact else Tightened(tracker, scenarios, branches)
@@ -203,10 +206,10 @@ def _learned(
     return (Embedded if treatment == "embedded" else Linearized)(tracker, branches), risk
 
 
-def _sensor_variances(estimator: Estimator) -> np.ndarray:
-    """By state, and zero for one that no sensor reads directly."""
+def _sensor_variances(estimator: Estimator, shares: np.ndarray | float = 1.0) -> np.ndarray:
+    """These `shares` of them by state, and zero for one that no sensor reads directly."""
     variances, direct = np.zeros(len(estimator.matrix)), estimator.sensed >= 0
-    variances[estimator.sensed[direct]] = estimator.sensor_variance[direct]
+    variances[estimator.sensed[direct]] = (shares * estimator.sensor_variance)[direct]
     return variances
 
 

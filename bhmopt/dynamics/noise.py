@@ -7,7 +7,7 @@ import numpy as np
 from bhmopt.storage import stored
 
 
-@stored("NoiseModel", "sensor process estimated persistence drift start covariance partial")
+@stored("NoiseModel", "sensor process estimated persistence drift start covariance partial readings unseen")
 @dataclass(frozen=True, eq=False)
 class NoiseModel:
     """x⁺ = f(x, u, p) + w and y = h(x, u, p) + ε, where each estimated parameter follows
@@ -28,3 +28,7 @@ class NoiseModel:
     #: Estimated constants that stand for only part of a model's error. What one operating point says of them
     #: does not hold at the next, so a filter lets it fade.
     partial: tuple[str, ...] = ()
+    #: By measurement: how many readings its noise was learned from.
+    readings: np.ndarray | float = np.inf
+    #: By state: a variance that no reading can narrow, and that the rest of this model leaves out.
+    unseen: np.ndarray | float = 0.0

@@ -137,7 +137,7 @@ class Coefficients:
         return FilterConstants(self.parameters, self.weights, *variances, rates, outage, [gate], [tempering])
 
 
-@stored("Uncertainty", "seen unseen leading read tempering")
+@stored("Uncertainty", "seen unseen leading read tempering leading_seen unseen_variance readings")
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
     """Square roots of covariances of the parameters, the weights and each state's mean start.
@@ -154,6 +154,11 @@ class Uncertainty:
     read: np.ndarray
     #: The fit took a reading's variance to be this many times its own, and so must any refinement.
     tempering: float = 1.0
+    #: A few columns that stand for `seen` alone, and the usual variance of each state that they leave out.
+    leading_seen: np.ndarray | None = None
+    unseen_variance: np.ndarray | float = 0.0
+    #: How many readings each sensor had. Files of 0.2 have none of these three.
+    readings: np.ndarray | float = np.inf
 
     def given(self, initial: InitialStates) -> Self:
         """Without the learned starts that `initial` replaces."""

@@ -58,12 +58,17 @@ class Laplace:
         """The posterior's variance is multiplied by these, in free runs and over a controller's horizon."""
         extra = self._covariances[1]
         seen, unseen = (self._by_effect(_root(part)) for part in (self._widened(widening), extra))
-        both, variances = self._by_share(_root(self._widened(short_widening) + extra))
-        shares = np.cumsum(variances) / (variances.sum() or 1)
-        count = min(int(np.searchsorted(shares, _KEPT_SHARE)) + 1, _MOST_KEPT) if variances.any() else 0
-        leading = both[:, :count] / np.sqrt(shares[count - 1 : count].sum() or 1)
+        posterior, effects = self.mode.posterior, self._next_probes
+        short, readings = self._widened(short_widening), np.sum(posterior.used, axis=0)
+        in_spreads = np.sum(effects @ extra * effects, axis=(0, 2)) / max(len(effects), 1)
         return Uncertainty(
-            seen, unseen[:, unseen.any(axis=0)], leading, np.sum(self.mode.posterior.used, axis=0) > 0
+            seen,
+            unseen[:, unseen.any(axis=0)],
+            self._leading(short + extra),
+            readings > 0,
+            leading_seen=self._leading(short),
+            unseen_variance=in_spreads * posterior.medians.spread**2,
+            readings=readings,
         )
 
     def _widened(self, factor: float) -> np.ndarray:
@@ -86,16 +91,20 @@ class Laplace:
         directions = np.linalg.eigh(np.tensordot(effects, effects, ([0, 1], [0, 1])))[1]
         return self._units @ root @ directions[:, ::-1]
 
-    def _by_share(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`root` in the user's units, turned to descend by its shares, also returned, of each variance.
+    def _leading(self, covariance: np.ndarray) -> np.ndarray:
+        """A few columns, in the user's units, that hold most of each probed state's variance.
 
-        A margin needs most of the variance of its own state, and above all a step ahead. By size alone, the
+        A margin needs the variance of its own state, and above all a step ahead. Ranked by size alone, the
         slow drift of a hidden state would take every direction.
         """
-        effects = np.vstack([*self._probes[0], *self._probed(1)[0], root[:0]]) @ root
+        root = _root(covariance)
+        effects = np.vstack([*self._probes[0], *self._next_probes, root[:0]]) @ root
         effects /= np.linalg.norm(effects, axis=1, keepdims=True).clip(np.finfo(float).tiny)
-        shares, directions = np.linalg.eigh(effects.T @ effects)
-        return self._units @ root @ directions[:, ::-1], shares[::-1]
+        variances, directions = np.linalg.eigh(effects.T @ effects)
+        shares = np.cumsum(variances[::-1]) / (variances.sum() or 1)
+        count = min(int(np.searchsorted(shares, _KEPT_SHARE)) + 1, _MOST_KEPT) if variances.any() else 0
+        kept = self._units @ root @ directions[:, ::-1][:, :count]
+        return kept / np.sqrt(shares[count - 1 : count].sum() or 1)
 
     @cached_property
     def _fisher(self) -> np.ndarray:
@@ -143,6 +152,10 @@ class Laplace:
     @cached_property
     def _probes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self._probed(HORIZON)
+
+    @cached_property
+    def _next_probes(self) -> np.ndarray:
+        return self._probed(1)[0]
 
     @np.errstate(all="ignore")
     def _probed(self, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,25 @@ class HybridSystem(Report, Saveable, Immutable):
     @cached_property
     def noise(self) -> NoiseModel:
         """The sensors' noise, and how the estimated parameters of `system` vary."""
-        return running_noise(self.equations, self.coefficients, self.uncertainty.leading, self.period)
+        noise = running_noise(self.equations, self.coefficients, self.uncertainty.leading, self.period)
+        return replace(noise, readings=self.uncertainty.readings)
+
+    def _for_limits(self, names: Iterable[str]) -> tuple[System, NoiseModel]:
+        """`system` and `noise` for a controller that limits these `names`.
+
+        Errors that no sensor sees leave the readings alone only to first order, and along the log. Elsewhere
+        they would bend the model of the measured states, so they are kept only if a limit needs them.
+        """
+        physics, uncertainty = self.physics, self.uncertainty
+        read = [
+            physics.measured_states.get(name) for name in compress(physics.measurements, uncertainty.read)
+        ]
+        given = set(physics.parameters) - {*self.equations.learned, *self.equations.errors.targets}
+        if uncertainty.leading_seen is None or set(names) - {*read, *physics.inputs, *given}:
+            return self.system, self.noise
+        seen = replace(self, uncertainty=replace(uncertainty, leading=uncertainty.leading_seen))
+        hidden = [name not in read for name in physics.states]
+        return seen.system, replace(seen.noise, unseen=np.where(hidden, uncertainty.unseen_variance, 0.0))
 
     @property
     def draws(self) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pytest
 import bhmopt as bo
 from benchmarks.closed_loop import Controller, identified
 from benchmarks.closed_loop_peers import Simulator
-from benchmarks.closed_loop_plants import NEUTRALISER
+from benchmarks.closed_loop_plants import BUILDING, NEUTRALISER
 from bhmopt.control.planning.treatments import Fixed, Tightened
 
 SYSTEM = bo.System(
@@ -112,3 +112,34 @@ def test_a_steep_part_of_the_model_does_not_throw_the_valve_shut():
     for seed in (101, 102):
         log, score = tank.run(controller, seed, 60)
         assert (score.violations, log["base"].diff()[20:].abs().max() < 2.5) == (0, True)
+
+
+def test_the_margin_of_a_measured_state_holds_the_doubt_about_a_transient():
+    """The morning's preheating ends in a fall that the log has hardly shown, straight to the limit."""
+    house = Simulator(BUILDING)
+    log = house.step_tests(1)
+    (model,) = identified(BUILDING, log)
+    controller = Controller(BUILDING, model)
+    assert house.run(controller, 101, 58)[1].violations == 0
+    # The wall is in no limit, but its band must still hold the errors that the air's sensor cannot show.
+    whole = model.predict(log[["time", "air", "P", "outside", "sun"]], steps=0, states=True).std["wall"]
+    assert controller.steps[-1].state_std["wall"] == pytest.approx(np.sqrt(np.mean(whole**2)), rel=0.3)
+
+
+def test_a_short_log_keeps_a_wider_margin_for_the_doubt_about_its_sensor(learned):
+    def planned(readings):
+        model = replace(learned, uncertainty=replace(learned.uncertainty, readings=readings))
+        mpc = bo.ScenarioTreeMPC(model, horizon=3, stage_cost=lambda x: -x)
+        mpc.step({"x": 1.9})
+        return mpc.plan["x"].iloc[1]
+
+    added = ((2 - planned(50)) ** 2 - (2 - planned(np.inf)) ** 2) / 3**2
+    assert added == pytest.approx(3 * np.sqrt(2 / 50) * learned.noise.sensor[0] ** 2, rel=0.2)
+
+
+def test_a_move_that_only_widens_its_own_margin_is_not_chased():
+    tank = Simulator(NEUTRALISER)
+    controller = Controller(NEUTRALISER, *identified(NEUTRALISER, tank.step_tests(2)))
+    for seed in (101, 103):
+        log, score = tank.run(controller, seed, 16)
+        assert (score.violations, log["base"].min() > 13) == (0, True)

@@ -55,10 +55,12 @@ class Margins(NamedTuple):
         inward = -_OUT_OF_REACH * scales * np.sign(self.gradients)
         return self._replace(shifts=np.where(rows[:, None], inward, self.shifts))
 
-    def times(self, used: "Margins", rows: np.ndarray) -> float:
-        """The largest ratio of these margins to those that were `used`, among some `rows`."""
+    def share_in(self, used: "Margins", rows: np.ndarray) -> float:
+        """The least share of these margins that those which were `used` make up, among some `rows`."""
         ours, theirs = (np.vecdot(self.gradients, each.shifts)[rows] for each in (self, used))
-        return float(np.divide(ours, theirs, out=np.zeros(len(ours)), where=theirs > 0).max(initial=0))
+        return float(
+            np.divide(theirs, ours, out=np.ones(len(ours)), where=(ours > 0) & (theirs > 0)).min(initial=1)
+        )
 
     def met_by(self, used: "Margins") -> bool:
         shortfall = (self.gradients * (self.shifts - used.shifts)).sum(axis=1)

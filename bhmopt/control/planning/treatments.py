@@ -25,7 +25,8 @@ _LATER_TOLERANCE = 0.5  # later steps are planned again before they happen
 _PASSES, _HIGHEST_LASTING_LEVEL = 12, 5
 # In the choice of the branches' direction, a state that has no limit counts for this much of one that has.
 _UNLIMITED = 0.1
-_FAR_SHORT = 1.5  # a plan that needs this many times the margin that it kept is a whole σ short in 3σ
+# Shares of a margin of 3σ. A plan that is a whole σ short of it must gain 0.1σ with each pass.
+_FAR_SHORT, _LEAST_GAIN = 2 / 3, 0.03
 _SMALL_MOVE = 0.1  # of an input's range, within which the slopes at the root are not worked out again
 
 
@@ -174,7 +175,7 @@ class Tightened(Fixed):
         # A line has no curvature, so plans can leap to and fro. A pull towards the last plan stops that:
         # it grows tenfold with each pass after the second, and shrinks tenfold with each step.
         level = self._level = max(self._level - 1, 0)
-        earlier, least_shortfall = (line, level), np.inf
+        earlier, share_to_beat = (line, level), 0.0
         for attempt in range(_PASSES):
             try:
                 self._solve_along(line, optimizer, scales, level)
@@ -197,12 +198,12 @@ class Tightened(Fixed):
             if first_step and later_steps:
                 break
             if self._expansion:
-                shortfall = line.margins.times(used.margins, self.block.tree.stage[self.block.row_nodes] == 1)
-                if shortfall > least_shortfall:
-                    # The move widens the first step's margin faster than it meets it, so it adds to the risk.
+                share = line.margins.share_in(used.margins, self.block.tree.stage[self.block.row_nodes] == 1)
+                if share < share_to_beat:
+                    # The move widens the first step's margin as fast as it meets it, and buys no safety.
                     self._solve_along(earlier[0], optimizer, scales, earlier[1])
                     return False
-                earlier, least_shortfall = (used, level), shortfall if shortfall > _FAR_SHORT else np.inf
+                earlier, share_to_beat = (used, level), share + _LEAST_GAIN if share < _FAR_SHORT else 0.0
             if (first_step or self._may_retreat) and optimizer.violations(self.labels):
                 break
             if attempt:
