@@ -35,7 +35,10 @@ def learned(kind):
         return bo.calibrate(lambda c, t, k: c * pyo.exp(-k * t), X, Y, priors={"k": (0.1, 3)}, draws=400)
     if kind == "given":
         return bo.GaussianProcess(X, Y, variance=0.3, length_scales={"c": 1.5, "t": 1.5}, noise_variance=1e-4)
-    return (bo.fit_gp if kind == "gp" else bo.fit_bnn)(X, Y, seed=0)
+    if kind == "gp":
+        return bo.fit_gp(X, Y, seed=0)
+    pytest.importorskip("torch")
+    return bo.fit_bnn(X, Y, seed=0)
 
 
 def by_textbook(kind, x):
