@@ -51,9 +51,10 @@ class Relearner:
             sent = zip(system.inputs, vector(applied, list(system.inputs), "applied"), strict=True)
             self._rows[-1] |= {name: value for name, value in sent if np.isfinite(value)}
         if self._rows and len(self._rows) % self._every == 0:
+            run = pd.DataFrame(self._rows)
             try:
-                loop = self._refitted(pd.DataFrame(self._rows))
-                loop.take_over(self.loop, pd.DataFrame(self._rows))
+                loop = self._refitted(run)
+                loop.take_over(self.loop, run)
                 step = loop.step(*arguments)
                 self.loop, self._fitted = loop, len(self._rows)
             except BhmoptError as error:

@@ -121,9 +121,8 @@ class HyperPrior:
                 # more rows can afford a prior vague enough to let one drop out.
                 free = np.clip(len(data[j].y) / 25, 1, 3) if terms.alone else 0.7
                 held = _held_share(data[j].x) * numeric
-                table[:inputs, 0] = math.log(reach if terms.alone else _SHORTER * reach) + held * math.log(
-                    _HELD[0]
-                )
+                median_length = reach if terms.alone else _SHORTER * reach
+                table[:inputs, 0] = math.log(median_length) + held * math.log(_HELD[0])
                 table[:inputs, 1] = free * (_HELD[1] / free) ** held
                 table[DRIFT], table[SLOW_DRIFT] = _DRIFT, (0, 1.5)
                 table[DRIFT, 0] += _SWEEP * sweep
